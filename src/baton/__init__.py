@@ -1,0 +1,1 @@
+"""Train language models with reinforcement learning."""

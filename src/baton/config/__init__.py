@@ -1,0 +1,12 @@
+"""Settings: their schema, how they are read, and the checks between them."""
+
+from baton.config.schema import Aggregation as Aggregation
+from baton.config.schema import AlgorithmConfig as AlgorithmConfig
+from baton.config.schema import Config as Config
+from baton.config.schema import DataConfig as DataConfig
+from baton.config.schema import DataSource as DataSource
+from baton.config.schema import ModelConfig as ModelConfig
+from baton.config.schema import OptimConfig as OptimConfig
+from baton.config.schema import RewardConfig as RewardConfig
+from baton.config.schema import RolloutConfig as RolloutConfig
+from baton.config.schema import TrainConfig as TrainConfig

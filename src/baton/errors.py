@@ -1,0 +1,30 @@
+"""Errors that a person can act on. Each message gives the cause and the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BatonError(Exception):
+    """Base of every error that baton raises on purpose."""
+
+
+class ConfigError(BatonError):
+    """A setting is unknown, makes no sense, or names something that cannot be loaded."""
+
+
+class DataError(BatonError):
+    """A data file or one of its rows cannot be used."""
+
+
+class RewardError(BatonError):
+    """A reward function cannot be loaded or called, or fails too often."""
+
+
+class TrainingError(BatonError):
+    """A self-check stopped the run, because going on would give a wrong model."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the known word nearest to `word`, or "" when none is near."""
+    nearest = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
