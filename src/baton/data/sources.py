@@ -1,0 +1,88 @@
+"""Works out what `data.train` or `data.val` names, and reads its rows."""
+
+import glob
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from baton.config import DataSource
+from baton.data.arrow_rows import read_dataset, read_parquet
+from baton.data.columns import Columns
+from baton.data.csv_rows import read_csv
+from baton.data.json_rows import read_json
+from baton.data.rows import Row, make_row
+from baton.data.text import read_text
+from baton.errors import DataError, suggestion
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# Any such ending, so that "train.jsnol" is a file too. Versions such as "v1.5" and ".v2" are not.
+_FILE_ENDING = re.compile(r"\.(?!v\d)[a-z][a-z0-9]{0,7}$", re.IGNORECASE)
+
+
+def read_rows(source: DataSource, columns: Columns, key: str) -> Iterator[Row]:
+    for number, entry in enumerate([source] if isinstance(source, str) else source, 1):
+        if not isinstance(entry, str):
+            yield make_row(f"{key}, row {number}", entry)
+            continue
+        try:
+            yield from _read_entry(entry, columns, key)
+        except OSError as error:
+            raise DataError(
+                f"{key}: cannot read {entry} ({error}). Check the path and its permissions."
+            ) from None
+
+
+def _read_entry(entry: str, columns: Columns, key: str) -> Iterator[Row]:
+    path = Path(entry).expanduser()
+    if path.exists() and not path.is_dir():
+        yield from _not_empty(entry, _read_file(path, columns), key)
+    elif _is_dataset(entry):
+        yield from _not_empty(entry, read_dataset(entry, key), key)
+    else:
+        # Sorted, because a row's index must not depend on the file system's order.
+        matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+        if not (files := [Path(match) for match in matches if Path(match).is_file()]):
+            raise _no_such_file(entry, path, key)
+        for file in files:
+            yield from _not_empty(str(file), _read_file(file, columns), key)
+
+
+def _is_dataset(entry: str) -> bool:
+    name, colon, _ = entry.partition(":")
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return True
+    if not _HUB_NAME.fullmatch(name):
+        return False
+    return bool(colon) or not (_FILE_ENDING.search(name) or path.parent.is_dir())
+
+
+def _read_file(path: Path, columns: Columns) -> Iterator[Row]:
+    with path.open("rb") as file:
+        is_parquet = file.read(4) == b"PAR1"
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if is_parquet or suffix == ".parquet":
+        return read_parquet(path)
+    text = read_text(path)
+    if not text or text.isspace():
+        return iter(())
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'[\s\[]*\{\s*"', text):
+        return read_json(str(path), text)
+    return read_csv(str(path), text, columns)
+
+
+def _not_empty(name: str, rows: Iterator[Row], key: str) -> Iterator[Row]:
+    if (first := next(rows, None)) is None:
+        raise DataError(f"{key}: {name} has 0 rows. Add rows to it, or take it out of {key}.")
+    yield first
+    yield from rows
+
+
+def _no_such_file(entry: str, path: Path, key: str) -> DataError:
+    if "://" in entry:
+        return DataError(f"{key}: {entry} is a URL. Download the file, and give its path.")
+    nearby = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+    return DataError(
+        f"{key}: no such file: {entry} (looked in {path.parent.absolute()}). Check the path."
+        + suggestion(path.name, nearby)
+    )
