@@ -15,7 +15,7 @@ MAX_TITLE_LINES = 50
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\0"  # read_text refuses this character, so it splits nothing
-_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
+_SEP_LINE = re.compile(r'"?sep=([^ "])"?[,;\t]*', re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,21 @@ def read_csv(name: str, text: str, columns: Columns) -> Iterator[Row]:
     origin, names = next(records)
     names = [cell.strip() for cell in names]
     check_names(origin, [cell for cell in names if cell])
+    fitting, padded = False, None
     for origin, cells in records:
         trimmed = [cell.strip() for cell in cells]
         if trimmed == names:
             log.warning(f"{origin} repeats the header, and is skipped.")
         elif any(trimmed):
             yield make_row(origin, _by_name(origin, names, cells))
+            # Spare empty cells are a writer's habit if every row has them. Otherwise a
+            # delimiter has split a cell, in a row whose last value is empty.
+            if len(cells) > len(names):
+                padded = padded or _wrong_width(origin, len(cells), len(names))
+            else:
+                fitting = True
+            if fitting and padded:
+                raise padded
 
 
 def _find_header(name: str, lines: list[str], columns: Columns) -> _Header:
@@ -127,9 +136,13 @@ def _by_name(origin: str, names: list[str], cells: list[str]) -> dict[str, str]:
         for place, cell in enumerate(cells[named[0] :], named[0])
     )
     if stray or len(cells) <= named[-1]:
-        raise DataError(
-            f"{origin}: the row has {len(cells) - named[0]} cell(s), but the header names "
-            f"{len(named)}. Give each column a name and each row a cell for it, and put quotes "
-            "around a cell that holds the delimiter or a line break."
-        )
+        raise _wrong_width(origin, len(cells), named[0] + len(named))
     return {names[place]: cells[place] for place in named}
+
+
+def _wrong_width(origin: str, cells: int, columns: int) -> DataError:
+    return DataError(
+        f"{origin}: the row has {cells} cell(s), but the header has {columns}. Give each column "
+        "a name and each row a cell for it, and put quotes around a cell that holds the "
+        "delimiter or a line break."
+    )

@@ -37,6 +37,13 @@ def read_text(path: Path) -> str:
             f"{path}, line {line}: found a NUL byte, so the file is damaged or is not text. "
             "Save it again as UTF-8."
         )
+    return _without_fence(text)
+
+
+def _without_fence(text: str) -> str:
+    """Take off a Markdown fence around the whole file, and keep the line numbers."""
+    if (opening := re.match(r"```\w*(?=\n)", text)) and text.rstrip().endswith("\n```"):
+        return text.rstrip()[opening.end() : -3]
     return text
 
 
