@@ -1,0 +1,106 @@
+"""Work out a function's arguments from the names in its signature."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from baton.errors import RewardError, suggestion
+from baton.records import Prompt, Rollout
+from baton.rewards.function import LOGGERS, Arguments, Signature
+
+# What differs between the responses to one prompt, so that reward.kwargs cannot stand for it.
+PER_RESPONSE = ("response", "solution_str", "completions", "completion_ids")
+
+
+def row_arguments(signature: Signature, prompt: Prompt, kwargs: Collection[str]) -> Arguments:
+    """Return the arguments that come from the row, or raise if it lacks a required one.
+
+    `kwargs` are the keys of reward.kwargs, whose values the function's own process adds.
+    """
+    offered = _offered(signature, prompt)
+    # verl passes its four names and nothing else, and its functions may hand **kwargs on.
+    spread = _verl(prompt) if "solution_str" in signature.names else offered
+    arguments = dict(spread) if signature.takes_any else {}
+    any_case = {name.casefold(): value for name, value in offered.items()}
+    fallbacks = (
+        _verl(prompt) if prompt.answer is not None else {"data_source": "", "extra_info": {}}
+    )
+    own = _per_response_names(signature)
+    for name in signature.names:
+        if name in own or name in kwargs:
+            continue
+        if name in offered:
+            arguments[name] = offered[name]
+        elif name.casefold() in any_case:
+            arguments[name] = any_case[name.casefold()]
+        elif name in fallbacks:
+            arguments[name] = fallbacks[name]
+        elif name in signature.required:
+            raise _missing(name, prompt, [*own, *offered, *kwargs])
+    return {name: value for name, value in arguments.items() if name not in signature.bound}
+
+
+def single_arguments(signature: Signature, rollout: Rollout, kwargs: Collection[str]) -> Arguments:
+    arguments = row_arguments(signature, rollout.prompt, kwargs)
+    named = [name for name in _per_response_names(signature) if name in signature.names]
+    if not named and signature.takes_any:  # nothing tells which form this function has
+        return _verl(rollout.prompt) | arguments | dict.fromkeys(PER_RESPONSE[:2], rollout.response)
+    return arguments | dict.fromkeys(named, rollout.response)
+
+
+def batch_arguments(
+    signature: Signature, group: Sequence[Rollout], kwargs: Collection[str]
+) -> Arguments:
+    rows = [row_arguments(signature, rollout.prompt, kwargs) for rollout in group]
+    names = dict.fromkeys(name for row in rows for name in row)
+    arguments = {name: [row.get(name) for row in rows] for name in names}
+    if signature.takes("completions"):
+        arguments["completions"] = [_completion(rollout) for rollout in group]
+    if signature.takes("completion_ids"):
+        arguments["completion_ids"] = [list(rollout.response_ids) for rollout in group]
+    return arguments
+
+
+def _per_response_names(signature: Signature) -> tuple[str, ...]:
+    if signature.is_batch:
+        return ("completions", "completion_ids", *LOGGERS)
+    return ("response", "solution_str")
+
+
+def _offered(signature: Signature, prompt: Prompt) -> Arguments:
+    offered = {str(name): value for name, value in prompt.columns.items()}
+    if prompt.answer is not None:
+        offered["answer"] = prompt.answer
+    elif not signature.is_batch:  # a blank cell is no reference
+        offered = {name: value for name, value in offered.items() if name.casefold() != "answer"}
+    if signature.is_batch:
+        offered.pop("prompt", None)
+        return offered | {"prompts": prompt.content}
+    offered["prompt"] = prompt.content
+    return offered | _verl(prompt) if "solution_str" in signature.names else offered
+
+
+def _verl(prompt: Prompt) -> Arguments:
+    return {
+        "data_source": prompt.source or "",
+        "ground_truth": prompt.answer,
+        "extra_info": prompt.columns.get("extra_info") or {},
+    }
+
+
+def _completion(rollout: Rollout) -> Any:
+    if isinstance(rollout.prompt.content, str):
+        return rollout.response
+    return [{"role": "assistant", "content": rollout.response}]
+
+
+def _missing(name: str, prompt: Prompt, known: list[str]) -> RewardError:
+    if name in ("answer", "ground_truth"):
+        fix = "Fill in the row's reference, or set data.answer_key to the column that holds it."
+    else:
+        fix = "Rename the argument, add the column, set it in reward.kwargs or give it a default."
+    return RewardError(
+        f"It requires the argument {name}, which this row cannot supply."
+        f"{suggestion(name, known)} The row's columns are: "
+        f"{', '.join(map(str, prompt.columns)) or 'none'}. The arguments on offer are: "
+        f"{', '.join(known)}. {fix}"
+    )

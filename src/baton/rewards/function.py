@@ -1,0 +1,129 @@
+"""Load one reward function and call it, in whichever process this is."""
+
+import inspect
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from baton.config.callables import load_callable
+from baton.errors import RewardError
+from baton.records import Score
+from baton.rewards.builtin import BUILTINS, load_builtin
+from baton.rewards.returns import numbers_in, read_batch, read_one
+
+Arguments = dict[str, Any]
+LOGGERS = ("log_metric", "log_extra")  # TRL hands these to a batch function
+_ENDS_THE_RUN = ("KeyboardInterrupt", "CancelledError", "GeneratorExit", "BdbQuit")
+
+
+class Task(NamedTuple):
+    """One call to make."""
+
+    function: int  # its place in reward.function
+    arguments: Arguments
+    rows: int = 1
+
+
+class Signature(NamedTuple):
+    """All that the trainer's process knows of a function, as it never imports the user's file."""
+
+    names: tuple[str, ...]
+    required: tuple[str, ...]
+    bound: tuple[str, ...]  # fixed by functools.partial, so that no column overrides them
+    takes_any: bool
+    is_async: bool
+
+    @property
+    def is_batch(self) -> bool:
+        return not {"completions", "completion_ids"}.isdisjoint(self.names)
+
+    def takes(self, name: str) -> bool:
+        return self.takes_any or name in self.names
+
+
+class Function:
+    def __init__(self, target: str | Callable[..., Any], kwargs: Arguments) -> None:
+        if isinstance(target, str):
+            builtin = target in BUILTINS
+            target = load_builtin(target) if builtin else load_callable(target, "reward.function")
+        self._target = target
+        try:
+            parameters = inspect.signature(target).parameters.values()
+        except ValueError:
+            raise RewardError(
+                f"reward.function is {target!r}, whose argument names cannot be read. Wrap it in "
+                "a function that names them, such as `def reward(response, answer)`."
+            ) from None
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        inner = target.func if isinstance(target, partial) else target
+        self.signature = Signature(
+            names=tuple(p.name for p in named),
+            required=tuple(p.name for p in named if p.default is p.empty),
+            bound=tuple(target.keywords) if isinstance(target, partial) else (),
+            takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
+            is_async=any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__))),
+        )
+        self._positional = [p for p in named if p.kind is p.POSITIONAL_ONLY]
+        self._kwargs = {name: value for name, value in kwargs.items() if self.signature.takes(name)}
+
+    def start(self, arguments: Arguments, rows: int) -> "Call":
+        """Run a plain function to its end, or an async one up to its coroutine."""
+        call = Call(rows, self.signature.is_batch)
+        arguments = arguments | self._kwargs
+        if self.signature.is_batch:
+            loggers = zip(LOGGERS, (call.log_metric, call.log_extra), strict=True)
+            arguments |= {name: log for name, log in loggers if self.signature.takes(name)}
+        positional = [arguments.pop(p.name, p.default) for p in self._positional]
+        with call:
+            call.returned = self._target(*positional, **arguments)
+        return call
+
+
+class Call:
+    """One call's outcome. As a context manager, it turns what the function raises into failure."""
+
+    def __init__(self, rows: int, is_batch: bool) -> None:
+        self.returned: Any = None
+        self._is_batch = is_batch
+        self._logged: list[dict[str, Any]] = [{} for _ in range(rows)]
+        self._error: str | None = None
+
+    @property
+    def is_pending(self) -> bool:
+        return inspect.isawaitable(self.returned)
+
+    async def finish(self) -> None:
+        with self:
+            self.returned = await self.returned
+
+    def scores(self) -> list[Score]:
+        rows = len(self._logged)
+        if self._error is not None:
+            return [Score(None, error=self._error)] * rows
+        scores = read_batch(self.returned, rows) if self._is_batch else [read_one(self.returned)]
+        return [
+            replace(score, extras={**numbers_in(logged), **score.extras})
+            for score, logged in zip(scores, self._logged, strict=True)
+        ]
+
+    def log_metric(self, name: str, value: Any) -> None:
+        self.log_extra(name, [value] * len(self._logged))
+
+    def log_extra(self, column: str, values: list[Any]) -> None:
+        for logged, value in zip(self._logged, values, strict=False):
+            logged[column] = value
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        # By name, to spare a worker the import of asyncio and bdb.
+        if error is None or kind.__name__ in _ENDS_THE_RUN:
+            return False
+        if isinstance(error, RewardError):
+            self._error = str(error)
+        else:
+            self._error = "".join(traceback.format_exception(kind, error, trace.tb_next)).rstrip()
+        return True

@@ -1,0 +1,51 @@
+"""Rows and short cuts for the reward tests."""
+
+import asyncio
+import time
+
+import psutil
+
+from baton.config import RewardConfig
+from baton.records import Prompt, Rollout, StopReason
+from baton.rewards import Scorer
+
+
+def prompt(answer="4", content="2 + 2?", line=7, **columns):
+    origin = f"train.csv, line {line}"
+    return Prompt(line, origin, content, (1,), answer, columns.get("data_source"), columns)
+
+
+def group(responses, row=None):
+    row = row or prompt()
+    return [
+        Rollout(str(n), "0", row, text, (n, 9), (1, 1), (0.0, 0.0), (0, 0), StopReason.STOP)
+        for n, text in enumerate(responses)
+    ]
+
+
+def scorer(function, workers=1, **settings):
+    return Scorer(RewardConfig(function=function, workers=workers, **settings))
+
+
+def score(function, responses, row=None, **settings):
+    with scorer(function, **settings) as running:
+        running.check([row or prompt()])
+        return asyncio.run(running.score(group(responses, row)))
+
+
+def values(scores):
+    return [each.value for each in scores]
+
+
+def eventually(condition, timeout_s=20):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
