@@ -48,9 +48,9 @@ def model(kind="llama", seed=0, **settings):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    config = AutoConfig.for_model(kind, **{
-        key: value for key, value in {**sizes, **settings}.items() if value is not ...
-    })
+    config = AutoConfig.for_model(
+        kind, **{key: value for key, value in {**sizes, **settings}.items() if value is not ...}
+    )
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 

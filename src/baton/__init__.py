@@ -1,1 +1,39 @@
 """Train language models with reinforcement learning."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from baton.errors import BatonError
+
+__all__ = ["BatonError", "Run", "train"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Run:
+    """A finished run."""
+
+    output_dir: Path
+    metrics: list[dict[str, float]]  # the lines of metrics.jsonl
+
+    def __repr__(self) -> str:
+        return f"Run(output_dir={str(self.output_dir)!r}, metrics=<{len(self.metrics)} lines>)"
+
+
+def train(config: Mapping[str, Any] | str | os.PathLike[str]) -> Run:
+    """Train a model, as `baton train` does.
+
+    `config` is a YAML file, or a mapping of the same keys, nested or dotted. In a mapping,
+    `reward.function` may be a callable, and `data.train` and `data.val` may be lists of rows.
+    A mistake in any of them raises `BatonError`.
+    """
+    # Imported here, so that `import baton` does not wait for torch.
+    from baton.config import load_config
+
+    checked = load_config(config)
+    from baton.cli.launch import launch
+
+    folder = launch(checked)
+    return Run(output_dir=folder.path, metrics=folder.history)

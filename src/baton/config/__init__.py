@@ -1,5 +1,7 @@
 """Settings: their schema, how they are read, and the checks between them."""
 
+from baton.config.loading import ConfigSource as ConfigSource
+from baton.config.loading import load_config as load_config
 from baton.config.schema import Aggregation as Aggregation
 from baton.config.schema import AlgorithmConfig as AlgorithmConfig
 from baton.config.schema import Config as Config

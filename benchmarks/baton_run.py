@@ -1,0 +1,93 @@
+"""Time baton on a workload, with its default settings; print one JSON line.
+
+python baton_run.py reasoning --steps 3
+"""
+
+import argparse
+import contextlib
+import json
+import resource
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import psutil
+from workloads import MODEL, WORKLOADS
+
+import baton
+
+
+def watch_workers(peak: list[int]) -> None:
+    """Reward workers are processes of their own, and their memory counts too."""
+    me = psutil.Process()
+    while not threading.Event().wait(2):
+        with contextlib.suppress(psutil.Error):
+            peak[0] = max(peak[0], sum(c.memory_info().rss for c in me.children(recursive=True)))
+
+
+def tree_size(sequences: list[list[int]]) -> int:
+    nodes: dict[tuple[int, int], int] = {}
+    for sequence in sequences:
+        node = -1
+        for token in sequence:
+            node = nodes.setdefault((node, token), len(nodes))
+    return len(nodes)
+
+
+def shape(rollouts: Path) -> dict:
+    """What a step had to compute at the least, for the floor."""
+    rows = [json.loads(line) for line in rollouts.read_text().splitlines()]
+    return {
+        "lengths": [len(row["response_ids"]) for row in rows],
+        "prompt_tokens": tree_size([row["prompt_ids"] for row in rows]),
+        "tree_tokens": tree_size([row["prompt_ids"] + row["response_ids"][:-1] for row in rows]),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the prompts a step")
+    args = parser.parse_args()
+    work = WORKLOADS[args.workload]
+    per_step = work.prompts_per_step * args.scale
+    workers = [0]
+    threading.Thread(target=watch_workers, args=[workers], daemon=True).start()
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
+        run = baton.train(
+            {
+                "model.path": MODEL,
+                "model.dtype": "float32",
+                "data.train": [{"prompt": p} for p in work.conversations(per_step * args.steps)],
+                "data.shuffle": False,
+                "reward.function": f"{Path(__file__).with_name('workloads.py')}:compute_score",
+                "rollout.group_size": work.group_size,
+                "rollout.max_response_tokens": work.max_response_tokens,
+                "train.prompts_per_step": per_step,
+                "train.steps": args.steps,
+                "output_dir": out,
+            }
+        )
+        timed = run.metrics[1:]
+        shapes = [shape(Path(out, f"rollouts/step_{line['step']}.jsonl")) for line in timed]
+    tokens, seconds, generating = (
+        sum(line[key] for line in timed) for key in ("tokens/response", "time/step", "time/rollout")
+    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + workers[0]
+    result = {
+        "peer": "baton",
+        "workload": args.workload,
+        "response_tokens": tokens,
+        "seconds": round(seconds, 1),
+        "generate_seconds": round(generating, 1),
+        "tokens_per_second": round(tokens / seconds, 2),
+        "peak_rss_gib": round(peak / 2**30, 2),
+        "steps": shapes,
+    }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

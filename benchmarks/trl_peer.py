@@ -1,0 +1,87 @@
+"""Time TRL's GRPOTrainer on a workload; print one JSON line. Needs `pip install trl`.
+
+    python trl_peer.py reasoning --steps 3
+
+The defaults (float32, no recomputation, micro-batch 4) are a starting point, not TRL's best. Try
+other values of --micro-batch, and --continuous-batching, and compare against the fastest.
+"""
+
+import argparse
+import json
+import resource
+import tempfile
+import time
+
+import torch
+import trl
+from datasets import Dataset
+from transformers import TrainerCallback
+from workloads import MODEL, WORKLOADS, compute_score
+
+parser = argparse.ArgumentParser()
+parser.add_argument("workload", choices=WORKLOADS)
+parser.add_argument("--steps", type=int, default=3)
+parser.add_argument("--micro-batch", type=int, default=4)
+parser.add_argument("--continuous-batching", action="store_true")
+parser.add_argument("--gradient-checkpointing", action="store_true")
+args = parser.parse_args()
+work = WORKLOADS[args.workload]
+step_tokens: list[int] = []
+step_ends: list[float] = []
+generate_ends: list[float] = []
+
+
+def reward(completions, completion_ids, **_):
+    step_tokens.append(sum(map(len, completion_ids)))
+    generate_ends.append(time.perf_counter())
+    return [compute_score("", turns[-1]["content"], "") for turns in completions]
+
+
+class Clock(TrainerCallback):
+    def on_step_end(self, *_, **__):
+        step_ends.append(time.perf_counter())
+
+
+with tempfile.TemporaryDirectory() as out:
+    config = trl.GRPOConfig(
+        output_dir=out,
+        model_init_kwargs={"dtype": torch.float32},
+        use_cpu=not torch.cuda.is_available(),
+        bf16=False,
+        gradient_checkpointing=args.gradient_checkpointing,
+        use_transformers_continuous_batching=args.continuous_batching,
+        per_device_train_batch_size=args.micro_batch,
+        gradient_accumulation_steps=work.prompts_per_step * work.group_size // args.micro_batch,
+        num_generations=work.group_size,
+        max_completion_length=work.max_response_tokens,
+        max_steps=args.steps,
+        shuffle_dataset=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    prompts = work.conversations(work.prompts_per_step * args.steps)
+    trl.GRPOTrainer(
+        model=MODEL,
+        reward_funcs=reward,
+        args=config,
+        train_dataset=Dataset.from_dict({"prompt": prompts}),
+        callbacks=[Clock()],
+    ).train()
+
+seconds, tokens = step_ends[-1] - step_ends[0], sum(step_tokens[1:])
+print(
+    json.dumps(
+        {
+            "peer": f"trl {trl.__version__}",
+            "workload": args.workload,
+            "response_tokens": tokens,
+            "seconds": round(seconds, 1),
+            "generate_seconds": round(
+                sum(g - s for g, s in zip(generate_ends[1:], step_ends, strict=False)), 1
+            ),
+            "tokens_per_second": round(tokens / seconds, 2),
+            "peak_rss_gib": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2),
+        }
+    )
+)

@@ -1,0 +1,42 @@
+"""The fixed workloads behind every speed figure, the same for this project and for a peer.
+
+All use SmolLM2-135M-Instruct in float32, temperature 1, no top-p or top-k, AdamW at 1e-6, no KL
+term, one optimizer step per batch. The reward is a hash of the response, so every group has a
+gradient and no work can be skipped. The figure is response tokens per second of whole steps
+(generate, score, update, hand over weights), first step left out.
+"""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GSM8K = Path(__file__).resolve().parent / "gsm8k/train.jsonl"  # its first 200 rows
+
+
+@dataclass(frozen=True)
+class Workload:
+    shots: int  # worked examples in the system prompt
+    prompts_per_step: int
+    group_size: int
+    max_response_tokens: int
+
+    def conversations(self, count: int) -> list[list[dict[str, str]]]:
+        rows = [json.loads(line) for line in GSM8K.read_text().splitlines()]
+        examples = [f"Q: {row['question']}\nA: {row['answer']}" for row in rows[: self.shots]]
+        system = "\n\n".join(["Solve the problem. End with #### and the number.", *examples])
+        return [
+            [{"role": "system", "content": system}, {"role": "user", "content": row["question"]}]
+            for row in rows[100 : 100 + count]
+        ]
+
+
+WORKLOADS = {
+    "reasoning": Workload(shots=0, prompts_per_step=2, group_size=8, max_response_tokens=128),
+    "long-prompt": Workload(shots=2, prompts_per_step=2, group_size=8, max_response_tokens=24),
+}
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None) -> float:
+    return zlib.crc32(solution_str.encode()) / 2**32

@@ -1,0 +1,3 @@
+from baton.cli.commands import main
+
+main()

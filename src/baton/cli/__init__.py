@@ -1,0 +1,1 @@
+"""Commands, the progress display, and errors as a person should read them."""

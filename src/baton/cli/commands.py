@@ -1,0 +1,68 @@
+"""The `baton` command."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from baton.errors import BatonError, TrainingError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"baton {version('baton-rl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _baton(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train language models with reinforcement learning."""
+
+
+@app.command()
+def train(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CONFIG.yaml] [KEY=VALUE]...",
+            help="A config file, settings that override it, or both.",
+            show_default=False,
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Check config, data and reward without loading weights."),
+    ] = False,
+) -> None:
+    """Train a model. model.path, data.train and reward.function are enough to start."""
+    from baton.config import load_config
+
+    overrides = list(arguments or [])
+    has_file = overrides and ("=" not in overrides[0] or _is_config_file(overrides[0]))
+    try:
+        config = load_config(overrides.pop(0) if has_file else None, overrides)
+        from baton.cli.launch import launch  # imports torch, so a config error comes first
+
+        launch(config, dry_run=dry_run)
+    except BatonError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1 if isinstance(error, TrainingError) else 2) from None
+    except KeyboardInterrupt:
+        typer.echo("Interrupted.", err=True)
+        raise typer.Exit(130) from None
+
+
+def _is_config_file(argument: str) -> bool:
+    """Sweeps name their folders like `lr=1e-5/`."""
+    return argument.endswith((".yaml", ".yml")) and Path(argument).is_file()
+
+
+def main() -> None:
+    app(prog_name="baton")

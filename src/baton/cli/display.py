@@ -1,0 +1,113 @@
+"""The terminal: a line a step, under a progress bar where there is a terminal to draw on."""
+
+import logging
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from datetime import timedelta
+from time import monotonic
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from transformers.utils import logging as transformers_logging
+
+from baton.records import Rollout
+from baton.tracking import StepReport
+
+SAMPLE_EVERY = 10
+_COLUMNS = {
+    "reward/mean": "reward {:.3f}",
+    "response/length/mean": "length {:.0f}",
+    "policy/entropy": "entropy {:.2f}",
+    "optim/grad_norm": "grad {:.3g}",
+    "logprob_gap/max": "gap {:.0e}",
+    "time/step": "{:.1f}s",
+    "val/reward/mean": "val reward {:.3f}",
+}
+
+
+class Display(logging.Handler):
+    """While entered, it also shows baton's log: notes with the steps, warnings on stderr."""
+
+    def __enter__(self) -> Self:
+        self._console = Console(
+            markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
+        )
+        self._said: set[str] = set()
+        self._bar: Progress | None = None
+        self._exit = ExitStack()
+        log = logging.getLogger("baton")
+        log.addHandler(self)
+        self._exit.callback(log.removeHandler, self)
+        if log.level == logging.NOTSET:
+            log.setLevel(logging.INFO)
+            self._exit.callback(log.setLevel, logging.NOTSET)
+        if transformers_logging.is_progress_bar_enabled() and not self._console.is_terminal:
+            transformers_logging.disable_progress_bar()
+            self._exit.callback(transformers_logging.enable_progress_bar)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exit.close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if self._bar is None and text in self._said:  # training and validation data warn alike
+            return
+        if self._bar is None:
+            self._said.add(text)
+        if record.levelno < logging.WARNING:
+            self.say(text)
+        else:
+            print(f"warning: {text}", file=sys.stderr, flush=True)
+
+    def say(self, text: str, style: str | None = None) -> None:
+        encoding = self._console.encoding
+        self._console.print(text.encode(encoding, "replace").decode(encoding), style=style)
+
+    def facts(self, facts: Mapping[str, str]) -> None:
+        for name, text in facts.items():
+            self.say(f"{name:<7}{text}")
+
+    def begin(self, steps: int) -> None:
+        self._steps, self._since = steps, monotonic()
+        self._bar = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}"),
+            console=self._console,
+            refresh_per_second=1,
+            transient=True,
+        )
+        self._task = self._bar.add_task("starting", total=steps)
+
+    def show(self, report: StepReport) -> None:
+        assert self._bar is not None
+        step, metrics = report.step, report.metrics
+        parts = [text.format(metrics[key]) for key, text in _COLUMNS.items() if key in metrics]
+        if self._console.is_terminal and not self._bar.live.is_started:
+            self._exit.enter_context(self._bar)  # only now, when transformers' own bars are done
+        if step == 0:
+            self._since = monotonic()
+        elif step < self._steps:
+            seconds = (monotonic() - self._since) / step * (self._steps - step)
+            left = f"{timedelta(seconds=round(seconds))} left"
+            self._bar.update(self._task, completed=step, description=left)
+            parts += [] if self._console.is_terminal else [left]
+        self.say("  ".join([f"step {step}/{self._steps}", *parts]))
+        if report.rollouts and (step == 1 or step % SAMPLE_EVERY == 0):
+            self._sample(report.rollouts[0])
+
+    def _sample(self, rollout: Rollout) -> None:
+        content = rollout.prompt.content
+        question = content if isinstance(content, str) else str(content[-1].get("content"))
+        reward = "failed" if rollout.score.value is None else f"{rollout.score.value:.3g}"
+        # As repr, so that a response cannot send control codes to the terminal.
+        self.say(f"  prompt    {_shorten(question)!r}", "dim")
+        self.say(f"  response  {_shorten(rollout.response)!r}  (reward {reward})", "dim")
+
+
+def _shorten(text: str, half: int = 100) -> str:
+    return text if len(text) <= 2 * half else f"{text[:half]} ... {text[-half:]}"

@@ -1,0 +1,172 @@
+"""From a file or a mapping, and `key=value` overrides, to a checked Config."""
+
+import glob
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from baton.config import yaml_io
+from baton.config.callables import split_name
+from baton.config.checks import check
+from baton.config.schema import Config
+from baton.errors import ConfigError
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+SECTIONS = {
+    name: field.annotation
+    for name, field in Config.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+}
+KEYS = [f"{name}.{key}" for name, cls in SECTIONS.items() for key in cls.model_fields]
+KEYS.append("output_dir")
+
+_OPEN_KEYS = ("data.template_kwargs", "reward.kwargs")  # hold keys of the user's choosing
+_TEXT_KEYS = ("data.system_prompt", "data.chat_template", "data.prompt_key", "data.answer_key")
+_PATH_KEYS = ("model.path", "data.train", "data.val", "data.chat_template")
+_HINTS = {
+    "model.path": "Name a model folder or a Hub model, such as Qwen/Qwen3-0.6B.",
+    "data.train": "Name one file or a list of files: Parquet, JSON Lines, JSON or CSV.",
+    "data.val": "Name one file or a list of files: Parquet, JSON Lines, JSON or CSV.",
+    "reward.function": "Name gsm8k, math, exact or your own file.py:name, or a list of those.",
+    "rollout.top_k": "null turns it off.",
+    "optim.max_grad_norm": "null turns clipping off.",
+}
+
+
+def load_config(source: ConfigSource | None, overrides: Sequence[str] = ()) -> Config:
+    """Overrides win over `source`. Paths that exist come back absolute."""
+    folders = [Path.cwd()]
+    if isinstance(source, str | os.PathLike):
+        folders.append(Path(source).expanduser().absolute().parent)
+        source = _read(Path(source).expanduser())
+    if source is not None and not isinstance(source, Mapping):
+        raise ConfigError(
+            f"A config is a mapping of sections, not {type(source).__name__}. Write it as "
+            "`model: {path: ...}`, and name data files with data.train."
+        )
+    values: dict[str, Any] = {}
+    for key, value in _flatten(source or {}):
+        if key in values:
+            raise ConfigError(f"The key {key} is given twice. Keep one.")
+        values[key] = value
+    for key, value in _flatten(dict(map(_split_override, overrides))):
+        if key in _OPEN_KEYS:  # a whole mapping replaces what was there
+            values = {k: v for k, v in values.items() if not k.startswith(f"{key}.")}
+        values[key] = value
+    _anchor_paths(values, folders)
+    config = _validate(values)
+    check(config)
+    return config
+
+
+def _read(path: Path) -> Any:
+    try:
+        return yaml_io.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read the config file {path}: {error.strerror}. Name a YAML file, or give "
+            "settings as key=value."
+        ) from None
+
+
+def _split_override(argument: str) -> tuple[str, Any]:
+    key, equals, text = argument.partition("=")
+    if not equals or not key:
+        raise ConfigError(
+            f"The argument {argument!r} is not key=value. Only the first may be a config file."
+        )
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    if key in _TEXT_KEYS and text != "null":
+        return key, text[1:-1] if is_quoted else text
+    # Only lists, mappings and quotes are YAML syntax here: "a: b" and "a #b" stay as typed.
+    if is_quoted or text[:1] in ("[", "{") or text.replace("_", "").isalnum() or _is_number(text):
+        return key, yaml_io.parse(text, f"The value of {key}")
+    return key, text
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys with their values. An unknown key is an error."""
+    for name, value in mapping.items():
+        key = f"{prefix}{name}"
+        if key in KEYS or key.startswith(tuple(f"{open_key}." for open_key in _OPEN_KEYS)):
+            yield key, value
+        elif isinstance(value, Mapping) and (value or key in SECTIONS) and key.count(".") < 8:
+            yield from _flatten(value, f"{key}.")
+        elif key not in SECTIONS:
+            raise ConfigError(f"Unknown key {key}. Did you mean {_nearest(key)}?")
+        elif value is not None:
+            first = next(iter(SECTIONS[key].model_fields))
+            raise ConfigError(f"{key} is a section, not a value. Set a key such as {key}.{first}.")
+
+
+def _nearest(key: str) -> str:
+    name = key.rpartition(".")[2]
+    elsewhere = [known for known in KEYS if known.rpartition(".")[2] == name]
+    return get_close_matches(key, elsewhere or KEYS, n=1, cutoff=0)[0]
+
+
+def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
+    """A relative path starts at the working directory, or else beside the config file."""
+
+    def anchor(value: Any, is_callable: bool = False) -> Any:
+        if isinstance(value, list | tuple):
+            return [anchor(item, is_callable) for item in value]
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if not isinstance(value, str) or not value:
+            return value
+        path, name = split_name(value) if is_callable else (value, None)
+        if is_callable and not path.endswith(".py"):
+            return value
+        path = os.path.expanduser(path)  # noqa: PTH111 (Path's form raises on "~nobody")
+        for folder in folders:
+            full = os.path.normpath(folder / path)
+            if os.path.lexists(full) or glob.glob(path, root_dir=folder):  # noqa: PTH207
+                return f"{full}:{name}" if name else full
+        return value
+
+    for key in (*_PATH_KEYS, "reward.function"):
+        if key in values:
+            values[key] = anchor(values[key], is_callable=key == "reward.function")
+    if values.get("output_dir") not in (None, ""):
+        values["output_dir"] = str(Path(str(values["output_dir"])).expanduser().absolute())
+
+
+def _validate(values: dict[str, Any]) -> Config:
+    nested: dict[str, Any] = {name: {} for name in SECTIONS}
+    for key, value in values.items():
+        *parents, name = key.split(".")
+        holder = nested
+        for parent in parents:
+            inner = holder.get(parent)
+            holder[parent] = dict(inner) if isinstance(inner, Mapping) else {}  # never the user's
+            holder = holder[parent]
+        holder[name] = value
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            key = ".".join(map(str, problem["loc"][:2]))
+            if key not in values:
+                text = f"{key} is required."
+            elif key in ("data.train", "data.val", "reward.function"):
+                text = f"{key} cannot be {values[key]!r:.80}."
+            else:
+                cause = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
+                text = f"{key} is {values[key]!r:.80}, but {cause[:1].lower()}{cause[1:]}."
+            problems.setdefault(key, f"{text} {_HINTS.get(key, '')}".strip())
+        raise ConfigError("\n".join(problems.values())) from None

@@ -1,0 +1,165 @@
+"""Turn a step's examples into optimizer updates."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from baton.config import TrainConfig
+from baton.device import free_bytes, release_memory
+from baton.errors import TrainingError
+from baton.learner.budget import Budget
+from baton.learner.optimizer import Optimizer
+from baton.learner.passes import MicroBatch, fast_passes, plain_passes
+from baton.learner.self_check import check_gap
+from baton.model import Policy
+from baton.records import Example, Metrics
+
+logger = logging.getLogger(__name__)
+
+MAX_SKIPS_IN_A_ROW = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Objective:
+    """The loss is the sum over tokens of `token_loss`, times its response's weight."""
+
+    # (logprobs, old_logprobs, advantages) to each token's loss and per-token numbers to log.
+    # Where the advantage is 0 the loss must be 0, because such responses skip the model.
+    token_loss: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, dict[str, Tensor]]]
+    weights: Callable[[Tensor], Tensor]  # from the trained length of each response of an update
+    temperature: float
+
+
+@dataclass(slots=True)
+class _Update:
+    examples: list[Example]
+    weights: list[float]
+    old_logprobs: list[Tensor] | None = None  # None while the weights are those that sampled
+
+
+class Learner:
+    def __init__(
+        self, policy: Policy, optimizer: Optimizer, objective: Objective, config: TrainConfig
+    ) -> None:
+        self._policy, self._optimizer = policy, optimizer
+        self._objective, self._config = objective, config
+        self._skips_in_a_row = 0
+        self._free = free_bytes(policy.device) - optimizer.bytes_to_come()
+
+    def step(self, step: int, batches: Sequence[Sequence[Example]]) -> Metrics:
+        """Make one update for each of `batches`, all of which the present weights sampled."""
+        updates = [self._select(batch) for batch in batches]
+        gaps = [torch.zeros(0, device=self._policy.device)]
+        # The first update's own forward pass gives its old log-probabilities.
+        for update in updates[1:]:
+            update.old_logprobs = self.logprobs(update.examples)
+            gaps += self._gaps(update.examples, update.old_logprobs)
+        if not any(update.examples for update in updates):
+            # Nothing needs the model, so the self-check runs on one response.
+            one = [e for batch in batches for e in batch if any(e.response_mask)][:1]
+            gaps += self._gaps(one, self.logprobs(one))
+
+        metrics: Metrics = {}
+        logged: dict[str, list[Tensor]] = defaultdict(list)
+        norms = []
+        try:
+            for update in updates:
+                logprobs = self._accumulate(update, logged)
+                if update is updates[0]:
+                    gaps += self._gaps(update.examples, logprobs)
+                    limit = self._config.max_logprob_gap
+                    metrics = check_gap(torch.cat(gaps), self._policy.dtype, limit, step)
+                norms.append(self._apply(step))
+        finally:
+            self._optimizer.end()
+            release_memory(self._policy.device)
+
+        finite = list(filter(math.isfinite, norms))
+        losses = logged.pop("loss", [])
+        metrics |= {f"policy/{name}": torch.cat(v).mean().item() for name, v in logged.items()}
+        return metrics | {
+            "policy/loss": torch.cat(losses).sum().item() / len(updates) if losses else 0.0,
+            "optim/grad_norm": fmean(finite) if finite else math.nan,
+            "optim/lr": self._optimizer.rate(step),
+            "optim/updates": len(finite),
+            "optim/skipped_updates": len(norms) - len(finite),
+            "tokens/trained": sum(sum(e.response_mask) for u in updates for e in u.examples),
+        }
+
+    @torch.no_grad()
+    def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
+        """Each example's log-probabilities, on its tokens with mask 1."""
+        found: dict[int, Tensor] = {}
+        for micro in self._passes(examples):
+            found |= _by_example(micro, examples)
+        return [found[index] for index in range(len(examples))]
+
+    def _select(self, batch: Sequence[Example]) -> _Update:
+        """Weigh all responses, then keep those that have a gradient."""
+        lengths = torch.tensor([sum(e.response_mask) for e in batch], device="cpu")
+        weights = self._objective.weights(lengths).tolist()
+        useful = [e.advantage != 0 and any(e.response_mask) for e in batch]
+        return _Update(list(compress(batch, useful)), list(compress(weights, useful)))
+
+    def _accumulate(self, update: _Update, logged: dict[str, list[Tensor]]) -> list[Tensor]:
+        """Leave the update's gradient with the optimizer, and return its log-probabilities."""
+        self._optimizer.begin()
+        examples, device = update.examples, self._policy.device
+        found: dict[int, Tensor] = {}
+        for micro in self._passes(examples):
+            per_token = [
+                (examples[index].advantage, update.weights[index])
+                for index in micro.indices
+                for _ in range(sum(examples[index].response_mask))
+            ]
+            advantages, weights = torch.tensor(per_token, device=device).unbind(1)
+            old = micro.logprobs.detach()
+            if update.old_logprobs is not None:
+                old = torch.cat([update.old_logprobs[index] for index in micro.indices])
+            losses, numbers = self._objective.token_loss(micro.logprobs, old, advantages)
+            losses = losses * weights
+            losses.sum().backward()
+            for name, values in {**numbers, "entropy": micro.entropy, "loss": losses}.items():
+                logged[name].append(values.detach().float())
+            found |= _by_example(micro, examples)
+        return [found[index] for index in range(len(examples))]
+
+    def _passes(self, examples: Sequence[Example]) -> Iterator[MicroBatch]:
+        policy, temperature = self._policy, self._objective.temperature
+        longest = max((len(example.prompt_ids) for example in examples), default=0)
+        budget = Budget.choose(self._config, policy.cost, policy.tuning, self._free, longest)
+        recompute = budget.recompute if torch.is_grad_enabled() else lambda _: False
+        if policy.fast:
+            return fast_passes(policy, examples, temperature, budget.tokens, recompute)
+        return plain_passes(policy, examples, temperature, recompute)
+
+    def _gaps(self, examples: Sequence[Example], logprobs: Sequence[Tensor]) -> list[Tensor]:
+        sampled = [p for e in examples for p in compress(e.sampler_logprobs, e.response_mask)]
+        if not sampled:
+            return []
+        return [torch.cat(list(logprobs)) - torch.tensor(sampled, device=self._policy.device)]
+
+    def _apply(self, step: int) -> float:
+        norm = self._optimizer.apply(step)
+        self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise TrainingError(
+                f"The gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row, up to step "
+                f"{step}, so the model no longer learns. Lower optim.lr, or try "
+                "model.dtype=float32."
+            )
+        if self._skips_in_a_row:
+            logger.warning("Step %d skipped an update whose gradient was not finite.", step)
+        return norm
+
+
+def _by_example(micro: MicroBatch, examples: Sequence[Example]) -> dict[int, Tensor]:
+    lengths = [sum(examples[index].response_mask) for index in micro.indices]
+    return dict(zip(micro.indices, micro.logprobs.detach().split(lengths), strict=True))

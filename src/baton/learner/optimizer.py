@@ -1,0 +1,110 @@
+"""The optimizer. Weights, gradients and moments are float32, whatever the model computes in."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from baton.config import OptimConfig
+
+
+def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
+    """The rate of `step`, counted from 1. No step has a rate of 0."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    if config.schedule == "constant":
+        return config.lr
+    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    floor = config.min_lr_ratio
+    return config.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2)
+
+
+def state_bytes(config: OptimConfig, parameters: int, dtype: torch.dtype) -> int:
+    """Weights, master weights, gradients and moments together."""
+    float32_copies = 4 if config.name == "adamw" else 2
+    return parameters * (4 * float32_copies + (0 if dtype == torch.float32 else dtype.itemsize))
+
+
+class Optimizer:
+    """bfloat16 would round an update of 1e-6 away, so such weights get a float32 master copy."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: OptimConfig,
+        steps: int,
+        exact_weights: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self._config, self._steps = config, steps
+        self.masters: dict[str, Tensor] = {}
+        self._rounded: list[tuple[Tensor, Tensor]] = []
+        for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            master: Tensor = parameter
+            if parameter.dtype != torch.float32:
+                start = exact_weights[name] if exact_weights else parameter
+                master = start.detach().to(parameter.device, torch.float32)
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+                self._rounded.append((parameter, master))
+            self.masters[name] = master
+        masters = list(self.masters.values())
+        self._gradient: Tensor | None = None
+        self.inner: torch.optim.Optimizer
+        if config.name == "adamw":
+            self.inner = torch.optim.AdamW(
+                masters, config.lr, config.betas, weight_decay=config.weight_decay, fused=True
+            )
+        else:
+            self.inner = torch.optim.SGD(masters, config.lr, weight_decay=config.weight_decay)
+
+    def bytes_to_come(self) -> int:
+        """What an update will allocate for gradients and, the first time, for moments."""
+        copies = 3 if self._config.name == "adamw" and not self.inner.state else 1
+        return copies * sum(master.nbytes for master in self.masters.values())
+
+    def begin(self) -> None:
+        """Give every weight a zero gradient, which micro-batches then add to in place."""
+        self.end()
+        masters = list(self.masters.values())
+        # Each part starts on a 256-byte boundary, which the fastest kernels need.
+        sizes = [-(-master.numel() // 64) * 64 for master in masters]
+        self._gradient = masters[0].new_zeros(sum(sizes))
+        for master, part in zip(masters, self._gradient.split(sizes), strict=True):
+            master.grad = part[: master.numel()].view_as(master)
+
+    @torch.no_grad()
+    def apply(self, step: int) -> float:
+        """Clip and update. Returns the norm before clipping; if it is not finite, nothing moves."""
+        assert self._gradient is not None
+        # In pieces, because one float32 sum over a billion squares loses several digits.
+        pieces = [torch.linalg.vector_norm(piece) for piece in self._gradient.split(2**20)]
+        norm = torch.linalg.vector_norm(torch.stack(pieces)).item()
+        if not math.isfinite(norm):
+            return norm
+        limit = self._config.max_grad_norm
+        if limit is not None and norm > limit:
+            self._gradient *= limit / (norm + 1e-6)
+        self.inner.param_groups[0]["lr"] = self.rate(step)
+        self.inner.step()
+        for parameter, master in self._rounded:
+            parameter.copy_(master)
+        return norm
+
+    def end(self) -> None:
+        """Free the gradients, whose memory the sampler can use."""
+        self._gradient = None
+        self.inner.zero_grad(set_to_none=True)
+
+    def rate(self, step: int) -> float:
+        return learning_rate(self._config, step, self._steps)
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    """Sum micro-batches in float32."""
+    if (grad := parameter.grad) is not None:
+        assert master.grad is not None
+        master.grad.add_(grad.float() if grad.is_sparse else grad)
+        parameter.grad = None

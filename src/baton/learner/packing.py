@@ -1,0 +1,74 @@
+"""Split a batch into micro-batches that fit a token budget, without repeating a prompt."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from baton.model.tree import shared_length
+from baton.records import Example, TokenIds
+
+
+@dataclass(frozen=True, slots=True)
+class Pack:
+    """Some prompts with all their responses, as indices of examples.
+
+    With several micro-batches, the prompts go through the model first and stay in memory while
+    each micro-batch of responses attends to them.
+    """
+
+    micro_batches: list[list[int]]
+    peak_tokens: int  # whose activations exist at once, at most
+
+
+def pack(examples: Sequence[Example], budget: int) -> list[Pack]:
+    """No pack holds more than `budget` tokens at once, unless a single sequence is longer."""
+    groups: dict[TokenIds, list[int]] = defaultdict(list)
+    for index, example in enumerate(examples):
+        groups[example.prompt_ids].append(index)
+    lengths = [len(example.response_ids) for example in examples]
+    longest = {prompt: max(lengths[i] for i in group) for prompt, group in groups.items()}
+    packs = []
+    for prompts, held in _neighbours(longest, sum(lengths), budget):
+        members = [index for prompt in prompts for index in groups[prompt]]
+        batches = _first_fit(members, lengths, budget - held)
+        packs.append(Pack(batches, held + max(sum(lengths[i] for i in b) for b in batches)))
+    return packs
+
+
+def _neighbours(
+    longest: dict[TokenIds, int], response_tokens: int, budget: int
+) -> Iterator[tuple[list[TokenIds], int]]:
+    """Runs of prompts to hold together, each with the size of its prefix tree."""
+    prompts = sorted(longest)
+    shared = [0, *map(shared_length, prompts, prompts[1:])]
+    whole = sum(map(len, prompts)) - sum(shared)
+    if prompts and whole + response_tokens <= budget:
+        yield prompts, whole
+        return
+    run: list[TokenIds] = []
+    held = response = 0
+    for prompt, common in zip(prompts, shared, strict=False):
+        new = len(prompt) - common
+        response = max(response, longest[prompt])
+        # Prompts take room from responses, which pays only where they share most of their length.
+        room = min(budget * (2 if common > new else 1) // 3, budget - response)
+        if run and held + new > room:
+            yield run, held
+            run, held, new, response = [], 0, len(prompt), longest[prompt]
+        run.append(prompt)
+        held += new
+    if run:
+        yield run, held
+
+
+def _first_fit(members: list[int], lengths: list[int], room: int) -> list[list[int]]:
+    batches: list[list[int]] = []
+    left: list[int] = []
+    for index in sorted(members, key=lambda i: -lengths[i]):
+        place = next((p for p, free in enumerate(left) if lengths[index] <= free), len(left))
+        if place == len(left):
+            batches.append([])
+            left.append(room)
+        batches[place].append(index)
+        left[place] -= lengths[index]
+    return batches

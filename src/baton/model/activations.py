@@ -1,0 +1,71 @@
+"""Two ways to hold fewer activations between the forward and the backward pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+Recipe = Callable[[], Tensor]
+
+
+def lean() -> saved_tensors_hooks:
+    """Within this context, autograd keeps no tensor that one cheap operation can make again.
+
+    A product's and a SiLU's inputs are kept for their own backward anyway, so their results need
+    not be. In a Llama layer that is nearly half of all activations, and no matrix product reruns.
+    """
+    return saved_tensors_hooks(_pack, _unpack)
+
+
+def rebuilt_by(recipe: Recipe) -> Tensor:
+    """Return `recipe()`, marked so that `lean` keeps the recipe in its place."""
+    tensor = recipe()
+    tensor.__dict__["recipe"] = recipe
+    return tensor
+
+
+def _pack(tensor: Tensor) -> Tensor | Recipe:
+    if recipe := tensor.__dict__.get("recipe"):
+        return recipe
+    node: Any = tensor.grad_fn
+    name = node.name() if node else None
+    if name == "SiluBackward0":
+        return lambda: F.silu(node._saved_self)
+    # A factor is kept only if the other one needs a gradient.
+    if name == "MulBackward0" and all(source for source, _ in node.next_functions):
+        return lambda: node._saved_self * node._saved_other
+    return tensor.detach()
+
+
+def _unpack(packed: Tensor | Recipe) -> Tensor:
+    if isinstance(packed, Tensor):
+        return packed
+    with torch.no_grad():
+        return packed()
+
+
+def recomputable_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+@contextmanager
+def recomputing(model: nn.Module) -> Iterator[None]:
+    """Within this context, each layer keeps its input alone and reruns during backward.
+
+    transformers' own switch works only in training mode, which would also turn dropout on.
+    """
+    layers = recomputable_layers(model)
+    for layer in layers:
+        layer.__dict__["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.__dict__["forward"]

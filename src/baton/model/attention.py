@@ -1,0 +1,172 @@
+"""The one attention function, which serves training over a prefix tree and cached decoding.
+
+Tokens lie in one flat row. A *tile* is a run of neighbouring queries, the keys that any of them
+can see, and a mask between the two. Cost follows the tiles, not the square of the row's length.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from baton.device import tuning
+from baton.model.activations import rebuilt_by
+
+IMPLEMENTATION = "baton"
+KEY_ALIGNMENT = 16  # fused kernels copy a mask whose rows are not aligned
+_FOLDED_QUERIES = 32
+
+Path = np.ndarray  # where each token of one sequence lies among the keys, from its first token on
+# Takes a layer's new keys and values, [tokens, heads, size], and gives those that tiles index.
+KeyStore = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass(slots=True)
+class Tiles:
+    """Tiles of one shape, attended in one call."""
+
+    keys: Tensor  # [tiles, keys]
+    key_positions: Tensor  # [tiles, keys]
+    query_positions: Tensor  # [tiles, queries]
+    visible: Tensor  # [tiles, queries, keys]
+    _biases: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
+
+    def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+        """The additive mask, made once and shared by all layers."""
+        if (window, repeats) not in self._biases:
+            visible = self.visible
+            if window is not None:
+                oldest = self.query_positions[:, :, None] - window
+                visible = visible & (self.key_positions[:, None, :] > oldest)
+            bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+            self._biases[window, repeats] = bias.repeat(1, repeats, 1)[:, None]
+        return self._biases[window, repeats]
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """How one forward pass attends. Its tiles cover the pass's tokens in order."""
+
+    tiles: Sequence[Tiles]
+    store: KeyStore
+
+
+def aligned(keys: int) -> int:
+    return -(-keys // KEY_ALIGNMENT) * KEY_ALIGNMENT
+
+
+def tile_runs(runs: Sequence[tuple[Path, int]], device: torch.device) -> list[Tiles]:
+    """Tile runs of queries. A run is the last so many tokens of a path."""
+    return [_tile(pieces, device) for pieces in _pieces(runs, tuning(device).tile_queries)]
+
+
+def _pieces(runs: Sequence[tuple[Path, int]], limit: int) -> Iterator[list[tuple[Path, int]]]:
+    """Cut long runs and join short ones, to at most `limit` queries a tile."""
+    pieces: list[tuple[Path, int]] = []
+    used = 0
+    for path, count in runs:
+        for start in range(len(path) - count, len(path), limit):
+            size = min(limit, len(path) - start)
+            if used + size > limit:
+                yield pieces
+                pieces, used = [], 0
+            pieces.append((path[: start + size], size))
+            used += size
+    if pieces:
+        yield pieces
+
+
+def _tile(pieces: list[tuple[Path, int]], device: torch.device) -> Tiles:
+    keys = np.unique(np.concatenate([path for path, _ in pieces]))
+    queries = np.concatenate([np.arange(len(path) - size, len(path)) for path, size in pieces])
+    key_positions = np.zeros(aligned(len(keys)), np.int64)
+    on_path = np.zeros((len(queries), len(key_positions)), bool)
+    row = 0
+    for path, size in pieces:
+        columns = np.searchsorted(keys, path)
+        key_positions[columns] = np.arange(len(path))
+        on_path[row : row + size, columns] = True
+        row += size
+    visible = on_path & (key_positions <= queries[:, None])
+    # Pad with a real key: a masked NaN from unwritten memory would still spread.
+    keys = np.pad(keys, (0, len(key_positions) - len(keys)), mode="edge")
+    arrays = (keys, key_positions, queries, visible)
+    return Tiles(*(torch.as_tensor(array, device=device)[None] for array in arrays))
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    baton_layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """transformers' signature: inputs are [1, heads, tokens, size], output [1, tokens, ...]."""
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    key, value = baton_layout.store(id(module), key, value)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    queries = query.split([tiles.query_positions.numel() for tiles in baton_layout.tiles])
+    outputs = [
+        _attend(tiles, part, key, value, scale, sliding_window, softcap)
+        for tiles, part in zip(baton_layout.tiles, queries, strict=True)
+    ]
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None], None
+
+
+def _attend(
+    tiles: Tiles,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    count, rows = tiles.query_positions.shape
+    heads, size = query.shape[1:]
+    group = heads // key.shape[1]
+    # With few queries, reading the keys is the cost. Heads that share keys then become further
+    # queries of one head, so that each key is read once.
+    fold = group if rows <= _FOLDED_QUERIES else 1
+    query = query.view(count, rows, heads, size).transpose(1, 2)
+    query = query.reshape(count, heads // fold, fold * rows, size)
+    key, value = (
+        rebuilt_by(partial(_gather, states, tiles.keys, group // fold)) for states in (key, value)
+    )
+    bias = tiles.bias(window, fold, query.dtype)
+    if softcap is None:
+        output = F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
+    elif torch.is_grad_enabled():
+        output = checkpoint(_capped, query, key, value, bias, scale, softcap, use_reentrant=False)
+    else:
+        output = _capped(query, key, value, bias, scale, softcap)
+    return output.reshape(count, heads, rows, -1).transpose(1, 2).flatten(0, 1)
+
+
+def _gather(states: Tensor, keys: Tensor, repeats: int) -> Tensor:
+    """[tokens, heads, size] to [tiles, heads * repeats, keys, size]."""
+    gathered = states.index_select(0, keys.flatten()).unflatten(0, keys.shape).transpose(1, 2)
+    return gathered.repeat_interleave(repeats, dim=1) if repeats > 1 else gathered
+
+
+def _capped(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softcap: float
+) -> Tensor:
+    scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
+    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

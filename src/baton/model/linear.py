@@ -1,0 +1,67 @@
+"""Matrix products as the fast path does them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from baton.device import tuning
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, in the order that is faster for this many rows."""
+    rows = inputs.numel() // inputs.shape[-1]
+    if rows not in tuning(inputs.device).transposed_rows:
+        return F.linear(inputs, weight, bias)
+    # BLAS repacks the right-hand matrix on every call, so the small one goes there.
+    output = torch.mm(weight, inputs.reshape(rows, -1).T).T.contiguous()
+    if bias is not None:
+        output += bias
+    return output.view(*inputs.shape[:-1], -1)
+
+
+def weight_gradient(weight: Tensor, grad: Tensor, inputs: Tensor) -> Tensor | None:
+    """Add `grad.T @ inputs` straight into `weight.grad` where there is one, or else return it.
+
+    That saves a temporary of the weight's size, and a pass over it, for each micro-batch.
+    """
+    if weight.is_leaf and weight.grad is not None:
+        weight.grad.addmm_(grad.T, inputs)
+        return None
+    return grad.T @ inputs
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.weight = weight  # saved-tensor hooks would give back a copy that has no `.grad`
+        return F.linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs,) = ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        rows = grad.flatten(0, -2)
+        return (
+            grad @ ctx.weight if for_inputs else None,
+            weight_gradient(ctx.weight, rows, inputs.flatten(0, -2)) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return _Product.apply(input, self.weight, self.bias)
+        return product(input, self.weight, self.bias)
+
+
+def speed_up(model: nn.Module) -> None:
+    """Change how the model's linear layers and embedding compute. Their weights stay put."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear
+        elif isinstance(module, nn.Embedding):
+            module.sparse = True  # or each micro-batch fills a vocabulary-sized matrix with zeros

@@ -1,0 +1,102 @@
+"""A transformers model, as the learner and the sampler both use it."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from baton.device import Tuning, tuning
+from baton.errors import ConfigError
+from baton.model.architectures import logit_transform, why_not_fast
+from baton.model.attention import IMPLEMENTATION, Layout
+from baton.model.head import Head
+from baton.model.linear import speed_up
+from baton.model.memory import TokenCost
+from baton.model.tree import fold
+
+logger = logging.getLogger(__name__)
+
+
+class Policy:
+    """Takes the fast path where that is exact, or else the plain one, a sequence at a time."""
+
+    def __init__(self, model: PreTrainedModel, *, fast: bool = True) -> None:
+        self.model = model.eval()  # for good: dropout would make two passes differ
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self.tuning: Tuning = tuning(self.device)
+        self.vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
+        self._check_causal()
+        reason = (why_not_fast(model.config) or self._try_fast_path()) if fast else None
+        self.fast = fast and reason is None
+        if reason:
+            logger.warning("Taking the plain path, which is exact but slow: %s.", reason)
+        self.cost = TokenCost.of(model.config, self.dtype, self.fast)
+
+    @property
+    def head(self) -> Head:
+        layer = self.model.get_output_embeddings()
+        return Head(layer.weight, layer.bias, *logit_transform(self.model.config))
+
+    def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        """The fast path: the last layer's states for a flat row of tokens."""
+        output = self.model.base_model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            baton_layout=layout,
+        )
+        return output.last_hidden_state.squeeze(0)
+
+    def plain_logits(self, tokens: Sequence[int]) -> Tensor:
+        """The plain path: transformers' own forward pass over one sequence."""
+        ids = torch.tensor([tokens], device=self.device)
+        # Without a mask, some models would guess one from the padding id.
+        output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        return output.logits.squeeze(0)
+
+    def probe(self, *tail: int) -> tuple[int, ...]:
+        """A short sequence of valid ids, for comparing two ways to the same logits."""
+        return tuple((self.vocab_size // 2 + offset) % self.vocab_size for offset in (0, 7, *tail))
+
+    def agree(self, first: Tensor, second: Tensor) -> bool:
+        """Whether two sets of logits differ by no more than rounding."""
+        gap = (first.float().log_softmax(-1) - second.float().log_softmax(-1)).abs()
+        # Both sides may rule a token out, and the difference of two infinities is NaN.
+        gap = gap.masked_fill(first.isneginf() & second.isneginf(), 0)
+        return bool(gap.mean() < (1e-4 if self.dtype == torch.float32 else 0.25))
+
+    @torch.no_grad()
+    def _check_causal(self) -> None:
+        logits = self.plain_logits(self.probe(3, 11))
+        if logits.isnan().any():
+            raise ConfigError(
+                "The model at model.path gives NaN before any training. Its weights are damaged."
+            )
+        if not self.agree(logits[:2], self.plain_logits(self.probe(5, 2))[:2]):
+            raise ConfigError(
+                f"The model at model.path ({type(self.model).__name__}) lets a token see later "
+                "ones, so it cannot be trained to generate. Name a causal language model."
+            )
+
+    @torch.no_grad()
+    def _try_fast_path(self) -> str | None:
+        """Switch to the fast path if it gives transformers' logits. Otherwise say why not."""
+        sequences = [self.probe(3, 11, 4), self.probe(5, 2)]
+        expected = torch.cat([self.plain_logits(sequence) for sequence in sequences])
+        plain = self.model.config._attn_implementation
+        self.model.set_attn_implementation(IMPLEMENTATION)
+        tree = fold(sequences, self.device)
+        try:
+            logits = self.head.logits(self.hidden(tree.tokens, tree.positions, tree.layout()))
+            found = torch.cat([logits[torch.as_tensor(n, device=self.device)] for n in tree.nodes])
+            reason = None if self.agree(found, expected) else "the fast path gave other logits"
+        except (TypeError, AttributeError, RuntimeError) as error:
+            reason = f"the fast path failed with {error!r}"
+        if reason:
+            self.model.set_attn_implementation(plain)
+        else:
+            speed_up(self.model)
+        return reason

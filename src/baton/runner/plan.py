@@ -1,0 +1,159 @@
+"""All that can be read, checked and worked out before the weights load."""
+
+import logging
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from baton.config import Config
+from baton.config.checks import idle_settings
+from baton.data import draws, load_prompts
+from baton.device import compute_dtype, get_device, tuning
+from baton.errors import ConfigError, DataError
+from baton.model import ModelSource
+from baton.model.architectures import context_tokens, why_not_fast
+from baton.model.memory import TokenCost
+from baton.records import Draw, Prompt
+from baton.rewards import Scorer
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_RESPONSE_TOKENS = 512
+DEFAULT_PROMPTS_PER_STEP = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    config: Config  # with the sizes below filled in
+    steps: int
+    prompts_per_step: int
+    max_response_tokens: int
+    source: ModelSource
+    device: torch.device
+    dtype: torch.dtype
+    parameters: int
+    train: Sequence[Prompt]
+    val: Sequence[Prompt]
+    dropped: int
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(len(prompt.token_ids) for prompt in (*self.train, *self.val))
+
+    @property
+    def cost(self) -> TokenCost:
+        config = self.source.config
+        return TokenCost.of(config, self.dtype, fast=why_not_fast(config) is None)
+
+    @property
+    def cache_bytes(self) -> int:
+        """The user's budget, or else what a full batch needs."""
+        if self.config.rollout.cache_mb is not None:
+            return int(self.config.rollout.cache_mb * 2**20)
+        group_size, most = self.config.rollout.group_size, tuning(self.device).decode_rows
+        prompt, response = self.longest_prompt, self.max_response_tokens
+        rows = min(self.prompts_per_step * group_size, most)
+        training = (math.ceil(rows / group_size) + 1) * prompt + rows * response
+        validation = min(len(self.val), most) * (prompt + response)
+        # Validation shares no prompts. It may use the room that the gradients have left.
+        gradients = 4 * self.parameters
+        return max(training * self.cost.cache, min(validation * self.cost.cache, gradients))
+
+    def draws(self, step: int) -> list[Draw]:
+        size, seed = self.prompts_per_step, self.config.train.seed
+        shuffle = self.config.data.shuffle
+        return draws(self.train, (step - 1) * size, size, seed=seed, shuffle=shuffle)
+
+
+def output_dir(config: Config) -> Path:
+    """`output_dir`, or else a name that the same command always gives."""
+    if config.output_dir:
+        return Path(config.output_dir)
+    first = config.data.train
+    if isinstance(first, list):
+        first = first[0] if first and isinstance(first[0], str) else "rows"
+    name = f"{Path(config.model.path).name}-{Path(first).stem}"
+    return Path("runs", re.sub(r"[^\w.-]+", "_", name)).absolute()
+
+
+def make_plan(config: Config, scorer: Scorer) -> Plan:
+    source = ModelSource.open(config.model)
+    context = context_tokens(source.config)
+    response = config.rollout.max_response_tokens or min(
+        DEFAULT_RESPONSE_TOKENS, (context or 2 * DEFAULT_RESPONSE_TOKENS) // 2
+    )
+    if context and response >= context:
+        raise ConfigError(
+            f"rollout.max_response_tokens is {response}, which leaves no room for a prompt in the "
+            f"model's context of {context} tokens. Lower it."
+        )
+    limit = config.data.max_prompt_tokens or (context - response if context else None)
+    train = load_prompts(config.data.train, config.data, source.tokenizer, limit, "data.train")
+    val = None
+    if config.data.val is not None:
+        val = load_prompts(config.data.val, config.data, source.tokenizer, limit, "data.val")
+    prompts = [*train.prompts, *(val.prompts if val else [])]
+    _check_fit(prompts, source, response, context)
+    scorer.check(prompts)
+
+    per_step = _prompts_per_step(config, len(train.prompts), train.dropped)
+    steps = config.train.steps or len(train.prompts) // per_step
+    filled = {
+        "rollout": config.rollout.model_copy(update={"max_response_tokens": response}),
+        "train": config.train.model_copy(update={"steps": steps, "prompts_per_step": per_step}),
+        "output_dir": str(output_dir(config)),
+    }
+    config = config.model_copy(update=filled)
+    for sentence in idle_settings(config):
+        logger.warning(sentence)
+    if not source.stop_ids:
+        logger.warning("The model names no end-of-sequence id, so every response is cut off.")
+    device = get_device()
+    return Plan(
+        config=config,
+        steps=steps,
+        prompts_per_step=per_step,
+        max_response_tokens=response,
+        source=source,
+        device=device,
+        dtype=compute_dtype(config.model.dtype, device),
+        parameters=sum(parameter.numel() for parameter in source.skeleton().parameters()),
+        train=train.prompts,
+        val=val.prompts if val else [],
+        dropped=train.dropped + (val.dropped if val else 0),
+    )
+
+
+def _check_fit(
+    prompts: Sequence[Prompt], source: ModelSource, response: int, context: int | None
+) -> None:
+    vocab_size = source.config.get_text_config(decoder=True).vocab_size
+    for prompt in prompts:
+        if context and len(prompt.token_ids) + response > context:
+            raise ConfigError(
+                f"The prompt at {prompt.origin} has {len(prompt.token_ids)} tokens, which with "
+                f"rollout.max_response_tokens ({response}) exceeds the model's context of "
+                f"{context}. Set data.max_prompt_tokens to {context - response} or less."
+            )
+        if source.token_count > vocab_size and max(prompt.token_ids) >= vocab_size:
+            raise DataError(
+                f"The prompt at {prompt.origin} has token {max(prompt.token_ids)}, but the model "
+                f"has only {vocab_size} embeddings. Save the model with its own tokenizer."
+            )
+
+
+def _prompts_per_step(config: Config, rows: int, dropped: int) -> int:
+    updates = config.train.updates_per_step
+    default = updates * max(min(DEFAULT_PROMPTS_PER_STEP, rows) // updates, 1)
+    size = config.train.prompts_per_step or default
+    if size > rows:
+        key = "prompts_per_step" if config.train.prompts_per_step else "updates_per_step"
+        raise DataError(
+            f"A step takes {size} prompts, but data.train has only {rows} ({dropped} more were "
+            f"too long). Lower train.{key}, or add rows."
+        )
+    return size

@@ -1,0 +1,74 @@
+"""The KV cache: a fixed number of one-token slots, in which prompts share their prefixes."""
+
+import numpy as np
+from torch import Tensor
+
+from baton.model.attention import Path
+from baton.records import TokenIds
+
+_ROOT = -1
+
+
+class KVCache:
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self._states: dict[int, tuple[Tensor, Tensor]] = {}
+        self._users = np.zeros(slots, np.int32)
+        self._children: dict[tuple[int, int], int] = {}  # (slot, next token) to that token's slot
+        # The host commits a page when it is first written, so freed slots go out before new ones.
+        self._freed: list[int] = []
+        self._untouched = 0
+
+    def reserve(self, prompt: TokenIds, extra: int) -> tuple[Path, int] | None:
+        """Slots for a prompt and `extra` further tokens, or None while there is no room.
+
+        Also returns how many of the prompt's tokens an earlier request fills or has filled.
+        """
+        known: list[int] = []
+        slot: int | None = _ROOT
+        for token in prompt:
+            if slot is None or (slot := self._children.get((slot, token))) is None:
+                break
+            known.append(slot)
+        self._users[known] += 1
+        fresh = self._take(len(prompt) - len(known) + extra)
+        if fresh is None:
+            self._users[known] -= 1
+            return None
+        self._users[fresh] += 1
+        path = known + fresh
+        for position in range(len(known), len(prompt)):
+            parent = path[position - 1] if position else _ROOT
+            self._children[parent, prompt[position]] = path[position]
+        return np.array(path), len(known)
+
+    def release(self, path: Path, prompt_length: int) -> None:
+        """End one request. Its prompt stays for later ones, until the room is needed."""
+        self._users[path] -= 1
+        self._freed += path[prompt_length:].tolist()
+
+    def write(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Store a layer's new keys and values, and return all that it has."""
+        if layer not in self._states:
+            self._states[layer] = (
+                key.new_empty(self.slots, *key.shape[1:]),
+                value.new_empty(self.slots, *value.shape[1:]),
+            )
+        keys, values = self._states[layer]
+        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+    def _take(self, count: int) -> list[int] | None:
+        if count > len(self._freed) + self.slots - self._untouched:
+            if count > self.slots - np.count_nonzero(self._users):
+                return None
+            self._evict()
+        keep = max(len(self._freed) - count, 0)
+        taken = self._freed[keep:]
+        del self._freed[keep:]
+        start, self._untouched = self._untouched, self._untouched + count - len(taken)
+        return taken + list(range(start, self._untouched))
+
+    def _evict(self) -> None:
+        """Forget the prompts that nobody uses. A used slot's ancestors are all used too."""
+        self._freed += [slot for slot in self._children.values() if not self._users[slot]]
+        self._children = {edge: slot for edge, slot in self._children.items() if self._users[slot]}

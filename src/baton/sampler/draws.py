@@ -1,0 +1,86 @@
+"""Choose tokens with keyed randomness: a draw depends on its seed and position alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.errors import TrainingError
+from baton.records import Request
+
+_BLOCK = 256
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def choose(
+    logits: Tensor, requests: Sequence[Request], positions: Sequence[int]
+) -> tuple[list[int], list[float]]:
+    """One token for each row of float32 logits, with its log-probability before any cut."""
+    device = logits.device
+    temperatures = [request.temperature or 1.0 for request in requests]
+    if any(temperature != 1 for temperature in temperatures):
+        logits = logits / torch.tensor(temperatures, device=device)[:, None]
+    logprobs = logits.log_softmax(-1)
+    greedy = [request.temperature == 0 for request in requests]
+    if all(greedy):
+        tokens = logprobs.argmax(-1)
+    else:
+        seeds = [request.seed for request in requests]
+        tokens = _draw(_cut(logprobs, requests).exp(), seeds, positions)
+        if any(greedy):
+            tokens = torch.where(torch.tensor(greedy, device=device), logprobs.argmax(-1), tokens)
+    chosen = logprobs.gather(1, tokens[:, None]).squeeze(1).tolist()
+    if not np.isfinite(chosen).all():
+        raise TrainingError(
+            "The model's logits are not finite, so nothing can be sampled. Training has probably "
+            "diverged: lower optim.lr, or set optim.max_grad_norm."
+        )
+    return tokens.tolist(), chosen
+
+
+def _cut(logprobs: Tensor, requests: Sequence[Request]) -> Tensor:
+    """Keep the top k, then the fewest of those that hold top_p of their mass. Ties stay in."""
+    width, device = logprobs.shape[1], logprobs.device
+    top_k = [min(request.top_k or width, width) for request in requests]
+    top_p = [request.top_p if request.top_p < 1 else torch.inf for request in requests]
+    if min(top_k) == width and min(top_p) == torch.inf:
+        return logprobs
+    best = logprobs.topk(max(top_k)).values
+    in_k = torch.arange(max(top_k), device=device) < torch.tensor(top_k, device=device)[:, None]
+    mass = best.masked_fill(~in_k, -torch.inf).softmax(-1)
+    kept = in_k & (mass.cumsum(-1) - mass < torch.tensor(top_p, device=device)[:, None])
+    lowest = best.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
+    return logprobs.masked_fill(logprobs < lowest, -torch.inf)
+
+
+def _draw(weights: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
+    """An exponential race (the Gumbel-max trick) among blocks of tokens, then within the winner.
+
+    Two levels need hundreds of random numbers a row where one needs the whole vocabulary's. One
+    number against the cumulative sum would do, but then rounding, which differs with the batch,
+    would often move a draw to the neighbouring token. A race changes only on a near tie.
+    """
+    rows, width = weights.shape
+    blocks = F.pad(weights, (0, -width % _BLOCK)) if width % _BLOCK else weights
+    blocks = blocks.view(rows, -1, _BLOCK)
+    waits = _exponentials(seeds, positions, _BLOCK + blocks.shape[1])
+    waits_on_device = torch.as_tensor(waits, device=weights.device)
+    block = (blocks.sum(-1) / waits_on_device[:, _BLOCK:]).argmax(-1)
+    inside = blocks[torch.arange(rows, device=weights.device), block]
+    return block * _BLOCK + (inside / waits_on_device[:, :_BLOCK]).argmax(-1)
+
+
+def _exponentials(seeds: Sequence[int], positions: Sequence[int], count: int) -> np.ndarray:
+    """[rows, count] positive draws, the same on every device: SplitMix64 over a counter."""
+    keys = _mix(_mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64) * _GOLDEN)
+    bits = _mix(keys[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
+    uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
+    return -np.log(uniform).astype(np.float32)
+
+
+def _mix(bits: np.ndarray) -> np.ndarray:
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

@@ -1,0 +1,111 @@
+"""The native sampler: continuous batching in this process, on the learner's own weights."""
+
+import asyncio
+from collections import deque
+
+import torch
+
+from baton.device import free_bytes, release_memory
+from baton.model import Policy
+from baton.records import Completion, Request, StopReason
+from baton.sampler.batched import BatchedEngine
+from baton.sampler.draws import choose
+from baton.sampler.engine import Engine, Job
+from baton.sampler.plain import PlainEngine, cache_is_exact
+
+
+class NativeSampler:
+    """Runs on the event loop, which gets a turn after each token."""
+
+    def __init__(self, policy: Policy, cache_bytes: int) -> None:
+        self._policy, self._cache_bytes = policy, cache_bytes
+        self._plain_cache = not policy.fast and cache_is_exact(policy)
+        self._version: int | None = 0  # None while asleep
+        self._engine: Engine | None = None
+        self._waiting: deque[Job] = deque()
+        self._results: dict[Job, asyncio.Future[Completion]] = {}
+        self._server: asyncio.Task[None] | None = None
+
+    async def generate(self, request: Request) -> Completion:
+        if self._version is None:
+            raise RuntimeError("The sampler is asleep. Call wake() before generate().")
+        if not request.prompt_ids or request.max_tokens < 1:
+            raise ValueError("A request needs a prompt, and room for at least one token.")
+        job = Job(request)
+        result = self._results[job] = asyncio.get_running_loop().create_future()
+        self._waiting.append(job)
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        return await result
+
+    async def sleep(self) -> None:
+        if not all(result.done() for result in self._results.values()):
+            raise RuntimeError("The sampler cannot sleep while requests are in flight.")
+        if self._server and not self._server.done():
+            await self._server  # it has only cancelled requests left to drop
+        self._version = self._engine = None
+        release_memory(self._policy.device)
+
+    async def wake(self, version: int) -> None:
+        if self._engine is not None:
+            await self.sleep()  # a cache never outlives the weights that filled it
+        self._version = version
+
+    async def _serve(self) -> None:
+        try:
+            while self._results:
+                # Callers that start together are batched together, however deep their tasks nest.
+                waiting = -1
+                while waiting != (waiting := len(self._waiting)):
+                    await asyncio.sleep(0)
+                with torch.inference_mode() if self._policy.fast else torch.no_grad():
+                    self._step()
+        except BaseException as error:
+            for result in self._results.values():
+                if isinstance(error, Exception) and not result.done():
+                    result.set_exception(error)
+                result.cancel()
+            self._results.clear()
+            self._waiting.clear()
+            self._engine = None  # its cache may name slots that were never filled
+            if not isinstance(error, Exception):
+                raise
+
+    def _step(self) -> None:
+        engine = self._engine = self._engine or self._new_engine()
+        while self._waiting:
+            if self._results[self._waiting[0]].cancelled():
+                del self._results[self._waiting[0]]
+            elif not engine.admit(self._waiting[0]):
+                break
+            self._waiting.popleft()
+        if not self._results:
+            return
+        jobs, logits = engine.advance()
+        chosen = choose(logits, [job.request for job in jobs], [len(job.tokens) for job in jobs])
+        for job, token, logprob in zip(jobs, *chosen, strict=True):
+            job.tokens.append(token)
+            job.logprobs.append(logprob)
+            stopped = token in job.request.stop_ids
+            cancelled = self._results[job].cancelled()
+            if stopped or cancelled or len(job.tokens) == job.request.max_tokens:
+                engine.release(job)
+                result = self._results.pop(job)
+                if not cancelled:
+                    result.set_result(self._completion(job, stopped))
+
+    def _completion(self, job: Job, stopped: bool) -> Completion:
+        assert self._version is not None
+        return Completion(
+            tuple(job.tokens),
+            tuple(job.logprobs),
+            (self._version,) * len(job.tokens),
+            StopReason.STOP if stopped else StopReason.LENGTH,
+        )
+
+    def _new_engine(self) -> Engine:
+        policy = self._policy
+        if not policy.fast:
+            return PlainEngine(policy, self._plain_cache)
+        room = int(free_bytes(policy.device) * policy.tuning.memory_share)
+        return BatchedEngine(policy, min(self._cache_bytes, room))

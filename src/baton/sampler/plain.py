@@ -1,0 +1,66 @@
+"""The plain engine: one sequence at a time, through transformers' own forward pass."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.model import Policy
+from baton.sampler.engine import Job
+
+logger = logging.getLogger(__name__)
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class PlainEngine:
+    def __init__(self, policy: Policy, use_cache: bool) -> None:
+        self._policy, self._use_cache = policy, use_cache
+        self._job: Job | None = None
+        self._cache: dict[str, Any] = {}
+
+    def admit(self, job: Job) -> bool:
+        if self._job is None:
+            self._job = job
+        return self._job is job
+
+    def advance(self) -> tuple[list[Job], Tensor]:
+        assert self._job is not None
+        tokens = (*self._job.request.prompt_ids, *self._job.tokens)
+        if self._use_cache:
+            logits, self._cache = _cached_logits(self._policy, tokens, self._cache)
+        else:
+            logits = self._policy.plain_logits(tokens)[-1]
+        return [self._job], logits.float()[None]
+
+    def release(self, job: Job) -> None:
+        self._job, self._cache = None, {}
+
+
+@torch.no_grad()
+def cache_is_exact(policy: Policy) -> bool:
+    """Whether decoding with the model's own cache gives the logits of a whole pass."""
+    tokens = policy.probe(3, 11, 4, 9)
+    expected = policy.plain_logits(tokens)
+    cache: dict[str, Any] = {}
+    try:
+        for length in range(3, len(tokens) + 1):
+            logits, cache = _cached_logits(policy, tokens[:length], cache)
+            if not cache or not policy.agree(logits, expected[length - 1]):
+                break
+        else:
+            return True
+    except Exception as error:  # any failure means the same: do without the cache
+        logger.debug("The model's cache failed: %r", error)
+    logger.info("The model's own cache is not usable, so each token reruns its whole sequence.")
+    return False
+
+
+def _cached_logits(
+    policy: Policy, tokens: Sequence[int], cache: dict[str, Any]
+) -> tuple[Tensor, dict[str, Any]]:
+    ids = torch.tensor([tokens], device=policy.device)
+    output = policy.model(input_ids=ids[:, -1:] if cache else ids, use_cache=True, **cache)
+    return output.logits[0, -1], {name: output[name] for name in _CACHE_NAMES if name in output}
