@@ -11,6 +11,20 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.2,  # large enough for attention and positions to matter
+    "pad_token_id": PAD,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
 
 
 def tokenizer(template=TEMPLATE, adds_bos=True):
@@ -34,25 +48,16 @@ def tokenizer(template=TEMPLATE, adds_bos=True):
 
 
 def model(kind="llama", seed=0, **settings):
-    sizes = {
-        "vocab_size": VOCAB,
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 8,
-        "max_position_embeddings": 2048,
-        "initializer_range": 0.2,  # large enough for attention and positions to matter
-        "pad_token_id": PAD,
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-    }
+    """A setting of `...` leaves that size out."""
     config = AutoConfig.for_model(
-        kind, **{key: value for key, value in {**sizes, **settings}.items() if value is not ...}
+        kind, **{key: value for key, value in {**SIZES, **settings}.items() if value is not ...}
     )
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    net = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for weight in net.parameters():
+        if weight.ndim == 1:  # biases start at 0 and norms at 1, where a lost one would not show
+            weight.data += 0.1 * torch.randn_like(weight)
+    return net
 
 
 def save(folder, net=None, **tokenizer_settings):

@@ -28,6 +28,16 @@ KEYS.append("output_dir")
 _OPEN_KEYS = ("data.template_kwargs", "reward.kwargs")  # hold keys of the user's choosing
 _TEXT_KEYS = ("data.system_prompt", "data.chat_template", "data.prompt_key", "data.answer_key")
 _PATH_KEYS = ("model.path", "data.train", "data.val", "data.chat_template")
+_OTHER_NAMES = {  # what TRL and verl call it, where the spelling would lead elsewhere
+    "learning_rate": "optim.lr",
+    "batch_size": "train.prompts_per_step",
+    "train_batch_size": "train.prompts_per_step",
+    "num_generations": "rollout.group_size",
+    "n": "rollout.group_size",
+    "max_new_tokens": "rollout.max_response_tokens",
+    "max_completion_length": "rollout.max_response_tokens",
+    "gradient_checkpointing": "train.recompute",
+}
 _HINTS = {
     "model.path": "Name a model folder or a Hub model, such as Qwen/Qwen3-0.6B.",
     "data.train": "Name one file or a list of files: Parquet, JSON Lines, JSON or CSV.",
@@ -114,6 +124,8 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 def _nearest(key: str) -> str:
     name = key.rpartition(".")[2]
+    if name in _OTHER_NAMES:
+        return _OTHER_NAMES[name]
     elsewhere = [known for known in KEYS if known.rpartition(".")[2] == name]
     return get_close_matches(key, elsewhere or KEYS, n=1, cutoff=0)[0]
 

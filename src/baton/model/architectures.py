@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-# Attention is these models' only way from one token to another, and they hand their window and
-# soft cap to the attention function. A list, because a probe on a short input cannot see what a
+# Attention is these models' only way from one token to another, and their masks are causal with
+# at most a sliding window. A list, because a probe on a short input cannot see what a
 # model does only at length. The tests compare each entry with transformers.
 FAST_MODEL_TYPES = frozenset(
     {
@@ -39,9 +39,8 @@ def why_not_fast(config: PreTrainedConfig) -> str | None:
         return f"the fast path does not cover the {config.model_type} architecture"
     if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
         return "the model brings its own code"
-    if getattr(config, "use_bidirectional_attention", False):
-        return "its attention is bidirectional"
-    if not getattr(config, "is_causal", True):
+    is_causal = getattr(config, "is_causal", True)
+    if getattr(config, "use_bidirectional_attention", False) or not is_causal:
         return "its attention is bidirectional"
     if config.model_type == "gemma3_text" and config.attn_logit_softcapping is not None:
         return "it hides its attention soft cap from the attention function"

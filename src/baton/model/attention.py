@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from baton.device import tuning
 from baton.model.activations import rebuilt_by
@@ -106,11 +106,10 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    window: int | None,
     *,
     baton_layout: Layout,
     scaling: float | None = None,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
@@ -120,7 +119,7 @@ def _attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     queries = query.split([tiles.query_positions.numel() for tiles in baton_layout.tiles])
     outputs = [
-        _attend(tiles, part, key, value, scale, sliding_window, softcap)
+        _attend(tiles, part, key, value, scale, window, softcap)
         for tiles, part in zip(baton_layout.tiles, queries, strict=True)
     ]
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None], None
@@ -169,4 +168,13 @@ def _capped(
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
+def _window(*, local_size: int | None = None, **_: Any) -> int | None:
+    """Stands in for the mask that a model builds, and so reaches each layer that would use it.
+
+    The mask is what transformers obeys. The `sliding_window` argument can disagree with it.
+    """
+    return local_size
+
+
 AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _window)

@@ -61,7 +61,7 @@ class _LogProbs(torch.autograd.Function):
                 logprobs = ctx.kept[block].log_softmax(-1)
                 chosen[chunk][block] = logprobs.gather(1, targets[chunk][block, None]).squeeze(1)
                 entropy[chunk][block] = -logprobs.exp().mul_(logprobs).sum(-1)
-        ctx.save_for_backward(hidden, targets, entropy)
+        ctx.save_for_backward(hidden, targets)
         ctx.set_materialize_grads(False)
         ctx.head, ctx.temperature = head, temperature
         return chosen, entropy
@@ -70,11 +70,11 @@ class _LogProbs(torch.autograd.Function):
     def backward(
         ctx: Any, d_chosen: Tensor | None, d_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, targets, entropy = ctx.saved_tensors
+        hidden, targets = ctx.saved_tensors
         head, temperature = ctx.head, ctx.temperature
         _, for_weight, for_bias, *_ = ctx.needs_input_grad
         if d_chosen is None:
-            d_chosen = torch.zeros_like(entropy)
+            d_chosen = torch.zeros_like(targets, dtype=torch.float32)
         d_hidden, d_weight = torch.empty_like(hidden), None
         d_bias = torch.zeros_like(head.bias, dtype=torch.float32) if for_bias else None
         factor = head.scale / temperature
@@ -83,18 +83,14 @@ class _LogProbs(torch.autograd.Function):
             grad, ctx.kept = ctx.kept, None
             if grad is None:
                 grad = head.logits(hidden[chunk], temperature)
-            for block in _slices(*grad.shape, tuning(hidden.device).softmax_block):
-                logits, upstream = grad[block], d_chosen[chunk][block, None] * factor
-                # d chosen / d logits = onehot - p, and d entropy / d logits = -p (log p + entropy)
-                pull = upstream
-                if d_entropy is not None:
-                    surprise = logits.log_softmax(-1).add_(entropy[chunk][block, None])
-                    pull = surprise.mul_(d_entropy[chunk][block, None] * factor).add_(upstream)
-                d_logits = logits.softmax(-1).mul_(-pull)
-                d_logits.scatter_add_(1, targets[chunk][block, None], upstream)
-                if head.softcap is not None:
-                    d_logits *= 1 - (logits * (temperature / head.softcap)).square_()
-                logits.copy_(d_logits)
+            for block in _slices(len(grad), grad.shape[1], tuning(grad.device).softmax_block):
+                grad[block] = _logit_gradient(
+                    grad[block],
+                    targets[chunk][block, None],
+                    d_chosen[chunk][block, None] * factor,
+                    None if d_entropy is None else d_entropy[chunk][block, None] * factor,
+                    head.softcap and head.softcap / temperature,
+                )
             if d_bias is not None:
                 d_bias += grad.sum(0)
             grad = grad.to(hidden.dtype)
@@ -103,3 +99,18 @@ class _LogProbs(torch.autograd.Function):
             if part is not None:
                 d_weight = part.float() if d_weight is None else d_weight.add_(part)
         return d_hidden, d_weight, d_bias, None, None, None
+
+
+def _logit_gradient(
+    logits: Tensor, targets: Tensor, d_chosen: Tensor, d_entropy: Tensor | None, cap: float | None
+) -> Tensor:
+    """A gradient g on the log-probabilities is g - p * sum(g) on the logits."""
+    if d_entropy is None:
+        grad = logits.softmax(-1).mul_(-d_chosen)
+    else:
+        logprobs = logits.log_softmax(-1)
+        probs = logprobs.exp()
+        grad = logprobs.add_(1).mul_(probs).mul_(-d_entropy)
+        grad -= probs.mul_(grad.sum(-1, keepdim=True) + d_chosen)
+    grad.scatter_add_(1, targets, d_chosen)
+    return grad.mul_(1 - (logits / cap).square_()) if cap else grad

@@ -14,11 +14,18 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = inputs.numel() // inputs.shape[-1]
     if rows not in tuning(inputs.device).transposed_rows:
         return F.linear(inputs, weight, bias)
-    # BLAS repacks the right-hand matrix on every call, so the small one goes there.
-    output = torch.mm(weight, inputs.reshape(rows, -1).T).T.contiguous()
+    flat = inputs.reshape(rows, -1)
+    # BLAS repacks the right-hand matrix on every call, so the small one goes there. Its kernels
+    # take 8 rows at a time, and a remainder above 2 costs more than a whole 8.
+    if rows > 8 and rows % 8 > 2:
+        output = torch.mm(weight, F.pad(flat, (0, 0, 0, -rows % 8)).T).T[:rows]
+    else:
+        output = torch.mm(weight, flat.T).T
+    # With three axes, the copy runs on all threads.
+    output = output[None].contiguous()
     if bias is not None:
         output += bias
-    return output.view(*inputs.shape[:-1], -1)
+    return output if inputs.ndim == 3 and len(inputs) == 1 else output.view(*inputs.shape[:-1], -1)
 
 
 def weight_gradient(weight: Tensor, grad: Tensor, inputs: Tensor) -> Tensor | None:

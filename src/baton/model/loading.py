@@ -35,7 +35,8 @@ class ModelSource:
     @classmethod
     def open(cls, settings: ModelConfig) -> Self:
         path, trust = settings.path, settings.trust_remote_code
-        if Path(path).is_absolute() and not (Path(path) / "config.json").exists():
+        is_local = Path(path).is_absolute() or path.startswith((".", "~"))
+        if is_local and not (Path(path) / "config.json").exists():
             raise ConfigError(
                 f"model.path is {path}, but there is no config.json there. Name a folder that "
                 "save_pretrained wrote, or a model on the Hub."

@@ -45,6 +45,8 @@ class Policy:
         output = self.model.base_model(
             input_ids=tokens[None],
             position_ids=positions[None],
+            # With none, transformers would search the positions for sequence boundaries.
+            attention_mask=torch.ones_like(tokens, dtype=torch.bool)[None],
             use_cache=False,
             baton_layout=layout,
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 from baton.errors import ConfigError
 from baton.model import Policy
 from baton.model.attention import Layout, Path, Tiles, aligned, tile_runs
+from baton.records import TokenIds
 from baton.sampler.cache import KVCache
 from baton.sampler.engine import Job
 
@@ -25,8 +26,8 @@ class BatchedEngine:
         self._cache = KVCache(cache_bytes // policy.cost.cache)
         self._paths: dict[Job, Path] = {}
         self._unfilled: dict[Job, int] = {}  # newly admitted, with the length of its known prefix
-        # The last hidden state of each running prompt, by its last slot, for siblings to start on.
-        self._starts: dict[int, Tensor] = {}
+        # The last hidden state of each running prompt, for late siblings to start from.
+        self._starts: dict[TokenIds, Tensor] = {}
 
     def admit(self, job: Job) -> bool:
         if len(self._paths) >= self._policy.tuning.decode_rows:
@@ -52,23 +53,19 @@ class BatchedEngine:
     def release(self, job: Job) -> None:
         self._cache.release(self._paths.pop(job), len(job.request.prompt_ids))
 
-    def _tip(self, job: Job) -> int:
-        return int(self._paths[job][len(job.request.prompt_ids) - 1])
-
     def _fill(self) -> tuple[list[Job], Tensor]:
         """Put the new prompts' unknown tokens through the model, in passes of bounded size."""
         unfilled, self._unfilled = self._unfilled, {}
-        running = {self._tip(job) for job in self._paths if job not in unfilled}
-        self._starts = {tip: state for tip, state in self._starts.items() if tip in running}
+        running = {job.request.prompt_ids for job in self._paths}
+        self._starts = {ids: state for ids, state in self._starts.items() if ids in running}
         limit = self._policy.tuning.micro_batch_tokens
         passes: list[list[tuple[Job, int, int]]] = []
         room, covered = 0, set(self._starts)
         for job, start in unfilled.items():
-            if self._tip(job) in covered:
-                continue
-            covered.add(self._tip(job))
             length = len(job.request.prompt_ids)
-            start = min(start, length - 1)  # the cache has no hidden state to predict from
+            if job.request.prompt_ids not in covered:
+                covered.add(job.request.prompt_ids)
+                start = min(start, length - 1)  # the cache has no hidden state to predict from
             while start < length:
                 if not room:
                     passes.append([])
@@ -78,7 +75,8 @@ class BatchedEngine:
                 start, room = end, room - (end - start)
         for spans in passes:
             self._fill_spans(spans)
-        return list(unfilled), torch.stack([self._starts[self._tip(job)] for job in unfilled])
+        starts = [self._starts[job.request.prompt_ids] for job in unfilled]
+        return list(unfilled), torch.stack(starts)
 
     def _fill_spans(self, spans: list[tuple[Job, int, int]]) -> None:
         runs = [(self._paths[job][:end], end - start) for job, start, end in spans]
@@ -92,7 +90,7 @@ class BatchedEngine:
         for job, start, end in spans:
             row += end - start
             if end == len(job.request.prompt_ids):
-                self._starts[self._tip(job)] = hidden[row - 1].clone()
+                self._starts[job.request.prompt_ids] = hidden[row - 1].clone()
 
     def _decode(self) -> tuple[list[Job], Tensor]:
         batches = list(self._tile_batches())
@@ -109,8 +107,8 @@ class BatchedEngine:
         """Put siblings in one tile, which reads their prompt once, and like tiles in one call."""
         sizes = self._policy.tuning
         groups: dict[int, list[Job]] = defaultdict(list)
-        for job in self._paths:
-            groups[self._tip(job)].append(job)
+        for job, path in self._paths.items():
+            groups[path[len(job.request.prompt_ids) - 1]].append(job)
         tiles = []
         for group in groups.values():
             # Each row also attends, in vain, to its siblings' tokens. With n rows, a prompt of P

@@ -63,4 +63,5 @@ def _cached_logits(
 ) -> tuple[Tensor, dict[str, Any]]:
     ids = torch.tensor([tokens], device=policy.device)
     output = policy.model(input_ids=ids[:, -1:] if cache else ids, use_cache=True, **cache)
-    return output.logits[0, -1], {name: output[name] for name in _CACHE_NAMES if name in output}
+    names = [name for name in _CACHE_NAMES if name in output]  # an old name may linger beside a new
+    return output.logits[0, -1], {name: output[name] for name in names[:1]}

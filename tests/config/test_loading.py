@@ -1,0 +1,163 @@
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from baton.config import load_config, yaml_io
+from baton.config.checks import idle_settings
+from baton.config.loading import KEYS
+from baton.errors import ConfigError
+
+BASE = {"model.path": "owner/model", "data.train": "rows.jsonl", "reward.function": "exact"}
+YAML = "model: {path: owner/model}\ndata: {train: rows.jsonl}\nreward: {function: exact}\n"
+
+
+def from_file(tmp_path, text, *overrides):
+    (tmp_path / "config.yaml").write_text(text, encoding="utf-8")
+    return load_config(tmp_path / "config.yaml", overrides)
+
+
+@pytest.mark.parametrize(
+    ("key", "nearest"),
+    [
+        ("rollout.groupsize", "rollout.group_size"),
+        ("rolout.temperature", "rollout.temperature"),
+        ("train.lr", "optim.lr"),
+        ("seed", "train.seed"),
+        ("optim.adam.betas", "optim.betas"),
+        ("outputdir", "output_dir"),
+        ("optim.learning_rate", "optim.lr"),
+    ],
+)
+def test_unknown_key_gets_the_nearest_one(key, nearest, tmp_path):
+    message = re.escape(f"Unknown key {key}. Did you mean {nearest}?")
+    with pytest.raises(ConfigError, match=message):
+        load_config(BASE, [f"{key}=1"])
+    nested = "1"
+    for part in reversed(key.split(".")[1:]):
+        nested = f"{{{part}: {nested}}}"
+    with pytest.raises(ConfigError, match=message):
+        from_file(tmp_path, f"{YAML}{key.split('.')[0]}: {nested}")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (YAML + "optim:\n  lr: 1\n  lr: 2", "line 6.*lr appears twice"),
+        (YAML + "data: {shuffle: false}", "line 4.*data appears twice"),
+        (YAML + "optim: {lr: 1}\noptim.lr: 2", "optim.lr is given twice"),
+        (YAML + "optim: 3", "optim is a section"),
+        (YAML + "optim:\n\tlr: 1", "line 5"),
+        (YAML + "optim: !!python/object:os.system {}", "line 4"),
+        (YAML + "optim: &a {x: *a}", "Unknown key optim.x"),
+        ("- a\n- b", "mapping of sections"),
+        ("", "(?s)model.path is required.*data.train is required.*reward.function is required"),
+    ],
+)
+def test_broken_file_is_explained(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=message):
+        from_file(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "optim.max_grad_norm=0",
+        "optim.max_grad_norm=-1",
+        "optim.lr=.nan",
+        "optim.lr=inf",
+        "optim.lr=-1e-6",
+        "optim.lr=true",
+        "optim.betas=[0.9,1]",
+        "optim.name=adam",
+        "rollout.group_size=1",
+        "rollout.group_size=2.5",
+        "rollout.temperature=0",
+        "rollout.top_k=1",
+        "rollout.top_k=-1",
+        "rollout.top_p=0",
+        "rollout.max_lag=1",
+        "algorithm.kl_coef=0.1",
+        "algorithm.dual_clip=1",
+        "cluster.trainers=2",
+        "checkpoint.every=5",
+        "reward.weights=[1,2]",
+        "reward.weights=[0]",
+        "reward.function=[]",
+        "train.steps=0",
+        "train.updates_per_step=3",
+        "model.dtype=float16",
+        "data.train=[1,{a: b}]",
+    ],
+)
+def test_senseless_value_is_refused_by_name(setting):
+    with pytest.raises(ConfigError, match=setting.partition("=")[0]):
+        load_config(BASE, ["train.prompts_per_step=4", setting])
+
+
+def test_yaml_values_mean_what_was_typed(tmp_path):
+    text = (
+        "\ufeffmodel: {path: m}\r\noptim: {lr: 1e-6}\r\nrollout:\r\n"
+        "data: {train: t.csv, system_prompt: no, answer_key: 007, shuffle: no}\r\n"
+        "reward: {function: exact, kwargs: {a: 1e-3, b: no, c: '${x}', d: 2024-01-02}}"
+    )
+    config = from_file(tmp_path, text, "reward.kwargs.e=2")
+    assert config.optim.lr == 1e-6
+    assert (config.data.system_prompt, config.data.answer_key) == ("no", "007")
+    assert config.data.shuffle is False
+    assert config.reward.kwargs == {"a": 1e-3, "b": "no", "c": "${x}", "d": "2024-01-02", "e": 2}
+
+
+@pytest.mark.parametrize("text", ["End with #### 7: ${x}=1", "[brief]", "1.10", "true", "{{ x }}"])
+def test_text_override_stays_as_typed(text):
+    assert load_config(BASE, [f"data.system_prompt={text}"]).data.system_prompt == text
+
+
+def test_overrides_win_and_are_typed():
+    config = load_config(
+        {**BASE, "optim": {"lr": 1, "max_grad_norm": 2}},
+        ["optim.lr=3e-5", "optim.max_grad_norm=null", "data.train=[a.csv,b.csv]"],
+    )
+    assert (config.optim.lr, config.optim.max_grad_norm) == (3e-5, None)
+    assert config.data.train == ["a.csv", "b.csv"]
+
+
+def test_dumped_values_come_back_the_same():
+    values = {"a": ["1e-6", 1e-6, "no", False, "007", "null", None, "", "1_0", "x\ny", math.pi]}
+    assert yaml_io.parse(yaml_io.dump(values), "") == values
+
+
+def test_relative_paths_start_here_or_beside_the_config(tmp_path, monkeypatch):
+    for name in ("here/rows.jsonl", "there/rows.jsonl", "there/r.py", "there/v1.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path / "here")
+    overrides = ["reward.function=[r.py:f,math]", "data.val=v*.csv", "output_dir=out"]
+    config = from_file(tmp_path / "there", YAML, *overrides)
+    assert config.data.train == f"{tmp_path}/here/rows.jsonl"
+    assert config.data.val == f"{tmp_path}/there/v*.csv"
+    assert config.reward.function == [f"{tmp_path}/there/r.py:f", "math"]
+    assert (config.model.path, config.output_dir) == ("owner/model", f"{tmp_path}/here/out")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm.clip_high": 0.3},
+        {"optim.min_lr_ratio": 0.1},
+        {"optim.betas": [0.5, 0.5], "optim.name": "sgd"},
+        {"train.eval_every": 2},
+        {"reward.timeout_s": 1, "reward.workers": 0},
+        {"sync.bucket_mb": 1},
+    ],
+)
+def test_key_without_effect_is_reported(settings):
+    assert not list(idle_settings(load_config(BASE)))
+    (sentence,) = idle_settings(load_config(BASE | settings))
+    assert sentence.startswith(f"{next(iter(settings))} has no effect")
+
+
+def test_docs_name_every_key():
+    docs = (Path(__file__).parents[2] / "docs/config.md").read_text()
+    assert [key for key in KEYS if f"`{key}`" not in docs] == []

@@ -1,0 +1,111 @@
+"""Each architecture is served exactly by the fast path, or falls back and is exact there."""
+
+import logging
+
+import parts
+import pytest
+import tiny
+import torch
+
+from baton import BatonError
+from baton.model import Policy, architectures
+from baton.model.architectures import FAST_MODEL_TYPES, context_tokens
+
+MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts_per_tok": 2, "sliding_window": 5}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FAST = [
+    ("cohere", {"logit_scale": 0.3, "use_qk_norm": True}),
+    ("gemma", {}),
+    ("gemma2", {**MIXED, "attn_logit_softcapping": 0.4, "final_logit_softcapping": 1.5}),
+    ("gemma3_text", {**MIXED, "final_logit_softcapping": 1.5, "query_pre_attn_scalar": 5}),
+    ("glm4", {}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "head_dim": ...}),
+    ("gpt_neox", {}),
+    ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5}),
+    ("llama", {"tie_word_embeddings": True}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+    ("llama", {"rope_parameters": {**LLAMA3, "original_max_position_embeddings": 8}}),
+    ("llama", {"sliding_window": 5}),  # a stray key, which Llama does not honour
+    ("mistral", {"sliding_window": 5}),
+    ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
+    ("mixtral", {**EXPERTS, "num_local_experts": 4}),
+    ("olmo2", {}),
+    ("olmo3", MIXED),
+    ("phi", {}),
+    ("phi3", {"sliding_window": 5}),
+    ("qwen2", {"rope_parameters": YARN, "sliding_window": 5}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    ("qwen3", {"head_dim": 16}),
+    ("qwen3", {"use_sliding_window": True, **MIXED}),
+    ("qwen3_moe", {**EXPERTS, "use_sliding_window": True, "num_experts": 4}),
+    ("smollm3", {**MIXED, "use_sliding_window": True, "no_rope_layers": [1, 0]}),
+    ("smollm3", {**MIXED, "use_sliding_window": False}),
+    ("starcoder2", {"sliding_window": 5}),
+]
+PLAIN = [
+    ("bloom", {}),  # ALiBi
+    ("gemma3_text", {"attn_logit_softcapping": 0.4}),
+    ("gpt_oss", {**MIXED, "num_local_experts": 4, "num_experts_per_tok": 2}),  # attention sinks
+    ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    (
+        "llama4_text",
+        {"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 48},
+    ),
+    ("mamba", {}),
+    ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 16, "dropout": 0.5}),
+]
+
+
+def test_every_fast_architecture_is_tested():
+    assert {kind for kind, _ in FAST} == FAST_MODEL_TYPES
+
+
+@pytest.mark.parametrize(("kind", "settings"), FAST)
+@pytest.mark.parametrize("train", [{}, {"micro_batch_tokens": 24, "recompute": True}], ids=str)
+def test_fast_path_equals_transformers(kind, settings, train, tune):
+    if train:
+        tune(tile_queries=4, head_chunk=3 * tiny.VOCAB, micro_batch_tokens=7)
+    parts.assert_exact(tiny.model(kind, **settings), fast=True, **train)
+
+
+@pytest.mark.parametrize(("kind", "settings"), PLAIN)
+def test_other_architectures_fall_back_with_one_line(kind, settings, caplog):
+    parts.assert_exact(tiny.model(kind, **settings), fast=False, recompute=kind == "opt")
+    assert caplog.text.count("Taking the plain path") == 1
+
+
+def test_listed_architecture_that_disagrees_falls_back(monkeypatch, caplog):
+    monkeypatch.setattr(architectures, "FAST_MODEL_TYPES", {"lfm2"})
+    parts.assert_exact(tiny.model("lfm2", layer_types=["conv", "full_attention"]), fast=False)
+    assert "gave other logits" in caplog.text
+
+
+def test_fast_path_is_taken_quietly(caplog):
+    with caplog.at_level(logging.INFO, "baton"):
+        assert Policy(tiny.model()).fast
+    assert not caplog.records
+
+
+def test_model_that_sees_the_future_is_refused():
+    with pytest.raises(BatonError, match="see later"):
+        Policy(tiny.model("bert"))
+
+
+def test_damaged_weights_are_refused():
+    model = tiny.model()
+    torch.nn.init.constant_(model.model.norm.weight, torch.nan)
+    with pytest.raises(BatonError, match="NaN before any training"):
+        Policy(model)
+
+
+def test_context_ends_where_rope_would_rotate_earlier_tokens_anew():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    longrope = {"rope_type": "longrope", "original_max_position_embeddings": 64, **factors}
+    model = tiny.model("phi3", rope_parameters=longrope, original_max_position_embeddings=64)
+    assert context_tokens(model.config) == 64
+    parts.assert_exact(model, fast=True)
+    dynamic = {"rope_type": "dynamic", "factor": 4.0}
+    assert context_tokens(tiny.model(rope_parameters=dynamic).config) == 2048
+    assert context_tokens(tiny.model("mamba", max_position_embeddings=...).config) is None

@@ -1,0 +1,71 @@
+"""Every causal language model of the installed transformers that can be built at a tiny size."""
+
+import parts
+import pytest
+import reference
+import tiny
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from baton import BatonError
+from baton.model.architectures import why_not_fast
+
+SMALL = {
+    **tiny.SIZES,
+    **dict.fromkeys(["d_model", "n_embd", "embedding_size", "word_embed_proj_dim"], 32),
+    **dict.fromkeys(["ffn_dim", "decoder_ffn_dim", "moe_intermediate_size", "n_inner"], 48),
+    **dict.fromkeys(["shared_expert_intermediate_size", "intermediate_size_mlp"], 48),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
+    **dict.fromkeys(["decoder_attention_heads", "num_heads", "n_head", "rotary_dim"], 4),
+    **dict.fromkeys(["decoder_layers", "encoder_layers", "num_layers", "num_experts_per_tok"], 2),
+    **dict.fromkeys(["n_group", "topk_group", "mamba_n_groups", "n_groups"], 1),
+    **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "v_head_dim"], 8),
+    **dict.fromkeys(["mamba_chunk_size", "chunk_size", "mamba_d_state", "state_size"], 8),
+    "mamba_n_heads": 8,
+    "mamba_d_head": 8,
+    "sliding_window": 6,
+    "is_decoder": True,
+}
+
+
+def build(kind):
+    """Shrink whichever sizes the config has. Not all of them survive that."""
+    default = AutoConfig.for_model(kind)
+    for extra in ({}, {"num_key_value_heads": 4, "num_hidden_layers": 4}):
+        sizes = {
+            k: v for k, v in (SMALL | extra).items() if k in vars(default) | default.attribute_map
+        }
+        try:
+            config = AutoConfig.for_model(kind, **sizes)
+            with torch.device("meta"):
+                count = AutoModelForCausalLM.from_config(config).num_parameters()
+            if count > 3e7:
+                raise ValueError(f"{count} parameters")
+            torch.manual_seed(0)
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+            reference.gradients(model, parts.batch(model)[:2])
+            return model
+        except Exception as error:
+            cause = error
+    raise cause
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_is_exact_or_refused(kind):
+    try:
+        model = build(kind)
+    except Exception as error:
+        pytest.skip(f"transformers cannot run it at a tiny size: {error!r:.100}")
+    try:
+        parts.assert_exact(model, fast=why_not_fast(model.config) is None)
+    except BatonError:
+        # Refusing is right only where a token's probability depends on what follows it.
+        with torch.no_grad():
+            gaps = [
+                reference.logprobs(model, e.prompt_ids, e.response_ids[:1])[0]
+                - e.sampler_logprobs[0]
+                for e in parts.batch(model)
+            ]
+        assert max(map(abs, gaps)) > 1e-4

@@ -1,0 +1,54 @@
+import pytest
+import reference
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from baton.model.head import Head
+
+
+def inputs(rows, vocab, size=8):
+    torch.manual_seed(0)
+    tensors = (torch.randn(rows, size), torch.randn(vocab, size), torch.randn(vocab))
+    return *(tensor.requires_grad_() for tensor in tensors), torch.randint(vocab, (rows,))
+
+
+def peak_bytes(work):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        work()
+    events = [e for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda e: e.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+@pytest.mark.parametrize("rows_a_chunk", [1, 5, 100])
+@pytest.mark.parametrize("shares", [(1, 0), (0, 1), (1, 0.5)])
+def test_chunks_give_the_plain_formula(tune, softcap, rows_a_chunk, shares):
+    tune(head_chunk=rows_a_chunk * 150_000, softmax_block=2 * 150_000)
+    hidden, weight, bias, targets = inputs(12, 150_000)
+    logits = (hidden @ weight.T + bias) * 0.5
+    logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+    plain = (logits / 0.7).log_softmax(-1)
+    expected = plain[range(12), targets], -(plain.exp() * plain).sum(-1)
+    found = Head(weight, bias, 0.5, softcap).logprobs(hidden, targets, 0.7)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+    def gradients(outputs):
+        terms = [s * out @ torch.arange(12.0) for s, out in zip(shares, outputs, strict=True) if s]
+        return dict(enumerate(torch.autograd.grad(sum(terms), [hidden, weight, bias])))
+
+    reference.assert_same(gradients(found), gradients(expected))
+
+
+def test_peak_memory_follows_the_chunk_and_not_the_tokens(tune):
+    def peak(rows, rows_a_chunk):
+        tune(head_chunk=rows_a_chunk * 150_000)
+        hidden, weight, _, targets = inputs(rows, 150_000)
+        return peak_bytes(lambda: sum(Head(weight).logprobs(hidden, targets, 1.0)).sum().backward())
+
+    row = 150_000 * 4
+    assert peak(256, 16) < 1.1 * peak(64, 16) < 64 * row
+    assert peak(256, 128) > 128 * row

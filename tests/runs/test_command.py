@@ -1,0 +1,147 @@
+"""The `baton` command, as a real process."""
+
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+BATON = [sys.executable, "-m", "baton"]
+CHECKOUT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def folder(tmp_path, model_path):
+    """A user's folder: a spreadsheet's CSV, a reward file and a config, with relative paths."""
+    shutil.copytree(model_path, tmp_path / "tiny")
+    rows = "\ufeffQuestion;Answer\r\n\r\n1+1?;002\r\n3+4?;007\r\n"
+    (tmp_path / "sums.csv").write_bytes(rows.encode())
+    (tmp_path / "reward.py").write_text(
+        "def score(response, answer):\n    return {'score': len(response), 'digits': len(answer)}\n"
+    )
+    (tmp_path / "run.yaml").write_text(
+        "model: {path: tiny}\ndata: {train: sums.csv}\nreward: {function: 'reward.py:score'}\n"
+        "rollout: {max_response_tokens: 6}\ntrain: {steps: 2}\noutput_dir: out\n"
+    )
+    return tmp_path
+
+
+def baton(folder, *arguments, command=BATON, **options):
+    return subprocess.run(
+        [*command, "train", *arguments], cwd=folder, capture_output=True, text=True, **options
+    )
+
+
+def test_trains_with_plain_lines_and_its_config_repeats_the_run(folder):
+    done = baton(folder, "run.yaml", "optim.lr=1e-3")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "\x1b" not in done.stdout
+    assert all(text in done.stdout for text in ("step 1/2  reward", "step 2/2", "  response  "))
+    first = json.loads((folder / "out/metrics.jsonl").read_text().splitlines()[0])
+    assert (first["reward/digits/mean"], first["optim/lr"]) == (3, 1e-3)
+
+    (folder / "elsewhere").mkdir()
+    assert baton(folder / "elsewhere", "../out/config.yaml", "output_dir=again").returncode == 0
+    for name in ("rollouts/step_2.jsonl", "model/model.safetensors"):
+        assert (folder / "elsewhere/again" / name).read_bytes() == (
+            folder / "out" / name
+        ).read_bytes()
+
+
+def test_dry_run_needs_no_weights_and_writes_nothing(folder):
+    (folder / "tiny/model.safetensors").unlink()
+    done = baton(folder, "run.yaml", "--dry-run")
+    assert done.returncode == 0
+    assert "2 prompts x 8 = 16 responses" in done.stdout
+    assert "memory about" in done.stdout
+    assert "gives 3 to 3" in done.stdout
+    assert not (folder / "out").exists()
+
+
+def test_dry_run_finds_a_data_source_that_the_reward_does_not_know(folder):
+    rows = [{"prompt": "Hi", "data_source": source} for source in ["known"] * 9 + ["new"]]
+    (folder / "rows.json").write_text(json.dumps(rows))
+    (folder / "verl.py").write_text(
+        "def compute_score(data_source, solution_str):\n    return {'known': 1}[data_source]\n"
+    )
+    done = baton(folder, "run.yaml", "data.train=rows.json", "reward.function=verl.py", "--dry-run")
+    assert done.returncode == 2
+    assert "KeyError: 'new'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run.yaml", "optim.lrr=1"], "Did you mean optim.lr?"),
+        (["run.yaml", "optim.lr"], "is not key=value"),
+        (["missing.yaml"], "Cannot read the config file missing.yaml"),
+        ([], "model.path is required"),
+        (["run.yaml", "model.path=./nowhere"], "no config.json"),
+        (["run.yaml", "reward.function=reward.py:scor"], "Did you mean score?"),
+    ],
+)
+def test_mistake_exits_with_status_2_and_one_message(folder, arguments, message):
+    done = baton(folder, *arguments)
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: ")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_config_error_does_not_wait_for_torch(folder):
+    done = baton(folder, "nonsense=1", command=[sys.executable, "-X", "importtime", "-m", "baton"])
+    assert done.returncode == 2
+    assert " torch" not in done.stderr
+
+
+def test_terminal_gets_a_bar_and_ctrl_c_leaves_nothing_behind(folder):
+    ours, theirs = pty.openpty()
+    process = subprocess.Popen(
+        [*BATON, "train", "run.yaml", "train.steps=100000"],
+        cwd=folder,
+        stdout=theirs,
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    os.close(theirs)
+    seen = b""
+    try:
+        while b" left" not in seen:
+            seen += os.read(ours, 65536)
+        workers = psutil.Process(process.pid).children()
+        process.send_signal(signal.SIGINT)
+        with suppress(OSError):  # the terminal closes with the process
+            while more := os.read(ours, 65536):
+                seen += more
+        assert process.wait(60) == 130
+    finally:
+        process.kill()
+        os.close(ours)
+    assert "━".encode() in seen
+    assert b"Traceback" not in seen
+    assert workers
+    assert not any(worker.is_running() for worker in workers)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_package_trains_outside_the_checkout(folder, source):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    target = f"git+file://{CHECKOUT}"
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "-w", folder / "dist", CHECKOUT], check=True)
+        (target,) = (folder / "dist").glob("baton_rl-*.whl")
+    subprocess.run([*pip, "install", "--no-deps", "--target", folder / "site", target], check=True)
+    with (folder / "reward.py").open("a") as file:
+        file.write(f"import baton\nassert baton.__path__[0] == '{folder}/site/baton'\n")
+    environment = os.environ | {"PYTHONPATH": str(folder / "site")}
+    done = baton(folder, "run.yaml", command=[folder / "site/bin/baton"], env=environment)
+    assert done.returncode == 0, done.stderr
+    assert (folder / "out/model/model.safetensors").exists()

@@ -1,0 +1,151 @@
+"""No key is accepted and then ignored."""
+
+import json
+import sys
+import time
+import zlib
+
+import pytest
+import tiny
+
+from baton import BatonError
+from baton.config.loading import KEYS
+
+
+def reward(response, answer, power=1):
+    return (zlib.crc32(f"{response}{answer}".encode()) / 2**32) ** power
+
+
+def failing(response):
+    return None if zlib.crc32(response.encode()) % 4 == 0 else len(response)
+
+
+ROWS = [{"prompt": f"Say {n}.", "answer": n, "other": f"x{n}"} for n in range(6)]
+BASE = {"data.train": ROWS, "reward.function": reward, "train.steps": 3}
+OFF_POLICY = {"train.updates_per_step": 2, "optim.lr": 0.05}
+TEMPLATE = "{{ messages[-1].content }}{{ end }}"
+
+# A key, its changed value, and the settings under which the change matters.
+CHANGES = [
+    ("model.dtype", "bfloat16", {}),
+    ("data.train", ROWS[:4], {}),
+    ("data.val", ROWS, {}),
+    ("data.prompt_key", "other", {}),
+    ("data.answer_key", "other", {}),
+    ("data.system_prompt", "Be brief.", {}),
+    ("data.max_prompt_tokens", 3, {}),
+    ("data.shuffle", False, {}),
+    ("data.raw_text", True, {}),
+    ("data.chat_template", TEMPLATE, {}),
+    ("data.template_kwargs", {"end": "!"}, {"data.chat_template": TEMPLATE}),
+    ("reward.function", "exact", {}),
+    ("reward.weights", [2], {}),
+    ("reward.kwargs", {"power": 2}, {}),
+    (
+        "reward.timeout_s",
+        0.01,
+        {"reward.function": lambda: time.sleep(0.05) or 1, "reward.workers": 2, "train.steps": 1},
+    ),
+    ("reward.workers", 1, {"reward.function": lambda: "torch" in sys.modules}),
+    ("reward.max_failure_rate", 0, {"reward.function": failing, "reward.max_failure_rate": 0.9}),
+    ("rollout.group_size", 3, {}),
+    ("rollout.max_response_tokens", 5, {}),
+    ("rollout.temperature", 0.5, {}),
+    ("rollout.top_p", 0.5, {}),
+    ("rollout.top_k", 5, {}),
+    ("rollout.cache_mb", 0.001, {}),
+    ("algorithm.aggregation", "token-sum", {}),
+    ("algorithm.clip_low", 0.9, OFF_POLICY),
+    ("algorithm.clip_high", 5, OFF_POLICY),
+    ("algorithm.dual_clip", 1.01, OFF_POLICY),
+    ("optim.name", "sgd", {}),
+    ("optim.lr", 1e-3, {}),
+    ("optim.schedule", "cosine", {}),
+    ("optim.warmup_steps", 2, {}),
+    ("optim.min_lr_ratio", 0.5, {"optim.schedule": "cosine"}),
+    ("optim.betas", [0.5, 0.5], {}),
+    ("optim.weight_decay", 0.5, {}),
+    ("optim.max_grad_norm", None, {"optim.name": "sgd"}),
+    ("train.steps", 1, {}),
+    ("train.prompts_per_step", 3, {}),
+    ("train.updates_per_step", 2, {}),
+    ("train.seed", 1, {}),
+    ("train.eval_every", 1, {"data.val": ROWS}),
+    ("train.max_logprob_gap", 1e-12, {}),
+]
+REFUSED = {
+    "rollout.engine": "vllm",
+    "rollout.max_lag": 1,
+    "algorithm.advantage": "gae",
+    "algorithm.loss": "gspo",
+    "algorithm.kl_coef": 0.1,
+    "checkpoint.every": 1,
+    "checkpoint.keep": 1,
+    "checkpoint.resume": "somewhere",
+    "cluster.runtime": "ray",
+    "cluster.trainers": 2,
+    "cluster.samplers": 2,
+    "cluster.colocate": False,
+    "sync.backend": "nccl",
+}
+# These change where or how fast, and have tests of their own.
+OTHERS = {
+    "model.path",
+    "model.trust_remote_code",
+    "train.micro_batch_tokens",
+    "train.recompute",
+    "sync.bucket_mb",
+    "output_dir",
+}
+
+
+def outcome(run, settings):
+    try:
+        result = run(BASE | settings)
+    except BatonError as error:
+        return type(error)
+    return [
+        (line.get("optim/grad_norm"), line.get("reward/mean"), len(line)) for line in result.metrics
+    ]
+
+
+def test_each_key_has_a_case():
+    assert {key for key, *_ in CHANGES} | REFUSED.keys() | OTHERS == set(KEYS)
+
+
+def test_same_settings_give_the_same_outcome(run):
+    assert outcome(run, {}) == outcome(run, {})
+
+
+@pytest.mark.parametrize(("key", "value", "context"), CHANGES, ids=[case[0] for case in CHANGES])
+def test_key_changes_the_run(run, key, value, context):
+    before = outcome(run, context)
+    assert isinstance(before, list)
+    assert outcome(run, context | {key: value}) != before
+
+
+@pytest.mark.parametrize("key", REFUSED)
+def test_key_of_a_missing_part_is_refused(run, key):
+    with pytest.raises(BatonError, match=key):
+        run({key: REFUSED[key]})
+
+
+def test_memory_keys_reach_the_plan(run, capsys):
+    run({"train.micro_batch_tokens": 33, "train.recompute": True})
+    assert "33 tokens a micro-batch with recomputation" in capsys.readouterr().out
+
+
+def test_models_own_code_runs_only_when_trusted(run, tmp_path):
+    path = tiny.save(tmp_path)
+    (tmp_path / "own.py").write_text(
+        "import transformers\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["model_type"] = "own"
+    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(BatonError, match=r"model.trust_remote_code=true"):
+        run({"model.path": path})
+    assert run({"model.path": path, "model.trust_remote_code": True}).rollouts()
