@@ -116,7 +116,7 @@ class _Trunk:
             if copy.grad is not None
         ]
         if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            torch.autograd.backward([state for state, _ in pairs], [grad for _, grad in pairs])
         self._states.clear()
         self._copies.clear()
 

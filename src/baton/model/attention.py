@@ -36,7 +36,7 @@ class Tiles:
     key_positions: Tensor  # [tiles, keys]
     query_positions: Tensor  # [tiles, queries]
     visible: Tensor  # [tiles, queries, keys]
-    _biases: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
+    _biases: dict[tuple[int | None, int], Tensor] = field(default_factory=dict, init=False)
 
     def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         """The additive mask, made once and shared by all layers."""

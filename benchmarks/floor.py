@@ -1,0 +1,57 @@
+"""The least time that a step could take here, from measured matrix and memory speed."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from workloads import MODEL
+
+from baton.device import get_device
+
+
+@dataclass(frozen=True)
+class Machine:
+    flops: float  # of a large float32 matrix product, per second
+    bytes: float  # read from memory, per second
+
+
+def _best_seconds(work: Callable[[], torch.Tensor]) -> float:
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        work().flatten()[0].item()  # waits for the device
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def measure() -> Machine:
+    device = get_device()
+    size = 2048 if device.type == "cpu" else 8192
+    square, long = torch.randn(size, size, device=device), torch.ones(2**28, device=device)
+    return Machine(
+        flops=2 * size**3 / _best_seconds(lambda: square @ square),
+        bytes=long.nbytes / _best_seconds(long.sum),
+    )
+
+
+def floor_seconds(machine: Machine, steps: list[dict]) -> tuple[float, float]:
+    """Seconds to generate and to update. Only the weights count: attention and the rest are free.
+
+    A weight costs 2 operations a token forward and 4 backward. A decoding pass takes that or the
+    time to read all weights, whichever is longer. AdamW reads 4 numbers a weight and writes 3.
+    """
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
+    head, body = model.lm_head.weight.numel(), model.model.num_parameters(exclude_embeddings=True)
+    read = 4 * (body + head) / machine.bytes
+    generate = update = 0.0
+    for step in steps:
+        lengths = step["lengths"]
+        generate += 2 * body * step["prompt_tokens"] / machine.flops
+        for position in range(1, max(lengths)):
+            rows = sum(length > position for length in lengths)
+            generate += max(read, 2 * (body + head) * rows / machine.flops)
+        update += 6 * (body * step["tree_tokens"] + head * sum(lengths)) / machine.flops + 7 * read
+    return generate, update
