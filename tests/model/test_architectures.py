@@ -47,6 +47,7 @@ FAST = [
 PLAIN = [
     ("bloom", {}),  # ALiBi
     ("gemma3_text", {"attn_logit_softcapping": 0.4}),
+    ("gemma4_text", {"vocab_size_per_layer_input": tiny.VOCAB, **MIXED}),  # layers of two sizes
     ("gpt_oss", {**MIXED, "num_local_experts": 4, "num_experts_per_tok": 2}),  # attention sinks
     ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     (

@@ -22,6 +22,8 @@ SMALL = {
     **dict.fromkeys(["n_group", "topk_group", "mamba_n_groups", "n_groups"], 1),
     **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "v_head_dim"], 8),
     **dict.fromkeys(["mamba_chunk_size", "chunk_size", "mamba_d_state", "state_size"], 8),
+    **dict.fromkeys(["unpadded_vocab_size", "vocab_size_per_layer_input"], tiny.VOCAB),
+    "depth": 1,
     "mamba_n_heads": 8,
     "mamba_d_head": 8,
     "sliding_window": 6,
@@ -29,15 +31,23 @@ SMALL = {
 }
 
 
+def shrunk(default, small):
+    """Whichever of the sizes a config has, also in its text, vision and audio parts."""
+    sizes = {
+        key: value for key, value in small.items() if key in vars(default) | default.attribute_map
+    }
+    for name in default.sub_configs:
+        if (part := getattr(default, name)) is not None:
+            sizes[name] = {"model_type": part.model_type, **shrunk(part, small)}
+    return sizes
+
+
 def build(kind):
-    """Shrink whichever sizes the config has. Not all of them survive that."""
+    """Not every config survives shrinking."""
     default = AutoConfig.for_model(kind)
     for extra in ({}, {"num_key_value_heads": 4, "num_hidden_layers": 4}):
-        sizes = {
-            k: v for k, v in (SMALL | extra).items() if k in vars(default) | default.attribute_map
-        }
         try:
-            config = AutoConfig.for_model(kind, **sizes)
+            config = AutoConfig.for_model(kind, **shrunk(default, SMALL | extra))
             with torch.device("meta"):
                 count = AutoModelForCausalLM.from_config(config).num_parameters()
             if count > 3e7:
@@ -57,7 +67,7 @@ def test_is_exact_or_refused(kind):
     try:
         model = build(kind)
     except Exception as error:
-        pytest.skip(f"transformers cannot run it at a tiny size: {error!r:.100}")
+        pytest.skip(f"transformers cannot run {kind} at a tiny size: {error!r:.100}")
     try:
         parts.assert_exact(model, fast=why_not_fast(model.config) is None)
     except BatonError:

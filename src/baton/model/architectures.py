@@ -31,6 +31,10 @@ FAST_MODEL_TYPES = frozenset(
         "starcoder2",
     }
 )
+# Their cache keeps a sliding window that their whole pass ignores, which no short probe shows.
+INEXACT_CACHES = frozenset({"moshi"})
+# Their logits drift with the number of tokens that follow, too little for a short probe.
+NOT_CAUSAL = frozenset({"prophetnet"})
 
 
 def why_not_fast(config: PreTrainedConfig) -> str | None:
@@ -78,6 +82,13 @@ def context_tokens(config: PreTrainedConfig) -> int | None:
 
 
 def first_setting(config: PreTrainedConfig, *names: str) -> Any:
-    """The first of `names` that is a positive number in the config, or None."""
-    values = (getattr(config, name, None) for name in names)
-    return next((value for value in values if isinstance(value, int) and value > 0), None)
+    """The first of `names` that is a positive number in the config, or None.
+
+    Where layers differ, it is the largest.
+    """
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    for name in names:
+        values = [getattr(layer, name, None) for layer in layers]
+        if numbers := [value for value in values if isinstance(value, int) and value > 0]:
+            return max(numbers)
+    return None

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from baton.device import Tuning, tuning
 from baton.errors import ConfigError
-from baton.model.architectures import logit_transform, why_not_fast
+from baton.model.architectures import NOT_CAUSAL, logit_transform, why_not_fast
 from baton.model.attention import IMPLEMENTATION, Layout
 from baton.model.head import Head
 from baton.model.linear import speed_up
@@ -77,7 +77,8 @@ class Policy:
             raise ConfigError(
                 "The model at model.path gives NaN before any training. Its weights are damaged."
             )
-        if not self.agree(logits[:2], self.plain_logits(self.probe(5, 2))[:2]):
+        other = self.plain_logits(self.probe(5, 2, 9))
+        if self.model.config.model_type in NOT_CAUSAL or not self.agree(logits[:2], other[:2]):
             raise ConfigError(
                 f"The model at model.path ({type(self.model).__name__}) lets a token see later "
                 "ones, so it cannot be trained to generate. Name a causal language model."

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from baton.model import Policy
+from baton.model.architectures import INEXACT_CACHES
 from baton.sampler.engine import Job
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,8 @@ class PlainEngine:
 @torch.no_grad()
 def cache_is_exact(policy: Policy) -> bool:
     """Whether decoding with the model's own cache gives the logits of a whole pass."""
+    if policy.model.config.model_type in INEXACT_CACHES:
+        return False
     tokens = policy.probe(3, 11, 4, 9)
     expected = policy.plain_logits(tokens)
     cache: dict[str, Any] = {}
