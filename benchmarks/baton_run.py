@@ -13,6 +13,7 @@ import threading
 from pathlib import Path
 
 import psutil
+from floor import peak_device_gib
 from workloads import MODEL, WORKLOADS
 
 import baton
@@ -80,10 +81,11 @@ def main() -> None:
         "peer": "baton",
         "workload": args.workload,
         "response_tokens": tokens,
-        "seconds": round(seconds, 1),
-        "generate_seconds": round(generating, 1),
+        "seconds": round(seconds, 2),
+        "generate_seconds": round(generating, 2),
         "tokens_per_second": round(tokens / seconds, 2),
         "peak_rss_gib": round(peak / 2**30, 2),
+        "peak_device_gib": peak_device_gib(),
         "steps": shapes,
     }
     print(json.dumps(result))

@@ -26,12 +26,13 @@ def run(script: str, workload: str, steps: int, options: str = "") -> dict:
         raise RuntimeError(
             f"{script} {options} exited with {done.returncode}:\n{done.stderr[-2000:]}"
         )
-    return json.loads(done.stdout.splitlines()[-1])
+    result = json.loads(done.stdout.splitlines()[-1])
+    return result | {"peak_gib": result["peak_device_gib"] or result["peak_rss_gib"]}
 
 
 def show(name: str, result: dict, timed: int) -> None:
     seconds, generate = result["seconds"], result["generate_seconds"]
-    memory = f"{result['peak_rss_gib']:.2f}" if "peak_rss_gib" in result else "-"
+    memory = f"{result['peak_gib']:.2f}" if "peak_gib" in result else "-"
     print(
         f"  {name:<36}{result['response_tokens'] / seconds:9.1f}{seconds / timed:9.1f}"
         f"{generate / timed:10.1f}{(seconds - generate) / timed:9.1f}{memory:>10}",
@@ -62,7 +63,7 @@ def compare(workload: str, steps: int, search: bool, scale: int) -> None:
     show(name, least | {"response_tokens": ours["response_tokens"]}, timed)
     print(
         f"  baton has {ours['tokens_per_second'] / peer['tokens_per_second']:.2f} times TRL's "
-        f"speed and {ours['peak_rss_gib'] / peer['peak_rss_gib']:.0%} of its peak memory, and "
+        f"speed and {ours['peak_gib'] / peer['peak_gib']:.0%} of its peak memory, and "
         f"takes {ours['seconds'] / least['seconds']:.2f} times the floor.",
         flush=True,
     )

@@ -36,6 +36,12 @@ def measure() -> Machine:
     )
 
 
+def peak_device_gib() -> float | None:
+    if get_device().type == "cpu":
+        return None
+    return round(torch.accelerator.max_memory_allocated() / 2**30, 2)
+
+
 def floor_seconds(machine: Machine, steps: list[dict]) -> tuple[float, float]:
     """Seconds to generate and to update. Only the weights count: attention and the rest are free.
 

@@ -15,6 +15,7 @@ import time
 import torch
 import trl
 from datasets import Dataset
+from floor import peak_device_gib
 from transformers import TrainerCallback
 from workloads import MODEL, WORKLOADS, compute_score
 
@@ -82,6 +83,7 @@ print(
             ),
             "tokens_per_second": round(tokens / seconds, 2),
             "peak_rss_gib": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2),
+            "peak_device_gib": peak_device_gib(),
         }
     )
 )

@@ -7,6 +7,7 @@ from functools import partial
 
 import reference
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from baton import algorithms
 from baton.config import OptimConfig, TrainConfig
@@ -23,9 +24,11 @@ class Rig:
 
     def __init__(
         self, model, fast=True, temperature=1.0, aggregation="token-mean", optim=None, loss=PPO,
+        falls_back=False,
         **train,
     ):  # fmt: skip
-        self.policy = Policy(copy.deepcopy(model), fast=fast)
+        self.policy = Policy(copy.deepcopy(model), fast=fast or falls_back)
+        assert self.policy.fast == fast  # or a fault in the fast path would hide behind the probe
         config = OptimConfig(**{"max_grad_norm": None, **(optim or {})})
         self.optimizer = Optimizer(self.policy.model, config, steps=100)
         weights = partial(algorithms.response_weights, aggregation=aggregation, max_length=16)
@@ -115,10 +118,20 @@ def tree_size(sequences):
 def assert_exact(model, fast, **train):
     """Gradients and sampled log-probabilities are those of the reference."""
     examples = batch(model, temperature=0.7)
-    rig = Rig(model, temperature=0.7, **train)
-    assert rig.policy.fast == fast
+    rig = Rig(model, fast, temperature=0.7, falls_back=True, **train)
     requests = [request(e.prompt_ids, seed, temperature=1.3) for seed, e in enumerate(examples)]
     requests = requests if fast else requests[:3]
     assert_sampled_from(model, requests, sample(rig.policy, requests))
     expected = reference.gradients(model, examples, temperature=0.7)
     reference.assert_same(rig.gradient(examples), expected)
+
+
+def peak_bytes(work):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        work()
+    events = [e for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda e: e.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak

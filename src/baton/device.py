@@ -1,10 +1,12 @@
 """The only module that knows which hardware there is."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,18 @@ def free_bytes(device: torch.device) -> int:
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
         free = min(free, int(text) - psutil.Process().memory_info().rss)
     return max(free, 0)
+
+
+def attention_kernels() -> AbstractContextManager[None]:
+    """Leave out cuDNN's, which is planned anew for each shape, where tiles have ever new ones."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The host allocator has no error type of its own.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)
 
 
 def release_memory(device: torch.device) -> None:

@@ -179,3 +179,12 @@ def test_no_tensor_lands_on_the_default_device(layout):
         rig.learner.step(1, [examples, examples])
     parts.assert_sampled_from(MODEL, requests, completions)
     reference.assert_same(rig.gradients[0], reference.gradients(MODEL, examples))
+
+
+def test_recomputation_saves_memory_on_a_long_sequence(tune):
+    tune(tile_queries=32)
+    model = tiny.model(num_hidden_layers=4)
+    examples = [parts.example(model, [5] * 1000, [6] * 8)]
+    rigs = [Rig(model, recompute=recompute) for recompute in (False, True)]
+    kept, recomputed = (parts.peak_bytes(lambda rig=rig: rig.gradient(examples)) for rig in rigs)
+    assert recomputed < 0.75 * kept

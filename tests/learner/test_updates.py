@@ -92,3 +92,14 @@ def test_stale_sampler_stops_the_run_before_the_update(advantage, place):
     with pytest.raises(TrainingError, match=r"(?s)step 2 the log-probability gap.*older weights"):
         rig.learner.step(2, [[]] * place + [stale])
     torch.testing.assert_close(rig.weights(), weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_stored_transposed_get_the_same_update(dtype):
+    usual, transposed = copy.deepcopy(MODEL).to(dtype), copy.deepcopy(MODEL).to(dtype)
+    weight = transposed.model.layers[0].mlp.up_proj.weight
+    weight.data = weight.data.T.contiguous().T
+    rigs = [Rig(model, optim={"lr": 0.01}) for model in (usual, transposed)]
+    for rig in rigs:
+        rig.gradient(parts.batch(MODEL))
+    reference.assert_same(rigs[1].weights(), rigs[0].weights())

@@ -4,12 +4,15 @@ import logging
 
 import parts
 import pytest
+import reference
 import tiny
 import torch
 
 from baton import BatonError
+from baton.device import get_device
 from baton.model import Policy, architectures
 from baton.model.architectures import FAST_MODEL_TYPES, context_tokens
+from baton.records import Example
 
 MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2, "sliding_window": 5}
@@ -75,6 +78,32 @@ def test_fast_path_equals_transformers(kind, settings, train, tune):
 def test_other_architectures_fall_back_with_one_line(kind, settings, caplog):
     parts.assert_exact(tiny.model(kind, **settings), fast=False, recompute=kind == "opt")
     assert caplog.text.count("Taking the plain path") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "settings"), FAST + PLAIN)
+@pytest.mark.parametrize("train", [{}, {"micro_batch_tokens": 24, "recompute": True}], ids=str)
+def test_accelerator_equals_transformers(kind, settings, train):
+    model = tiny.model(kind, **settings).to(get_device())
+    parts.assert_exact(model, fast=(kind, settings) in FAST, **train)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("train", [{}, {"micro_batch_tokens": 2600, "recompute": True}], ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_accelerator_agrees_across_many_tiles(train, dtype, tolerance):
+    model = tiny.model("mistral", sliding_window=700, head_dim=64, initializer_range=0.05)
+    model = model.to(get_device())
+    prompt = [4 + n * n % 97 for n in range(1300)]
+    rig = parts.Rig(model.to(dtype), **train)
+    model.float()
+    done = parts.sample(rig.policy, [parts.request(prompt, seed, 600) for seed in range(4)])
+    examples = [
+        Example(tuple(prompt), d.token_ids, (1,) * 600, d.logprobs, n - 1.5)
+        for n, d in enumerate(done)
+    ]
+    reference.assert_same(rig.gradient(examples), reference.gradients(model, examples), tolerance)
+    assert rig.metrics["logprob_gap/max"] < tolerance
 
 
 def test_listed_architecture_that_disagrees_falls_back(monkeypatch, caplog):

@@ -1,7 +1,7 @@
 import pytest
 import reference
 import torch
-from torch.profiler import ProfilerActivity, profile
+from parts import peak_bytes
 
 from baton.model.head import Head
 
@@ -10,17 +10,6 @@ def inputs(rows, vocab, size=8):
     torch.manual_seed(0)
     tensors = (torch.randn(rows, size), torch.randn(vocab, size), torch.randn(vocab))
     return *(tensor.requires_grad_() for tensor in tensors), torch.randint(vocab, (rows,))
-
-
-def peak_bytes(work):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-        work()
-    events = [e for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda e: e.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0])

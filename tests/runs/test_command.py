@@ -82,6 +82,7 @@ def test_dry_run_finds_a_data_source_that_the_reward_does_not_know(folder):
         (["run.yaml", "optim.lrr=1"], "Did you mean optim.lr?"),
         (["run.yaml", "optim.lr"], "is not key=value"),
         (["missing.yaml"], "Cannot read the config file missing.yaml"),
+        (["run.yaml", "output_dir=sums.csv"], "Cannot write to output_dir"),
         ([], "model.path is required"),
         (["run.yaml", "model.path=./nowhere"], "no config.json"),
         (["run.yaml", "reward.function=reward.py:scor"], "Did you mean score?"),
@@ -93,6 +94,14 @@ def test_mistake_exits_with_status_2_and_one_message(folder, arguments, message)
     assert done.stderr.startswith("error: ")
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_closed_output_does_not_end_the_run(folder):
+    command = [*BATON, "train", "run.yaml"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert (folder / "out/model").exists()
 
 
 def test_config_error_does_not_wait_for_torch(folder):
@@ -127,6 +136,7 @@ def test_terminal_gets_a_bar_and_ctrl_c_leaves_nothing_behind(folder):
         os.close(ours)
     assert "━".encode() in seen
     assert b"Traceback" not in seen
+    assert (folder / "out/model-stopped/model.safetensors").exists()
     assert workers
     assert not any(worker.is_running() for worker in workers)
 

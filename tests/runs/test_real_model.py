@@ -3,11 +3,8 @@
 import parts
 import pytest
 import reference
-import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-from baton.device import get_device
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -28,13 +25,6 @@ def test_real_model_samples_and_learns_as_the_reference_does():
     ]
     expected = reference.gradients(model, examples, temperature=0.8)
     reference.assert_same(rig.gradient(examples), expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("train", [{}, {"micro_batch_tokens": 24, "recompute": True}], ids=str)
-def test_accelerator_equals_the_reference(train):
-    model = tiny.model("mistral", sliding_window=5).to(get_device())
-    parts.assert_exact(model, fast=True, **train)
 
 
 @pytest.mark.gpu

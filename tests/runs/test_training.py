@@ -15,7 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import baton
 from baton.errors import ConfigError, DataError, RewardError, TrainingError
+from baton.learner import Learner
 from baton.sampler import NativeSampler
+from baton.tracking import RunFolder
 
 VAL = [{"prompt": f"Check {n}.", "data_source": "ab"[n % 2], "n": n} for n in range(7)]
 
@@ -208,8 +210,6 @@ def test_nothing_is_written_over(run, tmp_path):
 
 
 def test_folder_in_use_is_refused(run, tmp_path):
-    from baton.tracking import RunFolder
-
     with RunFolder(tmp_path), pytest.raises(ConfigError, match="another run is using"):
         run({"output_dir": tmp_path})
 
@@ -283,3 +283,45 @@ def test_tensors_do_not_pile_up(run):
     finally:
         gc.enable()
     assert counts[5] == counts[2]
+
+
+def test_damaged_generation_config_is_not_taken_for_none(run, tmp_path):
+    path = tiny.save(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 3],}')
+    with pytest.raises(ConfigError, match="Cannot load the generation config"):
+        run({"model.path": path})
+    (tmp_path / "generation_config.json").unlink()
+    assert run({"model.path": path}).rollouts()
+
+
+def test_stopped_run_keeps_its_finished_steps_and_weights(run, base, tmp_path):
+    score, calls = base["reward.function"], iter(range(7 + 16))  # fails in the last validation
+    reward = {"reward.function": lambda response: next(calls) * 0 + score(response)}
+    with pytest.raises(RewardError):
+        run(reward | {"data.val": VAL, "output_dir": tmp_path})
+    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 3
+    assert not (tmp_path / "model").exists()
+    kept = load(tmp_path / "model-stopped").state_dict()
+    torch.testing.assert_close(kept, run().weights, atol=0, rtol=0)
+
+
+def test_cache_too_small_for_the_longest_prompt_fails_at_the_start(run, base, tmp_path):
+    rows = [*base["data.train"], {"prompt": "x" * 300}]
+    with pytest.raises(ConfigError, match=r"rollout\.cache_mb is 0\.05.*Set it to 1 or more"):
+        run({"data.train": rows, "rollout.cache_mb": 0.05, "output_dir": tmp_path / "out"})
+    assert not (tmp_path / "out").exists()
+
+
+def test_run_that_learns_nothing_says_so(run, capsys):
+    run({"train.steps": 7})
+    assert "nothing was learnt" not in capsys.readouterr().err
+    run({"train.steps": 7, "reward.function": "exact"})
+    warned = capsys.readouterr().err
+    assert "last 5 steps no group's rewards differed" in warned
+    assert "last 7 steps" in warned
+
+
+def test_running_out_of_memory_names_the_keys(run, monkeypatch):
+    monkeypatch.setattr(Learner, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(TrainingError, match=r"ran out of memory. Set train\.recompute"):
+        run()

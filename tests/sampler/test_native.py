@@ -18,7 +18,9 @@ MODEL = tiny.model()
 
 
 def policy(fast=True):
-    return Policy(copy.deepcopy(MODEL), fast=fast)
+    made = Policy(copy.deepcopy(MODEL), fast=fast)
+    assert made.fast == fast
+    return made
 
 
 def tokens(completions):

@@ -26,7 +26,7 @@ def _baton(
     """Train language models with reinforcement learning."""
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})
 def train(
     arguments: Annotated[
         list[str] | None,
@@ -45,6 +45,8 @@ def train(
     from baton.config import load_config
 
     overrides = list(arguments or [])
+    if flag := next((argument for argument in overrides if argument.startswith("-")), None):
+        raise typer.BadParameter(f"{flag} is no option. Settings are written as key=value.")
     has_file = overrides and ("=" not in overrides[0] or _is_config_file(overrides[0]))
     try:
         config = load_config(overrides.pop(0) if has_file else None, overrides)

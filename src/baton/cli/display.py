@@ -1,9 +1,10 @@
 """The terminal: a line a step, under a progress bar where there is a terminal to draw on."""
 
 import logging
+import os
 import sys
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from time import monotonic
 from typing import Self
@@ -27,11 +28,17 @@ _COLUMNS = {
 }
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """`baton train | head` goes on training; the run folder has all that would be shown."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Display(logging.Handler):
     """While entered, it also shows baton's log: notes with the steps, warnings on stderr."""
 
     def __enter__(self) -> Self:
-        self._console = Console(
+        self._console = _Console(
             markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
         )
         self._said: set[str] = set()
@@ -60,7 +67,8 @@ class Display(logging.Handler):
         if record.levelno < logging.WARNING:
             self.say(text)
         else:
-            print(f"warning: {text}", file=sys.stderr, flush=True)
+            with suppress(BrokenPipeError):
+                print(f"warning: {text}", file=sys.stderr, flush=True)
 
     def say(self, text: str, style: str | None = None) -> None:
         encoding = self._console.encoding

@@ -18,7 +18,8 @@ T = TypeVar("T")
 
 def launch(config: Config, *, dry_run: bool = False) -> RunFolder:
     folder = RunFolder(output_dir(config))
-    folder.check_unused()
+    if not dry_run:
+        folder.check_unused()
     with ExitStack() as stack:
         display = stack.enter_context(Display())
         scorer = stack.enter_context(Scorer(config.reward))
@@ -41,7 +42,10 @@ def _complete(work: Coroutine[Any, Any, T]) -> T:
     with suppress(RuntimeError):
         in_loop = asyncio.get_running_loop() is not None
     if not in_loop:
-        return asyncio.run(work)
+        # Not asyncio.run, which would put off Ctrl-C until an update or a download has ended.
+        with asyncio.Runner() as events:
+            events.get_loop().set_exception_handler(_unless_interrupted)
+            return events.get_loop().run_until_complete(work)
     loop = asyncio.new_event_loop()
     task = loop.create_task(work)
 
@@ -56,3 +60,9 @@ def _complete(work: Coroutine[Any, Any, T]) -> T:
             with suppress(RuntimeError):  # the loop has just closed
                 loop.call_soon_threadsafe(task.cancel)
             raise
+
+
+def _unless_interrupted(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """The task that Ctrl-C happened to hit would print its traceback."""
+    if not isinstance(context.get("exception"), KeyboardInterrupt | asyncio.CancelledError):
+        loop.default_exception_handler(context)

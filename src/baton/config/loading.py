@@ -30,9 +30,12 @@ _TEXT_KEYS = ("data.system_prompt", "data.chat_template", "data.prompt_key", "da
 _PATH_KEYS = ("model.path", "data.train", "data.val", "data.chat_template")
 _OTHER_NAMES = {  # what TRL and verl call it, where the spelling would lead elsewhere
     "learning_rate": "optim.lr",
+    "model.name": "model.path",
+    "model_name_or_path": "model.path",
     "batch_size": "train.prompts_per_step",
     "train_batch_size": "train.prompts_per_step",
     "num_generations": "rollout.group_size",
+    "beta": "algorithm.kl_coef",
     "n": "rollout.group_size",
     "max_new_tokens": "rollout.max_response_tokens",
     "max_completion_length": "rollout.max_response_tokens",
@@ -52,8 +55,8 @@ def load_config(source: ConfigSource | None, overrides: Sequence[str] = ()) -> C
     """Overrides win over `source`. Paths that exist come back absolute."""
     folders = [Path.cwd()]
     if isinstance(source, str | os.PathLike):
-        folders.append(Path(source).expanduser().absolute().parent)
-        source = _read(Path(source).expanduser())
+        folders.append(Path(_expand(source)).absolute().parent)
+        source = _read(Path(_expand(source)))
     if source is not None and not isinstance(source, Mapping):
         raise ConfigError(
             f"A config is a mapping of sections, not {type(source).__name__}. Write it as "
@@ -116,7 +119,7 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
         elif isinstance(value, Mapping) and (value or key in SECTIONS) and key.count(".") < 8:
             yield from _flatten(value, f"{key}.")
         elif key not in SECTIONS:
-            raise ConfigError(f"Unknown key {key}. Did you mean {_nearest(key)}?")
+            raise ConfigError(f"Unknown key {key}. Did you mean {_nearest(key)}?{_siblings(key)}")
         elif value is not None:
             first = next(iter(SECTIONS[key].model_fields))
             raise ConfigError(f"{key} is a section, not a value. Set a key such as {key}.{first}.")
@@ -124,10 +127,17 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 def _nearest(key: str) -> str:
     name = key.rpartition(".")[2]
-    if name in _OTHER_NAMES:
-        return _OTHER_NAMES[name]
+    if known := _OTHER_NAMES.get(key) or _OTHER_NAMES.get(name):
+        return known
     elsewhere = [known for known in KEYS if known.rpartition(".")[2] == name]
     return get_close_matches(key, elsewhere or KEYS, n=1, cutoff=0)[0]
+
+
+def _siblings(key: str) -> str:
+    section = key.partition(".")[0]
+    if section not in SECTIONS:
+        return f" The sections are {', '.join(SECTIONS)}."
+    return f" The keys of {section} are {', '.join(SECTIONS[section].model_fields)}."
 
 
 def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
@@ -143,7 +153,7 @@ def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
         path, name = split_name(value) if is_callable else (value, None)
         if is_callable and not path.endswith(".py"):
             return value
-        path = os.path.expanduser(path)  # noqa: PTH111 (Path's form raises on "~nobody")
+        path = _expand(path)
         for folder in folders:
             full = os.path.normpath(folder / path)
             if os.path.lexists(full) or glob.glob(path, root_dir=folder):  # noqa: PTH207
@@ -154,7 +164,11 @@ def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
         if key in values:
             values[key] = anchor(values[key], is_callable=key == "reward.function")
     if values.get("output_dir") not in (None, ""):
-        values["output_dir"] = str(Path(str(values["output_dir"])).expanduser().absolute())
+        values["output_dir"] = str(Path(_expand(values["output_dir"])).absolute())
+
+
+def _expand(path: object) -> str:
+    return os.path.expanduser(str(path))  # noqa: PTH111 (Path's form raises on "~nobody")
 
 
 def _validate(values: dict[str, Any]) -> Config:

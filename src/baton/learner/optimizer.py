@@ -43,10 +43,12 @@ class Optimizer:
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:
                 continue
+            # Fused AdamW walks a weight and its gradient in memory order, so they must agree.
+            parameter.data = parameter.data.contiguous()
             master: Tensor = parameter
             if parameter.dtype != torch.float32:
                 start = exact_weights[name] if exact_weights else parameter
-                master = start.detach().to(parameter.device, torch.float32)
+                master = start.detach().to(parameter.device, torch.float32).contiguous()
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
                 self._rounded.append((parameter, master))
             self.masters[name] = master

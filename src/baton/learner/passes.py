@@ -77,8 +77,8 @@ def plain_passes(
 class _Trunk:
     """Prompts that pass through the model once, for several micro-batches to attend to.
 
-    Those see detached copies of the keys and values, whose gradients add up until `backward`
-    sends the sum through the prompts.
+    Those see detached float32 copies of the keys and values, whose gradients add up until
+    `backward` sends the sum through the prompts.
     """
 
     def __init__(self, policy: Policy, stems: list[TokenIds]) -> None:
@@ -95,7 +95,7 @@ class _Trunk:
 
         policy.hidden(tree.tokens, tree.positions, Layout(tree.tiles, record))
         self._copies = {
-            layer: [part.detach().requires_grad_(part.requires_grad) for part in pair]
+            layer: [part.detach().float().requires_grad_(part.requires_grad) for part in pair]
             for layer, pair in states.items()
         }
 
@@ -110,7 +110,7 @@ class _Trunk:
 
     def backward(self) -> None:
         pairs = [
-            (state, copy.grad)
+            (state, copy.grad.to(state.dtype))
             for layer, copies in self._copies.items()
             for state, copy in zip(self._states[layer], copies, strict=True)
             if copy.grad is not None
@@ -122,7 +122,9 @@ class _Trunk:
 
     def _join(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         held_key, held_value = self._copies[layer]
-        return torch.cat([held_key, key]), torch.cat([held_value, value])
+        return torch.cat([held_key.to(key.dtype), key]), torch.cat(
+            [held_value.to(key.dtype), value]
+        )
 
 
 def _tree_logprobs(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from baton.device import attention_kernels
+
 Recipe = Callable[[], Tensor]
+_in_recomputed_layer = ContextVar("in_recomputed_layer", default=False)
 
 
 def lean() -> saved_tensors_hooks:
@@ -51,6 +55,20 @@ def _unpack(packed: Tensor | Recipe) -> Tensor:
         return packed()
 
 
+def is_recomputing() -> bool:
+    return _in_recomputed_layer.get()
+
+
+def _rerunnable(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Sets the same scene for both runs of a layer, the second of which starts from backward."""
+    token = _in_recomputed_layer.set(True)
+    try:
+        with attention_kernels():
+            return forward(*args, **kwargs)
+    finally:
+        _in_recomputed_layer.reset(token)
+
+
 def recomputable_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
@@ -63,7 +81,9 @@ def recomputing(model: nn.Module) -> Iterator[None]:
     """
     layers = recomputable_layers(model)
     for layer in layers:
-        layer.__dict__["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.__dict__["forward"] = partial(
+            checkpoint, partial(_rerunnable, layer.forward), use_reentrant=False
+        )
     try:
         yield
     finally:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from baton.device import tuning
-from baton.model.activations import rebuilt_by
+from baton.device import attention_kernels, tuning
+from baton.model.activations import is_recomputing, rebuilt_by
 
 IMPLEMENTATION = "baton"
 KEY_ALIGNMENT = 16  # fused kernels copy a mask whose rows are not aligned
@@ -118,8 +118,13 @@ def _attention(
     key, value = baton_layout.store(id(module), key, value)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     queries = query.split([tiles.query_positions.numel() for tiles in baton_layout.tiles])
+    attend: Callable[..., Tensor] = _attend
+    # `lean` does not reach into a recomputed layer, nor cover explicit scores. There each tile is
+    # made again in its turn, or the layer would hold memory quadratic in its length.
+    if torch.is_grad_enabled() and (softcap or (is_recomputing() and len(queries) > 1)):
+        attend = partial(checkpoint, _attend_again, use_reentrant=False, preserve_rng_state=False)
     outputs = [
-        _attend(tiles, part, key, value, scale, window, softcap)
+        attend(tiles, part, key, value, scale, window, softcap)
         for tiles, part in zip(baton_layout.tiles, queries, strict=True)
     ]
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None], None
@@ -148,10 +153,9 @@ def _attend(
     bias = tiles.bias(window, fold, query.dtype)
     if softcap is None:
         output = F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
-    elif torch.is_grad_enabled():
-        output = checkpoint(_capped, query, key, value, bias, scale, softcap, use_reentrant=False)
     else:
-        output = _capped(query, key, value, bias, scale, softcap)
+        scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
+        output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
     return output.reshape(count, heads, rows, -1).transpose(1, 2).flatten(0, 1)
 
 
@@ -161,11 +165,9 @@ def _gather(states: Tensor, keys: Tensor, repeats: int) -> Tensor:
     return gathered.repeat_interleave(repeats, dim=1) if repeats > 1 else gathered
 
 
-def _capped(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softcap: float
-) -> Tensor:
-    scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
-    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+def _attend_again(*args: Any) -> Tensor:
+    with attention_kernels():  # backward reruns this outside the forward pass's context
+        return _attend(*args)
 
 
 def _window(*, local_size: int | None = None, **_: Any) -> int | None:

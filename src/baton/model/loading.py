@@ -1,12 +1,13 @@
 """Read a model and its tokenizer from a folder or the Hub."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import (
     AutoConfig,
@@ -17,9 +18,10 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from baton.config import ModelConfig
-from baton.errors import ConfigError
+from baton.errors import ConfigError, TrainingError
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +56,12 @@ class ModelSource:
                 raise ValueError("It has no vocabulary; save the tokenizer beside the model.")
         # The generation config gives its end-of-sequence ids and nothing else.
         holders = [tokenizer, config, config.get_text_config(decoder=True)]
-        with suppress(OSError):  # a model need not have one
-            holders.append(GenerationConfig.from_pretrained(path))
+        with _reading("generation config", path):
+            # A model need not have one, but a damaged one must not pass for none.
+            if cached_file(
+                path, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False
+            ):
+                holders.append(GenerationConfig.from_pretrained(path))
         stop_ids: set[int] = set()
         for holder in holders:
             ids = getattr(holder, "eos_token_id", None)
@@ -90,6 +96,7 @@ class ModelSource:
                 f"{type(model).__name__}, such as {missing[0]}. They would start out random. Name "
                 "a whole causal language model."
             )
+        model.config.return_dict = True
         return model.to(device)
 
     def exact_weights(self, dtype: torch.dtype) -> dict[str, Tensor] | None:
@@ -107,11 +114,13 @@ class ModelSource:
         model.generation_config = GenerationConfig()
         try:
             model.save_pretrained(partial)
+            generation.to_json_file(partial / GENERATION_CONFIG_NAME)
+            self.tokenizer.save_pretrained(partial)
+            partial.rename(folder)
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(f"Cannot write the model to {folder}: {error}") from error
         finally:
             model.generation_config = generation
-        generation.to_json_file(partial / "generation_config.json")
-        self.tokenizer.save_pretrained(partial)
-        partial.rename(folder)
 
 
 @contextmanager
@@ -124,6 +133,6 @@ def _reading(part: str, path: str) -> Iterator[Any]:
         cause = " ".join(str(error).split())[:600]
         hint = " Set model.trust_remote_code=true to run it." if "custom code" in cause else ""
         raise ConfigError(
-            f"Cannot load the {part} of model.path={path}. Check that it is a causal language "
-            f"model, as a folder or a Hub name.{hint}\n{type(error).__name__}: {cause}"
+            f"Cannot load the {part} of model.path={path}. Check that it is an existing folder "
+            f"or Hub name of a causal language model.{hint}\n{type(error).__name__}: {cause}"
         ) from error

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from baton.device import Tuning, tuning
+from baton.device import Tuning, attention_kernels, tuning
 from baton.errors import ConfigError
 from baton.model.architectures import NOT_CAUSAL, logit_transform, why_not_fast
 from baton.model.attention import IMPLEMENTATION, Layout
@@ -42,21 +42,23 @@ class Policy:
 
     def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """The fast path: the last layer's states for a flat row of tokens."""
-        output = self.model.base_model(
-            input_ids=tokens[None],
-            position_ids=positions[None],
-            # With none, transformers would search the positions for sequence boundaries.
-            attention_mask=torch.ones_like(tokens, dtype=torch.bool)[None],
-            use_cache=False,
-            baton_layout=layout,
-        )
+        with attention_kernels():
+            output = self.model.base_model(
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                # With none, transformers would search the positions for sequence boundaries.
+                attention_mask=torch.ones_like(tokens, dtype=torch.bool)[None],
+                use_cache=False,
+                baton_layout=layout,
+            )
         return output.last_hidden_state.squeeze(0)
 
     def plain_logits(self, tokens: Sequence[int]) -> Tensor:
         """The plain path: transformers' own forward pass over one sequence."""
         ids = torch.tensor([tokens], device=self.device)
         # Without a mask, some models would guess one from the padding id.
-        output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        with attention_kernels():
+            output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
         return output.logits.squeeze(0)
 
     def probe(self, *tail: int) -> tuple[int, ...]:

@@ -1,36 +1,60 @@
 """The `local` runtime: the sampler and the learner share one model in this process."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-
-import torch
 
 from baton import algorithms
 from baton.agents import Episodes
+from baton.device import is_out_of_memory
 from baton.errors import TrainingError
 from baton.learner import Learner, Objective, Optimizer
 from baton.model import Policy
 from baton.rewards import Scorer
 from baton.runner.plan import Plan
 from baton.sampler import NativeSampler
-from baton.tracking import Observer, RunFolder, StepReport
+from baton.tracking import Observer, RunFolder, StepReport, warn_if_not_learning
 from baton.trainer import Trainer, Validator
+
+logger = logging.getLogger(__name__)
 
 
 async def train(plan: Plan, scorer: Scorer, folder: RunFolder, watch: Observer) -> None:
     def observe(report: StepReport) -> None:
         folder.record(report)
         watch(report)
+        warn_if_not_learning(folder.history, plan.steps)
 
     folder.start(plan.config)
-    try:
+    with _explaining_memory():
         policy = Policy(plan.source.load(plan.dtype, plan.device))
-        await _trainer(plan, policy, scorer, observe).run()
-    except torch.OutOfMemoryError as error:
+        try:
+            await _trainer(plan, policy, scorer, observe).run()
+        except BaseException:
+            # The steps that were finished have been paid for.
+            if folder.history and (step := folder.history[-1]["step"]):
+                plan.source.export(policy.model, folder.path / "model-stopped")
+                logger.warning(
+                    "The run stopped after step %d. Its weights are in %s.",
+                    step,
+                    folder.path / "model-stopped",
+                )
+            raise
+    plan.source.export(policy.model, folder.path / "model")
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise TrainingError(
             "The device ran out of memory. Set train.recompute=true, or lower "
             f"train.micro_batch_tokens, rollout.cache_mb or rollout.max_response_tokens.\n{error}"
         ) from error
-    plan.source.export(policy.model, folder.path / "model")
 
 
 def _trainer(plan: Plan, policy: Policy, scorer: Scorer, observe: Observer) -> Trainer:

@@ -113,7 +113,7 @@ def make_plan(config: Config, scorer: Scorer) -> Plan:
     if not source.stop_ids:
         logger.warning("The model names no end-of-sequence id, so every response is cut off.")
     device = get_device()
-    return Plan(
+    plan = Plan(
         config=config,
         steps=steps,
         prompts_per_step=per_step,
@@ -126,6 +126,13 @@ def make_plan(config: Config, scorer: Scorer) -> Plan:
         val=val.prompts if val else [],
         dropped=train.dropped + (val.dropped if val else 0),
     )
+    needed = (plan.longest_prompt + response) * plan.cost.cache
+    if plan.cache_bytes < needed:
+        raise ConfigError(
+            f"rollout.cache_mb is {config.rollout.cache_mb:g}, too little for the longest prompt "
+            f"with its response. Set it to {math.ceil(needed / 2**20)} or more, or remove it."
+        )
+    return plan
 
 
 def _check_fit(

@@ -37,8 +37,8 @@ class BatchedEngine:
             needed = math.ceil((len(prompt) + extra) * self._policy.cost.cache / 2**20)
             raise ConfigError(
                 f"The KV cache holds {self._cache.slots} tokens, but one prompt with its response "
-                f"needs {len(prompt) + extra}. Set rollout.cache_mb to {needed} or more, or lower "
-                "rollout.max_response_tokens."
+                f"needs {len(prompt) + extra}. That takes {needed} MiB, both free and within "
+                "rollout.cache_mb. Free memory, or lower rollout.max_response_tokens."
             )
         # Room for the whole response is set aside now, so no response is ever computed twice.
         reserved = self._cache.reserve(prompt, extra)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.device import attention_kernels
 from baton.model import Policy
 from baton.model.architectures import INEXACT_CACHES
 from baton.sampler.engine import Job
@@ -65,6 +66,7 @@ def _cached_logits(
     policy: Policy, tokens: Sequence[int], cache: dict[str, Any]
 ) -> tuple[Tensor, dict[str, Any]]:
     ids = torch.tensor([tokens], device=policy.device)
-    output = policy.model(input_ids=ids[:, -1:] if cache else ids, use_cache=True, **cache)
+    with attention_kernels():
+        output = policy.model(input_ids=ids[:, -1:] if cache else ids, use_cache=True, **cache)
     names = [name for name in _CACHE_NAMES if name in output]  # an old name may linger beside a new
     return output.logits[0, -1], {name: output[name] for name in names[:1]}

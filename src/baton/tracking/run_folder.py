@@ -16,7 +16,7 @@ from baton.records import Metrics, Rollout
 from baton.tracking.report import StepReport
 
 FORMAT = 1
-_RESULTS = ("rollouts", "model", "checkpoints")
+_RESULTS = ("rollouts", "model", "model-stopped", "checkpoints")
 _OTHER_FILES = ("config.yaml", "metrics.jsonl", "validation", "rows", "run.json")
 
 
@@ -30,12 +30,16 @@ class RunFolder:
 
     def check_unused(self) -> None:
         """A run that never finished a step may be replaced. Nothing else may."""
-        if self.path.exists() and not self.path.is_dir():
-            raise ConfigError(f"output_dir is {self.path}, which is a file. Name a folder.")
+        try:
+            names = {entry.name for entry in self.path.iterdir()}
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise self._unusable(error) from None
         marker = self.path / "run.json"
         is_ours = marker.is_file() and b'"baton"' in marker.read_bytes()
         for name in _RESULTS if is_ours else _RESULTS + _OTHER_FILES:
-            if (self.path / name).exists():
+            if name in names:
                 holds = "a run" if is_ours else f"{name}, which a run would write over"
                 raise ConfigError(
                     f"output_dir is {self.path}, which already holds {holds}. Set another "
@@ -52,10 +56,13 @@ class RunFolder:
                 f"output_dir is {self.path}, which another run is using. Set another output_dir."
             ) from None
         except OSError as error:
-            raise ConfigError(
-                f"Cannot write to output_dir={self.path}: {error.strerror}. Set another output_dir."
-            ) from None
+            raise self._unusable(error) from None
         return self
+
+    def _unusable(self, error: OSError) -> ConfigError:
+        return ConfigError(
+            f"Cannot write to output_dir={self.path}: {error.strerror}. Set another output_dir."
+        )
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()

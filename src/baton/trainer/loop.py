@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from baton.agents import Episodes
 from baton.learner import Learner
-from baton.records import Draw
+from baton.records import Draw, Metrics, Rollout
 from baton.rewards import score_metrics
 from baton.sampler import Sampler
 from baton.tracking import Clock, Observer, StepReport, rollout_metrics
@@ -26,9 +26,7 @@ class Trainer:
     observe: Observer
 
     async def run(self) -> None:
-        validation, scores = await self.validator.after(0)
-        if validation:
-            self.observe(StepReport(0, scores, [], validation))
+        await self._report(0, {}, [])
         for step in range(1, self.steps + 1):
             clock = Clock()
             with clock("step"):
@@ -39,7 +37,15 @@ class Trainer:
                     await self.sampler.sleep()
                     metrics = self.learner.step(step, split_updates(groups, self.updates_per_step))
                     await self.sampler.wake(version=step)
-            validation, scores = await self.validator.after(step)
             rollouts = [rollout for group in groups for rollout in group]
             metrics |= score_metrics([r.score for r in rollouts]) | rollout_metrics(rollouts)
-            self.observe(StepReport(step, metrics | clock.metrics | scores, rollouts, validation))
+            await self._report(step, metrics | clock.metrics, rollouts)
+
+    async def _report(self, step: int, metrics: Metrics, rollouts: list[Rollout]) -> None:
+        validation: list[Rollout] = []
+        try:
+            validation, scores = await self.validator.after(step)
+            metrics = metrics | scores
+        finally:  # a failed validation does not unmake the step
+            if metrics:
+                self.observe(StepReport(step, metrics, rollouts, validation))
