@@ -10,8 +10,10 @@ from pathlib import Path
 from floor import floor_seconds, measure
 from workloads import WORKLOADS
 
-# TRL's fastest settings among SEARCH, on the machine of docs/performance.md.
-FASTEST = {"reasoning": "--micro-batch 8", "long-prompt": "--micro-batch 8"}
+from baton.device import get_device
+
+# TRL's fastest settings among SEARCH, on the machines of docs/performance.md.
+FASTEST = "--micro-batch 8" if get_device().type == "cpu" else "--micro-batch 16"
 SEARCH = [f"--micro-batch {size}" for size in (1, 2, 4, 8, 16)] + ["--continuous-batching"]
 
 
@@ -34,8 +36,8 @@ def show(name: str, result: dict, timed: int) -> None:
     seconds, generate = result["seconds"], result["generate_seconds"]
     memory = f"{result['peak_gib']:.2f}" if "peak_gib" in result else "-"
     print(
-        f"  {name:<36}{result['response_tokens'] / seconds:9.1f}{seconds / timed:9.1f}"
-        f"{generate / timed:10.1f}{(seconds - generate) / timed:9.1f}{memory:>10}",
+        f"  {name:<36}{result['response_tokens'] / seconds:9.1f}{seconds / timed:9.2f}"
+        f"{generate / timed:10.2f}{(seconds - generate) / timed:9.2f}{memory:>10}",
         flush=True,
     )
 
@@ -44,7 +46,7 @@ def compare(workload: str, steps: int, search: bool, scale: int) -> None:
     timed = steps - 1
     print(f"\n{workload:<38} tokens/s   s/step  generate   update  peak GiB", flush=True)
     peers = []
-    for options in SEARCH if search else [FASTEST[workload]]:
+    for options in SEARCH if search else [FASTEST]:
         try:
             peers.append(run("trl_peer.py", workload, steps, options))
         except RuntimeError as error:

@@ -77,9 +77,9 @@ print(
             "peer": f"trl {trl.__version__}",
             "workload": args.workload,
             "response_tokens": tokens,
-            "seconds": round(seconds, 1),
+            "seconds": round(seconds, 2),
             "generate_seconds": round(
-                sum(g - s for g, s in zip(generate_ends[1:], step_ends, strict=False)), 1
+                sum(g - s for g, s in zip(generate_ends[1:], step_ends, strict=False)), 2
             ),
             "tokens_per_second": round(tokens / seconds, 2),
             "peak_rss_gib": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2),

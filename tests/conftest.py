@@ -21,6 +21,6 @@ def tune(monkeypatch):
     """Shrink tiles and chunks, so that tiny inputs cross their boundaries."""
     from dataclasses import replace
 
-    from baton import device
+    from baton.device import sizes
 
-    return lambda **sizes: monkeypatch.setattr(device, "_CPU", replace(device._CPU, **sizes))
+    return lambda **changes: monkeypatch.setattr(sizes, "_CPU", replace(sizes._CPU, **changes))

@@ -54,6 +54,8 @@ def model(kind="llama", seed=0, **settings):
     )
     torch.manual_seed(seed)
     net = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    if getattr(config, "attn_logit_softcapping", None):
+        net.set_attn_implementation("eager")  # some versions choose one that leaves the cap out
     for weight in net.parameters():
         if weight.ndim == 1:  # biases start at 0 and norms at 1, where a lost one would not show
             weight.data += 0.1 * torch.randn_like(weight)

@@ -71,6 +71,7 @@ def test_every_fast_architecture_is_tested():
 def test_fast_path_equals_transformers(kind, settings, train, tune):
     if train:
         tune(tile_queries=4, head_chunk=3 * tiny.VOCAB, micro_batch_tokens=7)
+        tune(replays_decoding=True)
     parts.assert_exact(tiny.model(kind, **settings), fast=True, **train)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from safetensors.torch import load_file
 
 import baton
@@ -28,6 +29,13 @@ class Result:
     @property
     def weights(self):
         return load_file(self.path / "model/model.safetensors")
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """For comparing runs bit for bit: an accelerator sums gradients in no fixed order."""
+    monkeypatch.setattr("baton.runner.plan.get_device", lambda: torch.device("cpu"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture(scope="session")

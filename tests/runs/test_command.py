@@ -39,6 +39,7 @@ def baton(folder, *arguments, command=BATON, **options):
     )
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_trains_with_plain_lines_and_its_config_repeats_the_run(folder):
     done = baton(folder, "run.yaml", "optim.lr=1e-3")
     assert (done.returncode, done.stderr) == (0, "")

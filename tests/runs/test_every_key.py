@@ -113,11 +113,13 @@ def test_each_key_has_a_case():
     assert {key for key, *_ in CHANGES} | REFUSED.keys() | OTHERS == set(KEYS)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_same_settings_give_the_same_outcome(run):
     assert outcome(run, {}) == outcome(run, {})
 
 
 @pytest.mark.parametrize(("key", "value", "context"), CHANGES, ids=[case[0] for case in CHANGES])
+@pytest.mark.usefixtures("on_cpu")
 def test_key_changes_the_run(run, key, value, context):
     before = outcome(run, context)
     assert isinstance(before, list)

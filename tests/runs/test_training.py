@@ -103,6 +103,7 @@ def test_run_folder_and_printed_arithmetic(run, capsys):
     assert AutoTokenizer.from_pretrained(result.path / "model").chat_template == tiny.TEMPLATE
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_validation_scores_each_row_once_greedily_and_leaves_training_alone(run, model_path):
     reward = {"reward.function": lambda response, n=None: len(response) if n is None else n}
     result = run(reward | {"data.val": VAL, "train.eval_every": 1})
@@ -116,6 +117,7 @@ def test_validation_scores_each_row_once_greedily_and_leaves_training_alone(run,
     torch.testing.assert_close(result.weights, run(reward).weights, atol=0, rtol=0)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_samples_differ_within_a_group_and_across_steps_prompts_and_seeds(run):
     same = {"data.train": [{"prompt": "Hi"}] * 2, "reward.function": lambda: 0}
     runs = [run(same), run(same | {"train.seed": 1})]
@@ -294,6 +296,7 @@ def test_damaged_generation_config_is_not_taken_for_none(run, tmp_path):
     assert run({"model.path": path}).rollouts()
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_stopped_run_keeps_its_finished_steps_and_weights(run, base, tmp_path):
     score, calls = base["reward.function"], iter(range(7 + 16))  # fails in the last validation
     reward = {"reward.function": lambda response: next(calls) * 0 + score(response)}

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from parts import request, sample
 
+from baton.device import get_device
 from baton.errors import ConfigError
 from baton.model import Policy
 from baton.sampler import NativeSampler
@@ -59,6 +60,10 @@ def test_draws_do_not_depend_on_batching(tune):
     assert tokens(sample(policy(), requests[::-1]))[::-1] == expected
     assert tokens(sample(policy(), requests, cache_tokens=70)) == expected
     assert tokens(sample(policy(fast=False), requests)) == expected
+    tune(replays_decoding=True)  # with rows and keys of padding
+    padded = sample(policy(), requests)
+    parts.assert_sampled_from(MODEL, requests, padded)
+    assert tokens(padded) == expected
     tune(decode_rows=5, tile_keys=64, tile_queries=3, micro_batch_tokens=7, key_read_cost=0.5)
     assert tokens(sample(policy(), requests)) == expected
 
@@ -70,7 +75,7 @@ def test_draws_do_not_depend_on_batching(tune):
         min_size=1,
         max_size=12,
     ),
-    cache_tokens=st.integers(13, 40),
+    cache_tokens=st.integers(14, 40),
 )
 def test_crowded_cache_never_mixes_sequences(asks, cache_tokens):
     requests = [request(prompt, seed, length) for seed, (prompt, length) in enumerate(asks)]
@@ -89,6 +94,25 @@ def test_no_token_is_computed_twice_and_a_finished_response_makes_room(tune):
     assert len(passes) == 2 + 29  # the short ones all ride along with the long one
 
 
+@pytest.mark.gpu
+def test_graphs_replay_most_passes_and_change_no_draw(caplog):
+    requests, on_device = uneven_requests(), Policy(copy.deepcopy(MODEL).to(get_device()))
+    passes = parts.count_tokens(on_device)  # a replayed pass runs no hook
+    found = sample(on_device, requests)
+    parts.assert_sampled_from(MODEL, requests, found)
+    assert tokens(found) == tokens(sample(policy(), requests))
+    assert len(passes) < max(map(len, tokens(found))) / 2
+    assert not caplog.records
+
+
+@pytest.mark.gpu
+def test_model_that_cannot_be_recorded_decodes_without_graphs(caplog):
+    model = tiny.model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}).to(get_device())
+    requests = uneven_requests()
+    parts.assert_sampled_from(model, requests, sample(Policy(copy.deepcopy(model)), requests))
+    assert caplog.text.count("without CUDA graphs") == 1
+
+
 def test_cache_stays_within_its_budget():
     async def run():
         sampler = NativeSampler(policy(), cache_bytes=20_000)
@@ -99,7 +123,7 @@ def test_cache_stays_within_its_budget():
 
 
 def test_cache_too_small_for_one_sequence_names_the_key():
-    with pytest.raises(ConfigError, match=r"holds 10 tokens.*needs 14.*rollout.cache_mb"):
+    with pytest.raises(ConfigError, match=r"holds 9 tokens.*needs 14.*rollout.cache_mb"):
         sample(policy(), [request([5] * 5)], cache_tokens=10)
 
 
@@ -115,8 +139,12 @@ def test_any_stop_id_ends_a_response_also_on_its_last_token(fast):
         assert len(found.logprobs) == len(found.policy_versions) == at + 1
 
 
-def test_cache_does_not_outlive_the_weights():
+@pytest.mark.parametrize("kind", ["tight", "padded", pytest.param("graphs", marks=pytest.mark.gpu)])
+def test_cache_does_not_outlive_the_weights(kind, tune):
+    tune(replays_decoding=kind == "padded")
     shared, newer = policy(), tiny.model(seed=1)
+    if kind == "graphs":
+        shared = Policy(copy.deepcopy(MODEL).to(get_device()))
     asked = request(range(10, 20))
 
     async def run():

@@ -1,29 +1,27 @@
 """The fast engine: all running responses advance in one forward pass over a shared KV cache."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from baton.device import Replayer, free_bytes
 from baton.errors import ConfigError
 from baton.model import Policy
-from baton.model.attention import Layout, Path, Tiles, aligned, tile_runs
+from baton.model.attention import Layout, Path, Tiles, tile_runs
 from baton.records import TokenIds
 from baton.sampler.cache import KVCache
 from baton.sampler.engine import Job
-
-_SHARED, _PADDING = -1, -2
-_MAX_TILE_ROWS = 16
+from baton.sampler.tiling import describe, padded_call, sibling_tiles, tight_calls, to_tiles
 
 
 class BatchedEngine:
     def __init__(self, policy: Policy, cache_bytes: int) -> None:
-        self._policy = policy
-        self._cache = KVCache(cache_bytes // policy.cost.cache)
+        self._policy, self._cache_bytes = policy, cache_bytes
+        self._cache = KVCache(0)
+        self._replayer = Replayer(policy.device)
         self._paths: dict[Job, Path] = {}
         self._unfilled: dict[Job, int] = {}  # newly admitted, with the length of its known prefix
         # The last hidden state of each running prompt, for late siblings to start from.
@@ -32,6 +30,9 @@ class BatchedEngine:
     def admit(self, job: Job) -> bool:
         if len(self._paths) >= self._policy.tuning.decode_rows:
             return False
+        if not self._cache.slots:
+            room = int(free_bytes(self._policy.device) * self._policy.tuning.memory_share)
+            self._cache = KVCache(min(self._cache_bytes, room) // self._policy.cost.cache)
         prompt, extra = job.request.prompt_ids, job.request.max_tokens - 1
         if len(prompt) + extra > self._cache.slots:
             needed = math.ceil((len(prompt) + extra) * self._policy.cost.cache / 2**20)
@@ -52,6 +53,16 @@ class BatchedEngine:
 
     def release(self, job: Job) -> None:
         self._cache.release(self._paths.pop(job), len(job.request.prompt_ids))
+
+    def reset(self) -> None:
+        self._paths, self._unfilled, self._starts = {}, {}, {}
+        # Recorded passes point into the cache, so a small one is worth keeping for their sake.
+        size, device = self._cache.slots * self._policy.cost.cache, self._policy.device
+        if self._policy.tuning.replays_decoding and size < free_bytes(device) / 20:
+            self._cache.clear()
+        else:
+            self._replayer.clear()
+            self._cache = KVCache(0)
 
     def _fill(self) -> tuple[list[Job], Tensor]:
         """Put the new prompts' unknown tokens through the model, in passes of bounded size."""
@@ -80,12 +91,13 @@ class BatchedEngine:
 
     def _fill_spans(self, spans: list[tuple[Job, int, int]]) -> None:
         runs = [(self._paths[job][:end], end - start) for job, start, end in spans]
-        hidden = self._forward(
+        rows = [
             [token for job, start, end in spans for token in job.request.prompt_ids[start:end]],
             [position for _, start, end in spans for position in range(start, end)],
             [slot for path, count in runs for slot in path[-count:].tolist()],
-            tile_runs(runs, self._policy.device),
-        )
+        ]
+        device = self._policy.device
+        hidden = self._forward(torch.tensor(rows, device=device), tile_runs(runs, device))
         row = 0
         for job, start, end in spans:
             row += end - start
@@ -93,73 +105,29 @@ class BatchedEngine:
                 self._starts[job.request.prompt_ids] = hidden[row - 1].clone()
 
     def _decode(self) -> tuple[list[Job], Tensor]:
-        batches = list(self._tile_batches())
-        jobs = [job for batch in batches for tile in batch for job in tile]
-        positions = [_length(job) - 1 for job in jobs]
-        return jobs, self._forward(
-            [job.tokens[-1] for job in jobs],
-            positions,
-            [int(self._paths[job][at]) for job, at in zip(jobs, positions, strict=True)],
-            [self._tiles(batch) for batch in batches],
-        )
+        sizes, device = self._policy.tuning, self._policy.device
+        tiles = sibling_tiles(self._paths, sizes)
+        replays = sizes.replays_decoding and not self._replayer.failed
+        padded = padded_call(tiles, sizes) if replays else None
+        calls = [padded] if padded else tight_calls(tiles, sizes)
+        arrays = [
+            torch.from_numpy(array)
+            for call in calls
+            for array in describe(call, self._paths, self._cache.spare_slot)
+        ]
+        jobs = [job for call in calls for tile in call.tiles for job in tile]
+        if not padded:
+            return jobs, self._decode_pass(*(array.to(device) for array in arrays))
+        real = np.flatnonzero(arrays[0][2].numpy() != self._cache.spare_slot)
+        rows = torch.as_tensor(real, device=device)
+        return jobs, self._replayer(self._decode_pass, *arrays).index_select(0, rows)
 
-    def _tile_batches(self) -> Iterator[list[list[Job]]]:
-        """Put siblings in one tile, which reads their prompt once, and like tiles in one call."""
-        sizes = self._policy.tuning
-        groups: dict[int, list[Job]] = defaultdict(list)
-        for job, path in self._paths.items():
-            groups[path[len(job.request.prompt_ids) - 1]].append(job)
-        tiles = []
-        for group in groups.values():
-            # Each row also attends, in vain, to its siblings' tokens. With n rows, a prompt of P
-            # and responses of t, a row costs (P / n + t) * (key_read_cost + n), least at this n.
-            prompt, own = len(group[0].request.prompt_ids), len(group[0].tokens)
-            best = min(math.sqrt(sizes.key_read_cost * prompt / own), _MAX_TILE_ROWS)
-            rows = math.ceil(len(group) / max(round(len(group) / max(best, 1)), 1))
-            tiles += [group[start : start + rows] for start in range(0, len(group), rows)]
-        batch: list[list[Job]] = []
-        width = 0
-        for tile in sorted(tiles, key=lambda tile: (len(tile), _keys(tile)), reverse=True):
-            if batch and (
-                len(tile) != len(batch[0])
-                or 2 * _keys(tile) < width
-                or (len(batch) + 1) * width > sizes.tile_keys
-            ):
-                yield batch
-                batch = []
-            width = width if batch else _keys(tile)
-            batch.append(tile)
-        yield batch
+    def _decode_pass(self, *arrays: Tensor) -> Tensor:
+        queries, keys = arrays[::2], arrays[1::2]
+        rows = torch.cat([part.flatten(1) for part in queries], dim=1)
+        return self._forward(rows, list(map(to_tiles, queries, keys)))
 
-    def _tiles(self, batch: list[list[Job]]) -> Tiles:
-        keys, positions, owners = np.zeros((3, len(batch), aligned(_keys(batch[0]))), np.int64)
-        for row, tile in enumerate(batch):
-            prompt, first = len(tile[0].request.prompt_ids), self._paths[tile[0]]
-            keys[row], owners[row] = first[0], _PADDING  # a slot that holds real numbers
-            spans = [(_SHARED, first, 0, prompt)]
-            spans += [(i, self._paths[job], prompt, _length(job)) for i, job in enumerate(tile)]
-            column = 0
-            for owner, path, start, end in spans:
-                columns = slice(column, column := column + end - start)
-                keys[row, columns], owners[row, columns] = path[start:end], owner
-                positions[row, columns] = np.arange(start, end)
-        to_device = partial(torch.as_tensor, device=self._policy.device)
-        owner_of = to_device(owners)[:, None, :]
-        visible = (owner_of == _SHARED) | (owner_of == to_device(range(len(batch[0])))[:, None])
-        queries = [[_length(job) - 1 for job in tile] for tile in batch]
-        return Tiles(to_device(keys), to_device(positions), to_device(queries), visible)
-
-    def _forward(
-        self, tokens: list[int], positions: list[int], slots: list[int], tiles: list[Tiles]
-    ) -> Tensor:
-        rows = torch.tensor([tokens, positions, slots], device=self._policy.device)
+    def _forward(self, rows: Tensor, tiles: list[Tiles]) -> Tensor:
+        """`rows` holds the tokens, their positions and their slots."""
         layout = Layout(tiles, partial(self._cache.write, rows[2]))
         return self._policy.hidden(rows[0], rows[1], layout)
-
-
-def _length(job: Job) -> int:
-    return len(job.request.prompt_ids) + len(job.tokens)
-
-
-def _keys(tile: list[Job]) -> int:
-    return len(tile[0].request.prompt_ids) + sum(len(job.tokens) for job in tile)

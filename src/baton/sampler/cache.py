@@ -11,9 +11,14 @@ _ROOT = -1
 
 class KVCache:
     def __init__(self, slots: int) -> None:
-        self.slots = slots
+        # The last slot takes what padding writes.
+        self.slots = self.spare_slot = max(slots - 1, 0)
         self._states: dict[int, tuple[Tensor, Tensor]] = {}
-        self._users = np.zeros(slots, np.int32)
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every token, but keep the memory."""
+        self._users = np.zeros(self.slots, np.int32)
         self._children: dict[tuple[int, int], int] = {}  # (slot, next token) to that token's slot
         # The host commits a page when it is first written, so freed slots go out before new ones.
         self._freed: list[int] = []
@@ -51,8 +56,8 @@ class KVCache:
         """Store a layer's new keys and values, and return all that it has."""
         if layer not in self._states:
             self._states[layer] = (
-                key.new_empty(self.slots, *key.shape[1:]),
-                value.new_empty(self.slots, *value.shape[1:]),
+                key.new_empty(self.slots + 1, *key.shape[1:]),
+                value.new_empty(self.slots + 1, *value.shape[1:]),
             )
         keys, values = self._states[layer]
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)

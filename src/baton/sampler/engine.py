@@ -26,3 +26,6 @@ class Engine(Protocol):
 
     def release(self, job: Job) -> None:
         """Forget a job that has had its first logits."""
+
+    def reset(self) -> None:
+        """Forget all jobs, and all that the present weights have computed."""

@@ -5,7 +5,7 @@ from collections import deque
 
 import torch
 
-from baton.device import free_bytes, release_memory
+from baton.device import release_memory
 from baton.model import Policy
 from baton.records import Completion, Request, StopReason
 from baton.sampler.batched import BatchedEngine
@@ -18,10 +18,13 @@ class NativeSampler:
     """Runs on the event loop, which gets a turn after each token."""
 
     def __init__(self, policy: Policy, cache_bytes: int) -> None:
-        self._policy, self._cache_bytes = policy, cache_bytes
-        self._plain_cache = not policy.fast and cache_is_exact(policy)
+        self._policy = policy
+        self._engine: Engine = (
+            BatchedEngine(policy, cache_bytes)
+            if policy.fast
+            else PlainEngine(policy, cache_is_exact(policy))
+        )
         self._version: int | None = 0  # None while asleep
-        self._engine: Engine | None = None
         self._waiting: deque[Job] = deque()
         self._results: dict[Job, asyncio.Future[Completion]] = {}
         self._server: asyncio.Task[None] | None = None
@@ -43,11 +46,12 @@ class NativeSampler:
             raise RuntimeError("The sampler cannot sleep while requests are in flight.")
         if self._server and not self._server.done():
             await self._server  # it has only cancelled requests left to drop
-        self._version = self._engine = None
+        self._version = None
+        self._engine.reset()
         release_memory(self._policy.device)
 
     async def wake(self, version: int) -> None:
-        if self._engine is not None:
+        if self._version is not None:
             await self.sleep()  # a cache never outlives the weights that filled it
         self._version = version
 
@@ -67,12 +71,12 @@ class NativeSampler:
                 result.cancel()
             self._results.clear()
             self._waiting.clear()
-            self._engine = None  # its cache may name slots that were never filled
+            self._engine.reset()  # its cache may name slots that were never filled
             if not isinstance(error, Exception):
                 raise
 
     def _step(self) -> None:
-        engine = self._engine = self._engine or self._new_engine()
+        engine = self._engine
         while self._waiting:
             if self._results[self._waiting[0]].cancelled():
                 del self._results[self._waiting[0]]
@@ -102,10 +106,3 @@ class NativeSampler:
             (self._version,) * len(job.tokens),
             StopReason.STOP if stopped else StopReason.LENGTH,
         )
-
-    def _new_engine(self) -> Engine:
-        policy = self._policy
-        if not policy.fast:
-            return PlainEngine(policy, self._plain_cache)
-        room = int(free_bytes(policy.device) * policy.tuning.memory_share)
-        return BatchedEngine(policy, min(self._cache_bytes, room))

@@ -38,6 +38,9 @@ class PlainEngine:
         return [self._job], logits.float()[None]
 
     def release(self, job: Job) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._job, self._cache = None, {}
 
 
