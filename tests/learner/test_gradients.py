@@ -181,6 +181,14 @@ def test_no_tensor_lands_on_the_default_device(layout):
     reference.assert_same(rig.gradients[0], reference.gradients(MODEL, examples))
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_large_tiles_have_the_reference_gradient(recompute):
+    prompt = [4 + n * n % 97 for n in range(1200)]
+    examples = [parts.example(MODEL, prompt, range(n, n + 130), n - 5.5) for n in (5, 6)]
+    found = Rig(MODEL, recompute=recompute).gradient(examples)
+    reference.assert_same(found, reference.gradients(MODEL, examples))
+
+
 def test_recomputation_saves_memory_on_a_long_sequence(tune):
     tune(tile_queries=32)
     model = tiny.model(num_hidden_layers=4)

@@ -14,6 +14,7 @@ from baton.device import get_device
 from baton.errors import ConfigError
 from baton.model import Policy
 from baton.sampler import NativeSampler
+from baton.sampler.fused import can_fuse
 
 MODEL = tiny.model()
 
@@ -43,6 +44,25 @@ def uneven_requests(count=24):
 def test_logprobs_are_the_tempered_ones_before_any_cut(temperature, cut):
     requests = [request([5, 6, 7], seed, temperature=temperature, **cut) for seed in range(3)]
     parts.assert_sampled_from(MODEL, requests, sample(policy(), requests))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+def test_llamas_kin_are_fused_and_leave_the_model_as_it_was(kind):
+    shared = Policy(tiny.model(kind, rms_norm_eps=0.01))
+    assert can_fuse(shared)
+    calls = []
+    shared.model.model.layers[0].mlp.register_forward_hook(lambda *_: calls.append(1))
+    sample(shared, [request([5, 6])])
+    assert len(calls) == 1  # the probe's
+    assert "forward" not in vars(shared.model.model.layers[0])
+
+
+def test_layers_that_cannot_be_fused_run_as_they_are():
+    model, requests = tiny.model(hidden_act="gelu"), [request([5, 6], seed) for seed in range(11)]
+    shared = Policy(copy.deepcopy(model))
+    assert shared.fast
+    assert not can_fuse(shared)
+    parts.assert_sampled_from(model, requests, sample(shared, requests))
 
 
 def test_greedy_equals_transformers_generate():
@@ -90,6 +110,7 @@ def test_no_token_is_computed_twice_and_a_finished_response_makes_room(tune):
     counted = policy()
     passes = parts.count_tokens(counted)
     sample(counted, requests)
+    del passes[:2]  # the probe of the fused layers
     assert sum(passes) == len(system) + 2 + sum(n - 1 for n in lengths)
     assert len(passes) == 2 + 29  # the short ones all ride along with the long one
 

@@ -22,11 +22,11 @@ class Tuning:
 
 
 _CPU = Tuning(
-    micro_batch_tokens=448,
+    micro_batch_tokens=768,
     tile_queries=128,
     tile_keys=2**12,
-    key_read_cost=8,
-    head_chunk=2**24,
+    key_read_cost=24,
+    head_chunk=2**25,
     softmax_block=2**19,
     decode_rows=64,
     replays_decoding=False,

@@ -1,7 +1,7 @@
 """Two ways to hold fewer activations between the forward and the backward pass."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -69,23 +69,26 @@ def _rerunnable(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _in_recomputed_layer.reset(token)
 
 
-def recomputable_layers(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-
-@contextmanager
-def recomputing(model: nn.Module) -> Iterator[None]:
+def recomputing(model: nn.Module) -> AbstractContextManager[None]:
     """Within this context, each layer keeps its input alone and reruns during backward.
 
     transformers' own switch works only in training mode, which would also turn dropout on.
     """
-    layers = recomputable_layers(model)
-    for layer in layers:
-        layer.__dict__["forward"] = partial(
-            checkpoint, partial(_rerunnable, layer.forward), use_reentrant=False
-        )
+    return replaced_forwards(
+        {
+            layer: partial(checkpoint, partial(_rerunnable, layer.forward), use_reentrant=False)
+            for layer in model.modules()
+            if isinstance(layer, GradientCheckpointingLayer)
+        }
+    )
+
+
+@contextmanager
+def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
         yield
     finally:
-        for layer in layers:
-            del layer.__dict__["forward"]
+        for module in forwards:
+            vars(module).pop("forward", None)

@@ -21,7 +21,7 @@ from baton.model.activations import is_recomputing, rebuilt_by
 
 IMPLEMENTATION = "baton"
 KEY_ALIGNMENT = 16  # fused kernels copy a mask whose rows are not aligned
-_FOLDED_QUERIES = 32
+_FOLDED_MASK = 2**17
 
 Path = np.ndarray  # where each token of one sequence lies among the keys, from its first token on
 # Takes a layer's new keys and values, [tokens, heads, size], and gives those that tiles index.
@@ -115,19 +115,35 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """transformers' signature: inputs are [1, heads, tokens, size], output [1, tokens, ...]."""
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    key, value = baton_layout.store(id(module), key, value)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    queries = query.split([tiles.query_positions.numel() for tiles in baton_layout.tiles])
-    attend: Callable[..., Tensor] = _attend
+    return attend(baton_layout, id(module), query, key, value, scale, window, softcap)[None], None
+
+
+def attend(
+    layout: Layout,
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Inputs and output are [tokens, heads, size]."""
+    key, value = layout.store(layer, key, value)
+    queries: Sequence[Tensor] = [query]
+    if len(layout.tiles) > 1:
+        queries = query.split([tiles.query_positions.numel() for tiles in layout.tiles])
+    one: Callable[..., Tensor] = _attend
     # `lean` does not reach into a recomputed layer, nor cover explicit scores. There each tile is
     # made again in its turn, or the layer would hold memory quadratic in its length.
     if torch.is_grad_enabled() and (softcap or (is_recomputing() and len(queries) > 1)):
-        attend = partial(checkpoint, _attend_again, use_reentrant=False, preserve_rng_state=False)
+        one = partial(checkpoint, _attend_again, use_reentrant=False, preserve_rng_state=False)
     outputs = [
-        attend(tiles, part, key, value, scale, window, softcap)
-        for tiles, part in zip(baton_layout.tiles, queries, strict=True)
+        one(tiles, part, key, value, scale, window, softcap)
+        for tiles, part in zip(layout.tiles, queries, strict=True)
     ]
-    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None], None
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _attend(
@@ -142,9 +158,9 @@ def _attend(
     count, rows = tiles.query_positions.shape
     heads, size = query.shape[1:]
     group = heads // key.shape[1]
-    # With few queries, reading the keys is the cost. Heads that share keys then become further
-    # queries of one head, so that each key is read once.
-    fold = group if rows <= _FOLDED_QUERIES else 1
+    # Heads that share keys become further queries of one head, so that each key is read once.
+    # That repeats the mask, so large tiles repeat the keys instead.
+    fold = group if rows <= 16 or rows * tiles.keys.shape[1] <= _FOLDED_MASK else 1
     query = query.view(count, rows, heads, size).transpose(1, 2)
     query = query.reshape(count, heads // fold, fold * rows, size)
     key, value = (
@@ -161,7 +177,8 @@ def _attend(
 
 def _gather(states: Tensor, keys: Tensor, repeats: int) -> Tensor:
     """[tokens, heads, size] to [tiles, heads * repeats, keys, size]."""
-    gathered = states.index_select(0, keys.flatten()).unflatten(0, keys.shape).transpose(1, 2)
+    gathered = states.index_select(0, keys.view(-1)).view(*keys.shape, *states.shape[1:])
+    gathered = gathered.transpose(1, 2)
     return gathered.repeat_interleave(repeats, dim=1) if repeats > 1 else gathered
 
 

@@ -14,6 +14,7 @@ from baton.model.attention import Layout, Path, Tiles, tile_runs
 from baton.records import TokenIds
 from baton.sampler.cache import KVCache
 from baton.sampler.engine import Job
+from baton.sampler.fused import Forward, FusedForward, can_fuse
 from baton.sampler.tiling import describe, padded_call, sibling_tiles, tight_calls, to_tiles
 
 
@@ -22,6 +23,8 @@ class BatchedEngine:
         self._policy, self._cache_bytes = policy, cache_bytes
         self._cache = KVCache(0)
         self._replayer = Replayer(policy.device)
+        self._forward_type = FusedForward if can_fuse(policy) else Forward
+        self._model: Forward | None = None
         self._paths: dict[Job, Path] = {}
         self._unfilled: dict[Job, int] = {}  # newly admitted, with the length of its known prefix
         # The last hidden state of each running prompt, for late siblings to start from.
@@ -48,14 +51,15 @@ class BatchedEngine:
         return reserved is not None
 
     def advance(self) -> tuple[list[Job], Tensor]:
+        self._model = self._model or self._forward_type(self._policy)
         jobs, hidden = self._fill() if self._unfilled else self._decode()
-        return jobs, self._policy.head.logits(hidden)
+        return jobs, self._model.logits(hidden)
 
     def release(self, job: Job) -> None:
         self._cache.release(self._paths.pop(job), len(job.request.prompt_ids))
 
     def reset(self) -> None:
-        self._paths, self._unfilled, self._starts = {}, {}, {}
+        self._paths, self._unfilled, self._starts, self._model = {}, {}, {}, None
         # Recorded passes point into the cache, so a small one is worth keeping for their sake.
         size, device = self._cache.slots * self._policy.cost.cache, self._policy.device
         if self._policy.tuning.replays_decoding and size < free_bytes(device) / 20:
@@ -130,4 +134,5 @@ class BatchedEngine:
     def _forward(self, rows: Tensor, tiles: list[Tiles]) -> Tensor:
         """`rows` holds the tokens, their positions and their slots."""
         layout = Layout(tiles, partial(self._cache.write, rows[2]))
-        return self._policy.hidden(rows[0], rows[1], layout)
+        assert self._model is not None
+        return self._model.hidden(rows[0], rows[1], layout)

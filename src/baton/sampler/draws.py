@@ -22,16 +22,16 @@ def choose(
     temperatures = [request.temperature or 1.0 for request in requests]
     if any(temperature != 1 for temperature in temperatures):
         logits = logits / torch.tensor(temperatures, device=device)[:, None]
-    logprobs = logits.log_softmax(-1)
+    probs = logits.softmax(-1)
     greedy = [request.temperature == 0 for request in requests]
     if all(greedy):
-        tokens = logprobs.argmax(-1)
+        tokens = logits.argmax(-1)
     else:
         seeds = [request.seed for request in requests]
-        tokens = _draw(_cut(logprobs, requests).exp(), seeds, positions)
+        tokens = _draw(_cut(probs, requests), seeds, positions)
         if any(greedy):
-            tokens = torch.where(torch.tensor(greedy, device=device), logprobs.argmax(-1), tokens)
-    chosen = logprobs.gather(1, tokens[:, None]).squeeze(1).tolist()
+            tokens = torch.where(torch.tensor(greedy, device=device), logits.argmax(-1), tokens)
+    chosen = probs.gather(1, tokens[:, None]).squeeze(1).log().tolist()
     if not np.isfinite(chosen).all():
         raise TrainingError(
             "The model's logits are not finite, so nothing can be sampled. Training has probably "
@@ -40,19 +40,20 @@ def choose(
     return tokens.tolist(), chosen
 
 
-def _cut(logprobs: Tensor, requests: Sequence[Request]) -> Tensor:
+def _cut(probs: Tensor, requests: Sequence[Request]) -> Tensor:
     """Keep the top k, then the fewest of those that hold top_p of their mass. Ties stay in."""
-    width, device = logprobs.shape[1], logprobs.device
+    width, device = probs.shape[1], probs.device
     top_k = [min(request.top_k or width, width) for request in requests]
     top_p = [request.top_p if request.top_p < 1 else torch.inf for request in requests]
     if min(top_k) == width and min(top_p) == torch.inf:
-        return logprobs
-    best = logprobs.topk(max(top_k)).values
+        return probs
+    best = probs.topk(max(top_k)).values
     in_k = torch.arange(max(top_k), device=device) < torch.tensor(top_k, device=device)[:, None]
-    mass = best.masked_fill(~in_k, -torch.inf).softmax(-1)
+    mass = best * in_k
+    mass /= mass.sum(-1, keepdim=True)
     kept = in_k & (mass.cumsum(-1) - mass < torch.tensor(top_p, device=device)[:, None])
     lowest = best.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
-    return logprobs.masked_fill(logprobs < lowest, -torch.inf)
+    return probs.masked_fill(probs < lowest, 0)
 
 
 def _draw(weights: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
