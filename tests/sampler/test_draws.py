@@ -39,6 +39,12 @@ def test_tokens_follow_the_distribution(varied, settings, expected):
     assert found == pytest.approx((expected / expected.sum()).tolist(), abs=0.02)
 
 
+def test_draws_of_a_seed_never_change():
+    """Stored runs are continued and compared by them."""
+    requests = [request([1], seed) for seed in (0, 1, 2**63, 2**64 - 1)]
+    assert choose(torch.zeros(4, 1000), requests, [0, 1, 2, 3])[0] == [240, 17, 780, 257]
+
+
 def test_rows_with_other_settings_do_not_disturb_each_other():
     cuts = [{}, {"top_k": 2}, {"top_p": 0.8}, {"temperature": 0}, {"temperature": 3.0}] * 20
     requests = [request([1], seed, **cut) for seed, cut in enumerate(cuts)]

@@ -1,6 +1,9 @@
 """Which device there is, and its dtype, memory and kernels."""
 
-from contextlib import AbstractContextManager
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import psutil
@@ -45,6 +48,29 @@ def attention_kernels() -> AbstractContextManager[None]:
 def is_out_of_memory(error: BaseException) -> bool:
     # The host allocator has no error type of its own.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)
+
+
+@contextmanager
+def reusing_memory(device: torch.device) -> Iterator[None]:
+    """Have glibc keep freed tensors' memory, as an accelerator's allocator does.
+
+    By default it hands large blocks back at once, and each phase of a step then takes a page
+    fault for every 4 KiB that it touches.
+    """
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, -1)
+    try:
+        yield
+    finally:  # to the values that glibc settles on by itself
+        libc.mallopt(mmap_max, 65536)
+        libc.mallopt(mmap_threshold, 2**25)
+        libc.mallopt(trim_threshold, 2**26)
+        libc.malloc_trim(0)
 
 
 def release_memory(device: torch.device) -> None:

@@ -51,7 +51,7 @@ class Learner:
         self._policy, self._optimizer = policy, optimizer
         self._objective, self._config = objective, config
         self._skips_in_a_row = 0
-        self._free = free_bytes(policy.device) - optimizer.bytes_to_come()
+        self._free = free_bytes(policy.device) - optimizer.gradient_bytes()
 
     def step(self, step: int, batches: Sequence[Sequence[Example]]) -> Metrics:
         """Make one update for each of `batches`, all of which the present weights sampled."""

@@ -53,42 +53,41 @@ class Optimizer:
                 self._rounded.append((parameter, master))
             self.masters[name] = master
         masters = list(self.masters.values())
-        self._gradient: Tensor | None = None
         self.inner: torch.optim.Optimizer
         if config.name == "adamw":
             self.inner = torch.optim.AdamW(
                 masters, config.lr, config.betas, weight_decay=config.weight_decay, fused=True
             )
+            # torch would allocate the moments after the first backward pass. A run that does not
+            # fit would then fail only at its second step, and they would fragment the memory.
+            for master in masters:
+                moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+                self.inner.state[master] = {"step": master.new_zeros(()), **moments}
         else:
             self.inner = torch.optim.SGD(masters, config.lr, weight_decay=config.weight_decay)
 
-    def bytes_to_come(self) -> int:
-        """What an update will allocate for gradients and, the first time, for moments."""
-        copies = 3 if self._config.name == "adamw" and not self.inner.state else 1
-        return copies * sum(master.nbytes for master in self.masters.values())
+    def gradient_bytes(self) -> int:
+        return sum(master.nbytes for master in self.masters.values())
 
     def begin(self) -> None:
         """Give every weight a zero gradient, which micro-batches then add to in place."""
         self.end()
-        masters = list(self.masters.values())
-        # Each part starts on a 256-byte boundary, which the fastest kernels need.
-        sizes = [-(-master.numel() // 64) * 64 for master in masters]
-        self._gradient = masters[0].new_zeros(sum(sizes))
-        for master, part in zip(masters, self._gradient.split(sizes), strict=True):
-            master.grad = part[: master.numel()].view_as(master)
+        for master in self.masters.values():
+            master.grad = torch.zeros_like(master)
 
     @torch.no_grad()
     def apply(self, step: int) -> float:
         """Clip and update. Returns the norm before clipping; if it is not finite, nothing moves."""
-        assert self._gradient is not None
+        grads = [master.grad for master in self.masters.values() if master.grad is not None]
         # In pieces, because one float32 sum over a billion squares loses several digits.
-        pieces = [torch.linalg.vector_norm(piece) for piece in self._gradient.split(2**20)]
-        norm = torch.linalg.vector_norm(torch.stack(pieces)).item()
+        pieces = [piece for grad in grads for piece in grad.view(-1).split(2**20)]
+        norm = nn.utils.get_total_norm(pieces).item()
         if not math.isfinite(norm):
             return norm
         limit = self._config.max_grad_norm
         if limit is not None and norm > limit:
-            self._gradient *= limit / (norm + 1e-6)
+            for grad in grads:
+                grad *= limit / (norm + 1e-6)
         self.inner.param_groups[0]["lr"] = self.rate(step)
         self.inner.step()
         for parameter, master in self._rounded:
@@ -97,7 +96,6 @@ class Optimizer:
 
     def end(self) -> None:
         """Free the gradients, whose memory the sampler can use."""
-        self._gradient = None
         self.inner.zero_grad(set_to_none=True)
 
     def rate(self, step: int) -> float:

@@ -7,7 +7,7 @@ from functools import partial
 
 from baton import algorithms
 from baton.agents import Episodes
-from baton.device import is_out_of_memory
+from baton.device import is_out_of_memory, reusing_memory
 from baton.errors import TrainingError
 from baton.learner import Learner, Objective, Optimizer
 from baton.model import Policy
@@ -30,7 +30,9 @@ async def train(plan: Plan, scorer: Scorer, folder: RunFolder, watch: Observer) 
     with _explaining_memory():
         policy = Policy(plan.source.load(plan.dtype, plan.device))
         try:
-            await _trainer(plan, policy, scorer, observe).run()
+            trainer = _trainer(plan, policy, scorer, observe)
+            with reusing_memory(plan.device):
+                await trainer.run()
         except BaseException:
             # The steps that were finished have been paid for.
             if folder.history and (step := folder.history[-1]["step"]):

@@ -1,8 +1,8 @@
 """Choose tokens with keyed randomness: a draw depends on its seed and position alone."""
 
+import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +11,7 @@ from baton.errors import TrainingError
 from baton.records import Request
 
 _BLOCK = 256
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
 def choose(
@@ -32,7 +32,7 @@ def choose(
         if any(greedy):
             tokens = torch.where(torch.tensor(greedy, device=device), logits.argmax(-1), tokens)
     chosen = probs.gather(1, tokens[:, None]).squeeze(1).log().tolist()
-    if not np.isfinite(chosen).all():
+    if not all(map(math.isfinite, chosen)):
         raise TrainingError(
             "The model's logits are not finite, so nothing can be sampled. Training has probably "
             "diverged: lower optim.lr, or set optim.max_grad_norm."
@@ -66,22 +66,30 @@ def _draw(weights: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Te
     rows, width = weights.shape
     blocks = F.pad(weights, (0, -width % _BLOCK)) if width % _BLOCK else weights
     blocks = blocks.view(rows, -1, _BLOCK)
-    waits = _exponentials(seeds, positions, _BLOCK + blocks.shape[1])
-    waits_on_device = torch.as_tensor(waits, device=weights.device)
-    block = (blocks.sum(-1) / waits_on_device[:, _BLOCK:]).argmax(-1)
+    keys = torch.tensor([list(map(_signed, seeds)), positions], device=weights.device)
+    waits = _exponentials(keys[0], keys[1], _BLOCK + blocks.shape[1])
+    block = (blocks.sum(-1) / waits[:, _BLOCK:]).argmax(-1)
     inside = blocks[torch.arange(rows, device=weights.device), block]
-    return block * _BLOCK + (inside / waits_on_device[:, :_BLOCK]).argmax(-1)
+    return block * _BLOCK + (inside / waits[:, :_BLOCK]).argmax(-1)
 
 
-def _exponentials(seeds: Sequence[int], positions: Sequence[int], count: int) -> np.ndarray:
+def _exponentials(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
     """[rows, count] positive draws, the same on every device: SplitMix64 over a counter."""
-    keys = _mix(_mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64) * _GOLDEN)
-    bits = _mix(keys[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
-    uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
-    return -np.log(uniform).astype(np.float32)
+    keys = _mix(_mix(seeds) + positions * _GOLDEN)
+    bits = _mix(keys[:, None] + torch.arange(1, count + 1, device=keys.device) * _GOLDEN)
+    return -((_shift(bits, 12).double() + 0.5) * 2.0**-52).log().float()
 
 
-def _mix(bits: np.ndarray) -> np.ndarray:
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+def _mix(bits: Tensor) -> Tensor:
+    bits = (bits ^ _shift(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
+    bits = (bits ^ _shift(bits, 27)) * _signed(0x94D049BB133111EB)
+    return bits ^ _shift(bits, 31)
+
+
+def _shift(bits: Tensor, places: int) -> Tensor:
+    """As on unsigned numbers, which torch cannot shift."""
+    return (bits >> places) & ((1 << 64 - places) - 1)
+
+
+def _signed(bits: int) -> int:
+    return (bits + 2**63) % 2**64 - 2**63
