@@ -1,4 +1,4 @@
-# GRPO on GSM8K for one GPU of 40 GB or more. This example has not run on a GPU.
+# GRPO on GSM8K for one GPU of 40 GB or more. This example has not been run.
 #
 #   pip install ".[datasets]"
 #   baton train examples/gsm8k/config.yaml --dry-run

@@ -1,7 +1,7 @@
 """The fast engine: all running responses advance in one forward pass over a shared KV cache."""
 
 import math
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -30,12 +30,17 @@ class BatchedEngine:
         # The last hidden state of each running prompt, for late siblings to start from.
         self._starts: dict[TokenIds, Tensor] = {}
 
+    @cached_property
+    def _slots(self) -> int:
+        """Sized at the first request, when all else is loaded, and then the same for the run."""
+        room = int(free_bytes(self._policy.device) * self._policy.tuning.memory_share)
+        return min(self._cache_bytes, room) // self._policy.cost.cache
+
     def admit(self, job: Job) -> bool:
         if len(self._paths) >= self._policy.tuning.decode_rows:
             return False
         if not self._cache.slots:
-            room = int(free_bytes(self._policy.device) * self._policy.tuning.memory_share)
-            self._cache = KVCache(min(self._cache_bytes, room) // self._policy.cost.cache)
+            self._cache = KVCache(self._slots)
         prompt, extra = job.request.prompt_ids, job.request.max_tokens - 1
         if len(prompt) + extra > self._cache.slots:
             needed = math.ceil((len(prompt) + extra) * self._policy.cost.cache / 2**20)
