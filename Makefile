@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test test-slow lint format bench
+.PHONY: install demo test test-slow test-cluster lint format bench
 
 install: $(VENV)/.installed
 
@@ -16,6 +16,9 @@ test: lint
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-cluster: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m cluster $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

@@ -10,7 +10,7 @@ from pathlib import Path
 from floor import floor_seconds, measure
 from workloads import WORKLOADS
 
-from baton.device import get_device
+from baton.device.hardware import get_device
 
 # TRL's fastest settings among SEARCH, on the machines of docs/performance.md.
 FASTEST = "--micro-batch 8" if get_device().type == "cpu" else "--micro-batch 16"

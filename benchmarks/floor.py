@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from workloads import MODEL
 
-from baton.device import get_device
+from baton.device.hardware import get_device
 
 
 @dataclass(frozen=True)

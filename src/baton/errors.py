@@ -24,6 +24,14 @@ class TrainingError(BatonError):
     """A self-check stopped the run, because going on would give a wrong model."""
 
 
+class ClusterError(BatonError):
+    """A cluster cannot be reached, or has no room for the workers."""
+
+
+class WorkerError(TrainingError):
+    """A worker died, raised or stalled. The message names its rank, the method and the cause."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the known word nearest to `word`, or "" when none is near."""
     nearest = get_close_matches(word, list(known), n=1)

@@ -9,7 +9,7 @@ import tiny
 import torch
 
 from baton import BatonError
-from baton.device import get_device
+from baton.device.hardware import get_device
 from baton.model import Policy, architectures
 from baton.model.architectures import FAST_MODEL_TYPES, context_tokens
 from baton.records import Example

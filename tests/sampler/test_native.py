@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from parts import request, sample
 
-from baton.device import get_device
+from baton.device.hardware import get_device
 from baton.errors import ConfigError
 from baton.model import Policy
 from baton.sampler import NativeSampler

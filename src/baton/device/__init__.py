@@ -1,14 +1,55 @@
-"""The only package that knows which hardware there is."""
+"""The only package that knows which hardware there is.
 
-from baton.device.graphs import Replayer as Replayer
-from baton.device.hardware import attention_kernels as attention_kernels
-from baton.device.hardware import compute_dtype as compute_dtype
-from baton.device.hardware import free_bytes as free_bytes
-from baton.device.hardware import get_device as get_device
-from baton.device.hardware import is_out_of_memory as is_out_of_memory
-from baton.device.hardware import release_memory as release_memory
-from baton.device.hardware import reusing_memory as reusing_memory
-from baton.device.packed import PackedLinear as PackedLinear
-from baton.device.packed import can_pack as can_pack
-from baton.device.sizes import Tuning as Tuning
-from baton.device.sizes import tuning as tuning
+Importing it does not import torch, so that a worker which needs none starts quickly.
+"""
+
+from types import ModuleType
+
+from baton.device.kinds import KINDS
+
+__all__ = [
+    "get_device_id",
+    "get_device_name",
+    "get_nccl_backend",
+    "get_resource_name",
+    "get_torch_device",
+    "get_visible_devices_keyword",
+]
+
+
+def get_device_name() -> str:
+    """`cuda` (also on ROCm), `npu` or `cpu`: the first that this process can use."""
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda"
+    # torch loads torch_npu by itself where it is installed.
+    npu = getattr(torch, "npu", None)
+    return "npu" if npu is not None and npu.is_available() else "cpu"
+
+
+def get_torch_device() -> ModuleType:
+    """`torch.cuda`, `torch.npu` or `torch.cpu`."""
+    import torch
+
+    return getattr(torch, get_device_name())
+
+
+def get_device_id() -> int:
+    """The index of the current device among the visible ones. A CPU is 0."""
+    return 0 if get_device_name() == "cpu" else get_torch_device().current_device()
+
+
+def get_nccl_backend() -> str:
+    """The back end for `torch.distributed`: `nccl`, `hccl` or `gloo`."""
+    return KINDS[get_device_name()].backend
+
+
+def get_visible_devices_keyword() -> str:
+    """The environment variable that hides devices from a process."""
+    return KINDS[get_device_name()].visible_devices
+
+
+def get_resource_name() -> str:
+    """Ray's name for one device: `GPU`, `NPU` or `CPU`."""
+    return KINDS[get_device_name()].resource

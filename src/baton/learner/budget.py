@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from baton.config import TrainConfig
-from baton.device import Tuning
+from baton.device.sizes import Tuning
 from baton.model.memory import TokenCost
 
 

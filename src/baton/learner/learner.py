@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from baton.config import TrainConfig
-from baton.device import free_bytes, release_memory
+from baton.device.hardware import free_bytes, release_memory
 from baton.errors import TrainingError
 from baton.learner.budget import Budget
 from baton.learner.optimizer import Optimizer

@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from baton.device import attention_kernels
+from baton.device.hardware import attention_kernels
 
 Recipe = Callable[[], Tensor]
 _in_recomputed_layer = ContextVar("in_recomputed_layer", default=False)

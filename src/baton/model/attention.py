@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from baton.device import attention_kernels, tuning
+from baton.device.hardware import attention_kernels
+from baton.device.sizes import tuning
 from baton.model.activations import is_recomputing, rebuilt_by
 
 IMPLEMENTATION = "baton"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.device import tuning
+from baton.device.sizes import tuning
 from baton.model.linear import product, weight_gradient
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from baton.device import tuning
+from baton.device.sizes import tuning
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from baton.device import Tuning, attention_kernels, tuning
+from baton.device.hardware import attention_kernels
+from baton.device.sizes import Tuning, tuning
 from baton.errors import ConfigError
 from baton.model.architectures import NOT_CAUSAL, logit_transform, why_not_fast
 from baton.model.attention import IMPLEMENTATION, Layout

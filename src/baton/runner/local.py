@@ -7,7 +7,7 @@ from functools import partial
 
 from baton import algorithms
 from baton.agents import Episodes
-from baton.device import is_out_of_memory, reusing_memory
+from baton.device.hardware import is_out_of_memory, reusing_memory
 from baton.errors import TrainingError
 from baton.learner import Learner, Objective, Optimizer
 from baton.model import Policy

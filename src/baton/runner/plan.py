@@ -12,7 +12,8 @@ import torch
 from baton.config import Config
 from baton.config.checks import idle_settings
 from baton.data import draws, load_prompts
-from baton.device import compute_dtype, get_device, tuning
+from baton.device.hardware import compute_dtype, get_device
+from baton.device.sizes import tuning
 from baton.errors import ConfigError, DataError
 from baton.model import ModelSource
 from baton.model.architectures import context_tokens, why_not_fast

@@ -2,7 +2,8 @@
 
 import math
 
-from baton.device import free_bytes, tuning
+from baton.device.hardware import free_bytes
+from baton.device.sizes import tuning
 from baton.learner.budget import Budget
 from baton.learner.optimizer import state_bytes
 from baton.model.architectures import why_not_fast

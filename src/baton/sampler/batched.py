@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.device import Replayer, free_bytes
+from baton.device.graphs import Replayer
+from baton.device.hardware import free_bytes
 from baton.errors import ConfigError
 from baton.model import Policy
 from baton.model.attention import Layout, Path, Tiles, tile_runs

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.device import PackedLinear, can_pack, free_bytes
+from baton.device.hardware import free_bytes
+from baton.device.packed import PackedLinear, can_pack
 from baton.model import Policy
 from baton.model.activations import replaced_forwards
 from baton.model.attention import Layout, attend

@@ -5,7 +5,7 @@ from collections import deque
 
 import torch
 
-from baton.device import release_memory
+from baton.device.hardware import release_memory
 from baton.model import Policy
 from baton.records import Completion, Request, StopReason
 from baton.sampler.batched import BatchedEngine

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.device import attention_kernels
+from baton.device.hardware import attention_kernels
 from baton.model import Policy
 from baton.model.architectures import INEXACT_CACHES
 from baton.sampler.engine import Job

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.device import Tuning
+from baton.device.sizes import Tuning
 from baton.model.attention import Path, Tiles, aligned
 from baton.sampler.engine import Job
 

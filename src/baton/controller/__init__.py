@@ -1,0 +1,1 @@
+"""Workers, and the groups through which one process drives them."""

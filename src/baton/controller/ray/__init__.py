@@ -1,0 +1,1 @@
+"""Pools and worker groups on Ray. No other package imports it."""
