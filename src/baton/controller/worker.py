@@ -1,0 +1,90 @@
+"""The base class of workers, and the environment that a group gives them."""
+
+import os
+import time
+from collections.abc import Mapping
+
+from baton.device.kinds import ACCELERATORS
+
+GROUP_VARIABLES = (
+    "WORLD_SIZE",
+    "RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "RAY_LOCAL_WORLD_SIZE",
+    "WG_PREFIX",
+    "WG_BACKEND",
+)
+_progress_at = time.monotonic()  # one for the process, which colocated roles share
+
+
+class Worker:
+    """One rank of a group. It does not start `torch.distributed`; see `init_process_group`."""
+
+    def __init__(self, cuda_visible_devices: str | None = None) -> None:
+        self._rank = int(os.environ.get("RANK", 0))
+        self._world_size = int(os.environ.get("WORLD_SIZE", 1))
+        self._master_addr = os.environ.get("MASTER_ADDR")
+        self._master_port = os.environ.get("MASTER_PORT")
+        self._meshes: dict[str, tuple[int, bool]] = {}
+        self.fused_worker_dict: dict[str, Worker] = {}
+        if cuda_visible_devices is not None:
+            os.environ[_visible_devices_variable()] = cuda_visible_devices
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world_size
+
+    @staticmethod
+    def report_progress() -> None:
+        """Restart the driver's stall deadline. Any thread may call it, as often as it likes."""
+        global _progress_at
+        _progress_at = time.monotonic()
+
+    def get_master_addr_port(self) -> tuple[str | None, str | None]:
+        return self._master_addr, self._master_port
+
+    def get_cuda_visible_devices(self) -> str:
+        return os.environ.get(_visible_devices_variable(), "not set")
+
+    def get_fused_worker_by_name(self, worker_name: str) -> "Worker | None":
+        """Another role in this process, once all of them have been constructed."""
+        return self.fused_worker_dict.get(worker_name)
+
+    def _register_dispatch_collect_info(
+        self, mesh_name: str, dp_rank: int, is_collect: bool
+    ) -> None:
+        """Say which share of a batch this rank takes in a mesh, and whether its result counts."""
+        if mesh_name in self._meshes:
+            raise ValueError(f"The mesh {mesh_name!r} is registered already. Use another name.")
+        self._meshes[mesh_name] = (dp_rank, is_collect)
+
+    def _query_dispatch_collect_info(self, mesh_name: str) -> tuple[int, bool]:
+        if mesh_name not in self._meshes:
+            raise ValueError(
+                f"Rank {self.rank} knows no mesh {mesh_name!r}. Call "
+                f"self._register_dispatch_collect_info({mesh_name!r}, dp_rank, is_collect) in "
+                "the worker first."
+            )
+        return self._meshes[mesh_name]
+
+
+def seconds_since_progress() -> float:
+    return time.monotonic() - _progress_at
+
+
+def checked_environment(env: Mapping[str, str] | None) -> dict[str, str]:
+    """A user's variables for the workers."""
+    if taken := sorted(set(env or {}) & set(GROUP_VARIABLES)):
+        raise ValueError(f"The group sets {', '.join(taken)} itself. Leave it out of worker_env.")
+    return {name: str(value) for name, value in (env or {}).items()}
+
+
+def _visible_devices_variable() -> str:
+    # Asking `baton.device` would import torch.
+    names = [kind.visible_devices for kind in ACCELERATORS]
+    return next((name for name in names if os.environ.get(name)), names[0])
