@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from baton.controller.futures import Deferred, fetch, is_ref
+from baton.controller.futures import Deferred, Ready, fetch, is_ref
+from baton.controller.local import LocalWorkerGroup
 from baton.controller.shares import (
     Share,
     count_rows,
@@ -137,6 +138,8 @@ def _wants_equal_shares(batch: Any) -> bool:
 def _length(group: Any, batch: Any) -> Any:
     if not isinstance(batch, DataProtoFuture):
         return count_rows(batch)
+    if isinstance(group, LocalWorkerGroup) or isinstance(batch._refs[0], Ready):
+        return count_rows(batch.get())
     # Counted on a worker, because the rows must not come to the driver.
     return group.execute_rank_zero_async("__ray_call__", _count_future, batch)
 

@@ -29,7 +29,8 @@ def as_indices(selection: Any, rows: int) -> np.ndarray:
             f"Cannot select rows by {selection!r}. Give an int, a slice, a list of indices or a "
             "mask; columns are in `batch` and `non_tensor_batch`."
         )
-    return np.arange(rows)[selection if isinstance(selection, np.ndarray) else list(selection)]
+    # NumPy takes an empty list for one of floats.
+    return np.arange(rows)[np.asarray(selection, dtype=None if len(selection) else int)]
 
 
 def common_length(lengths: Mapping[str, int]) -> int:
@@ -49,9 +50,10 @@ def pick(values: Mapping[str, Any], keys: Sequence[str] | None) -> dict[str, Any
 
 def compact(tensor: torch.Tensor) -> torch.Tensor:
     """A view pickles with its whole storage, so copy one that is smaller than its storage."""
-    if tensor.is_nested or tensor.layout != torch.strided:
+    values = tensor.values() if tensor.layout == torch.jagged else tensor
+    if values.is_nested or values.layout != torch.strided:
         return tensor
-    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+    return tensor.clone() if values.untyped_storage().nbytes() > values.nbytes else tensor
 
 
 def require_keys(keys: Iterable[str], source: Mapping[str, Any], where: str) -> None:
