@@ -133,6 +133,10 @@ def registration_of(method: object) -> Registration | None:
     return getattr(method, _MARK, None)
 
 
+def copy_registration(source: object, target: object) -> None:
+    setattr(target, _MARK, registration_of(source))
+
+
 def wants_values(method: object) -> bool:
     """Whether `Deferred` arguments are resolved before `method` sees them."""
     registration = registration_of(method)
@@ -143,6 +147,12 @@ def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
     """Every method that a group can call, registered or not."""
     members = inspect.getmembers(cls, inspect.isroutine)
     return {name: method for name, method in members if not name.startswith("__")}
+
+
+def bound_method(worker: object, name: str) -> Callable[..., Any]:
+    if name == "__ray_call__":  # Ray's name for running `function(worker, ...)`
+        return lambda function, /, *args, **kwargs: function(worker, *args, **kwargs)
+    return getattr(worker, name)
 
 
 def spread(arguments: Arguments, size: int) -> list[Arguments]:

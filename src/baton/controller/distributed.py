@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -35,6 +36,10 @@ def remove_file(init_method: str) -> None:
     if init_method.startswith("file:"):
         with suppress(OSError):  # its name is never used again
             Path(urlsplit(init_method).path).unlink()
+
+
+def load_torch() -> None:
+    import_module("torch.distributed")
 
 
 def open_meeting(init_method: str, node_address: str, timeout_s: float) -> str:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from baton.controller import distributed
-from baton.controller.dispatch import methods_of, wants_values
+from baton.controller.dispatch import bound_method, methods_of, wants_values
 from baton.controller.futures import Arguments, Ready, fetch, materialize
 from baton.controller.group import Calls, WorkerGroup
 from baton.controller.worker import checked_environment
@@ -105,7 +105,7 @@ class LocalWorkerGroup(WorkerGroup):
     def _method(self, rank: int, name: str) -> Any:
         if not self.workers:
             raise ClusterError(f"Cannot call {name}: the group is closed. Create a new one.")
-        return getattr(self.workers[rank], name)
+        return bound_method(self.workers[rank], name)
 
     def _start(self, rank: int, name: str, arguments: Arguments) -> Any:
         method = self._method(rank, name)

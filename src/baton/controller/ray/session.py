@@ -1,11 +1,14 @@
 """Join a Ray cluster, or start one that stays on this machine."""
 
+import atexit
 import logging
 import os
 import secrets
 import shutil
+import signal
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,12 +18,14 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
+from ray.exceptions import AuthenticationError
 
 from baton.errors import ClusterError
 
 _EMBEDDED = "baton/embedded"
 _CONNECT_TIMEOUT_S = 10
+_NAMESPACE = "baton"  # a fixed one lets a later driver find detached workers by name
+_MAX_TEMP_PATH = 20  # Ray's sockets lie 85 characters below it, and Unix allows them 107
 
 
 @contextmanager
@@ -34,6 +39,9 @@ def connect(address: str | None = None, **embedded_options: Any) -> Iterator[Non
         yield
         return
     with ExitStack() as stack:
+        handler = signal.getsignal(signal.SIGTERM)  # Ray replaces it for good
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, handler)
         address = address or os.environ.get("RAY_ADDRESS")
         if address and address != "local":
             stack.callback(ray.shutdown)
@@ -41,6 +49,14 @@ def connect(address: str | None = None, **embedded_options: Any) -> Iterator[Non
         else:
             _embed(stack, embedded_options)
         yield
+
+
+def ensure_connected() -> None:
+    """Connect until the process exits. Any Ray call would otherwise start a cluster its own way."""
+    if not ray.is_initialized():
+        stack = ExitStack()
+        stack.enter_context(connect())
+        atexit.register(stack.close)
 
 
 def is_embedded() -> bool:
@@ -60,7 +76,8 @@ def silent_environment(home: Path) -> dict[str, str]:
 
 
 def _embed(stack: ExitStack, options: Mapping[str, Any]) -> None:
-    home = Path(tempfile.mkdtemp(prefix="baton-ray-"))
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _MAX_TEMP_PATH else "/tmp"
+    home = Path(tempfile.mkdtemp(prefix="baton-ray-", dir=parent))
     stack.callback(shutil.rmtree, home, ignore_errors=True)
     loopback = socket.if_nameindex()[0][1]
     for_workers = {
@@ -73,21 +90,33 @@ def _embed(stack: ExitStack, options: Mapping[str, Any]) -> None:
         "RAY_enable_worker_prestart": "0",  # workers with their own environment cannot use them
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # keeps the machine's other users out
     }
-    forget_token = AuthenticationTokenLoader.instance().reset_cache
-    forget_token()
-    stack.callback(forget_token)
+    # Ray's logs and spilled objects go with the cluster, unless the user has a place for them.
+    folder = {} if "RAY_TMPDIR" in os.environ else {"_temp_dir": str(home)}
     # Ray has read the variable for this process on import.
     stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-    stack.callback(ray.shutdown)
+    stack.callback(ray.shutdown, wait_for_processes=True)
     with patch.dict(os.environ, for_nodes):
+        _reload_token()
         ray.init(
             address="local",
             include_dashboard=False,
             logging_level=logging.WARNING,
             labels={_EMBEDDED: "true"},
             runtime_env={"env_vars": for_workers},
-            **options,
+            **{"namespace": _NAMESPACE, **folder, **options},
         )
+
+
+def _reload_token() -> None:
+    """Drop the token of an earlier cluster, but only where there is another to load.
+
+    That cluster's gRPC threads may still be draining, and abort the process if they find none.
+    """
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
+    if os.environ.get("RAY_AUTH_TOKEN") or path.is_file():
+        loader = ray._raylet.AuthenticationTokenLoader.instance()
+        loader.reset_cache()
+        loader.has_token(ignore_auth_mode=True)
 
 
 def _join(address: str) -> None:
@@ -102,7 +131,13 @@ def _join(address: str) -> None:
                 raise ValueError("It is not of the form HOST:PORT")
             # Ray itself would try for many minutes.
             socket.create_connection((parts.hostname, parts.port), _CONNECT_TIMEOUT_S).close()
-        ray.init(address=address, logging_level=logging.WARNING)
+        _reload_token()
+        ray.init(address=address, logging_level=logging.WARNING, namespace=_NAMESPACE)
+    except AuthenticationError as error:
+        raise ClusterError(
+            f"The Ray cluster at {address} wants a token, and this process has none or another. "
+            "Set RAY_AUTH_TOKEN to the cluster's, or RAY_AUTH_MODE=disabled if it uses none."
+        ) from error
     except (OSError, ValueError, RuntimeError) as error:
         cause = str(error).strip().rstrip(".")
         raise ClusterError(f"Cannot join the Ray cluster at {address}: {cause}. {fix}") from error
