@@ -1,3 +1,5 @@
+import asyncio
+import os
 import subprocess
 import sys
 
@@ -17,6 +19,7 @@ from baton.controller import (
     register,
 )
 from baton.controller.shares import DataProtoConfig
+from baton.errors import WorkerError
 
 ROWS, RANKS = st.integers(0, 11), st.integers(1, 5)
 
@@ -165,3 +168,48 @@ def test_mistakes_are_explained():
 def test_the_modes_import_nothing_heavy():
     code = "import sys, baton.controller.batches; print({'torch', 'numpy', 'ray'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_on_ray_a_future_goes_from_group_to_group_and_not_through_the_driver(make_group, tmp_path):
+    def arrive():
+        (tmp_path / str(os.getpid())).touch()
+
+    class Tracer:
+        """Leaves a file for each process that unpickles it."""
+
+        def __reduce__(self):
+            return arrive, ()
+
+    class Source(Worker):
+        @register(Dispatch.DP_COMPUTE_PROTO, blocking=False)
+        async def trace(self, data, fail=False):
+            await asyncio.sleep(0.2)  # so that the next call arrives first
+            if fail and self.rank == 1:
+                raise ValueError("no such row")
+            return DataProto(data.batch, {"tracer": [Tracer()] * len(data)})
+
+    class Sink(Worker):
+        @register(Dispatch.DP_COMPUTE_PROTO, blocking=False)
+        def twice(self, data):
+            return data.select(non_tensor_batch_keys=[]).repeat(2)
+
+        @register(Dispatch.DP_COMPUTE_METRIC)
+        def total(self, data):
+            return data.batch["x"].sum().item(), os.getpid()
+
+    source, sink = make_group(2, Source, timeout_s=60), make_group(3, Sink, timeout_s=60)
+    for rows in (1, 2, 7):
+        future = source.trace(source.trace(make(rows)))
+        assert column(sink.twice(future).get()) == column(make(rows).repeat(2))
+        totals, pids = zip(*sink.total(future), strict=True)
+        assert sum(totals) == sum(column(make(rows)))
+    holders = {int(file.name) for file in tmp_path.iterdir()}
+    assert holders >= set(pids) and os.getpid() not in holders
+
+    assert column(future.get()) == column(make(7))
+    assert (tmp_path / str(os.getpid())).exists()
+    broken = source.trace(make(2), fail=True)
+    with pytest.raises(WorkerError, match=r"Rank 1 .* trace.*no such row"):
+        broken.get()
+    with pytest.raises(WorkerError, match="no such row"):
+        sink.total(broken)

@@ -1,7 +1,7 @@
 """Dispatch modes that cut batches by rows, and the future that such a call can return."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -114,7 +114,7 @@ def _dispatch(
     # Filler cannot be taken out of a metric again.
     equal = not as_metrics and any(map(_wants_equal_shares, batches))
     lengths = [_length(group, batch) for batch in batches]
-    share_out_all([n for n in lengths if not is_ref(n)], parts, equal)  # refuses before the call
+    share_out_all([n for n in lengths if isinstance(n, int)], parts, equal)  # refuses early
 
     def by_rank(value: Any) -> list[Any]:
         if isinstance(value, DataProtoFuture):
@@ -136,19 +136,31 @@ def _wants_equal_shares(batch: Any) -> bool:
 
 
 def _length(group: Any, batch: Any) -> Any:
+    """The number of rows, or else the future, whose rows must not come to the driver."""
     if not isinstance(batch, DataProtoFuture):
         return count_rows(batch)
-    if isinstance(group, LocalWorkerGroup) or isinstance(batch._refs[0], Ready):
-        return count_rows(batch.get())
-    # Counted on a worker, because the rows must not come to the driver.
-    return group.execute_rank_zero_async("__ray_call__", _count_future, batch)
+    is_here = isinstance(group, LocalWorkerGroup) or isinstance(batch._refs[0], Ready)
+    return count_rows(batch.get()) if is_here else batch
 
 
-def _count_future(_: Any, future: DataProtoFuture) -> int | None:
+def _counted(layout: _Layout, group: Any, outputs: list[Any]) -> _Layout:
+    """Have rank 0 count each future's rows."""
+    # Ray holds the count back until rank 0 has answered. The future is ready by then, so that
+    # waiting for it cannot block an event loop that has yet to produce it.
+    after = outputs[0] if is_ref(outputs[0]) else None
+    lengths = [
+        group.workers[0]._baton_apply.remote(_count, n, after) if isinstance(n, Deferred) else n
+        for n in layout.lengths
+    ]
+    return replace(layout, lengths=lengths)
+
+
+def _count(future: DataProtoFuture, _after: Any) -> int | None:
     return count_rows(future.get())
 
 
 def _collect_batch(layout: _Layout, group: Any, outputs: list[Any]) -> Any:
+    layout = _counted(layout, group, outputs)
     answers = [outputs[rank] for rank in layout.collectors]
     if is_ref(answers[0]):
         return DataProtoFuture(answers, layout, group)
@@ -156,7 +168,9 @@ def _collect_batch(layout: _Layout, group: Any, outputs: list[Any]) -> Any:
 
 
 def _collect_metrics(layout: _Layout, group: Any, outputs: list[Any]) -> list[Any]:
-    shares = layout.shares(group.resolve)
+    if is_ref(outputs[0]) and any(isinstance(length, Deferred) for length in layout.lengths):
+        group.resolve(outputs)  # the list's length is unknown before, and this names a failed rank
+    shares = _counted(layout, group, outputs).shares(group.resolve)
     return [out for out, share in zip(outputs, shares, strict=True) if not share.is_all_filler]
 
 

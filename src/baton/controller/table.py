@@ -140,7 +140,7 @@ class Table:
 
     def union(self, other: "Table") -> Self:
         """Add the keys of `other`, in place. A key in both must hold equal values."""
-        sides = {"this batch": self, "the other": other}
+        sides: dict[str, Table] = {"this batch": self, "the other": other}
         filled = {k: v for k, v in sides.items() if v.batch is not None or v.non_tensor_batch}
         columns.common_length({name: len(side) for name, side in filled.items()})
         columns.require_agreement(self._tensors(), other._tensors(), "batch")
