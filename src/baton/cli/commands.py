@@ -61,6 +61,34 @@ def train(
         raise typer.Exit(130) from None
 
 
+@app.command()
+def doctor(
+    address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="A Ray cluster. Else RAY_ADDRESS, or an embedded one."
+        ),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many to try. Else every accelerator, or every CPU node."),
+    ] = None,
+) -> None:
+    """Check devices, versions and the cluster, and say what to fix."""
+    from baton.cli.doctor import examine
+
+    try:
+        problems = examine(address, workers, lambda topic, text: typer.echo(f"{topic:<10}{text}"))
+    except KeyboardInterrupt:
+        typer.echo("Interrupted.", err=True)
+        raise typer.Exit(130) from None
+    for problem in problems:
+        typer.echo(f"problem: {problem}", err=True)
+    if problems:
+        raise typer.Exit(1)
+    typer.echo("All is well.")
+
+
 def _is_config_file(argument: str) -> bool:
     """Sweeps name their folders like `lr=1e-5/`."""
     return argument.endswith((".yaml", ".yml")) and Path(argument).is_file()
