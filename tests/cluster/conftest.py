@@ -1,0 +1,54 @@
+import itertools
+import json
+import sys
+
+import pytest
+import tiny
+from cluster.harness import two_nodes
+
+BATON = [sys.executable, "-m", "baton"]
+REWARD = """import zlib
+
+
+def score(response):
+    return zlib.crc32(response.encode()) / 2**32
+"""
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with two_nodes() as nodes:
+        yield nodes
+
+
+@pytest.fixture(scope="session")
+def project(cluster):
+    """A user's folder on the head node alone. Only the model is where both nodes see it."""
+    folder = cluster.private / "project"
+    folder.mkdir()
+    (folder / "reward.py").write_text(REWARD)
+    # Unequal lengths, so that the ranks' shares are unequal too.
+    rows = [{"prompt": f"Say {n}." * (n + 1), "answer": str(n)} for n in range(6)]
+    (folder / "rows.json").write_text(json.dumps(rows))
+    config = {
+        "model": {"path": tiny.save(cluster.shared / "model"), "dtype": "float32"},
+        "data": {"train": "rows.json"},
+        "reward": {"function": "reward.py:score", "workers": 1},
+        "rollout": {"group_size": 4, "max_response_tokens": 8},
+        "optim": {"name": "sgd", "lr": 0.1},
+        "train": {"prompts_per_step": 3, "steps": 2},
+    }
+    (folder / "run.yaml").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def train_command(cluster):
+    """`baton train` with some settings, and the new folder on the head node that it writes."""
+    numbers = itertools.count()
+
+    def command(*settings):
+        out = cluster.private / f"out{next(numbers)}"
+        return [*BATON, "train", "run.yaml", f"output_dir={out}", *settings], out
+
+    return command

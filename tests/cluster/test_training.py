@@ -1,0 +1,84 @@
+"""`baton train` on two nodes, of which only the head has the reward file and the run folder."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from cluster.harness import can_isolate
+from safetensors.torch import load_file
+
+pytestmark = pytest.mark.cluster
+
+
+def responses(out):
+    lines = [
+        json.loads(line)
+        for step in (1, 2)
+        for line in (out / f"rollouts/step_{step}.jsonl").read_text().splitlines()
+    ]
+    return [(line["id"], line["response_ids"], line["reward"]) for line in lines]
+
+
+def weights(model):
+    return {
+        name: tensor
+        for file in model.glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+    }
+
+
+@pytest.fixture(scope="module")
+def assert_is_the_local_run(cluster, project, train_command):
+    command, local = train_command()
+    assert cluster.run(*command, cwd=project)[0] == 0
+    before, after = weights(cluster.shared / "model"), weights(local / "model")
+    assert max((after[name] - before[name]).abs().max() for name in before) > 1e-3
+
+    def check(out):
+        assert responses(out) == responses(local)
+        torch.testing.assert_close(weights(out / "model"), after, rtol=0, atol=1e-4)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("trainers", "layout"),
+    [(4, "2 copies of the model, sharded over 2"), (3, "one copy of the model, sharded over 3")],
+    ids=["2+2", "2+1"],
+)
+def test_two_nodes_give_the_local_run(
+    cluster, project, train_command, assert_is_the_local_run, trainers, layout
+):
+    command, out = train_command(
+        "cluster.runtime=ray", f"cluster.trainers={trainers}", f"cluster.address={cluster.address}"
+    )
+    status, output = cluster.run(*command, cwd=project)
+    assert status == 0
+    assert "on 2 nodes" in output and layout in output
+    assert_is_the_local_run(out)
+    assert cluster.ask("leftovers") == []
+
+
+def test_a_submitted_job_gives_the_local_run(
+    cluster, project, train_command, assert_is_the_local_run
+):
+    command, out = train_command("cluster.runtime=ray", "cluster.trainers=4")
+    submit = ["ray", "job", "submit", f"--address={cluster.dashboard}", f"--working-dir={project}"]
+    status, output = cluster.run(*submit, "--", *command)
+    assert status == 0 and "on 2 nodes" in output
+    assert_is_the_local_run(out)
+
+
+def test_a_model_missing_on_a_node_names_rank_and_node(cluster, project, train_command):
+    if not can_isolate():
+        pytest.skip("needs mount namespaces")
+    model = shutil.copytree(cluster.shared / "model", cluster.private / "model")
+    command, _ = train_command("cluster.runtime=ray", "cluster.trainers=3", f"model.path={model}")
+    status, output = cluster.run(
+        *command, cwd=project, environment={"RAY_ADDRESS": cluster.address}
+    )
+    error = output.partition("error: ")[2]
+    assert status != 0 and "Traceback" not in output
+    assert "rank" in error.lower() and cluster.second.ip in error and str(model) in error
+    assert cluster.ask("leftovers") == []
