@@ -79,8 +79,11 @@ class _AsyncHost(_Host):
                     turn.set()
             result = self._activity.run(method, *arguments[0], **arguments[1])
             return await self._activity.follow(result) if inspect.iscoroutine(result) else result
-        except BaseException:
+        except BaseException as error:
             self._activity.note_failure(name)
+            if isinstance(error, SystemExit | KeyboardInterrupt):
+                # It would stop the loop and leave the process alive, with no call answered.
+                raise RuntimeError(f"The worker tried to exit, with {error!r}.") from error
             raise
 
 
