@@ -18,7 +18,7 @@ from baton.errors import ClusterError
 from controller.workers import Faulty
 
 
-def survivors(processes, timeout_s=60):
+def survivors(processes, timeout_s=30):
     def runs(process):
         with suppress(psutil.NoSuchProcess):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

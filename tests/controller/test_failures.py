@@ -107,6 +107,7 @@ def test_a_rank_that_dies_in_a_collective_is_named(make_group):
 def test_a_constructor_that_raises_fails_the_group_and_frees_the_pool(make_pool, make_group):
     pool = make_pool([2], max_colocate_count=1)
     blamed(make_group, pool, Faulty, "raise", match="raised in __init__: ValueError")
+    blamed(make_group, pool, AsyncFaulty, "exit", match="raised in __init__: .*SystemExit")
     assert make_group(pool, Faulty).world_size == 2
 
 

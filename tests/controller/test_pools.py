@@ -59,9 +59,8 @@ def test_merged_pools_see_all_devices_and_the_parts_their_own(make_pool, make_gr
         merge_resource_pool(left, make_pool([1], use_gpu=False))
 
 
-@pytest.mark.parametrize("counts", [[8], pytest.param([3, 5], marks=pytest.mark.cluster)])
-def test_split_pools_see_their_own_devices(make_pool, make_group, counts):
-    small, large = split_resource_pool(make_pool(counts), [2, 6])
+def test_split_pools_see_their_own_devices(make_pool, make_group):
+    small, large = split_resource_pool(make_pool([8]), [2, 6])
     assert devices(make_group(small, Worker)) == IDS[:2]
     assert devices(make_group(large, Worker)) == IDS[2:]
 

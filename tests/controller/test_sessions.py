@@ -62,9 +62,7 @@ def test_a_killed_driver_takes_its_cluster_with_it():
             for each in left:
                 each.kill()
             assert not left and process.wait() != 0
-            assert ending is signal.SIGKILL or not folder.exists()
-            assert folder.name.startswith("baton-ray-")
-            shutil.rmtree(folder, ignore_errors=True)
+            assert not folder.exists()
 
 
 def test_an_embedded_cluster_listens_on_loopback_and_contacts_nobody(tmp_path):

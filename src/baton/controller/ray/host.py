@@ -62,6 +62,13 @@ class _AsyncHost(_Host):
         self._started: dict[str | None, int] = {}
         self._turns: dict[tuple[str | None, int], asyncio.Event] = {}
 
+    def _baton_construct(self, cls: type, arguments: Arguments) -> None:
+        try:
+            super()._baton_construct(cls, arguments)
+        except BaseException as error:
+            _refuse_exit(error)
+            raise
+
     async def _baton_call(self, request: Request) -> Any:
         caller, number, name, arguments = request
         if caller is not None and number > self._started.get(caller, 0):
@@ -81,9 +88,7 @@ class _AsyncHost(_Host):
             return await self._activity.follow(result) if inspect.iscoroutine(result) else result
         except BaseException as error:
             self._activity.note_failure(name)
-            if isinstance(error, SystemExit | KeyboardInterrupt):
-                # It would stop the loop and leave the process alive, with no call answered.
-                raise RuntimeError(f"The worker tried to exit, with {error!r}.") from error
+            _refuse_exit(error)
             raise
 
 
@@ -110,6 +115,12 @@ def _host_class(title: str, methods: tuple[str, ...], is_async: bool) -> Any:
     members = {name: forward(name) for name in methods}
     host = type(title, (_AsyncHost if is_async else _PlainHost,), members)
     return ray.remote(concurrency_groups={SIDE_CHANNEL: 1})(host)
+
+
+def _refuse_exit(error: BaseException) -> None:
+    # These would stop the event loop and leave the process alive, with no call answered.
+    if isinstance(error, SystemExit | KeyboardInterrupt):
+        raise RuntimeError(f"The worker tried to exit, with {error!r}.") from error
 
 
 def _invoke(method: Callable[..., Any], arguments: Arguments) -> Any:

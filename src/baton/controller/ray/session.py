@@ -4,9 +4,10 @@ import atexit
 import logging
 import os
 import secrets
-import shutil
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -78,7 +79,12 @@ def silent_environment(home: Path) -> dict[str, str]:
 def _embed(stack: ExitStack, options: Mapping[str, Any]) -> None:
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _MAX_TEMP_PATH else "/tmp"
     home = Path(tempfile.mkdtemp(prefix="baton-ray-", dir=parent))
-    stack.callback(shutil.rmtree, home, ignore_errors=True)
+    command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), str(home)]
+    janitor = stack.enter_context(
+        subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
+    )
+    # An empty line tells it to finish, as a forked child may be holding the pipe open.
+    stack.callback(print, file=janitor.stdin, flush=True)
     loopback = socket.if_nameindex()[0][1]
     for_workers = {
         "HOME": str(Path.home()),
@@ -105,6 +111,9 @@ def _embed(stack: ExitStack, options: Mapping[str, Any]) -> None:
             runtime_env={"env_vars": for_workers},
             **{"namespace": _NAMESPACE, **folder, **options},
         )
+    for processes in ray._private.worker._global_node.all_processes.values():
+        for each in processes:
+            print(each.process.pid, file=janitor.stdin, flush=True)
 
 
 def _reload_token() -> None:
