@@ -89,7 +89,11 @@ def test_a_broken_connection_is_not_taken_for_the_cause(joined):
 
 
 def test_a_rank_that_is_lost_before_ray_knows_is_named(joined):
-    blamed(awaited, joined, "reduce", "hang up and freeze", match="is lost in reduce")
+    process = psutil.Process(joined.pid()[1])
+    try:
+        blamed(awaited, joined, "reduce", "hang up and freeze", match="is lost in reduce")
+    finally:
+        process.resume()
 
 
 def test_an_exit_on_an_event_loop_is_no_hang(shared):

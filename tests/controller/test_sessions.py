@@ -78,6 +78,7 @@ def test_an_embedded_cluster_listens_on_loopback_and_contacts_nobody(tmp_path):
     assert "htons(53)" not in text  # a name server may be on loopback too
 
 
+@pytest.mark.cluster
 def test_groups_meet_over_tcp_by_batons_store_and_by_their_own():
     # In a namespace, because torch's TCPStore asks the name server about its peers.
     with driver("meet_over_tcp", available(NAMESPACE)) as process:

@@ -1,7 +1,6 @@
 """Workers for the tests. They import torch only when a method needs it."""
 
 import asyncio
-import ctypes
 import os
 import signal
 import sys
@@ -154,7 +153,7 @@ def hang_up_and_freeze():
     import torch.distributed as dist
 
     dist.destroy_process_group()
-    ctypes.PyDLL(None).sleep(8)  # holds the GIL
+    os.kill(os.getpid(), signal.SIGSTOP)
 
 
 FAULTS = {

@@ -17,7 +17,7 @@ from baton.errors import WorkerError
 
 _QUICK_S = 0.1
 _ANSWER_TIMEOUT_S = 5.0
-_COURTESY_S = 1.0  # to hear of an earlier error, when one real cause is known already
+_COURTESY_S = 1.0  # to hear of an earlier cause than the error in hand
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _OWN_FRAMES = re.compile(r'  File ".*controller/(ray/host|activity)\.py".*\n(    .*\n)*')
 
@@ -95,9 +95,11 @@ class Watch:
         first = _describe(error)
         is_echo = isinstance(first, Raised) and first.is_echo
         answers = self._ask(_ANSWER_TIMEOUT_S if is_echo else _COURTESY_S)
-        unexplained = is_echo and all(isinstance(answer, Status) for answer in answers)
+        if is_echo and all(isinstance(answer, Status) for answer in answers):
+            time.sleep(_COURTESY_S)  # a rank that has hung up may not be down just yet
+            answers = self._ask(_ANSWER_TIMEOUT_S)
         errors = {self._ranks[ref]: first}
-        for other in _settled(list(self._ranks), _COURTESY_S if unexplained else 0)[0]:
+        for other in _settled(list(self._ranks), 0)[0]:
             try:
                 ray.get(other, timeout=_QUICK_S)
             except GetTimeoutError:
