@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test test-slow test-cluster lint format bench
+.PHONY: install demo test test-slow test-cluster lint format bench bench-cluster
 
 install: $(VENV)/.installed
 
@@ -32,6 +32,9 @@ format: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+bench-cluster: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/cluster.py $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("baton needs Python 3.11 or later: make PYTHON=python3.11 ...")'

@@ -51,6 +51,7 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the prompts a step")
+    parser.add_argument("--runtime", default="local")
     args = parser.parse_args()
     work = WORKLOADS[args.workload]
     per_step = work.prompts_per_step * args.scale
@@ -68,6 +69,7 @@ def main() -> None:
                 "rollout.max_response_tokens": work.max_response_tokens,
                 "train.prompts_per_step": per_step,
                 "train.steps": args.steps,
+                "cluster.runtime": args.runtime,
                 "output_dir": out,
             }
         )
@@ -82,6 +84,7 @@ def main() -> None:
         "workload": args.workload,
         "response_tokens": tokens,
         "seconds": round(seconds, 2),
+        "step_seconds": [round(line["time/step"], 2) for line in timed],
         "generate_seconds": round(generating, 2),
         "tokens_per_second": round(tokens / seconds, 2),
         "peak_rss_gib": round(peak / 2**30, 2),

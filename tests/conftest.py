@@ -2,9 +2,13 @@ import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+import itertools
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
+from baton.controller.runtime import open_runtime
 from baton.device.hardware import get_device
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,3 +28,21 @@ def tune(monkeypatch):
     from baton.device import sizes
 
     return lambda **changes: monkeypatch.setattr(sizes, "_CPU", replace(sizes._CPU, **changes))
+
+
+@pytest.fixture(scope="module")
+def on(tmp_path_factory):
+    """Call a function of `on_ranks` on so many ranks, and give their results."""
+    import on_ranks
+
+    folder, numbers = tmp_path_factory.mktemp("stores"), itertools.count()
+    paths = [str(Path(on_ranks.__file__).parent), os.environ.get("PYTHONPATH", "")]
+    with open_runtime("ray", address="local", timeout_s=120) as runtime:
+        env = {"PYTHONPATH": os.pathsep.join(paths).strip(os.pathsep)}
+        group = runtime.group(runtime.pool(4), on_ranks.Host, env=env)
+
+        def call(size, function, **settings):
+            store = str(folder / str(next(numbers)))
+            return group.execute_all_sync("run", store, size, function, settings)[:size]
+
+        yield call

@@ -31,6 +31,9 @@ class ClusterError(BatonError):
 class WorkerError(TrainingError):
     """A worker died, raised or stalled. The message names its rank, the method and the cause."""
 
+    rank: int
+    cause: BaseException | None  # what the worker raised, if it did
+
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the known word nearest to `word`, or "" when none is near."""

@@ -1,5 +1,6 @@
 """Every causal language model of the installed transformers that can be built at a tiny size."""
 
+import on_ranks
 import parts
 import pytest
 import reference
@@ -61,13 +62,16 @@ def build(kind):
     raise cause
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_is_exact_or_refused(kind):
+@pytest.fixture(params=MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def model(request):
     try:
-        model = build(kind)
+        return build(request.param)
     except Exception as error:
-        pytest.skip(f"transformers cannot run {kind} at a tiny size: {error!r:.100}")
+        pytest.skip(f"transformers cannot run {request.param} at a tiny size: {error!r:.100}")
+
+
+@pytest.mark.slow
+def test_is_exact_or_refused(model):
     try:
         parts.assert_exact(model, fast=why_not_fast(model.config) is None)
     except BatonError:
@@ -79,3 +83,18 @@ def test_is_exact_or_refused(kind):
                 for e in parts.batch(model)
             ]
         assert max(map(abs, gaps)) > 1e-4
+
+
+@pytest.mark.slow
+def test_is_exact_or_refused_when_sharded(on, model, tmp_path):
+    try:
+        path = tiny.save(tmp_path, model)
+        model = AutoModelForCausalLM.from_pretrained(path).eval()
+        batch = parts.batch(model)[:4]
+    except Exception as error:
+        pytest.skip(f"transformers cannot save and load it: {error!r:.100}")
+    steps = [[[batch[:1], batch[1:]]]]
+    result, _ = on(2, on_ranks.train_unless_refused, path=path, steps=steps, micro_batch_tokens=24)
+    if isinstance(result, str):
+        pytest.skip(f"refused: {result:.200}")
+    reference.assert_same(result["gradients"][0], reference.gradients(model, batch))

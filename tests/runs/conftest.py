@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
 from safetensors.torch import load_file
 
 import baton
@@ -34,7 +33,7 @@ class Result:
 @pytest.fixture
 def on_cpu(monkeypatch):
     """For comparing runs bit for bit: an accelerator sums gradients in no fixed order."""
-    monkeypatch.setattr("baton.runner.plan.get_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("baton.device.hardware.get_device_name", lambda: "cpu")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 

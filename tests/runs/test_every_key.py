@@ -82,8 +82,7 @@ REFUSED = {
     "checkpoint.every": 1,
     "checkpoint.keep": 1,
     "checkpoint.resume": "somewhere",
-    "cluster.runtime": "ray",
-    "cluster.trainers": 2,
+    "cluster.trainers": 2,  # on the local runtime
     "cluster.samplers": 2,
     "cluster.colocate": False,
     "sync.backend": "nccl",
@@ -94,6 +93,11 @@ OTHERS = {
     "model.trust_remote_code",
     "train.micro_batch_tokens",
     "train.recompute",
+    "train.offload",
+    "cluster.runtime",
+    "cluster.address",
+    "cluster.timeout_s",
+    "cluster.shard_size",
     "sync.bucket_mb",
     "output_dir",
 }

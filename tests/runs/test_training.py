@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import baton
 from baton.errors import ConfigError, DataError, RewardError, TrainingError
-from baton.learner import Learner
+from baton.learner import Learner, Optimizer
 from baton.sampler import NativeSampler
 from baton.tracking import RunFolder
 
@@ -328,3 +328,23 @@ def test_running_out_of_memory_names_the_keys(run, monkeypatch):
     monkeypatch.setattr(Learner, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(TrainingError, match=r"ran out of memory. Set train\.recompute"):
         run()
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_offloaded_state_is_away_while_sampling_and_changes_nothing(run, monkeypatch, dtype):
+    optimizers, held, begin = [], [], Optimizer.begin
+    monkeypatch.setattr(Optimizer, "begin", lambda self: (optimizers.append(self), begin(self)))
+    generate = NativeSampler.generate
+
+    def watched(self, request):
+        states = [t for o in optimizers for t in o.state(with_weights=False)]
+        held.extend(tensor.untyped_storage().nbytes() for tensor in states)
+        return generate(self, request)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(NativeSampler, "generate", watched)
+        offloaded = run({"model.dtype": dtype, "train.offload": True})
+    assert set(held) == {0}
+    expected = run({"model.dtype": dtype}).weights
+    torch.testing.assert_close(offloaded.weights, expected, atol=0, rtol=0)

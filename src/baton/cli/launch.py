@@ -24,14 +24,18 @@ def launch(config: Config, *, dry_run: bool = False) -> RunFolder:
         display = stack.enter_context(Display())
         scorer = stack.enter_context(Scorer(config.reward))
         plan = runner.make_plan(config, scorer)
-        display.facts(runner.summarise(plan))
         if dry_run:
+            display.facts(runner.summarise(plan, runner.preview(plan)))
             display.facts({"reward": _complete(runner.try_reward(plan, scorer))})
+            if config.cluster.runtime != "local":
+                display.say("No cluster was asked, so devices and memory are this machine's.")
             display.say("Dry run: no weights were loaded, and nothing was written.")
         else:
+            group, placement = stack.enter_context(runner.start_workers(plan))
+            display.facts(runner.summarise(plan, placement))
             stack.enter_context(folder)
             display.begin(plan.steps)
-            _complete(runner.train(plan, scorer, folder, display.show))
+            _complete(runner.train(plan, group, placement, scorer, folder, display.show))
             display.say(f"The trained model is in {folder.path / 'model'}")
     return folder
 

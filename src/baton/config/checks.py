@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from baton.config.schema import Config
+from baton.config.schema import ClusterConfig, Config
 from baton.errors import ConfigError
 
 # Keys of parts that baton does not have. Only their defaults describe what it does.
@@ -12,8 +12,6 @@ _MISSING_PARTS = {
     "checkpoint.every": "checkpoints",
     "checkpoint.keep": "checkpoints",
     "checkpoint.resume": "checkpoints",
-    "cluster.trainers": "sharded training",
-    "cluster.samplers": "separate samplers",
     "cluster.colocate": "separate samplers",
 }
 
@@ -22,6 +20,7 @@ def check(config: Config) -> None:
     for key, part in _MISSING_PARTS.items():
         if _is_changed(config, key):
             raise ConfigError(f"{key} is set, but this version of baton has no {part}. Remove it.")
+    _check_cluster(config.cluster)
     rollout, train = config.rollout, config.train
     if rollout.group_size == 1:
         raise ConfigError(
@@ -41,9 +40,30 @@ def check(config: Config) -> None:
         )
 
 
+def _check_cluster(cluster: ClusterConfig) -> None:
+    trainers = cluster.trainers
+    if trainers > 1 and cluster.runtime == "local":
+        raise ConfigError(
+            f"cluster.trainers is {trainers}, but the local runtime is one process. Set "
+            "cluster.runtime=ray."
+        )
+    if cluster.shard_size and trainers % cluster.shard_size:
+        sizes = ", ".join(str(size) for size in range(1, trainers + 1) if trainers % size == 0)
+        raise ConfigError(
+            f"cluster.shard_size ({cluster.shard_size}) does not divide cluster.trainers "
+            f"({trainers}). Set it to one of {sizes}, or remove it."
+        )
+    if cluster.samplers not in (1, trainers):
+        raise ConfigError(
+            f"cluster.samplers is {cluster.samplers}, but each of the {trainers} trainers samples "
+            "for itself. Remove it, or set cluster.trainers."
+        )
+
+
 def idle_settings(config: Config) -> Iterator[str]:
     """A sentence for each changed setting that has no effect, given the others."""
     one_update = config.train.updates_per_step == 1
+    is_local = config.cluster.runtime == "local"
     on_policy = "the ratio is always 1 with train.updates_per_step=1"
     cases = [
         ("algorithm.clip_low", one_update, on_policy),
@@ -53,7 +73,9 @@ def idle_settings(config: Config) -> Iterator[str]:
         ("optim.min_lr_ratio", config.optim.schedule != "cosine", "optim.schedule is not cosine"),
         ("train.eval_every", config.data.val is None, "there is no data.val"),
         ("reward.timeout_s", config.reward.workers == 0, "reward.workers=0 cannot stop a call"),
-        ("sync.bucket_mb", True, "the sampler reads the learner's weights in place"),
+        ("cluster.address", is_local, "cluster.runtime is not ray"),
+        ("cluster.timeout_s", is_local, "cluster.runtime is not ray"),
+        ("sync.bucket_mb", True, "each sampler is in its trainer's process"),
     ]
     for key, is_idle, reason in cases:
         if is_idle and _is_changed(config, key):

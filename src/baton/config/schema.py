@@ -120,6 +120,7 @@ class TrainConfig(Section):
     updates_per_step: Count = 1
     micro_batch_tokens: Count | None = None
     recompute: bool | None = None
+    offload: bool = False
     seed: Annotated[Int, Field(ge=0, lt=2**63)] = 0
     eval_every: Count | None = None
     max_logprob_gap: Positive | None = None
@@ -132,8 +133,11 @@ class CheckpointConfig(Section):
 
 
 class ClusterConfig(Section):
-    runtime: Literal["local"] = "local"
+    runtime: Literal["local", "ray"] = "local"
+    address: Text | None = None
+    timeout_s: Positive = 1800.0
     trainers: Count = 1
+    shard_size: Count | None = None
     samplers: Count = 1
     colocate: bool = True
 

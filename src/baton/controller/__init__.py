@@ -13,6 +13,7 @@ from baton.controller.worker import Worker
 
 __all__ = [
     "DataProto",
+    "DataProtoConfig",
     "DataProtoFuture",
     "Dispatch",
     "Execute",
@@ -27,6 +28,7 @@ __all__ = [
 ]
 _LAZY = {
     "DataProto": "proto",
+    "DataProtoConfig": "shares",
     "DataProtoFuture": "batches",
     "make_nd_compute_dataproto_dispatch_fn": "batches",
     "pad_dataproto_to_divisor": "proto",

@@ -1,41 +1,75 @@
 """Which device there is, and its dtype, memory and kernels."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from baton.device import get_device_id, get_device_name
+
+_processes_on_host = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+    free: int  # bytes
+
+    @classmethod
+    def here(cls, dtype: str) -> Self:
+        """`dtype` is the setting `model.dtype`."""
+        device = get_device()
+        return cls(device, _compute_dtype(dtype, device), free_bytes(device))
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')} on {self.device.type}"
+
 
 def get_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    name = get_device_name()
+    return torch.device(name, None if name == "cpu" else get_device_id())
 
 
-def compute_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Resolve `model.dtype`."""
+def share_host(processes: int, threads: int | None) -> None:
+    """Use this process's part of the cores and of the host's memory."""
+    global _processes_on_host
+    _processes_on_host = processes
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    torch.set_num_threads(threads or max(cores // processes, 1))
+
+
+def _compute_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        native = device.type == "npu" or (
+            device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        )
         return torch.bfloat16 if native else torch.float32
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate on `device`."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        cached = module.memory_reserved(device) - module.memory_allocated(device)
+        return module.mem_get_info(device)[0] + cached
     free = psutil.virtual_memory().available
     # psutil reports the host, but a container is killed at its own limit.
     limit = Path("/sys/fs/cgroup/memory.max")
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        free = min(free, int(text) - psutil.Process().memory_info().rss)
-    return max(free, 0)
+        free = min(free, int(text) - psutil.Process().memory_info().rss * _processes_on_host)
+    return max(free, 0) // _processes_on_host
 
 
 def attention_kernels() -> AbstractContextManager[None]:
@@ -75,5 +109,5 @@ def reusing_memory(device: torch.device) -> Iterator[None]:
 
 def release_memory(device: torch.device) -> None:
     """Hand back what one phase has freed, so that the next can allocate it in other sizes."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -18,6 +17,7 @@ from baton.learner.budget import Budget
 from baton.learner.optimizer import Optimizer
 from baton.learner.passes import MicroBatch, fast_passes, plain_passes
 from baton.learner.self_check import check_gap
+from baton.learner.tally import Tally, Total
 from baton.model import Policy
 from baton.records import Example, Metrics
 
@@ -44,53 +44,61 @@ class _Update:
     old_logprobs: list[Tensor] | None = None  # None while the weights are those that sampled
 
 
+def has_gradient(example: Example) -> bool:
+    return example.advantage != 0 and any(example.response_mask)
+
+
 class Learner:
+    """One rank's learner. All ranks call it together, each with its share of the examples."""
+
     def __init__(
         self, policy: Policy, optimizer: Optimizer, objective: Objective, config: TrainConfig
     ) -> None:
         self._policy, self._optimizer = policy, optimizer
         self._objective, self._config = objective, config
+        self._ranks = optimizer.ranks
         self._skips_in_a_row = 0
-        self._free = free_bytes(policy.device) - optimizer.gradient_bytes()
+        self._free = free_bytes(policy.device) - optimizer.gradient_bytes() - policy.gathered_bytes
 
     def step(self, step: int, batches: Sequence[Sequence[Example]]) -> Metrics:
         """Make one update for each of `batches`, all of which the present weights sampled."""
         updates = [self._select(batch) for batch in batches]
-        gaps = [torch.zeros(0, device=self._policy.device)]
+        gaps, logged = Tally(self._ranks), Tally(self._ranks)
+        trained = sum(sum(e.response_mask) for update in updates for e in update.examples)
+        trained = sum(self._ranks.gather(trained))
         # The first update's own forward pass gives its old log-probabilities.
         for update in updates[1:]:
             update.old_logprobs = self.logprobs(update.examples)
-            gaps += self._gaps(update.examples, update.old_logprobs)
-        if not any(update.examples for update in updates):
+            self._compare(update.examples, update.old_logprobs, gaps)
+        if not trained:
             # Nothing needs the model, so the self-check runs on one response.
             one = [e for batch in batches for e in batch if any(e.response_mask)][:1]
-            gaps += self._gaps(one, self.logprobs(one))
+            self._compare(one, self.logprobs(one), gaps)
 
         metrics: Metrics = {}
-        logged: dict[str, list[Tensor]] = defaultdict(list)
         norms = []
         try:
             for update in updates:
                 logprobs = self._accumulate(update, logged)
                 if update is updates[0]:
-                    gaps += self._gaps(update.examples, logprobs)
-                    limit = self._config.max_logprob_gap
-                    metrics = check_gap(torch.cat(gaps), self._policy.dtype, limit, step)
+                    self._compare(update.examples, logprobs, gaps)
+                    gap, limit = gaps.totals().get("gap", Total()), self._config.max_logprob_gap
+                    metrics = check_gap(gap, self._policy.dtype, limit, step)
                 norms.append(self._apply(step))
         finally:
             self._optimizer.end()
             release_memory(self._policy.device)
 
-        finite = list(filter(math.isfinite, norms))
-        losses = logged.pop("loss", [])
-        metrics |= {f"policy/{name}": torch.cat(v).mean().item() for name, v in logged.items()}
+        finite, totals = list(filter(math.isfinite, norms)), logged.totals()
+        loss = totals.pop("loss", Total())
+        metrics |= {f"policy/{name}": total.mean for name, total in totals.items()}
         return metrics | {
-            "policy/loss": torch.cat(losses).sum().item() / len(updates) if losses else 0.0,
+            "policy/loss": loss.sum / len(updates),
             "optim/grad_norm": fmean(finite) if finite else math.nan,
             "optim/lr": self._optimizer.rate(step),
             "optim/updates": len(finite),
             "optim/skipped_updates": len(norms) - len(finite),
-            "tokens/trained": sum(sum(e.response_mask) for u in updates for e in u.examples),
+            "tokens/trained": trained,
         }
 
     @torch.no_grad()
@@ -102,13 +110,14 @@ class Learner:
         return [found[index] for index in range(len(examples))]
 
     def _select(self, batch: Sequence[Example]) -> _Update:
-        """Weigh all responses, then keep those that have a gradient."""
-        lengths = torch.tensor([sum(e.response_mask) for e in batch], device="cpu")
-        weights = self._objective.weights(lengths).tolist()
-        useful = [e.advantage != 0 and any(e.response_mask) for e in batch]
+        """Weigh the responses of all ranks, then keep this rank's that have a gradient."""
+        shares = self._ranks.gather([sum(e.response_mask) for e in batch])
+        lengths = torch.tensor([length for share in shares for length in share], device="cpu")
+        by_rank = self._objective.weights(lengths).split(list(map(len, shares)))
+        weights, useful = by_rank[self._ranks.rank].tolist(), list(map(has_gradient, batch))
         return _Update(list(compress(batch, useful)), list(compress(weights, useful)))
 
-    def _accumulate(self, update: _Update, logged: dict[str, list[Tensor]]) -> list[Tensor]:
+    def _accumulate(self, update: _Update, logged: Tally) -> list[Tensor]:
         """Leave the update's gradient with the optimizer, and return its log-probabilities."""
         self._optimizer.begin()
         examples, device = update.examples, self._policy.device
@@ -127,7 +136,7 @@ class Learner:
             losses = losses * weights
             losses.sum().backward()
             for name, values in {**numbers, "entropy": micro.entropy, "loss": losses}.items():
-                logged[name].append(values.detach().float())
+                logged.add(name, values)
             found |= _by_example(micro, examples)
         return [found[index] for index in range(len(examples))]
 
@@ -137,16 +146,17 @@ class Learner:
         budget = Budget.choose(self._config, policy.cost, policy.tuning, self._free, longest)
         recompute = budget.recompute if torch.is_grad_enabled() else lambda _: False
         if policy.fast:
-            return fast_passes(policy, examples, temperature, budget.tokens, recompute)
-        return plain_passes(policy, examples, temperature, recompute)
+            return fast_passes(policy, examples, temperature, budget.tokens, recompute, self._ranks)
+        return plain_passes(policy, examples, temperature, recompute, self._ranks)
 
-    def _gaps(self, examples: Sequence[Example], logprobs: Sequence[Tensor]) -> list[Tensor]:
+    def _compare(self, examples: Sequence[Example], logprobs: list[Tensor], gaps: Tally) -> None:
         sampled = [p for e in examples for p in compress(e.sampler_logprobs, e.response_mask)]
-        if not sampled:
-            return []
-        return [torch.cat(list(logprobs)) - torch.tensor(sampled, device=self._policy.device)]
+        if sampled:
+            gap = torch.cat(logprobs) - torch.tensor(sampled, device=self._policy.device)
+            gaps.add("gap", gap.abs())
 
     def _apply(self, step: int) -> float:
+        self._policy.settle()
         norm = self._optimizer.apply(step)
         self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:

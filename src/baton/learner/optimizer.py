@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from baton.config import OptimConfig
+from baton.model.ranks import Ranks
+from baton.model.sharded import local
 
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
@@ -21,10 +23,11 @@ def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     return config.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2)
 
 
-def state_bytes(config: OptimConfig, parameters: int, dtype: torch.dtype) -> int:
-    """Weights, master weights, gradients and moments together."""
+def state_bytes(config: OptimConfig, parameters: int, dtype: torch.dtype, shard_size: int) -> int:
+    """One rank's weights, master weights, gradients and moments together."""
     float32_copies = 4 if config.name == "adamw" else 2
-    return parameters * (4 * float32_copies + (0 if dtype == torch.float32 else dtype.itemsize))
+    rounded = 0 if dtype == torch.float32 or shard_size > 1 else dtype.itemsize
+    return parameters * (4 * float32_copies + rounded) // shard_size
 
 
 class Optimizer:
@@ -36,19 +39,22 @@ class Optimizer:
         config: OptimConfig,
         steps: int,
         exact_weights: Mapping[str, Tensor] | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         self._config, self._steps = config, steps
+        self.ranks = ranks or Ranks()
         self.masters: dict[str, Tensor] = {}
         self._rounded: list[tuple[Tensor, Tensor]] = []
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:
                 continue
             # Fused AdamW walks a weight and its gradient in memory order, so they must agree.
-            parameter.data = parameter.data.contiguous()
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
             master: Tensor = parameter
             if parameter.dtype != torch.float32:
                 start = exact_weights[name] if exact_weights else parameter
-                master = start.detach().to(parameter.device, torch.float32).contiguous()
+                master = torch.empty_like(parameter, dtype=torch.float32).copy_(start.detach())
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
                 self._rounded.append((parameter, master))
             self.masters[name] = master
@@ -62,12 +68,18 @@ class Optimizer:
             # fit would then fail only at its second step, and they would fragment the memory.
             for master in masters:
                 moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
-                self.inner.state[master] = {"step": master.new_zeros(()), **moments}
+                self.inner.state[master] = {"step": local(master).new_zeros(()), **moments}
         else:
             self.inner = torch.optim.SGD(masters, config.lr, weight_decay=config.weight_decay)
 
     def gradient_bytes(self) -> int:
-        return sum(master.nbytes for master in self.masters.values())
+        return sum(local(master).nbytes for master in self.masters.values())
+
+    def state(self, *, with_weights: bool) -> list[Tensor]:
+        """This rank's moments and master copies, and if asked the float32 weights themselves."""
+        moments = [t for state in self.inner.state.values() for t in state.values() if t.ndim]
+        masters = self.masters.values() if with_weights else [m for _, m in self._rounded]
+        return [local(tensor) for tensor in (*moments, *masters)]
 
     def begin(self) -> None:
         """Give every weight a zero gradient, which micro-batches then add to in place."""
@@ -78,10 +90,11 @@ class Optimizer:
     @torch.no_grad()
     def apply(self, step: int) -> float:
         """Clip and update. Returns the norm before clipping; if it is not finite, nothing moves."""
-        grads = [master.grad for master in self.masters.values() if master.grad is not None]
+        grads = [local(m.grad) for m in self.masters.values() if m.grad is not None]
+        self.ranks.sum_over_copies(grads)
         # In pieces, because one float32 sum over a billion squares loses several digits.
         pieces = [piece for grad in grads for piece in grad.view(-1).split(2**20)]
-        norm = nn.utils.get_total_norm(pieces).item()
+        norm = math.hypot(*self.ranks.gather_in_copy(nn.utils.get_total_norm(pieces).item()))
         if not math.isfinite(norm):
             return norm
         limit = self._config.max_grad_norm

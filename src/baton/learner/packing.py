@@ -35,6 +35,22 @@ def pack(examples: Sequence[Example], budget: int) -> list[Pack]:
     return packs
 
 
+def spread(packed: Pack, examples: Sequence[Example], count: int) -> Pack:
+    """The same pack in `count` micro-batches, which are even unless that takes more memory."""
+    if count == len(packed.micro_batches):
+        return packed
+    lengths = {i: len(examples[i].response_ids) for batch in packed.micro_batches for i in batch}
+    batches: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for index in sorted(lengths, key=lambda i: -lengths[i]):
+        place = loads.index(min(loads))
+        batches[place].append(index)
+        loads[place] += lengths[index]
+    if max(loads) > max((sum(lengths[i] for i in b) for b in packed.micro_batches), default=0):
+        batches = packed.micro_batches + [[]] * (count - len(packed.micro_batches))
+    return Pack(batches, packed.peak_tokens)
+
+
 def _neighbours(
     longest: dict[TokenIds, int], response_tokens: int, budget: int
 ) -> Iterator[tuple[list[TokenIds], int]]:

@@ -1,9 +1,9 @@
 """Compare the sampler's log-probabilities with the learner's, before the weights move."""
 
 import torch
-from torch import Tensor
 
 from baton.errors import TrainingError
+from baton.learner.tally import Total
 from baton.records import Metrics
 
 # Rounding gives a mean gap near 1e-5 in float32 and near 2e-2 in bfloat16. The limit is on the
@@ -11,12 +11,10 @@ from baton.records import Metrics
 _LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 
 
-def check_gap(gaps: Tensor, dtype: torch.dtype, limit: float | None, step: int) -> Metrics:
+def check_gap(gaps: Total, dtype: torch.dtype, limit: float | None, step: int) -> Metrics:
     """Return the gap's metrics, or raise TrainingError if it is more than rounding."""
-    if not len(gaps):
-        return {"logprob_gap/mean": 0.0, "logprob_gap/max": 0.0}
     limit = limit or _LIMITS[dtype]
-    mean, largest = gaps.abs().mean().item(), gaps.abs().max().item()
+    mean, largest = gaps.mean, gaps.max
     # A NaN passes here, because it makes the gradient NaN as well, and that update is skipped.
     if mean > limit:
         name = str(dtype).removeprefix("torch.")

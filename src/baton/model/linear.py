@@ -65,10 +65,10 @@ class Linear(nn.Linear):
         return product(input, self.weight, self.bias)
 
 
-def speed_up(model: nn.Module) -> None:
+def speed_up(model: nn.Module, *, sparse: bool = True) -> None:
     """Change how the model's linear layers and embedding compute. Their weights stay put."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear
         elif isinstance(module, nn.Embedding):
-            module.sparse = True  # or each micro-batch fills a vocabulary-sized matrix with zeros
+            module.sparse = sparse  # or each micro-batch fills a vocabulary-sized matrix with zeros

@@ -41,7 +41,8 @@ class ModelSource:
         if is_local and not (Path(path) / "config.json").exists():
             raise ConfigError(
                 f"model.path is {path}, but there is no config.json there. Name a folder that "
-                "save_pretrained wrote, or a model on the Hub."
+                "save_pretrained wrote, or a model on the Hub. On a cluster, every node needs it "
+                "at that path."
             )
         with _reading("config", path):
             config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
@@ -99,24 +100,25 @@ class ModelSource:
         model.config.return_dict = True
         return model.to(device)
 
+    def is_rounded_by(self, dtype: torch.dtype) -> bool:
+        return dtype not in (torch.float32, self.config.dtype)
+
     def exact_weights(self, dtype: torch.dtype) -> dict[str, Tensor] | None:
         """The float32 weights by name, if loading in `dtype` has rounded the stored ones."""
-        if dtype in (torch.float32, self.config.dtype):
+        if not self.is_rounded_by(dtype):
             return None
         return dict(self.load(torch.float32, torch.device("cpu")).named_parameters())
 
     def export(self, model: PreTrainedModel, folder: Path) -> None:
-        """Write a folder for `from_pretrained`, which exists only once it is whole."""
-        partial = folder.with_name(f"{folder.name}.partial")
+        """Write the files for `from_pretrained`."""
         generation = model.generation_config
         # transformers loads generation configs that it refuses to save, such as a temperature
         # without do_sample. That must not cost a finished run its weights.
         model.generation_config = GenerationConfig()
         try:
-            model.save_pretrained(partial)
-            generation.to_json_file(partial / GENERATION_CONFIG_NAME)
-            self.tokenizer.save_pretrained(partial)
-            partial.rename(folder)
+            model.save_pretrained(folder)
+            generation.to_json_file(folder / GENERATION_CONFIG_NAME)
+            self.tokenizer.save_pretrained(folder)
         except (OSError, SafetensorError) as error:
             raise TrainingError(f"Cannot write the model to {folder}: {error}") from error
         finally:

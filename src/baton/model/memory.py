@@ -1,4 +1,4 @@
-"""What a model costs in memory, estimated from its config alone."""
+"""What a model costs, estimated from its config alone."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -39,3 +39,9 @@ class TokenCost:
             activations=(layers + 1) * layer + logits,
             recomputed=layers * (hidden + keys) * size + 3 * layer + logits,
         )
+
+
+def attention_span(config: PreTrainedConfig) -> int:
+    """The position at which a token's attention costs about as much as its matrix products."""
+    config = config.get_text_config(decoder=True)
+    return 6 * (first_setting(config, "hidden_size", "d_model") or 1024)

@@ -23,6 +23,9 @@ logger = logging.getLogger(__name__)
 class Policy:
     """Takes the fast path where that is exact, or else the plain one, a sequence at a time."""
 
+    is_sharded = False
+    gathered_bytes = 0  # what a backward pass holds beside weights, gradients and activations
+
     def __init__(self, model: PreTrainedModel, *, fast: bool = True) -> None:
         self.model = model.eval()  # for good: dropout would make two passes differ
         self.device: torch.device = model.device
@@ -43,6 +46,23 @@ class Policy:
 
     def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """The fast path: the last layer's states for a flat row of tokens."""
+        return self._last_states(tokens, positions, layout).squeeze(0)
+
+    @property
+    def whole(self) -> "Policy":
+        """The policy that samples. Only a sharded one needs another, and the next three methods."""
+        return self
+
+    def gather(self) -> None:
+        """Give `whole` the present weights."""
+
+    def scatter(self) -> None:
+        """Free the memory of `whole`."""
+
+    def settle(self) -> None:
+        """Passes have ended, and the optimizer is about to change the weights."""
+
+    def _last_states(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         with attention_kernels():
             output = self.model.base_model(
                 input_ids=tokens[None],
@@ -52,7 +72,7 @@ class Policy:
                 use_cache=False,
                 baton_layout=layout,
             )
-        return output.last_hidden_state.squeeze(0)
+        return output.last_hidden_state
 
     def plain_logits(self, tokens: Sequence[int]) -> Tensor:
         """The plain path: transformers' own forward pass over one sequence."""

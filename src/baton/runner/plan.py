@@ -1,23 +1,19 @@
-"""All that can be read, checked and worked out before the weights load."""
+"""All that can be read, checked and worked out before any worker starts."""
 
 import logging
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+from transformers import PreTrainedModel
 
 from baton.config import Config
 from baton.config.checks import idle_settings
 from baton.data import draws, load_prompts
-from baton.device.hardware import compute_dtype, get_device
-from baton.device.sizes import tuning
 from baton.errors import ConfigError, DataError
 from baton.model import ModelSource
-from baton.model.architectures import context_tokens, why_not_fast
-from baton.model.memory import TokenCost
+from baton.model.architectures import context_tokens
 from baton.records import Draw, Prompt
 from baton.rewards import Scorer
 
@@ -34,8 +30,7 @@ class Plan:
     prompts_per_step: int
     max_response_tokens: int
     source: ModelSource
-    device: torch.device
-    dtype: torch.dtype
+    skeleton: PreTrainedModel  # for its shapes
     parameters: int
     train: Sequence[Prompt]
     val: Sequence[Prompt]
@@ -44,25 +39,6 @@ class Plan:
     @property
     def longest_prompt(self) -> int:
         return max(len(prompt.token_ids) for prompt in (*self.train, *self.val))
-
-    @property
-    def cost(self) -> TokenCost:
-        config = self.source.config
-        return TokenCost.of(config, self.dtype, fast=why_not_fast(config) is None)
-
-    @property
-    def cache_bytes(self) -> int:
-        """The user's budget, or else what a full batch needs."""
-        if self.config.rollout.cache_mb is not None:
-            return int(self.config.rollout.cache_mb * 2**20)
-        group_size, most = self.config.rollout.group_size, tuning(self.device).decode_rows
-        prompt, response = self.longest_prompt, self.max_response_tokens
-        rows = min(self.prompts_per_step * group_size, most)
-        training = (math.ceil(rows / group_size) + 1) * prompt + rows * response
-        validation = min(len(self.val), most) * (prompt + response)
-        # Validation shares no prompts. It may use the room that the gradients have left.
-        gradients = 4 * self.parameters
-        return max(training * self.cost.cache, min(validation * self.cost.cache, gradients))
 
     def draws(self, step: int) -> list[Draw]:
         size, seed = self.prompts_per_step, self.config.train.seed
@@ -113,27 +89,19 @@ def make_plan(config: Config, scorer: Scorer) -> Plan:
         logger.warning(sentence)
     if not source.stop_ids:
         logger.warning("The model names no end-of-sequence id, so every response is cut off.")
-    device = get_device()
-    plan = Plan(
+    skeleton = source.skeleton()
+    return Plan(
         config=config,
         steps=steps,
         prompts_per_step=per_step,
         max_response_tokens=response,
         source=source,
-        device=device,
-        dtype=compute_dtype(config.model.dtype, device),
-        parameters=sum(parameter.numel() for parameter in source.skeleton().parameters()),
+        skeleton=skeleton,
+        parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
         train=train.prompts,
         val=val.prompts if val else [],
         dropped=train.dropped + (val.dropped if val else 0),
     )
-    needed = (plan.longest_prompt + response) * plan.cost.cache
-    if plan.cache_bytes < needed:
-        raise ConfigError(
-            f"rollout.cache_mb is {config.rollout.cache_mb:g}, too little for the longest prompt "
-            f"with its response. Set it to {math.ceil(needed / 2**20)} or more, or remove it."
-        )
-    return plan
 
 
 def _check_fit(

@@ -2,24 +2,33 @@
 
 import math
 
-from baton.device.hardware import free_bytes
+from baton.device.hardware import Hardware
 from baton.device.sizes import tuning
 from baton.learner.budget import Budget
 from baton.learner.optimizer import state_bytes
 from baton.model.architectures import why_not_fast
+from baton.model.layers import gathered_bytes
 from baton.records import Rollout, StopReason
 from baton.rewards import Scorer
+from baton.runner.placement import Placement, place
 from baton.runner.plan import Plan
 
 
-def summarise(plan: Plan) -> dict[str, str]:
+def preview(plan: Plan) -> Placement:
+    """Without a cluster to ask: as if all trainers were on one node, with devices like this one."""
+    trainers = plan.config.cluster.trainers
+    return place(plan, [Hardware.here(plan.config.model.dtype)] * trainers, [0] * trainers)
+
+
+def summarise(plan: Plan, placement: Placement) -> dict[str, str]:
     config, per_step = plan.config, plan.prompts_per_step
     responses, updates = per_step * config.rollout.group_size, config.train.updates_per_step
     path = "plain" if why_not_fast(plan.source.config) else "fast"
-    dtype = str(plan.dtype).removeprefix("torch.")
+    cluster = {} if config.cluster.runtime == "local" else {"ranks": _cluster(plan, placement)}
     return {
-        "model": f"{config.model.path}: {plan.parameters / 1e6:,.1f}M parameters, {dtype} on "
-        f"{plan.device}, {path} path",
+        "model": f"{config.model.path}: {plan.parameters / 1e6:,.1f}M parameters, "
+        f"{placement.hardware}, {path} path",
+        **cluster,
         "data": f"{len(plan.train):,} training and {len(plan.val):,} validation prompts of up to "
         f"{plan.longest_prompt:,} tokens; {plan.dropped:,} dropped as too long",
         "step": f"{per_step} prompts x {config.rollout.group_size} = {responses} responses of up "
@@ -27,7 +36,7 @@ def summarise(plan: Plan) -> dict[str, str]:
         f"{responses // updates} responses",
         "run": f"{_count(plan.steps, 'step')}, {_count(plan.steps * updates, 'update')}, "
         f"{plan.steps * per_step / len(plan.train):.3g} epochs, into {config.output_dir}",
-        "memory": _memory(plan, responses // updates),
+        "memory": _memory(plan, placement, responses // updates),
     }
 
 
@@ -49,28 +58,42 @@ async def try_reward(plan: Plan, scorer: Scorer) -> str:
     return f"runs, and gives {min(values):g} to {max(values):g} on trial responses"
 
 
-def _memory(plan: Plan, responses: int) -> str:
-    sizes, cost, free = tuning(plan.device), plan.cost, free_bytes(plan.device)
-    state = state_bytes(plan.config.optim, plan.parameters, plan.dtype)
-    budget = Budget.choose(plan.config.train, cost, sizes, free - state, plan.longest_prompt)
+def _cluster(plan: Plan, placement: Placement) -> str:
+    trainers, size = plan.config.cluster.trainers, placement.shard_size
+    copies = "one copy" if size == trainers else f"{trainers // size} copies"
+    layout = f"{copies} of the model{f', sharded over {size} ranks' if size > 1 else ''}"
+    return f"{_count(trainers, 'trainer')} on {_count(placement.nodes, 'node')} of Ray; {layout}"
+
+
+def _memory(plan: Plan, placement: Placement, responses: int) -> str:
+    config, cost, shard_size = plan.config, placement.cost, placement.shard_size
+    dtype, free = placement.hardware.dtype, placement.hardware.free
+    sizes, trainers = tuning(placement.hardware.device), config.cluster.trainers
+    state = state_bytes(config.optim, plan.parameters, dtype, shard_size)
+    gathered = gathered_bytes(plan.skeleton, dtype) if shard_size > 1 else 0
+    budget = Budget.choose(config.train, cost, sizes, free - state - gathered, plan.longest_prompt)
     sequence = plan.longest_prompt + plan.max_response_tokens
     tokens = sequence
     if why_not_fast(plan.source.config) is None:
-        tokens = max(min(budget.tokens, responses * sequence), sequence)
+        tokens = max(min(budget.tokens, math.ceil(responses / trainers) * sequence), sequence)
     recompute = budget.recompute(tokens)
     vocab_size = plan.source.config.get_text_config(decoder=True).vocab_size
     activations = tokens * (cost.recomputed if recompute else cost.activations)
     activations += 4 * min(sizes.head_chunk, tokens * vocab_size)
     # The cache takes turns with gradients and activations, and shrinks where memory is short.
-    gradients = 4 * plan.parameters
-    room = max(free - state + gradients, 0) * sizes.memory_share
-    cache = min(plan.cache_bytes, max(room, sequence * cost.cache))
-    peak = state + max(activations, cache - gradients)
+    whole = plan.parameters * dtype.itemsize
+    handing_over = state - 4 * plan.parameters // shard_size + (whole if shard_size > 1 else 0)
+    sampling = whole if config.train.offload else handing_over
+    room = max(free - sampling, 0) * sizes.memory_share
+    cache = min(placement.cache_bytes, max(room, sequence * cost.cache))
+    peak = max(state + gathered + activations, handing_over, sampling + cache)
+    fix = "use more trainers, a smaller model, or optim.name=sgd"
     return (
-        f"about {_size(peak)} of {_size(free)} free: {_size(state)} for weights, gradients and "
-        f"optimizer, {_size(activations)} for {tokens:,} tokens a micro-batch"
-        f"{' with recomputation' if recompute else ''}, {_size(cache)} of KV cache while sampling"
-        + (". This does not fit: use a smaller model, or optim.name=sgd" if peak > free else "")
+        f"about {_size(peak)} of {_size(free)} free{' a rank' if trainers > 1 else ''}: "
+        f"{_size(state)} for weights, gradients and optimizer, {_size(activations)} for "
+        f"{tokens:,} tokens a micro-batch{' with recomputation' if recompute else ''}, "
+        f"{_size(cache)} of KV cache{f' and {_size(whole)} of weights' if shard_size > 1 else ''} "
+        f"while sampling{f'. This does not fit: {fix}' if peak > free else ''}"
     )
 
 

@@ -20,8 +20,9 @@ from baton.sampler.tiling import describe, padded_call, sibling_tiles, tight_cal
 
 
 class BatchedEngine:
-    def __init__(self, policy: Policy, cache_bytes: int) -> None:
+    def __init__(self, policy: Policy, cache_bytes: int, weights_move: bool) -> None:
         self._policy, self._cache_bytes = policy, cache_bytes
+        self._keeps_recordings = policy.tuning.replays_decoding and not weights_move
         self._cache = KVCache(0)
         self._replayer = Replayer(policy.device)
         self._forward_type = FusedForward if can_fuse(policy) else Forward
@@ -68,7 +69,7 @@ class BatchedEngine:
         self._paths, self._unfilled, self._starts, self._model = {}, {}, {}, None
         # Recorded passes point into the cache, so a small one is worth keeping for their sake.
         size, device = self._cache.slots * self._policy.cost.cache, self._policy.device
-        if self._policy.tuning.replays_decoding and size < free_bytes(device) / 20:
+        if self._keeps_recordings and size < free_bytes(device) / 20:
             self._cache.clear()
         else:
             self._replayer.clear()

@@ -1,4 +1,4 @@
-"""The native sampler: continuous batching in this process, on the learner's own weights."""
+"""The native sampler: continuous batching in this process, on a policy's own weights."""
 
 import asyncio
 from collections import deque
@@ -17,10 +17,11 @@ from baton.sampler.plain import PlainEngine, cache_is_exact
 class NativeSampler:
     """Runs on the event loop, which gets a turn after each token."""
 
-    def __init__(self, policy: Policy, cache_bytes: int) -> None:
+    def __init__(self, policy: Policy, cache_bytes: int, *, weights_move: bool = False) -> None:
+        """`weights_move` says that the weights are at other addresses after each sleep."""
         self._policy = policy
         self._engine: Engine = (
-            BatchedEngine(policy, cache_bytes)
+            BatchedEngine(policy, cache_bytes, weights_move)
             if policy.fast
             else PlainEngine(policy, cache_is_exact(policy))
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from baton.agents import Episodes
-from baton.learner import Learner
+from baton.learner.group import GroupLearner
 from baton.records import Draw, Metrics, Rollout
 from baton.rewards import score_metrics
 from baton.sampler import Sampler
@@ -21,7 +21,7 @@ class Trainer:
     episodes: Episodes
     advantage: Advantage
     sampler: Sampler
-    learner: Learner
+    learner: GroupLearner
     validator: Validator
     observe: Observer
 
@@ -34,8 +34,9 @@ class Trainer:
                     groups = await self.episodes.run(self.draws(step), step)
                 with clock("update"):
                     groups = [with_advantages(group, self.advantage) for group in groups]
+                    batches = split_updates(groups, self.updates_per_step)
                     await self.sampler.sleep()
-                    metrics = self.learner.step(step, split_updates(groups, self.updates_per_step))
+                    metrics = await self.learner.step(step, batches)
                     await self.sampler.wake(version=step)
             rollouts = [rollout for group in groups for rollout in group]
             metrics |= score_metrics([r.score for r in rollouts]) | rollout_metrics(rollouts)

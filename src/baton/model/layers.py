@@ -1,0 +1,38 @@
+"""The units in which a sharded model is gathered: each layer, and then all the rest."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+def separate_layers(model: PreTrainedModel) -> list[Any]:
+    """The layers that share no weight with another part of the model."""
+    names = set(model._no_split_modules or ())
+    layers: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        is_layer = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in names
+        is_listed = path.rpartition(".")[2].isdigit()  # some models name their embedding as well
+        if is_layer and is_listed and not path.startswith(tuple(layers)):
+            layers[f"{path}."] = module
+    first = {weight: path for path, weight in model.named_parameters()}
+    shared = [
+        name
+        for path, weight in model.named_parameters(remove_duplicate=False)
+        if path != first[weight]
+        for name in (path, first[weight])
+    ]
+    return [m for prefix, m in layers.items() if not any(p.startswith(prefix) for p in shared)]
+
+
+def gathered_bytes(model: PreTrainedModel, dtype: torch.dtype) -> int:
+    """What a rank holds beside its shards in backward: two layers and the rest, with gradients."""
+    sizes = [_count(layer) for layer in separate_layers(model)]
+    gathered = _count(model) - sum(sizes) + 2 * max(sizes, default=0)
+    return gathered * (2 * dtype.itemsize + 4)
+
+
+def _count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())

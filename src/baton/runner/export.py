@@ -1,0 +1,30 @@
+"""Bring the trained model from rank 0 into the run folder."""
+
+import os
+import uuid
+from pathlib import Path
+
+from baton.controller import WorkerGroup
+from baton.errors import TrainingError
+
+_PIECE_BYTES = 2**26
+
+
+def export(group: WorkerGroup, folder: Path) -> None:
+    """Write a folder for `from_pretrained`, which exists only once it is whole."""
+    partial = folder.with_name(f"{folder.name}.partial")
+    token = partial / uuid.uuid4().hex
+    try:
+        partial.mkdir(exist_ok=True)
+        token.touch()
+        files = group.execute_rank_zero_sync("export", partial, token.name) or {}
+        token.unlink()
+        for path, size in files.items():
+            target = partial / path.relative_to(os.path.commonpath(files))
+            target.parent.mkdir(exist_ok=True)
+            with target.open("wb") as file:
+                for start in range(0, size, _PIECE_BYTES):
+                    file.write(group.execute_rank_zero_sync("read", path, start, _PIECE_BYTES))
+        partial.rename(folder)
+    except OSError as error:
+        raise TrainingError(f"Cannot write the model to {folder}: {error}") from error

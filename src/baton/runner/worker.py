@@ -1,0 +1,142 @@
+"""One rank's learner and sampler, which take turns on its device."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers.utils import logging as transformers_logging
+
+from baton.config import ModelConfig, OptimConfig, TrainConfig
+from baton.controller import Dispatch, Worker, register
+from baton.device.hardware import (
+    Hardware,
+    is_out_of_memory,
+    release_memory,
+    reusing_memory,
+    share_host,
+)
+from baton.device.parking import Parking
+from baton.errors import TrainingError
+from baton.learner import Learner, Objective, Optimizer
+from baton.model import ModelSource, Policy
+from baton.model.ranks import Ranks
+from baton.model.sharded import ShardedPolicy
+from baton.records import Completion, Example, Metrics, Request
+from baton.sampler import NativeSampler
+from baton.sampler.group import Desk
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    model: ModelConfig
+    optim: OptimConfig
+    train: TrainConfig
+    steps: int
+    objective: Objective
+    shard_size: int
+    cache_bytes: int
+
+
+class PolicyWorker(Worker):
+    def __init__(self) -> None:
+        super().__init__()
+        self._until_finished = ExitStack()
+
+    @register(Dispatch.DP_COMPUTE)
+    def own_process(self, ranks_on_node: int, threads: int | None) -> None:
+        """For a worker that is not in the driver's process."""
+        share_host(ranks_on_node, threads)
+        transformers_logging.disable_progress_bar()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def hardware(self, dtype: str) -> Hardware:
+        return Hardware.here(dtype)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load(self, job: Job) -> None:
+        here = Hardware.here(job.model.dtype)
+        self._source = source = ModelSource.open(job.model)
+        ranks = Ranks(self.world_size, job.shard_size, here.device.type)
+        with _explaining_memory():
+            if job.shard_size > 1:
+                policy: Policy = ShardedPolicy(source, here.dtype, here.device, ranks)
+                exact_weights = None
+            else:
+                policy = Policy(source.load(here.dtype, here.device))
+                exact_weights = source.exact_weights(here.dtype)
+            optimizer = Optimizer(policy.model, job.optim, job.steps, exact_weights, ranks)
+            self._policy = policy
+            self._learner = Learner(policy, optimizer, job.objective, job.train)
+            idle = optimizer.state(with_weights=policy.is_sharded) if job.train.offload else []
+            self._parking = Parking(idle)
+            self._hand_over()
+            self._sampler = NativeSampler(
+                policy.whole, job.cache_bytes, weights_move=policy.is_sharded
+            )
+        self._desk = Desk(self._sampler)
+        embedding = policy.model.get_input_embeddings()
+        embedding.register_forward_pre_hook(lambda *_: self.report_progress())
+        self._until_finished.enter_context(reusing_memory(here.device))
+
+    async def generate(self, batch: int, requests: dict[int, Request]) -> dict[int, Completion]:
+        with _explaining_memory():
+            return await self._desk.generate(batch, requests)
+
+    @register(Dispatch.ONE_TO_ALL)
+    async def sleep(self) -> None:
+        await self._sampler.sleep()
+
+    @register(Dispatch.DP_COMPUTE)
+    def update(self, step: int, batches: Sequence[Sequence[Example]]) -> Metrics:
+        with _explaining_memory():
+            self._policy.scatter()
+            self._parking.fetch()
+            metrics = self._learner.step(step, batches)
+            self._hand_over()
+        return metrics
+
+    @register(Dispatch.ONE_TO_ALL)
+    async def wake(self, version: int) -> None:
+        await self._sampler.wake(version)
+
+    def export(self, folder: Path, token: str) -> dict[Path, int] | None:
+        """Write the model to `folder`, if the driver's `token` file shows that it is shared.
+
+        Otherwise write it on this node, and return the files with their sizes.
+        """
+        model = self._policy.whole.model
+        if (folder / token).exists():
+            return self._source.export(model, folder)
+        own = Path(tempfile.mkdtemp(prefix="baton-model-"))
+        self._until_finished.callback(shutil.rmtree, own, ignore_errors=True)
+        self._source.export(model, own)
+        return {path: path.stat().st_size for path in own.rglob("*") if path.is_file()}
+
+    def read(self, path: Path, start: int, size: int) -> bytes:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    def finish(self) -> None:
+        self._until_finished.close()
+
+    def _hand_over(self) -> None:
+        self._policy.gather()
+        self._parking.park()
+        release_memory(self._policy.device)
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainingError(
+            "The device ran out of memory. Set train.recompute=true or train.offload=true, or lower "
+            f"train.micro_batch_tokens, rollout.cache_mb or rollout.max_response_tokens.\n{error}"
+        ) from error

@@ -1,0 +1,140 @@
+"""Whole runs on the `ray` runtime, which share one embedded cluster."""
+
+import gc
+import signal
+import zlib
+
+import psutil
+import pytest
+import ray
+import reference
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from baton.controller.ray import connect
+from baton.errors import ConfigError, WorkerError
+
+VAL = [{"prompt": f"Check {n}.", "data_source": "ab"[n % 2], "n": n} for n in range(7)]
+SGD = {"optim.name": "sgd", "optim.lr": 0.1, "optim.max_grad_norm": None}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with connect("local"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing_behind():
+    yield
+    assert not workers()
+    assert {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"}
+
+
+def workers():
+    """The trainers of this process's own cluster."""
+    found = {}
+    for process in psutil.Process().children(recursive=True):
+        try:
+            if process.cmdline()[:1] and process.cmdline()[0].startswith("ray::PolicyWorker"):
+                found[process.pid] = process
+        except psutil.Error:
+            pass
+    return list(found.values())
+
+
+def on_ray(trainers, **more):
+    return {"cluster.runtime": "ray", "cluster.trainers": trainers} | more
+
+
+def score(response):
+    return zlib.crc32(response.encode()) / 2**32
+
+
+@pytest.mark.parametrize(
+    ("trainers", "more"),
+    [
+        (2, {"train.prompts_per_step": 4, "train.updates_per_step": 2, "train.offload": True}),
+        (3, {"train.prompts_per_step": 2, "train.micro_batch_tokens": 20}),
+    ],
+    ids=["2 trainers", "3 trainers for 2 groups"],
+)
+def test_run_is_the_local_run_and_its_update_the_references(run, model_path, trainers, more):
+    settings = SGD | more | {"train.steps": 4, "data.val": VAL}  # into a second epoch
+    local, result = run(settings), run(settings | on_ray(trainers))
+    files = [f"rollouts/step_{step}.jsonl" for step in (1, 2, 3, 4)] + ["validation/step_4.jsonl"]
+    for name in files:
+        for ours, theirs in zip(result.lines(name), local.lines(name), strict=True):
+            assert ours.pop("logprobs") == pytest.approx(theirs.pop("logprobs"), abs=1e-4)
+            assert ours == theirs
+    for ours, theirs in zip(result.metrics, local.metrics, strict=True):
+        assert ours.keys() == theirs.keys()
+        for key in (key for key in ours if "time/" not in key and "per_second" not in key):
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-3, abs=1e-4), key
+
+    model = AutoModelForCausalLM.from_pretrained(model_path).eval()
+    start = {name: weight.clone() for name, weight in model.state_dict().items()}
+    keys = ("prompt_ids", "response_ids", "response_mask", "logprobs", "advantage")
+    for step in (1, 2, 3, 4):
+        rows = [[row[key] for key in keys] for row in result.rollouts(step)]
+        size = len(rows) // more.get("train.updates_per_step", 1)
+        for batch in (rows[first : first + size] for first in range(0, len(rows), size)):
+            reference.gradients(model, batch, old=[torch.tensor(row[3]) for row in batch])
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+    reference.assert_same(
+        {name: result.weights[name] - weight for name, weight in start.items()},
+        {name: model.state_dict()[name] - weight for name, weight in start.items()},
+    )
+
+
+@pytest.mark.parametrize(
+    ("harm", "word"),
+    [(signal.SIGKILL, "died"), pytest.param(signal.SIGSTOP, "stalled", marks=pytest.mark.cluster)],
+)
+def test_rank_that_dies_or_stalls_is_named(run, harm, word):
+    def reward(response):
+        for process in workers():
+            if process.environ()["RANK"] == "1":
+                process.send_signal(harm)
+        return score(response)
+
+    with pytest.raises(WorkerError, match=f"Rank 1 .* {word} in (generate|sleep)"):
+        run(on_ray(2) | {"reward.function": reward, "cluster.timeout_s": 20})
+
+
+def test_mistake_found_in_a_worker_is_still_the_users(run, tmp_path):
+    path = tiny.save(tmp_path, tiny.model().model)
+    with pytest.raises(ConfigError, match=r"(?s)[Rr]ank [01].*lacks 1 of the weights.*lm_head"):
+        run(on_ray(2) | {"model.path": path})
+
+
+@pytest.mark.cluster
+def test_nothing_piles_up_in_200_steps(run):
+    samples = []
+
+    def measure(completions):
+        if next(steps) in (99, 199):
+            gc.collect()
+            processes = [psutil.Process(), *workers()]
+            assert len(processes) == 3
+            samples.append(
+                {
+                    "rss": [process.memory_info().rss for process in processes],
+                    "files": [process.num_fds() for process in processes],
+                    "objects": len(
+                        ray._private.worker.global_worker.core_worker.get_all_reference_counts()
+                    ),
+                    "tensors": sum(type(thing) is torch.Tensor for thing in gc.get_objects()),
+                }
+            )
+        return list(range(len(completions)))
+
+    steps = iter(range(200))
+    settings = {"train.steps": 200, "train.prompts_per_step": 1, "optim.lr": 1e-6}
+    run(on_ray(2) | settings | {"reward.function": measure, "train.micro_batch_tokens": 24})
+    half, end = samples
+    assert max(b - a for a, b in zip(half["rss"], end["rss"], strict=True)) < 8 * 2**20
+    assert max(b - a for a, b in zip(half["files"], end["files"], strict=True)) <= 2
+    assert end["objects"] <= half["objects"] + 4
+    assert end["tensors"] == half["tensors"]
