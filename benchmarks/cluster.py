@@ -1,4 +1,4 @@
-"""What Ray and sharding cost: a step beside `local`, a call beside a bare one, and a rank's memory."""
+"""What Ray and sharding cost: a step beside `local`, a call beside a bare one, a rank's memory."""
 
 import argparse
 import ctypes

@@ -1,8 +1,10 @@
 """Whole runs on the `ray` runtime, which share one embedded cluster."""
 
 import gc
+import os
 import signal
 import zlib
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton.controller.ray import connect
+from baton.controller.ray.runtime import RayRuntime
 from baton.errors import ConfigError, WorkerError
 
 VAL = [{"prompt": f"Check {n}.", "data_source": "ab"[n % 2], "n": n} for n in range(7)]
@@ -42,6 +45,20 @@ def workers():
         except psutil.Error:
             pass
     return list(found.values())
+
+
+@pytest.fixture
+def pids(monkeypatch):
+    """Those of the latest group's ranks."""
+    found, start = [], RayRuntime.group
+
+    def group(*args, **kwargs):
+        started = start(*args, **kwargs)
+        found[:] = [identity.pid for identity in started._ranks.identities]
+        return started
+
+    monkeypatch.setattr(RayRuntime, "group", group)
+    return found
 
 
 def on_ray(trainers, **more):
@@ -92,11 +109,10 @@ def test_run_is_the_local_run_and_its_update_the_references(run, model_path, tra
     ("harm", "word"),
     [(signal.SIGKILL, "died"), pytest.param(signal.SIGSTOP, "stalled", marks=pytest.mark.cluster)],
 )
-def test_rank_that_dies_or_stalls_is_named(run, harm, word):
+def test_rank_that_dies_or_stalls_is_named(run, pids, harm, word):
     def reward(response):
-        for process in workers():
-            if process.environ()["RANK"] == "1":
-                process.send_signal(harm)
+        with suppress(ProcessLookupError):
+            os.kill(pids[1], harm)
         return score(response)
 
     with pytest.raises(WorkerError, match=f"Rank 1 .* {word} in (generate|sleep)"):

@@ -101,8 +101,8 @@ def for_stall(
         suspects, found = _laggards(statuses, pending)
     return worker_error(
         f"{names[suspects[0]]} stalled in {method}: no result and no progress for {timeout_s:g} s."
-        f"{_likewise(suspects)} If the work is only slow, raise timeout_s or have it call "
-        f"report_progress(). {found}",
+        f"{_likewise(suspects)} If the work is only slow, raise timeout_s (in a run, "
+        f"cluster.timeout_s), or have your worker call report_progress(). {found}",
         suspects[0],
     )
 

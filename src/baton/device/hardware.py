@@ -36,7 +36,7 @@ class Hardware:
 
 def get_device() -> torch.device:
     name = get_device_name()
-    return torch.device(name, None if name == "cpu" else get_device_id())
+    return torch.device(name) if name == "cpu" else torch.device(name, get_device_id())
 
 
 def share_host(processes: int, threads: int | None) -> None:

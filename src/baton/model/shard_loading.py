@@ -5,6 +5,7 @@ caught as it is set on the model: its shard is kept, and a stand-in without memo
 """
 
 import os
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -45,7 +46,8 @@ def _load(
 
     # transformers' threads would read all tensors ahead.
     one_by_one = patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-    with one_by_one, register_module_parameter_registration_hook(keep_shard):
+    hook: Any = keep_shard  # torch documents a result, but its annotation has none
+    with one_by_one, register_module_parameter_registration_hook(hook):
         model = source.load(dtype, torch.device("cpu"))
     for module in model.modules():  # any that the files need not hold, and transformers has made
         for name, weight in list(module.named_parameters(recurse=False)):

@@ -29,7 +29,8 @@ from baton.model.shard_loading import load_shards
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, which shares its memory."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+    detached = tensor.detach()
+    return detached.to_local() if isinstance(detached, DTensor) else tensor
 
 
 class ShardedPolicy(Policy):
@@ -136,7 +137,7 @@ def _shard(
 def _count_unused_weights(model: PreTrainedModel) -> None:
     """FSDP2 reduces the gradients that exist, so ranks would mix up those of different experts."""
 
-    def give_zeros(weights: list[Tensor], _: Tensor) -> None:
+    def give_zeros(weights: list[nn.Parameter], _: Tensor) -> None:
         for weight in weights:
             if weight.grad is None:
                 weight.grad = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
@@ -149,4 +150,4 @@ def _count_unused_weights(model: PreTrainedModel) -> None:
 
     for unit in model.modules():
         if isinstance(unit, FSDPModule):
-            unit.register_forward_hook(watch, prepend=True)  # before FSDP2 shards it again
+            nn.Module.register_forward_hook(unit, watch, prepend=True)  # before it is resharded

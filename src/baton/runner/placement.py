@@ -40,7 +40,8 @@ def place(plan: Plan, ranks: Sequence[Hardware], nodes: Sequence[object]) -> Pla
     if cache < needed:
         raise ConfigError(
             f"rollout.cache_mb is {plan.config.rollout.cache_mb:g}, too little for the longest "
-            f"prompt with its response. Set it to {math.ceil(needed / 2**20)} or more, or remove it."
+            f"prompt with its response. Set it to {math.ceil(needed / 2**20)} or more, or remove "
+            "it."
         )
     shard_size = plan.config.cluster.shard_size or _shard_size(plan, hardware, nodes)
     return Placement(hardware, len(set(nodes)), shard_size, cost, cache)

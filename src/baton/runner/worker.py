@@ -109,7 +109,8 @@ class PolicyWorker(Worker):
         """
         model = self._policy.whole.model
         if (folder / token).exists():
-            return self._source.export(model, folder)
+            self._source.export(model, folder)
+            return None
         own = Path(tempfile.mkdtemp(prefix="baton-model-"))
         self._until_finished.callback(shutil.rmtree, own, ignore_errors=True)
         self._source.export(model, own)
@@ -137,6 +138,7 @@ def _explaining_memory() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise TrainingError(
-            "The device ran out of memory. Set train.recompute=true or train.offload=true, or lower "
-            f"train.micro_batch_tokens, rollout.cache_mb or rollout.max_response_tokens.\n{error}"
+            "The device ran out of memory. Set train.recompute=true or train.offload=true, or "
+            "lower train.micro_batch_tokens, rollout.cache_mb or rollout.max_response_tokens."
+            f"\n{error}"
         ) from error
