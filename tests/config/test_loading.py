@@ -81,6 +81,8 @@ def test_broken_file_is_explained(tmp_path, text, message):
         "algorithm.kl_coef=0.1",
         "algorithm.dual_clip=1",
         "cluster.trainers=2",
+        "cluster.shard_size=2",
+        "cluster.samplers=2",
         "checkpoint.every=5",
         "reward.weights=[1,2]",
         "reward.weights=[0]",

@@ -148,6 +148,6 @@ def _count_unused_weights(model: PreTrainedModel) -> None:
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 tensor.register_hook(partial(give_zeros, gathered))
 
-    for unit in model.modules():
-        if isinstance(unit, FSDPModule):
-            nn.Module.register_forward_hook(unit, watch, prepend=True)  # before it is resharded
+    units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    for unit in units:
+        unit.register_forward_hook(watch, prepend=True)  # before it is resharded

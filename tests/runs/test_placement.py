@@ -1,0 +1,45 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from baton.config import load_config
+from baton.device.hardware import Hardware
+from baton.errors import ClusterError
+from baton.rewards import Scorer
+from baton.runner import make_plan
+from baton.runner.placement import place
+
+CPU = Hardware(torch.device("cpu"), torch.float32, 2**34)
+
+
+def plan_for(base, trainers, **more):
+    config = load_config(base | {"cluster": {"runtime": "ray", "trainers": trainers, **more}})
+    with Scorer(config.reward) as scorer:
+        return make_plan(config, scorer)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "free", "shard_size"),
+    [
+        ("aaaa", 2**34, 4),
+        ("aabb", 2**34, 2),
+        ("aabb", 2**10, 4),  # one node has no room for a copy
+        ("aaab", 2**34, 4),
+        ("abcd", 2**34, 4),
+    ],
+)
+def test_a_copy_stays_within_a_node_where_nodes_are_equal_and_have_room(
+    base, nodes, free, shard_size
+):
+    ranks = [CPU, CPU, replace(CPU, free=free), CPU]
+    assert place(plan_for(base, 4), ranks, nodes).shard_size == shard_size
+
+
+def test_the_users_shard_size_wins(base):
+    assert place(plan_for(base, 4, shard_size=1), [CPU] * 4, "aabb").shard_size == 1
+
+
+def test_ranks_that_would_compute_differently_are_refused(base):
+    with pytest.raises(ClusterError, match="float32 on cpu, but rank 1 in bfloat16"):
+        place(plan_for(base, 2), [CPU, replace(CPU, dtype=torch.bfloat16)], "ab")
