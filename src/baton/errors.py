@@ -28,6 +28,14 @@ class ClusterError(BatonError):
     """A cluster cannot be reached, or has no room for the workers."""
 
 
+class CheckpointError(BatonError):
+    """A checkpoint cannot be written, found or loaded."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint is not whole. An older one may be."""
+
+
 class WorkerError(TrainingError):
     """A worker died, raised or stalled. The message names its rank, the method and the cause."""
 

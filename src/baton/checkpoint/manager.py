@@ -1,0 +1,234 @@
+"""The checkpoint manager, with verl's names."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from baton.checkpoint import pruning, random_state
+from baton.checkpoint.background import Background
+from baton.checkpoint.description import describe
+from baton.checkpoint.parts import ModelPart, OptimizerPart, Pairs, Part, Stateful
+from baton.checkpoint.peers import Peers, rank_and_size
+from baton.checkpoint.places import LocalPlace, Place, place_of
+from baton.checkpoint.saving import Contents, Save
+from baton.checkpoint.settings import Settings
+from baton.checkpoint.stored import Checkpoint
+from baton.device.hardware import free_bytes
+from baton.errors import CheckpointError, DamagedCheckpointError
+
+logger = logging.getLogger(__name__)
+
+AnyPath = str | os.PathLike[str]
+
+
+class CheckpointManager(Settings):
+    """Every rank creates one, and all make the same calls. One process needs no process group."""
+
+    get_rng_state = staticmethod(random_state.get_rng_state)
+    load_rng_state = staticmethod(random_state.load_rng_state)
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any = None,
+        lr_scheduler: Any = None,
+        processing_class: Any = None,
+        checkpoint_config: Mapping[str, Any] | Any = None,
+    ) -> None:
+        super().__init__(checkpoint_config)
+        self.model, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
+        self.processing_class = processing_class
+        self.rank, self.world_size = rank_and_size()
+        self.previous_saved_paths: list[str] = []
+        self._registered: dict[str, Part] = {}
+        self._background, self._pruner = Background(), pruning.Pruner()
+
+    def register(self, name: str, stateful: Stateful) -> None:
+        """Save and load one more thing with `extra`. It has `state_dict` and `load_state_dict`."""
+        if name in ("model", "optimizer", "lr_scheduler", *self._registered):
+            raise ValueError(f"The name {name!r} is taken. Give the part another.")
+        if not (hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict")):
+            raise TypeError(f"The part {name!r} needs the methods state_dict and load_state_dict.")
+        is_module = isinstance(stateful, torch.nn.Module)
+        self._registered[name] = ModelPart(stateful) if is_module else self._part_for(stateful)
+
+    def save_checkpoint(
+        self,
+        local_path: AnyPath | None,
+        hdfs_path: AnyPath | None = None,
+        global_step: int = 0,
+        max_ckpt_to_keep: int | None = None,
+        *,
+        interim: bool = False,
+    ) -> None:
+        """Write a checkpoint to each path that is given. With `async_save`, `wait` ends it.
+
+        Without `max_ckpt_to_keep`, an `interim` one is removed once two later ones exist.
+        """
+        if global_step < 0 or (max_ckpt_to_keep or 0) < 0:
+            raise ValueError("global_step and max_ckpt_to_keep cannot be negative.")
+        places, step = self._places(local_path, hdfs_path), int(global_step)
+        self.wait()
+        with _explaining(f"save step {step}"):
+            save = Save(self._peers, self._contents, step, interim)
+        write = partial(self._write, save, places, step, max_ckpt_to_keep)
+        if not self.async_save:
+            write()
+        # transformers, which the export uses, changes torch's globals as it works.
+        elif self.should_save_hf_model or save.shard.nbytes > free_bytes(torch.device("cpu")) / 2:
+            self._background.run_here(write)
+        else:
+            save.shard.snapshot()
+            self._background.start(write, save.abandoned)
+
+    def wait(self) -> None:
+        """Return once no save is under way, and raise its error if it failed."""
+        self._background.wait()
+
+    def load_checkpoint(
+        self,
+        local_path: AnyPath | None,
+        hdfs_path: AnyPath | None = None,
+        del_local_after_load: bool = False,
+    ) -> int:
+        """Load the first of the paths that verifies, and return its step.
+
+        A checkpoint that is damaged, or of another model, changes nothing.
+        """
+        first, *others = self._places(local_path, hdfs_path)
+        self.wait()
+        with _explaining(f"load {first}"):
+            try:
+                checkpoint = self._verified(first)
+            except CheckpointError as error:
+                if not others:
+                    raise
+                if isinstance(error, DamagedCheckpointError) and self.rank == 0:
+                    logger.warning("%s Loading %s instead.", error, others[0])
+                checkpoint = self._verified(others[0])
+            self._load(checkpoint)
+            if del_local_after_load and isinstance(checkpoint.place, LocalPlace):
+                self._peers.first(partial(pruning.remove, checkpoint.place))
+        return checkpoint.manifest.step
+
+    @staticmethod
+    def checkpath(local_path: AnyPath | None, hdfs_path: AnyPath | None) -> tuple[bool, AnyPath]:
+        """Whether there is a local path, and the first path that there is."""
+        path = hdfs_path if local_path is None else local_path
+        if path is None:
+            raise ValueError("local_path and hdfs_path are both None. Give at least one.")
+        return local_path is not None, path
+
+    def remove_previous_save_local_path(self, path: AnyPath | Sequence[AnyPath]) -> None:
+        """Remove one folder or several. Missing ones are no error."""
+        for each in [path] if isinstance(path, str | os.PathLike) else path:
+            pruning.remove(self._places(each, None)[0])
+
+    @cached_property
+    def _peers(self) -> Peers:
+        peers = Peers()
+        self.rank, self.world_size = peers.rank, peers.size
+        return peers
+
+    @cached_property
+    def _description(self) -> dict[str, bytes]:
+        return describe(self.model, self.processing_class) if self.rank == 0 else {}
+
+    def _places(self, local_path: AnyPath | None, hdfs_path: AnyPath | None) -> list[Place]:
+        self.checkpath(local_path, hdfs_path)
+        if "" in (local_path, hdfs_path):
+            raise ValueError("A checkpoint's path is empty. Name a folder, or give None.")
+        return [place_of(path) for path in (local_path, hdfs_path) if path is not None]
+
+    def _part_for(self, stateful: Any) -> Part:
+        if not isinstance(stateful, torch.optim.Optimizer):
+            return Part(stateful)
+        first = stateful.param_groups[0]["params"][0]
+        for model in (self.model, *(part.stateful for part in self._registered.values())):
+            if isinstance(model, torch.nn.Module) and any(w is first for w in model.parameters()):
+                return OptimizerPart(stateful, model)
+        return OptimizerPart(stateful, None)
+
+    def _parts(self, model: bool, optimizer: bool, extra: bool) -> dict[str, Part]:
+        parts: dict[str, Part] = {}
+        if model and self.model is not None:
+            parts["model"] = ModelPart(self.model)
+        if optimizer and self.optimizer is not None:
+            parts["optimizer"] = self._part_for(self.optimizer)
+        if extra and self.lr_scheduler is not None:
+            parts["lr_scheduler"] = Part(self.lr_scheduler)
+        return parts | self._registered if extra else parts
+
+    def _contents(self) -> Contents:
+        weights = self.should_save_model or self.should_save_hf_model
+        parts = self._parts(weights, self.should_save_optimizer, self.should_save_extra)
+        return Contents(
+            parts={name: part.state() for name, part in parts.items()},
+            random=self.get_rng_state() if self.should_save_extra else None,
+            description=self._description,
+        )
+
+    def _write(self, save: Save, places: list[Place], step: int, keep: int | None) -> None:
+        for place in places:
+            with _explaining(f"save step {step} to {place}", " Earlier checkpoints are untouched."):
+                save.write(place)
+                if self.should_save_hf_model:
+                    self._peers.first(partial(_add_hf_model, place))
+            others = [place_of(p) for p in reversed(self.previous_saved_paths) if p != str(place)]
+            gone = self._peers.first(partial(self._pruner.after_save, place, step, keep, others))
+            self.previous_saved_paths = [str(p) for p in (*others[::-1], place) if p not in gone]
+
+    def _verified(self, place: Place) -> Checkpoint:
+        peers = self._peers
+        try:
+            checkpoint = peers.first(partial(Checkpoint, place))
+            peers.all(partial(checkpoint.verify, peers.rank, peers.size))
+        except DamagedCheckpointError:
+            self._pruner.damaged.add(place)
+            raise
+        return checkpoint
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        parts = self._parts(
+            self.should_load_model, self.should_load_optimizer, self.should_load_extra
+        )
+        pairs: Pairs = []
+        endings = []
+
+        def prepare() -> None:
+            for name, part in parts.items():
+                if name not in checkpoint.parts:
+                    content = name if name in ("model", "optimizer") else "extra"
+                    raise CheckpointError(
+                        f"The checkpoint {checkpoint.place} holds no {name}. Leave {content} out "
+                        "of load_contents."
+                    )
+                endings.append(part.prepare(checkpoint.part(name), pairs))
+
+        def finish() -> None:
+            for ending in endings:
+                ending()
+            if self.should_load_extra and (state := checkpoint.random_state(self.rank)):
+                self.load_rng_state(state)
+
+        for stage in (prepare, lambda: checkpoint.fill(pairs), finish):
+            self._peers.all(stage)
+
+
+def _add_hf_model(place: Place) -> None:
+    from baton.checkpoint.export import replace_model  # imports transformers
+
+    replace_model(Checkpoint(place), place / "huggingface")
+
+
+@contextmanager
+def _explaining(task: str, comfort: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot {task}: {error}.{comfort}") from error

@@ -1,0 +1,173 @@
+"""Adapters that give a model and an optimizer state dicts which no layout of ranks changes."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict as canonical
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+
+from baton.checkpoint.stored import StoredTensor
+from baton.errors import CheckpointError
+
+Pairs = list[tuple[StoredTensor, Tensor]]
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def unwrapped(model: Any) -> Any:
+    while True:
+        if isinstance(model, DistributedDataParallel | FullyShardedDataParallel):
+            model = model.module
+        elif hasattr(model, "_orig_mod"):
+            model = model._orig_mod
+        else:
+            return model
+
+
+class Part:
+    def __init__(self, stateful: Stateful) -> None:
+        self.stateful = stateful
+
+    def state(self) -> Any:
+        return self.stateful.state_dict()
+
+    def prepare(self, saved: Any, pairs: Pairs) -> Callable[[], object]:
+        """Add the tensors to fill to `pairs`, and return what ends the load."""
+        state = _matched(saved, self.state(), pairs)
+        return lambda: self.stateful.load_state_dict(state)
+
+
+class ModelPart(Part):
+    def state(self) -> Any:
+        if not isinstance(self.stateful, nn.Module):
+            return super().state()
+        state, first = dict(canonical.get_model_state_dict(self.stateful)), {}
+        for name, weight in _named_parameters(self.stateful):
+            if name in state:  # tied weights become one object, which is stored once
+                state[name] = state[first.setdefault(weight, name)]
+        return state
+
+    def prepare(self, saved: Any, pairs: Pairs) -> Callable[[], object]:
+        present = self.state()
+        _check_same("model", _shapes(saved), _shapes(present))
+        state = _matched(saved, present, pairs)
+        if isinstance(self.stateful, nn.Module):
+            return lambda: canonical.set_model_state_dict(self.stateful, state)
+        return lambda: self.stateful.load_state_dict(state)
+
+
+class OptimizerPart(Part):
+    """torch numbers the parameters, and here they have the model's names."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, model: Any) -> None:
+        super().__init__(optimizer)
+        self._optimizer, self._model = optimizer, model
+        modules = model.modules() if isinstance(model, nn.Module) else ()
+        self._is_flat = any(isinstance(module, FullyShardedDataParallel) for module in modules)
+
+    def state(self) -> Any:
+        if self._is_flat and self._optimizer.state:
+            return self._unflattened()
+        names, state = list(self._parameters()), self._optimizer.state_dict()
+        return state | {
+            "state": {names[number]: entry for number, entry in state["state"].items()},
+            "param_groups": [
+                group | {"params": [names[number] for number in group["params"]]}
+                for group in state["param_groups"]
+            ],
+            "type": type(self._optimizer).__name__,
+        }
+
+    def prepare(self, saved: Any, pairs: Pairs) -> Callable[[], object]:
+        kind = type(self._optimizer).__name__
+        if saved.get("type") != kind:
+            raise CheckpointError(
+                f"The checkpoint's optimizer is {saved.get('type')}, and this one is {kind}. Use "
+                "the same, or leave optimizer out of load_contents."
+            )
+        if self._is_flat and saved["state"]:
+            return self._prepare_flat(saved, pairs)
+        parameters, present = self._parameters(), self.state()
+        if not self._is_flat:
+            _check_same("optimizer", _groups(saved), _groups(present))
+        # An optimizer that has not stepped has no moments yet to show how they are sharded.
+        for name, entry in saved["state"].items():
+            weight = parameters[name]
+            held = present["state"][name] = dict(present["state"].get(name, {}))
+            for key in entry.keys() - held.keys() - {"step"}:
+                if isinstance(entry[key], StoredTensor) and entry[key].shape == weight.shape:
+                    held[key] = torch.empty_like(weight, dtype=entry[key].dtype)
+        state = _matched(saved, present, pairs)
+        numbers = {name: number for number, name in enumerate(parameters)}
+        state["state"] = {numbers[name]: entry for name, entry in state["state"].items()}
+        for group, ours in zip(state["param_groups"], present["param_groups"], strict=True):
+            group["params"] = [numbers[name] for name in ours["params"]]
+        del state["type"]
+        return lambda: self._optimizer.load_state_dict(state)
+
+    def _parameters(self) -> dict[str, Tensor]:
+        known = _named_parameters(self._model) if isinstance(self._model, nn.Module) else []
+        names: dict[Tensor, str] = {weight: name for name, weight in reversed(known)}
+        weights = [weight for group in self._optimizer.param_groups for weight in group["params"]]
+        return {names.get(weight, str(number)): weight for number, weight in enumerate(weights)}
+
+    def _unflattened(self) -> Any:
+        """FSDP1's parameters are joined. Without state yet, this takes an empty step."""
+        state = canonical.get_optimizer_state_dict(self._model, self._optimizer)
+        return {**state, "type": type(self._optimizer).__name__}
+
+    def _prepare_flat(self, saved: Any, pairs: Pairs) -> Callable[[], object]:
+        present = self._unflattened()
+        _check_same("optimizer", _groups(saved), _groups(present))
+        state = _matched(saved, present, pairs)
+        del state["type"]
+        return lambda: canonical.set_optimizer_state_dict(self._model, self._optimizer, state)
+
+
+def _matched(saved: Any, present: Any, pairs: Pairs) -> Any:
+    """`saved` with tensors to fill: those of `present` where they fit, or else new ones."""
+    if isinstance(saved, StoredTensor):
+        fits = isinstance(present, Tensor) and present.size() == saved.shape and not present.is_meta
+        pairs.append((saved, present if fits else saved.empty()))
+        return pairs[-1][1]
+    if type(saved) is dict:
+        known = present if isinstance(present, Mapping) else {}
+        return {key: _matched(value, known.get(key), pairs) for key, value in saved.items()}
+    if isinstance(saved, list | tuple):
+        known = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
+        return type(saved)(_matched(v, known.get(n), pairs) for n, v in enumerate(saved))
+    return saved
+
+
+def _named_parameters(model: nn.Module) -> list[tuple[str, Tensor]]:
+    named = unwrapped(model).named_parameters(remove_duplicate=False)
+    return [(_WRAPPERS.sub("", name), weight) for name, weight in named]
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, str]:
+    tensors = {name: v for name, v in state.items() if isinstance(v, Tensor | StoredTensor)}
+    return {name: f"of shape {list(tensor.shape)}" for name, tensor in tensors.items()}
+
+
+def _groups(state: Mapping[str, Any]) -> dict[str, str]:
+    groups = enumerate(state["param_groups"])
+    return {name: f"in group {number}" for number, group in groups for name in group["params"]}
+
+
+def _check_same(part: str, saved: Mapping[str, str], present: Mapping[str, str]) -> None:
+    if names := [name for name in {**saved, **present} if saved.get(name) != present.get(name)]:
+        others = f", and {len(names) - 1} more differ" if len(names) > 1 else ""
+        raise CheckpointError(
+            f"The checkpoint is of another {part}: {names[0]} is {saved.get(names[0], 'absent')} "
+            f"there and {present.get(names[0], 'absent')} here{others}. Build the {part} as it "
+            f"was saved, or leave {part} out of load_contents."
+        )

@@ -1,0 +1,150 @@
+"""Files and folders, here or on remote storage, with the few operations that checkpoints need.
+
+All failures are `OSError`, and only a file that is really absent gives `FileNotFoundError`.
+"""
+
+import os
+import posixpath
+import secrets
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+Pieces = Callable[[], Iterable[bytes | memoryview]]  # called again for each attempt
+ReadInto = Callable[[int, memoryview], None]  # fills the buffer from that offset, or raises
+
+
+@dataclass(frozen=True)
+class Place(ABC):
+    path: str  # absolute, or a URL
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, path=posixpath.join(self.path, name))
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> Self:
+        return replace(self, path=posixpath.dirname(self.path))
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """What the folder holds now. Nothing, if it is absent or a file."""
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read(self) -> bytes: ...
+
+    @abstractmethod
+    def reading(self) -> AbstractContextManager[ReadInto]: ...
+
+    @abstractmethod
+    def write(self, pieces: Pieces) -> None:
+        """Create the file and its folders. It is durable on return."""
+
+    @abstractmethod
+    def put(self, data: bytes) -> None:
+        """Write a small file. It replaces an older one at a stroke, where the storage can."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """A file, or a folder with all in it. It may be absent."""
+
+    @abstractmethod
+    def remove_if_empty(self) -> None:
+        """A folder. It never fails."""
+
+
+def place_of(path: str | os.PathLike[str]) -> Place:
+    text = os.fspath(path).removeprefix("file://")
+    if "://" not in text:
+        return LocalPlace(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+    from baton.checkpoint.remote import RemotePlace
+
+    return RemotePlace(text.rstrip("/"))
+
+
+class LocalPlace(Place):
+    def names(self) -> list[str]:
+        try:
+            return sorted(entry.name for entry in Path(self.path).iterdir())
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def size(self) -> int:
+        # Opening it, unlike stat, makes a network file system ask its server.
+        with Path(self.path).open("rb") as file:
+            return file.seek(0, os.SEEK_END)
+
+    def read(self) -> bytes:
+        return Path(self.path).read_bytes()
+
+    @contextmanager
+    def reading(self) -> Iterator[ReadInto]:
+        with Path(self.path).open("rb") as file:
+
+            def read_into(start: int, buffer: memoryview) -> None:
+                file.seek(start)
+                if file.readinto(buffer) != len(buffer):
+                    raise OSError(f"{self} ends too early")
+
+            yield read_into
+
+    def write(self, pieces: Pieces) -> None:
+        path = Path(self.path)
+        _make_folder(path.parent)
+        with path.open("wb") as file:
+            for piece in pieces():
+                file.write(piece)
+            file.flush()
+            os.fsync(file.fileno())
+        _sync_folder(path.parent)
+
+    def put(self, data: bytes) -> None:
+        draft = self.parent / f".{self.name}.{secrets.token_hex(4)}"
+        try:
+            draft.write(lambda: [data])
+            Path(draft.path).replace(self.path)
+        finally:
+            draft.remove()
+        _sync_folder(Path(self.path).parent)
+
+    def remove(self) -> None:
+        path = Path(self.path)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            Path(self.path).rmdir()
+
+
+def _make_folder(path: Path) -> None:
+    if not path.is_dir():
+        _make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    """Without this, a power cut can take a synced file's name away."""
+    with suppress(OSError):  # some network file systems cannot, and need not
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

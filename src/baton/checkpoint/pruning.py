@@ -1,0 +1,89 @@
+"""Remove older checkpoints, once a new one is whole. Only what baton wrote is touched."""
+
+import logging
+import re
+from contextlib import suppress
+
+from baton.checkpoint.manifest import MANIFEST, read_manifest, state_folders
+from baton.checkpoint.places import Place
+from baton.checkpoint.series import TRACKER, numbered
+from baton.checkpoint.stored import Checkpoint
+from baton.errors import CheckpointError, DamagedCheckpointError
+
+logger = logging.getLogger(__name__)
+
+_KEPT_WITH_INTERIM = 2
+# Only such a word says that the number is a step, and that siblings are no other experiments.
+_STEP_PREFIX = r"[^{}]*(?:step|ckpt|checkpoint|iter)[_-]?"
+
+
+class Pruner:
+    def __init__(self) -> None:
+        self.damaged: set[Place] = set()  # in ways that only their checksums show
+        self._permanent: set[Place] = set()  # spares a long series being read at each save
+
+    def after_save(
+        self, place: Place, step: int, keep: int | None, own: list[Place]
+    ) -> list[Place]:
+        """Track, prune, and return what went. `own` are this process's saves, newest first."""
+        self.damaged.discard(place)
+        self._permanent.discard(place)
+        removed: list[Place] = []
+        try:
+            if prefix := _prefix(place, step):
+                (place.parent / TRACKER).put(b"%d" % step)
+                self._prune(_earlier(place, prefix, step), keep, removed)
+            elif prefix := _prefix(place.parent, step):  # a role's, as in global_step_N/actor
+                folders = _earlier(place.parent, prefix, step)
+                self._prune([folder / place.name for folder in folders], keep, removed)
+                for each in removed:
+                    each.parent.remove_if_empty()
+            else:
+                self._prune([each for each in own if type(each) is type(place)], keep, removed)
+        except OSError as error:
+            logger.warning("%s is saved, but older checkpoints may be left: %s.", place, error)
+        return removed
+
+    def _prune(self, older: list[Place], keep: int | None, removed: list[Place]) -> None:
+        newer = 1
+        for place in older:
+            if not keep and place in self._permanent:
+                newer += 1
+            elif state_folders(place):
+                with suppress(CheckpointError):  # a later release wrote it
+                    is_whole, goes = self._judge(place, newer, keep)
+                    newer += is_whole
+                    if goes:
+                        remove(place)
+                        removed.append(place)
+
+    def _judge(self, place: Place, newer: int, keep: int | None) -> tuple[bool, bool]:
+        """Whether it is whole, and whether it goes, given the number of whole ones after it."""
+        with suppress(DamagedCheckpointError):
+            if read_manifest(place) is None:
+                return False, True
+            interim = Checkpoint(place).manifest.interim
+            if place not in self.damaged:
+                if not interim:
+                    self._permanent.add(place)
+                limit = keep or (_KEPT_WITH_INTERIM if interim else None)
+                return True, limit is not None and newer >= limit
+        return False, bool(keep)
+
+
+def remove(place: Place) -> None:
+    """The manifest goes first and the state folders last, so a later call can end a killed one."""
+    ours = state_folders(place)
+    if ours:
+        for name in (MANIFEST, *(name for name in place.names() if name not in ours)):
+            (place / name).remove()
+    place.remove()
+
+
+def _prefix(folder: Place, step: int) -> str | None:
+    match = re.fullmatch(rf"({_STEP_PREFIX})0*{step}", folder.name, re.IGNORECASE)
+    return match[1] if match else None
+
+
+def _earlier(folder: Place, prefix: str, step: int) -> list[Place]:
+    return [each for n, each in numbered(folder.parent, f"{prefix}{{}}").items() if n < step]
