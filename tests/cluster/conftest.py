@@ -44,11 +44,15 @@ def project(cluster):
 
 @pytest.fixture(scope="session")
 def train_command(cluster):
-    """`baton train` with some settings, and the new folder on the head node that it writes."""
+    """`baton train` with some settings, and the new folder on the head node that it writes.
+
+    Its checkpoints go to a folder of the same name that both nodes see.
+    """
     numbers = itertools.count()
 
     def command(*settings):
         out = cluster.private / f"out{next(numbers)}"
-        return [*BATON, "train", "run.yaml", f"output_dir={out}", *settings], out
+        places = [f"output_dir={out}", f"checkpoint.dir={cluster.shared / out.name}"]
+        return [*BATON, "train", "run.yaml", *places, *settings], out
 
     return command

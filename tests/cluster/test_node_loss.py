@@ -31,6 +31,7 @@ def test_a_lost_node_ends_the_run_and_is_named(
         "cluster.trainers=3",
         f"cluster.address={cluster.address}",
         "train.steps=100000",
+        "cluster.max_restarts=0",
     )
     with cluster.start(*command, cwd=project) as run:
         first_step = out / "rollouts/step_1.jsonl"
@@ -47,4 +48,17 @@ def test_a_lost_node_ends_the_run_and_is_named(
     named = re.search(r"error: Rank (\d+) .*?on (\S+) (?:died|is lost) in (\w+)", output)
     assert status == 1 and named and "Traceback" not in output
     assert int(named[1]) in lost and named[2] == second.ip
+    assert cluster.ask("leftovers") == []
+
+
+def test_restart_without_room_names_the_loss_and_the_lack(cluster, project, train_command, second):
+    settings = ["cluster.runtime=ray", "cluster.trainers=3", f"cluster.address={cluster.address}"]
+    command, out = train_command(*settings, "train.steps=100000", "checkpoint.every=2")
+    with cluster.start(*command, cwd=project) as run:
+        reached = out / "rollouts/step_5.jsonl"
+        wait_for(lambda: reached.exists() or run.poll() is not None, "the fifth step", 240)
+        second.kill()
+        status = run.wait(240)
+        error = run.output.read_text().partition("error: ")[2]
+    assert status == 1 and second.ip in error and "The trainers cannot start again" in error
     assert cluster.ask("leftovers") == []

@@ -82,3 +82,14 @@ def test_a_model_missing_on_a_node_names_rank_and_node(cluster, project, train_c
     assert status != 0 and "Traceback" not in output
     assert "rank" in error.lower() and cluster.second.ip in error and str(model) in error
     assert cluster.ask("leftovers") == []
+
+
+def test_checkpoints_that_a_node_cannot_see_fail_at_the_start(cluster, project, train_command):
+    if not can_isolate():
+        pytest.skip("needs mount namespaces")
+    command, out = train_command("cluster.runtime=ray", "cluster.trainers=3", "checkpoint.dir=null")
+    status, output = cluster.run(
+        *command, cwd=project, environment={"RAY_ADDRESS": cluster.address}
+    )
+    assert status == 2 and cluster.second.ip in output and "that all nodes share" in output
+    assert not (out / "rollouts").exists()

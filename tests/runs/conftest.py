@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from safetensors.torch import load_file
 
 import baton
@@ -28,6 +29,27 @@ class Result:
     @property
     def weights(self):
         return load_file(self.path / "model/model.safetensors")
+
+    @property
+    def saved_steps(self):
+        found = self.path.glob("checkpoints/global_step_*/manifest.json")
+        return sorted(int(path.parent.name.rpartition("_")[2]) for path in found)
+
+    def assert_is(self, other):
+        """The same run, bit for bit, but for its timings."""
+        torch.testing.assert_close(self.weights, other.weights, atol=0, rtol=0)
+        for ours, theirs in zip(self.metrics, other.metrics, strict=True):
+            assert untimed(ours) == untimed(theirs)
+        for name in ("rollouts", "validation"):
+            assert contents(self.path / name) == contents(other.path / name)
+
+
+def untimed(metrics):
+    return {key: value for key, value in metrics.items() if not key.startswith("time/")}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*")}
 
 
 @pytest.fixture
@@ -56,6 +78,11 @@ def base(model_path):
         "train.prompts_per_step": 2,
         "train.steps": 2,
     }
+
+
+@pytest.fixture(scope="session")
+def result_at():
+    return Result
 
 
 @pytest.fixture(scope="session")

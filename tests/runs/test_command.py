@@ -146,7 +146,7 @@ def test_terminal_gets_a_bar_and_ctrl_c_leaves_nothing_behind(folder):
         os.close(ours)
     assert "━".encode() in seen
     assert b"Traceback" not in seen
-    assert (folder / "out/model-stopped/model.safetensors").exists()
+    assert list(folder.glob("out/checkpoints/global_step_*/manifest.json"))
     assert workers
     assert not any(worker.is_running() for worker in workers)
 

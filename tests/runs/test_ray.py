@@ -1,7 +1,10 @@
 """Whole runs on the `ray` runtime, which share one embedded cluster."""
 
 import gc
+import itertools
 import os
+import re
+import shutil
 import signal
 import zlib
 from contextlib import suppress
@@ -12,6 +15,7 @@ import ray
 import reference
 import tiny
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from baton.controller.ray import connect
@@ -20,6 +24,7 @@ from baton.errors import ConfigError, WorkerError
 
 VAL = [{"prompt": f"Check {n}.", "data_source": "ab"[n % 2], "n": n} for n in range(7)]
 SGD = {"optim.name": "sgd", "optim.lr": 0.1, "optim.max_grad_norm": None}
+NO_RESTART = {"cluster.max_restarts": 0}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -116,7 +121,60 @@ def test_rank_that_dies_or_stalls_is_named(run, pids, harm, word):
         return score(response)
 
     with pytest.raises(WorkerError, match=f"Rank 1 .* {word} in (generate|sleep)"):
-        run(on_ray(2) | {"reward.function": reward, "cluster.timeout_s": 20})
+        run(on_ray(2) | {"reward.function": reward, "cluster.timeout_s": 20} | NO_RESTART)
+
+
+def test_lost_trainer_is_replaced_and_the_run_is_the_unbroken_one(run, pids, capsys):
+    calls = itertools.count()
+
+    def reward(response):
+        if next(calls) == 8 * 3:  # in step 4
+            os.kill(pids[1], signal.SIGKILL)
+        return score(response)
+
+    settings = on_ray(2) | {"train.steps": 5, "checkpoint.every": 1, "checkpoint.resume": "disable"}
+    result = run(settings | {"reward.function": reward})
+    printed = capsys.readouterr()
+    assert re.search(r"(?s)Rank 1 .* died .*again \(1 of cluster.max_restarts=3", printed.err)
+    assert re.search("Resuming after step [23]", printed.out)
+    result.assert_is(run(settings))
+
+
+@pytest.mark.cluster
+def test_restarts_are_bounded(run, pids, capsys):
+    def reward(response):
+        with suppress(ProcessLookupError):
+            os.kill(pids[0], signal.SIGKILL)
+        return score(response)
+
+    with pytest.raises(WorkerError, match=r"Rank 0 .* died"):
+        run(on_ray(1) | {"reward.function": reward, "cluster.max_restarts": 2})
+    assert capsys.readouterr().err.count("Starting the trainers again") == 2
+
+
+def test_stopped_on_two_trainers_it_resumes_on_one_and_on_three(run, model_path, tmp_path):
+    calls = itertools.count()
+
+    def reward(response):
+        if next(calls) == 8 * 2:
+            signal.raise_signal(signal.SIGTERM)
+        return score(response)
+
+    settings = {"train.steps": 5, "optim.lr": 1e-3, "optim.warmup_steps": 4, "train.offload": True}
+    with pytest.raises(SystemExit, match="143"):
+        run(settings | on_ray(2) | {"reward.function": reward, "output_dir": tmp_path / "two"})
+    assert len(list(tmp_path.glob("two/checkpoints/global_step_2/*/shard_*"))) == 2
+    unbroken, start = run(settings), load_file(f"{model_path}/model.safetensors")
+    for name, layout in (("one", {}), ("three", on_ray(3))):
+        shutil.copytree(tmp_path / "two", tmp_path / name)
+        result = run(settings | layout | {"output_dir": tmp_path / name})
+        for step in range(1, 6):
+            ids = [[row["response_ids"] for row in r.rollouts(step)] for r in (result, unbroken)]
+            assert ids[0] == ids[1]
+        moved = sum((unbroken.weights[key] - start[key]).square().sum() for key in start)
+        apart = sum((unbroken.weights[key] - result.weights[key]).square().sum() for key in start)
+        print("relative distance", (apart / moved).sqrt())
+        assert (apart / moved).sqrt() < 1e-3
 
 
 def test_mistake_found_in_a_worker_is_still_the_users(run, tmp_path):

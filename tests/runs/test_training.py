@@ -200,20 +200,21 @@ def test_sampler_that_keeps_an_old_cache_stops_the_run(run, monkeypatch):
         run()
 
 
-def test_nothing_is_written_over(run, tmp_path):
-    first = run()
-    before = first.metrics
-    with pytest.raises(ConfigError, match="already holds a run"):
-        run({"output_dir": first.path})
-    assert first.metrics == before
+def test_users_files_are_not_written_over(run, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(ConfigError, match=r"already holds config\.yaml"):
         run({"output_dir": tmp_path})
 
 
 def test_folder_in_use_is_refused(run, tmp_path):
-    with RunFolder(tmp_path), pytest.raises(ConfigError, match="another run is using"):
+    with RunFolder(tmp_path) as folder, pytest.raises(ConfigError, match="another run is using"):
+        folder.claim()
         run({"output_dir": tmp_path})
+
+
+def test_export_has_the_template_that_the_run_used(run):
+    result = run({"data.chat_template": "{{ messages[-1].content }}!"})
+    assert AutoTokenizer.from_pretrained(result.path / "model").chat_template.endswith("}}!")
 
 
 def test_long_prompts_are_dropped_before_step_one(run, base, capsys):
@@ -294,18 +295,6 @@ def test_damaged_generation_config_is_not_taken_for_none(run, tmp_path):
         run({"model.path": path})
     (tmp_path / "generation_config.json").unlink()
     assert run({"model.path": path}).rollouts()
-
-
-@pytest.mark.usefixtures("on_cpu")
-def test_stopped_run_keeps_its_finished_steps_and_weights(run, base, tmp_path):
-    score, calls = base["reward.function"], iter(range(7 + 16))  # fails in the last validation
-    reward = {"reward.function": lambda response: next(calls) * 0 + score(response)}
-    with pytest.raises(RewardError):
-        run(reward | {"data.val": VAL, "output_dir": tmp_path})
-    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 3
-    assert not (tmp_path / "model").exists()
-    kept = load(tmp_path / "model-stopped").state_dict()
-    torch.testing.assert_close(kept, run().weights, atol=0, rtol=0)
 
 
 def test_cache_too_small_for_the_longest_prompt_fails_at_the_start(run, base, tmp_path):

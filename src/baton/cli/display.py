@@ -10,7 +10,14 @@ from time import monotonic
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+)
 from transformers.utils import logging as transformers_logging
 
 from baton.records import Rollout
@@ -43,6 +50,7 @@ class Display(logging.Handler):
         )
         self._said: set[str] = set()
         self._bar: Progress | None = None
+        self._task = TaskID(0)
         self._exit = ExitStack()
         log = logging.getLogger("baton")
         log.addHandler(self)
@@ -78,8 +86,11 @@ class Display(logging.Handler):
         for name, text in facts.items():
             self.say(f"{name:<7}{text}")
 
-    def begin(self, steps: int) -> None:
-        self._steps, self._since = steps, monotonic()
+    def begin(self, done: int, steps: int) -> None:
+        self._first, self._steps, self._since = done, steps, monotonic()
+        if self._bar is not None:  # the workers have started again
+            self._bar.update(self._task, completed=done)
+            return
         self._bar = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -89,7 +100,7 @@ class Display(logging.Handler):
             refresh_per_second=1,
             transient=True,
         )
-        self._task = self._bar.add_task("starting", total=steps)
+        self._task = self._bar.add_task("starting", total=steps, completed=done)
 
     def show(self, report: StepReport) -> None:
         assert self._bar is not None
@@ -97,15 +108,15 @@ class Display(logging.Handler):
         parts = [text.format(metrics[key]) for key, text in _COLUMNS.items() if key in metrics]
         if self._console.is_terminal and not self._bar.live.is_started:
             self._exit.enter_context(self._bar)  # only now, when transformers' own bars are done
-        if step == 0:
+        if step == self._first:
             self._since = monotonic()
         elif step < self._steps:
-            seconds = (monotonic() - self._since) / step * (self._steps - step)
+            seconds = (monotonic() - self._since) / (step - self._first) * (self._steps - step)
             left = f"{timedelta(seconds=round(seconds))} left"
             self._bar.update(self._task, completed=step, description=left)
             parts += [] if self._console.is_terminal else [left]
         self.say("  ".join([f"step {step}/{self._steps}", *parts]))
-        if report.rollouts and (step == 1 or step % SAMPLE_EVERY == 0):
+        if report.rollouts and (step == self._first + 1 or step % SAMPLE_EVERY == 0):
             self._sample(report.rollouts[0])
 
     def _sample(self, rollout: Rollout) -> None:

@@ -9,9 +9,6 @@ from baton.errors import ConfigError
 _MISSING_PARTS = {
     "rollout.max_lag": "asynchronous training",
     "algorithm.kl_coef": "reference policy",
-    "checkpoint.every": "checkpoints",
-    "checkpoint.keep": "checkpoints",
-    "checkpoint.resume": "checkpoints",
     "cluster.colocate": "separate samplers",
 }
 
@@ -75,6 +72,7 @@ def idle_settings(config: Config) -> Iterator[str]:
         ("reward.timeout_s", config.reward.workers == 0, "reward.workers=0 cannot stop a call"),
         ("cluster.address", is_local, "cluster.runtime is not ray"),
         ("cluster.timeout_s", is_local, "cluster.runtime is not ray"),
+        ("cluster.max_restarts", is_local, "cluster.runtime is not ray"),
         ("sync.bucket_mb", True, "each sampler is in its trainer's process"),
     ]
     for key, is_idle, reason in cases:

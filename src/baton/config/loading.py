@@ -39,6 +39,10 @@ _OTHER_NAMES = {  # what TRL and verl call it, where the spelling would lead els
     "n": "rollout.group_size",
     "max_new_tokens": "rollout.max_response_tokens",
     "max_completion_length": "rollout.max_response_tokens",
+    "save_freq": "checkpoint.every",
+    "save_steps": "checkpoint.every",
+    "save_total_limit": "checkpoint.keep",
+    "resume_from_checkpoint": "checkpoint.resume",
     "gradient_checkpointing": "train.recompute",
 }
 _HINTS = {
@@ -46,6 +50,9 @@ _HINTS = {
     "data.train": "Name one file or a list of files: Parquet, JSON Lines, JSON or CSV.",
     "data.val": "Name one file or a list of files: Parquet, JSON Lines, JSON or CSV.",
     "reward.function": "Name gsm8k, math, exact or your own file.py:name, or a list of those.",
+    "checkpoint.resume": "Give auto, disable or the path of a checkpoint.",
+    "checkpoint.every": "Without it, a run saves by the clock and at its end.",
+    "checkpoint.keep": "null keeps all.",
     "rollout.top_k": "null turns it off.",
     "optim.max_grad_norm": "null turns clipping off.",
 }
@@ -163,8 +170,16 @@ def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
     for key in (*_PATH_KEYS, "reward.function"):
         if key in values:
             values[key] = anchor(values[key], is_callable=key == "reward.function")
-    if values.get("output_dir") not in (None, ""):
-        values["output_dir"] = str(Path(_expand(values["output_dir"])).absolute())
+    if "://" in str(values.get("output_dir")):
+        raise ConfigError(
+            f"output_dir is {values['output_dir']}, but the run folder must be on a file system. "
+            "Name a folder, and send the checkpoints to that URL with checkpoint.dir."
+        )
+    for key in ("output_dir", "checkpoint.dir", "checkpoint.resume"):
+        value = values.get(key)
+        is_word = key == "checkpoint.resume" and value in ("auto", "disable", True, False)
+        if value not in (None, "") and not is_word and "://" not in str(value):
+            values[key] = str(Path(_expand(value)).absolute())
 
 
 def _expand(path: object) -> str:

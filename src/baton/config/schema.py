@@ -128,14 +128,17 @@ class TrainConfig(Section):
 
 class CheckpointConfig(Section):
     every: Count | None = None
+    minutes: Positive | None = 15.0
     keep: Count | None = None
     resume: Text = "auto"
+    dir: Text | None = None
 
 
 class ClusterConfig(Section):
     runtime: Literal["local", "ray"] = "local"
     address: Text | None = None
     timeout_s: Positive = 1800.0
+    max_restarts: Annotated[Int, Field(ge=0)] = 3
     trainers: Count = 1
     shard_size: Count | None = None
     samplers: Count = 1

@@ -9,15 +9,18 @@ from baton.records import Example, Metrics
 
 
 class GroupLearner:
-    def __init__(self, group: WorkerGroup, attention_span: float) -> None:
+    def __init__(self, group: WorkerGroup, attention_span: float, version: int) -> None:
         """At position `attention_span`, a token's attention costs as much as the rest of it."""
         self._group, self._span = group, attention_span
+        self.version: int | None = version  # the steps in the weights; None in the midst of one
 
     async def step(self, step: int, batches: Sequence[Sequence[Example]]) -> Metrics:
         """Make one update for each of `batches`, all of which the present weights sampled."""
         ranks = self._group.world_size
         shares = [share_out(batch, ranks, self._span) for batch in batches]
+        self.version = None
         results = await self._group.call("update", [step] * ranks, list(zip(*shares, strict=True)))
+        self.version = step
         return results[0]
 
 

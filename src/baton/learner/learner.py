@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from statistics import fmean
@@ -100,6 +100,12 @@ class Learner:
             "optim/skipped_updates": len(norms) - len(finite),
             "tokens/trained": trained,
         }
+
+    def state_dict(self) -> dict[str, int]:
+        return {"skips_in_a_row": self._skips_in_a_row}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._skips_in_a_row = state["skips_in_a_row"]
 
     @torch.no_grad()
     def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:

@@ -103,9 +103,24 @@ class Optimizer:
                 grad *= limit / (norm + 1e-6)
         self.inner.param_groups[0]["lr"] = self.rate(step)
         self.inner.step()
+        self.round_weights()
+        return norm
+
+    @torch.no_grad()
+    def round_weights(self) -> None:
         for parameter, master in self._rounded:
             parameter.copy_(master)
-        return norm
+
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        """The moments by weight. Rates and betas come from the config, which may have changed."""
+        return {name: dict(self.inner.state.get(m, {})) for name, m in self.masters.items()}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+        for name, moments in self.state_dict().items():
+            for key, tensor in moments.items():
+                if state[name][key] is not tensor:
+                    tensor.copy_(state[name][key])
 
     def end(self) -> None:
         """Free the gradients, whose memory the sampler can use."""

@@ -4,5 +4,4 @@ from baton.runner.plan import make_plan as make_plan
 from baton.runner.summary import preview as preview
 from baton.runner.summary import summarise as summarise
 from baton.runner.summary import try_reward as try_reward
-from baton.runner.workflow import start_workers as start_workers
 from baton.runner.workflow import train as train

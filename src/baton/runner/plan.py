@@ -8,13 +8,14 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from baton.checkpoint.places import Place, place_of
 from baton.config import Config
 from baton.config.checks import idle_settings
-from baton.data import draws, load_prompts
+from baton.data import load_prompts
 from baton.errors import ConfigError, DataError
 from baton.model import ModelSource
 from baton.model.architectures import context_tokens
-from baton.records import Draw, Prompt
+from baton.records import Prompt
 from baton.rewards import Scorer
 
 logger = logging.getLogger(__name__)
@@ -40,10 +41,9 @@ class Plan:
     def longest_prompt(self) -> int:
         return max(len(prompt.token_ids) for prompt in (*self.train, *self.val))
 
-    def draws(self, step: int) -> list[Draw]:
-        size, seed = self.prompts_per_step, self.config.train.seed
-        shuffle = self.config.data.shuffle
-        return draws(self.train, (step - 1) * size, size, seed=seed, shuffle=shuffle)
+    @property
+    def checkpoint_dir(self) -> Place:
+        return place_of(self.config.checkpoint.dir or output_dir(self.config) / "checkpoints")
 
 
 def output_dir(config: Config) -> Path:

@@ -3,12 +3,14 @@
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from transformers.utils import logging as transformers_logging
 
+from baton.checkpoint.places import Place
 from baton.config import ModelConfig, OptimConfig, TrainConfig
 from baton.controller import Dispatch, Worker, register
 from baton.device.hardware import (
@@ -25,6 +27,7 @@ from baton.model import ModelSource, Policy
 from baton.model.ranks import Ranks
 from baton.model.sharded import ShardedPolicy
 from baton.records import Completion, Example, Metrics, Request
+from baton.runner.state import RankState, Saved, check_shared
 from baton.sampler import NativeSampler
 from baton.sampler.group import Desk
 
@@ -38,6 +41,7 @@ class Job:
     objective: Objective
     shard_size: int
     cache_bytes: int
+    chat_template: Any = None  # the one that the prompts were made with, for the export
 
 
 class PolicyWorker(Worker):
@@ -59,6 +63,7 @@ class PolicyWorker(Worker):
     def load(self, job: Job) -> None:
         here = Hardware.here(job.model.dtype)
         self._source = source = ModelSource.open(job.model)
+        source.tokenizer.chat_template = job.chat_template
         ranks = Ranks(self.world_size, job.shard_size, here.device.type)
         with _explaining_memory():
             if job.shard_size > 1:
@@ -77,6 +82,8 @@ class PolicyWorker(Worker):
                 policy.whole, job.cache_bytes, weights_move=policy.is_sharded
             )
         self._desk = Desk(self._sampler)
+        self._state = RankState(policy, optimizer, self._learner, source.tokenizer)
+        self._until_finished.callback(self._state.abandon)
         embedding = policy.model.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda *_: self.report_progress())
         self._until_finished.enter_context(reusing_memory(here.device))
@@ -87,20 +94,38 @@ class PolicyWorker(Worker):
 
     @register(Dispatch.ONE_TO_ALL)
     async def sleep(self) -> None:
+        await self._desk.drop_all()
         await self._sampler.sleep()
 
     @register(Dispatch.DP_COMPUTE)
     def update(self, step: int, batches: Sequence[Sequence[Example]]) -> Metrics:
-        with _explaining_memory():
-            self._policy.scatter()
-            self._parking.fetch()
-            metrics = self._learner.step(step, batches)
-            self._hand_over()
-        return metrics
+        with self._training():
+            return self._learner.step(step, batches)
 
     @register(Dispatch.ONE_TO_ALL)
     async def wake(self, version: int) -> None:
         await self._sampler.wake(version)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def check_shared(self, probe: str) -> None:
+        check_shared(probe, self.rank)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def begin_save(self, run: dict[str, Any], **arguments: Any) -> None:
+        with self._training() if self._parking.holds_any else nullcontext():
+            self._state.begin_save(run, **arguments)
+
+    def is_saving(self) -> bool:
+        return self._state.is_saving
+
+    @register(Dispatch.ONE_TO_ALL)
+    def end_save(self) -> Saved:
+        return self._state.end_save()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def restore(self, checkpoint: Place) -> str | None:
+        with self._training():
+            return self._state.restore(str(checkpoint))
 
     def export(self, folder: Path, token: str) -> dict[Path, int] | None:
         """Write the model to `folder`, if the driver's `token` file shows that it is shared.
@@ -123,6 +148,15 @@ class PolicyWorker(Worker):
 
     def finish(self) -> None:
         self._until_finished.close()
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """The learner's state has the device, and the sampler then gets its weights."""
+        with _explaining_memory():
+            self._policy.scatter()
+            self._parking.fetch()
+            yield
+            self._hand_over()
 
     def _hand_over(self) -> None:
         self._policy.gather()

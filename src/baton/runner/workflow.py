@@ -1,41 +1,88 @@
 """A run from start to end. It is the same on every runtime, which only places the workers."""
 
+import itertools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
+from typing import Protocol
 
-from baton import algorithms
-from baton.agents import Episodes
-from baton.config import Config
 from baton.controller import WorkerGroup
 from baton.controller.runtime import open_runtime
-from baton.errors import BatonError, WorkerError
-from baton.learner import Objective
-from baton.learner.group import GroupLearner
-from baton.model.memory import attention_span
+from baton.errors import BatonError, ClusterError, TrainingError, WorkerError
 from baton.rewards import Scorer
+from baton.runner.events import complete
 from baton.runner.export import export
+from baton.runner.parts import make_job, make_trainer
 from baton.runner.placement import Placement, place
 from baton.runner.plan import Plan
-from baton.runner.worker import Job, PolicyWorker
+from baton.runner.resume import Resume, Start
+from baton.runner.saver import Saver, check_can_save
+from baton.runner.signals import Signals
+from baton.runner.summary import summarise
+from baton.runner.worker import PolicyWorker
 from baton.sampler.group import GroupSampler
-from baton.tracking import Observer, RunFolder, StepReport, warn_if_not_learning
-from baton.trainer import Trainer, Validator
+from baton.tracking import RunFolder, StepReport, warn_if_not_learning
+from baton.trainer import StoppedError
 
 logger = logging.getLogger(__name__)
 
 
+class Watcher(Protocol):
+    def facts(self, facts: Mapping[str, str]) -> None: ...
+
+    def begin(self, done: int, steps: int) -> None: ...
+
+    def show(self, report: StepReport) -> None: ...
+
+
+def train(
+    plan: Plan, scorer: Scorer, folder: RunFolder, watcher: Watcher, signals: Signals
+) -> None:
+    """Start or continue the run, and start the workers again when one is lost."""
+    cluster, resume = plan.config.cluster, Resume(plan, folder)
+    start, lost = resume.start(), None
+    if start.is_finished:
+        folder.read_history()
+        logger.info("The run has done its %d steps. Raise train.steps to extend it.", start.step)
+        return
+    attempt = _Attempt(plan, scorer, folder, watcher, signals, resume)
+    # The cluster outlives each set of workers. Ray replaces SIGTERM's handler as it starts.
+    with open_runtime(cluster.runtime, address=cluster.address), signals.handled():
+        for restart in itertools.count(1):
+            try:
+                with _workers(plan, lost) as (group, placement):
+                    return complete(attempt.run(group, placement, start))
+            except WorkerError as error:
+                if signals.stop.is_asked:
+                    logger.warning("The workers ended before they could save. %s", error)
+                    raise signals.ending() from None
+                if isinstance(error.cause, BatonError):  # the same error as on the local runtime
+                    raise type(error.cause)(str(error)) from None
+                if error.cause is not None or restart > cluster.max_restarts:
+                    raise
+                lost = error
+            logger.warning(
+                "%s\nStarting the trainers again (%d of cluster.max_restarts=%d).",
+                *(lost, restart, cluster.max_restarts),
+            )
+            start = resume.after_restart()
+
+
 @contextmanager
-def start_workers(plan: Plan) -> Iterator[tuple[WorkerGroup, Placement]]:
+def _workers(plan: Plan, lost: WorkerError | None) -> Iterator[tuple[WorkerGroup, Placement]]:
     """The trainers, with no weights yet, and the sizes that their devices allow."""
     cluster = plan.config.cluster
-    runtime = open_runtime(cluster.runtime, address=cluster.address, timeout_s=cluster.timeout_s)
-    with _keeping_mistakes(), runtime as running:
+    with open_runtime(cluster.runtime, timeout_s=cluster.timeout_s) as runtime:
+        try:
+            pool = runtime.pool(cluster.trainers)
+        except ClusterError as error:
+            if lost is None:
+                raise
+            raise TrainingError(f"{lost}\nThe trainers cannot start again. {error}") from None
         # Methods do not run on an actor's main thread, and other threads' arenas give memory back.
-        env = {"MALLOC_ARENA_MAX": "1"}
-        group = running.group(running.pool(cluster.trainers), PolicyWorker, env=env)
+        group = runtime.group(pool, PolicyWorker, env={"MALLOC_ARENA_MAX": "1"})
         if cluster.runtime != "local":
             threads = os.environ.get("OMP_NUM_THREADS", "")
             group.own_process(
@@ -45,96 +92,71 @@ def start_workers(plan: Plan) -> Iterator[tuple[WorkerGroup, Placement]]:
         placement = place(plan, group.hardware(plan.config.model.dtype), group.nodes)
         if group.world_size > 1:
             group.init_process_group()
-        yield group, placement
+        try:
+            yield group, placement
+        finally:
+            with suppress(BatonError):  # the group may have ended
+                group.execute_all_async("finish")
 
 
-async def train(
-    plan: Plan,
-    group: WorkerGroup,
-    placement: Placement,
-    scorer: Scorer,
-    folder: RunFolder,
-    watch: Observer,
-) -> None:
-    def observe(report: StepReport) -> None:
-        folder.record(report)
-        watch(report)
-        warn_if_not_learning(folder.history, plan.steps)
+@dataclass(frozen=True, slots=True)
+class _Attempt:
+    """What one set of workers does."""
 
-    folder.start(plan.config)
-    await group.call("load", _job(plan, placement))
-    try:
-        await _trainer(plan, group, scorer, observe).run()
-    except WorkerError:
-        raise  # the other ranks may be waiting in a collective
-    except BaseException:
-        # The steps that were finished have been paid for.
-        if folder.history and (step := folder.history[-1]["step"]):
-            export(group, folder.path / "model-stopped")
-            logger.warning(
-                "The run stopped after step %d. Its weights are in %s.",
-                step,
-                folder.path / "model-stopped",
-            )
-        raise
-    else:
+    plan: Plan
+    scorer: Scorer
+    folder: RunFolder
+    watcher: Watcher
+    signals: Signals
+    resume: Resume
+
+    async def run(self, group: WorkerGroup, placement: Placement, start: Start) -> None:
+        plan, folder, sampler = self.plan, self.folder, GroupSampler(group)
+        self.watcher.facts(summarise(plan, placement))
+        folder.claim()
+        check_can_save(plan.checkpoint_dir, group)
+        await group.call("load", make_job(plan, placement))
+        await sampler.sleep()
+        while start.checkpoint and (damage := (await group.call("restore", start.checkpoint))[0]):
+            start = self.resume.instead(start.checkpoint, damage)
+        await sampler.wake(start.step)
+        settings = self.resume.settings
+        folder.start(plan.config, start.step, start.metrics, id=start.run_id, settings=settings)
+        for note in start.notes:
+            logger.info("%s", note)
+        self.watcher.begin(start.step, plan.steps)
+        with self.signals.deferred():
+            await self._train(group, sampler, start)
+
+    async def _train(self, group: WorkerGroup, sampler: GroupSampler, start: Start) -> None:
+        plan, folder, stop = self.plan, self.folder, self.signals.stop
+        saver = Saver(plan, group, sampler, folder, start)
+        trainer = make_trainer(plan, start, group, sampler, self.scorer, self._observe, saver, stop)
+        try:
+            await trainer.run(start.step, is_validated=folder.is_validated)
+        except WorkerError:
+            raise  # the other ranks may be waiting in a collective
+        except Exception as error:
+            # The finished steps have been paid for. But weights that a self-check has stopped, or
+            # that hold part of an update, must not take a good checkpoint's place.
+            if trainer.learner.version == folder.step and not isinstance(error, TrainingError):
+                await saver.at_stop(folder.step)
+            await saver.settle()
+            if saver.saved_step:
+                logger.info("The same command continues after step %d.", saver.saved_step)
+            if isinstance(error, StoppedError):
+                raise self.signals.ending() from None
+            raise
+        await saver.at_end()
         export(group, folder.path / "model")
-    finally:
-        with suppress(BatonError):  # the group may have ended
-            group.execute_all_async("finish")
+        folder.note(finished_step=plan.steps)
+        if saver.error:
+            raise TrainingError(
+                f"The trained model is in {folder.path / 'model'}, but the last step has no "
+                f"checkpoint. {saver.error}"
+            )
 
-
-def _trainer(plan: Plan, group: WorkerGroup, scorer: Scorer, observe: Observer) -> Trainer:
-    config, sampler = plan.config, GroupSampler(group)
-    episodes = Episodes(sampler, scorer, plan.source, config.rollout, config.train.seed)
-    return Trainer(
-        steps=plan.steps,
-        updates_per_step=config.train.updates_per_step,
-        draws=plan.draws,
-        episodes=episodes,
-        advantage=algorithms.grpo,
-        sampler=sampler,
-        learner=GroupLearner(group, attention_span(plan.source.config)),
-        validator=Validator(episodes, plan.val, config.train.eval_every, plan.steps),
-        observe=observe,
-    )
-
-
-def _job(plan: Plan, placement: Placement) -> Job:
-    config = plan.config
-    return Job(
-        model=config.model,
-        optim=config.optim,
-        train=config.train,
-        steps=plan.steps,
-        objective=_objective(config, plan.max_response_tokens),
-        shard_size=placement.shard_size,
-        cache_bytes=placement.cache_bytes,
-    )
-
-
-def _objective(config: Config, max_length: int) -> Objective:
-    algorithm = config.algorithm
-    return Objective(
-        token_loss=partial(
-            algorithms.ppo,
-            clip_low=algorithm.clip_low,
-            clip_high=algorithm.clip_high,
-            dual_clip=algorithm.dual_clip,
-        ),
-        weights=partial(
-            algorithms.response_weights, aggregation=algorithm.aggregation, max_length=max_length
-        ),
-        temperature=config.rollout.temperature,
-    )
-
-
-@contextmanager
-def _keeping_mistakes() -> Iterator[None]:
-    """What baton raised on purpose in a worker is the same error on the driver."""
-    try:
-        yield
-    except WorkerError as error:
-        if isinstance(error.cause, BatonError):
-            raise type(error.cause)(str(error)) from None
-        raise
+    def _observe(self, report: StepReport) -> None:
+        self.folder.record(report)
+        self.watcher.show(report)
+        warn_if_not_learning(self.folder.history, self.plan.steps)

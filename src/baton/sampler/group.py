@@ -38,6 +38,11 @@ class GroupSampler:
             del self._results[ticket]
 
     async def sleep(self) -> None:
+        """Requests whose callers have given up are dropped."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._unsent = {}
         await self._group.call("sleep")
 
     async def wake(self, version: int) -> None:
@@ -94,8 +99,15 @@ class Desk:
         ended, batch.ended = batch.ended, []
         tasks = {ticket: batch.tasks.pop(ticket) for ticket in ended}
         if not batch.tasks:
-            del self._batches[name]
-        return {ticket: task.result() for ticket, task in tasks.items()}
+            self._batches.pop(name, None)
+        return {ticket: task.result() for ticket, task in tasks.items() if not task.cancelled()}
+
+    async def drop_all(self) -> None:
+        tasks = [task for batch in self._batches.values() for task in batch.tasks.values()]
+        self._batches.clear()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class _Batch:

@@ -1,0 +1,199 @@
+"""Where a run starts: afresh, from a checkpoint, or nowhere because it is finished."""
+
+import logging
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton.checkpoint.manifest import MANIFEST, state_folders
+from baton.checkpoint.places import Place, place_of
+from baton.checkpoint.series import numbered
+from baton.checkpoint.stored import Checkpoint
+from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
+from baton.runner.plan import Plan
+from baton.runner.settings import changes, settings_of
+from baton.tracking import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Start:
+    run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    step: int = 0  # the last that is done
+    drawn: int = 0  # prompts so far
+    metrics: str = ""  # the text of metrics.jsonl
+    checkpoint: Place | None = None
+    is_permanent: bool = False  # the checkpoint is this run's own, and no interim one
+    is_finished: bool = False
+    notes: Sequence[str] = ()  # for the user
+
+
+class Resume:
+    """Only the ranks read all of a checkpoint. If it is damaged, they ask for one `instead`."""
+
+    def __init__(self, plan: Plan, folder: RunFolder) -> None:
+        self._plan, self._folder, self.settings = plan, folder, settings_of(plan)
+        self._root, self._wish = plan.checkpoint_dir, plan.config.checkpoint.resume
+        self._rejected: dict[Place, str] = {}
+
+    def start(self) -> Start:
+        return self._find(must_be_unused=self._wish == "disable")
+
+    def instead(self, damaged: Place, reason: str) -> Start:
+        self._reject(damaged, reason)
+        return self._find()
+
+    def after_restart(self) -> Start:
+        self._rejected.clear()  # the run may have saved over them
+        return self._find()
+
+    def _find(self, *, must_be_unused: bool = False) -> Start:
+        try:
+            if must_be_unused:
+                self._check_unused()
+            return self._own() or self._without_own()
+        except OSError as error:
+            raise CheckpointError(f"Cannot read the run's checkpoints: {error}.") from error
+
+    def _reject(self, place: Place, reason: str) -> None:
+        if place != self._named:
+            logger.warning("%s It is passed over.", reason)
+        self._rejected[place] = reason
+
+    @property
+    def _named(self) -> Place | None:
+        return None if self._wish in ("auto", "disable") else place_of(self._wish)
+
+    def _check_unused(self) -> None:
+        if self._folder.has_results or any(map(_is_committed, numbered(self._root).values())):
+            place = self._folder.path if self._folder.has_results else self._root
+            raise ConfigError(
+                f"checkpoint.resume is disable, but {place} already holds a run. Set another "
+                "output_dir to start afresh, or checkpoint.resume=auto to continue."
+            )
+
+    def _own(self) -> Start | None:
+        while checkpoint := self._newest(self._root):
+            self._check_is_own(checkpoint)
+            start = self._from(checkpoint, is_own=True)
+            if start.step < self._plan.steps or not self._folder.is_finished(start.step):
+                return start
+            try:
+                checkpoint.verify()
+                return Start(step=start.step, is_finished=True)
+            except DamagedCheckpointError as error:
+                self._reject(checkpoint.place, str(error))
+        return None
+
+    def _check_is_own(self, checkpoint: Checkpoint) -> None:
+        run, named, folder = _run_of(checkpoint), self._named, self._folder
+        before, is_default = run["settings"], self._plan.config.checkpoint.dir is None
+        if named in (checkpoint.place, self._root, place_of(folder.path)):
+            return
+        if named and before["checkpoint.resume"] != self._wish:
+            self._open_named(named)
+            raise ConfigError(
+                f"checkpoint.resume names {named}, but the run already has {checkpoint.place}, "
+                "which did not come from there. To branch off, set another output_dir"
+                f"{'' if is_default else ' and checkpoint.dir'}. To continue, set "
+                "checkpoint.resume=auto."
+            )
+        has_lost_folder = not folder.has_results and before["output_dir"] == str(folder.path)
+        if not (is_default or run["id"] == folder.info.get("id") or has_lost_folder):
+            raise ConfigError(
+                f"checkpoint.dir is {self._root}, which holds the checkpoints of the run in "
+                f"{before['output_dir']}. Set another checkpoint.dir, or continue that run here "
+                f"with checkpoint.resume={self._root}."
+            )
+
+    def _without_own(self) -> Start:
+        folder, named, steps = self._folder, self._named, numbered(self._root).values()
+        start = self._from(self._open_named(named), is_own=False) if named else Start()
+        if any(map(_is_committed, steps)):
+            raise CheckpointError(
+                f"No checkpoint in {self._root} is whole, so the run cannot continue. Restore one "
+                "from a copy, or set another output_dir to start afresh."
+            )
+        if not folder.info and any(step.names() and not state_folders(step) for step in steps):
+            raise ConfigError(
+                f"{self._root} holds checkpoints that are not baton's. Set another output_dir or "
+                "checkpoint.dir. `baton export` turns one of verl's into a model for model.path."
+            )
+        if not folder.has_results:
+            return start
+        before = folder.info.get("settings", {})
+        changes(before, self.settings, folder.path)
+        if named and before.get("checkpoint.resume") != self._wish:
+            raise ConfigError(
+                f"checkpoint.resume names {named}, but {folder.path} already holds a run that did "
+                "not come from there. Set another output_dir."
+            )
+        if folder.is_finished(self._plan.steps):
+            return Start(step=self._plan.steps, is_finished=True)
+        if folder.info.get("saved_step", 0) > start.step or (folder.path / "model").exists():
+            raise ConfigError(
+                f"{folder.path} holds a run, but none of its checkpoints is in {self._root}. Name "
+                "their place with checkpoint.dir, or set another output_dir to start afresh."
+            )
+        if not named:
+            logger.warning("The run in %s has no checkpoint, so it starts again.", folder.path)
+        return start
+
+    def _open_named(self, named: Place) -> Checkpoint:
+        if named in self._rejected:
+            raise DamagedCheckpointError(self._rejected[named])
+        if state_folders(named):
+            return Checkpoint(named)
+        if found := self._newest(named) or self._newest(named / "checkpoints"):
+            return found
+        raise ConfigError(
+            f"checkpoint.resume is {named}, but no whole checkpoint of baton's is there. Name a "
+            "global_step_N folder or a run, or set it to auto or disable."
+        )
+
+    def _newest(self, root: Place) -> Checkpoint | None:
+        for place in numbered(root).values():
+            if place in self._rejected:
+                continue
+            try:
+                if not state_folders(place) and not _is_committed(place):
+                    raise DamagedCheckpointError(f"{place} holds no checkpoint.")
+                checkpoint = Checkpoint(place)
+                _run_of(checkpoint)
+                return checkpoint
+            except DamagedCheckpointError as error:
+                self._reject(place, str(error))
+        return None
+
+    def _from(self, checkpoint: Checkpoint, *, is_own: bool) -> Start:
+        run, place, step = _run_of(checkpoint), checkpoint.place, checkpoint.manifest.step
+        changed = changes(run["settings"], self.settings, place)
+        if step > self._plan.steps:
+            raise ConfigError(
+                f"train.steps is {self._plan.steps}, but {place} is already at step {step}. Raise "
+                "train.steps, or set another output_dir for a new run."
+            )
+        return Start(
+            run_id=run["id"] if is_own else secrets.token_hex(8),
+            step=step,
+            drawn=run["drawn"],
+            metrics=run["metrics"],
+            checkpoint=place,
+            is_permanent=is_own and not checkpoint.manifest.interim,
+            notes=[f"Resuming after step {step}, from {place}", *(f"  {c}" for c in changed)],
+        )
+
+
+def _is_committed(place: Place) -> bool:
+    return MANIFEST in place.names()
+
+
+def _run_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    if "run" not in checkpoint.parts:
+        raise ConfigError(
+            f"The checkpoint {checkpoint.place} is a script's, and holds no run to continue. "
+            "`baton export` turns it into a model for model.path."
+        )
+    return checkpoint.part("run")

@@ -1,0 +1,128 @@
+"""When a run saves, and what becomes of each save."""
+
+import logging
+import secrets
+from contextlib import suppress
+from time import monotonic
+
+from baton.checkpoint import should_save_ckpt_esi
+from baton.checkpoint.places import Place
+from baton.checkpoint.series import STEP_FOLDER
+from baton.controller import WorkerGroup
+from baton.errors import ConfigError
+from baton.runner.plan import Plan
+from baton.runner.resume import Start
+from baton.runner.state import Saved
+from baton.sampler import Sampler
+from baton.tracking import RunFolder
+
+logger = logging.getLogger(__name__)
+
+_UNMEASURED_SAVE_S = 60.0
+_SPARE_S = 60.0  # before the capacity ends, for a step or a save that is slower than any before
+
+
+class Saver:
+    def __init__(
+        self, plan: Plan, group: WorkerGroup, sampler: Sampler, folder: RunFolder, start: Start
+    ) -> None:
+        self._plan, self._config, self._start = plan, plan.config.checkpoint, start
+        self._group, self._sampler, self._folder = group, sampler, folder
+        self.saved_step = start.step
+        self.error: str | None = None  # of the latest save
+        self._permanent_step = start.step if start.is_permanent else None
+        self._under_way: tuple[int, bool] | None = None  # its step, and whether it is interim
+        self._saved_at = self._stepped_at = monotonic()
+        self._longest_step_s = self._longest_save_s = 0.0
+
+    async def after(self, step: int) -> None:
+        """Save if it is due, unless this is the last step."""
+        now, minutes = monotonic(), self._config.minutes
+        self._longest_step_s = max(self._longest_step_s, now - self._stepped_at)
+        self._stepped_at = now
+        if self._under_way and not await self._group.call_rank(0, "is_saving"):
+            await self.settle()
+        save_s = self._longest_save_s or _UNMEASURED_SAVE_S
+        is_expiring = should_save_ckpt_esi(self._longest_step_s, save_s, _SPARE_S)
+        is_time = minutes and now - self._saved_at >= 60 * minutes and not self._under_way
+        if step < self._plan.steps and (self._is_scheduled(step) or is_time or is_expiring):
+            if is_expiring:
+                logger.info("The capacity block is about to end, so step %d is saved.", step)
+            await self._save(step, interim=not self._is_scheduled(step), blocking=is_expiring)
+
+    async def at_stop(self, step: int) -> None:
+        await self.settle()
+        if step > self.saved_step:
+            # The last step is saved again once its validation is done.
+            is_permanent = self._is_scheduled(step) and step < self._plan.steps
+            await self._save(step, interim=not is_permanent, blocking=True)
+
+    async def at_end(self) -> None:
+        if self._permanent_step != self._plan.steps:
+            await self._save(self._plan.steps, interim=False, blocking=True)
+
+    async def settle(self) -> None:
+        """Wait for the save that is under way, and report it."""
+        if self._under_way is None:
+            return
+        (step, interim), self._under_way = self._under_way, None
+        saved: Saved = (await self._group.call("end_save"))[0]
+        self.error = saved.error
+        if saved.error:
+            logger.warning("Step %d is not saved. %s", step, saved.error)
+            return
+        self.saved_step, self._permanent_step = step, None if interim else step
+        self._longest_save_s = max(self._longest_save_s, saved.seconds)
+        self._folder.note(saved_step=step)
+        logger.info("Saved step %d in %.1f s, to %s", step, saved.seconds, self._place(step))
+
+    async def _save(self, step: int, *, interim: bool, blocking: bool) -> None:
+        await self.settle()
+        start = self._start
+        run = {
+            "id": start.run_id,
+            "drawn": start.drawn + (step - start.step) * self._plan.prompts_per_step,
+            "settings": self._folder.info["settings"],
+            "metrics": self._folder.metrics_text,
+        }
+        await self._sampler.sleep()
+        await self._group.call(
+            "begin_save",
+            run,
+            blocking=blocking,
+            local_path=str(self._place(step)),
+            global_step=step,
+            max_ckpt_to_keep=self._config.keep,
+            interim=interim,
+        )
+        await self._sampler.wake(step)
+        self._under_way, self._saved_at = (step, interim), monotonic()
+        if blocking:
+            await self.settle()
+        self._stepped_at = monotonic()
+
+    def _is_scheduled(self, step: int) -> bool:
+        return self._config.every is not None and step % self._config.every == 0
+
+    def _place(self, step: int) -> Place:
+        return self._plan.checkpoint_dir / STEP_FOLDER.format(step)
+
+
+def check_can_save(root: Place, group: WorkerGroup) -> None:
+    """Find out now, and not at the first save, whether every rank can write to `root`."""
+    try:
+        should_save_ckpt_esi(0)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    probe = root / f".probe-{secrets.token_hex(4)}"
+    try:
+        try:
+            (probe / "driver").put(b"")
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write checkpoints to {root}: {error}. Set another checkpoint.dir."
+            ) from error
+        group.check_shared(str(probe))
+    finally:
+        with suppress(OSError):
+            probe.remove()

@@ -1,0 +1,311 @@
+"""The same command, run again, continues the same run."""
+
+import errno
+import itertools
+import json
+import shutil
+import signal
+import time
+import zlib
+
+import pytest
+import tiny
+
+import baton
+from baton.checkpoint import CheckpointManager
+from baton.checkpoint.places import LocalPlace
+from baton.errors import CheckpointError, ConfigError, RewardError, TrainingError
+from baton.learner import Optimizer
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+VAL = [{"prompt": f"Check {n}."} for n in range(3)]
+SIX = {"train.steps": 6, "train.updates_per_step": 2, "optim.warmup_steps": 2}
+SIX |= {"optim.schedule": "cosine", "data.val": VAL, "train.eval_every": 2}
+
+
+def reward_that(act, at):
+    """The usual reward, which first does something at its call number `at`."""
+    calls = itertools.count()
+
+    def reward(response):
+        if next(calls) == at:
+            act()
+        return zlib.crc32(response.encode()) / 2**32
+
+    return {"reward.function": reward}
+
+
+def terminate():
+    signal.raise_signal(signal.SIGTERM)
+
+
+def damage(checkpoint, how):
+    (shard,) = checkpoint.glob("*/shard_0.safetensors")
+    data = bytearray(shard.read_bytes())
+    data[len(data) // 2] ^= 1
+    shard.write_bytes(data[:-1] if how == "cut" else data)
+
+
+@pytest.fixture
+def here(run, tmp_path):
+    """Train in one and the same folder."""
+    return lambda settings=None: run({"output_dir": tmp_path / "out"} | (settings or {}))
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"model.dtype": "bfloat16", "train.offload": True}, {"optim.name": "sgd"}],
+    ids=str,
+)
+def test_branch_from_every_step_is_the_unbroken_run(run, more):
+    unbroken = run(SIX | more | {"checkpoint.every": 1})
+    assert unbroken.saved_steps == [1, 2, 3, 4, 5, 6]
+    unbroken.assert_is(run(SIX | more))  # saving changes nothing
+    for step in unbroken.saved_steps:
+        path = unbroken.path / f"checkpoints/global_step_{step}"
+        branch = run(SIX | more | {"checkpoint.resume": path})
+        assert not (branch.path / f"rollouts/step_{step}.jsonl").exists()
+        for file in (*unbroken.path.glob("rollouts/*"), *unbroken.path.glob("validation/*")):
+            if int(file.stem.removeprefix("step_")) <= step:
+                target = branch.path / file.relative_to(unbroken.path)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copy(file, target)
+        branch.assert_is(unbroken)
+        assert branch.saved_steps == [6]
+
+
+def test_sigterm_in_a_rollout_or_a_validation_loses_nothing(run, here, result_at, tmp_path):
+    stopped, cut_short = result_at(tmp_path / "out"), []
+    for call in (1, 11, 8, 11, 9, 11, 9):  # a validation has 3 calls, and a rollout 8
+        with pytest.raises(SystemExit, match="143"):
+            here(SIX | reward_that(terminate, at=call))
+        last = stopped.metrics[-1] if stopped.metrics else {"step": 0}
+        assert last["step"] == max(stopped.saved_steps, default=0)
+        assert len(stopped.saved_steps) <= 2
+        if last["step"] % 2 == 0 and "val/reward/mean" not in last:
+            cut_short.append(last["step"])
+    assert cut_short == [0, 2, 4, 6]
+    result = here(SIX)
+    result.assert_is(run(SIX))
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_ctrl_c_lets_the_update_end_and_a_second_does_not(run, here, monkeypatch, result_at):
+    def interrupted(times, step):
+        def apply(self, at):
+            for _ in range(times * (at == step)):
+                signal.raise_signal(signal.SIGINT)
+            return plain(self, at)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Optimizer, "apply", apply)
+            here({"train.steps": 4, "output_dir": out.path})
+
+    plain, unbroken = Optimizer.apply, run({"train.steps": 4})
+    out = result_at(unbroken.path.with_name("interrupted"))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        interrupted(1, step=1)
+        assert out.saved_steps == [1]
+        interrupted(2, step=3)
+        assert out.saved_steps == [1]
+    finally:
+        signal.signal(signal.SIGINT, before)
+    here({"train.steps": 4, "output_dir": out.path}).assert_is(unbroken)
+
+
+def test_failing_reward_saves_the_finished_steps(run, here, capsys):
+    calls = iter(range(3 + 16))  # it fails in the last validation
+    score = reward_that(None, None)["reward.function"]
+    with pytest.raises(RewardError):
+        here(
+            {"data.val": VAL, "reward.function": lambda response: next(calls) * 0 + score(response)}
+        )
+    assert "continues after step 2" in capsys.readouterr().out
+    here({"data.val": VAL}).assert_is(run({"data.val": VAL}))
+
+
+def test_error_within_an_update_saves_nothing(here, monkeypatch, tmp_path):
+    plain = Optimizer.apply
+    monkeypatch.setattr(Optimizer, "apply", lambda self, step: plain(self, step) / (2 - step))
+    with pytest.raises(ZeroDivisionError):
+        here()
+    assert not list(tmp_path.glob("out/checkpoints/*"))
+
+
+def test_finished_run_trains_no_further_until_it_is_extended(run, here, base, capsys):
+    first = here()
+    files = {path: path.read_bytes() for path in first.path.rglob("*") if path.is_file()}
+    again = baton.train(base | {"output_dir": first.path, "reward.function": lambda: 1 / 0})
+    assert again.metrics == first.metrics
+    assert files == {path: path.read_bytes() for path in first.path.rglob("*") if path.is_file()}
+    assert "Raise train.steps" in capsys.readouterr().out
+    here({"train.steps": 5}).assert_is(run({"train.steps": 5}))
+    assert "train.steps was 2 and is now 5" in capsys.readouterr().out
+    shutil.rmtree(first.path / "model")
+    here({"train.steps": 5}).assert_is(run({"train.steps": 5}))
+
+
+def test_changed_settings_are_applied_and_shown(here, capsys):
+    here({"train.steps": 1})
+    result = here({"optim.lr": 0.5, "train.prompts_per_step": 4, "model.dtype": "bfloat16"})
+    printed = capsys.readouterr().out
+    assert "optim.lr was 0.01 and is now 0.5" in printed and "model.dtype was float32" in printed
+    assert [line["optim/lr"] for line in result.metrics] == [0.01, 0.5]
+    groups = {row["group"] for step in (1, 2) for row in result.rollouts(step)}
+    assert groups == {f"0-{row}" for row in range(6)}  # the epoch goes on where it was
+    assert "lr: 0.5" in (result.path / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_change_that_makes_another_run_is_refused_by_name(here, base, tmp_path, has_checkpoint):
+    result = here()
+    if not has_checkpoint:
+        shutil.rmtree(result.path / "checkpoints")
+    before = result.metrics
+    for key, value in {
+        "model.path": tiny.save(tmp_path / "other", tiny.model(seed=1)),
+        "data.train": base["data.train"][::-1],
+        "data.shuffle": False,
+        "train.seed": 1,
+        "optim.name": "sgd",
+        "checkpoint.resume": "disable",
+        **({"train.steps": 1} if has_checkpoint else {}),
+    }.items():
+        with pytest.raises(ConfigError, match=key):
+            here({"train.steps": 3, key: value})
+    assert result.metrics == before
+
+
+def test_files_may_move_but_not_change(run, here, model_path, tmp_path):
+    here({"train.steps": 1})
+    moved = shutil.copytree(model_path, tmp_path / "moved")
+    out = (tmp_path / "out").rename(tmp_path / "elsewhere")
+    settings = {"model.path": moved, "data.train": out / "rows/train.jsonl", "output_dir": out}
+    run(settings).assert_is(run())
+    tiny.save(moved, tiny.model(seed=1))
+    with pytest.raises(ConfigError, match=r"files at model\.path have changed"):
+        run(settings | {"train.steps": 3})
+
+
+def test_damaged_checkpoints_are_passed_over_and_saved_again(run, here, capsys):
+    settings = {"train.steps": 4, "checkpoint.every": 1}
+    root = here(settings).path / "checkpoints"
+    damage(root / "global_step_4", "flipped")
+    damage(root / "global_step_3", "cut")
+    damage(root / "global_step_2", "flipped")
+    (root / "latest_checkpointed_iteration.txt").write_text("")
+    (root / "global_step_5/state-0123456789abcdef").mkdir(parents=True)
+    here(settings).assert_is(run(settings))
+    printed = capsys.readouterr()
+    passed = [line for line in printed.err.splitlines() if line.endswith("passed over.")]
+    assert [line.partition("global_step_")[2][0] for line in passed] == ["5", "4", "3", "2"]
+    assert "Resuming after step 1" in printed.out
+    assert (root / "latest_checkpointed_iteration.txt").read_text() == "4"
+    here(settings | {"train.steps": 5})
+    assert "Resuming after step 4" in capsys.readouterr().out
+
+
+def test_run_whose_checkpoints_are_all_damaged_or_gone_is_left_alone(here):
+    result = here()
+    before = result.metrics
+    damage(result.path / "checkpoints/global_step_2", "flipped")
+    with pytest.raises(CheckpointError, match=r"No checkpoint in .* is whole"):
+        here({"train.steps": 3})
+    shutil.rmtree(result.path / "checkpoints")
+    with pytest.raises(ConfigError, match="none of its checkpoints"):
+        here({"train.steps": 3})
+    assert here().metrics == before
+
+
+def test_named_checkpoint(run, here, tmp_path, capsys):
+    source = run({"train.steps": 3, "checkpoint.every": 1})
+    first = source.path / "checkpoints/global_step_1"
+    with pytest.raises(ConfigError, match="no whole checkpoint"):
+        here({"checkpoint.resume": tmp_path / "nowhere"})
+    with pytest.raises(ConfigError, match="To branch off, set another output_dir"):
+        run({"train.steps": 3, "checkpoint.resume": first, "output_dir": source.path})
+    here({"checkpoint.resume": first})
+    here({"checkpoint.resume": first, "train.steps": 3})  # the same command goes on
+    assert "Resuming after step 2" in capsys.readouterr().out
+    run({"checkpoint.resume": source.path, "train.steps": 4})
+    assert "Resuming after step 3" in capsys.readouterr().out
+    damage(source.path / "checkpoints/global_step_2", "flipped")
+    with pytest.raises(CheckpointError, match="global_step_2 is damaged"):
+        run({"checkpoint.resume": source.path / "checkpoints/global_step_2"})
+    CheckpointManager(tiny.model()).save_checkpoint(tmp_path / "script")
+    with pytest.raises(ConfigError, match="holds no run to continue"):
+        run({"checkpoint.resume": tmp_path / "script"})
+
+
+def test_checkpoints_elsewhere_belong_to_one_run(run, here, tmp_path):
+    settings = {"checkpoint.dir": tmp_path / "store", "train.steps": 3}
+    shutil.rmtree(here(settings | {"train.steps": 1}).path)  # with the node's own disk
+    assert [line["step"] for line in here(settings).metrics] == [1, 2, 3]
+    for resume in ("auto", "disable"):
+        with pytest.raises(ConfigError, match=r"checkpoints of the run in|already holds a run"):
+            run(settings | {"checkpoint.resume": resume})
+    adopted = run(settings | {"checkpoint.resume": tmp_path / "store", "train.steps": 4})
+    assert len(adopted.metrics) == 4
+    (tmp_path / "verl/global_step_5/actor").mkdir(parents=True)
+    with pytest.raises(ConfigError, match="not baton's"):
+        run({"checkpoint.dir": tmp_path / "verl"})
+    with pytest.raises(ConfigError, match="checkpoints"):
+        run({"checkpoint.dir": tmp_path / "out/run.json"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({}, [7]),
+        ({"checkpoint.every": 2}, [2, 4, 6, 7]),
+        ({"checkpoint.every": 2, "checkpoint.keep": 2}, [6, 7]),
+    ],
+)
+def test_what_is_kept(run, settings, kept):
+    assert run(settings | {"train.steps": 7}).saved_steps == kept
+
+
+def test_clock_saves_and_only_its_latest_stays(run, capsys):
+    result = run({"train.steps": 30, "checkpoint.minutes": 1e-9, "checkpoint.every": 10})
+    assert capsys.readouterr().out.count("Saved step") > 3
+    assert set(result.saved_steps) >= {10, 20, 30} and len(result.saved_steps) <= 4
+
+
+@pytest.mark.parametrize("prefix", ["MLP", "SAGEMAKER"])
+def test_saves_before_the_capacity_ends(run, monkeypatch, prefix):
+    variable = f"{prefix}_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"
+    monkeypatch.setenv(variable, str(int(time.time()) + 3600))
+    assert run({"train.steps": 3}).saved_steps == [3]
+    # Until a save has been timed it counts as a minute, and a tiny model's is far shorter.
+    monkeypatch.setenv(variable, str(int(time.time()) + 115))
+    assert run({"train.steps": 3}).saved_steps == [1, 3]
+    monkeypatch.setenv(variable, str(int(time.time()) + 55))
+    assert run({"train.steps": 3}).saved_steps == [2, 3]
+
+
+def test_failed_save_is_reported_and_costs_neither_the_run_nor_a_checkpoint(
+    run, here, monkeypatch, capsys, result_at, tmp_path
+):
+    def full(self, pieces):
+        if "shard" in self.name and "global_step_1" not in self.path:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(self, pieces)
+
+    settings = {"train.steps": 3, "checkpoint.every": 1, "checkpoint.keep": 1}
+    write, result = LocalPlace.write, result_at(tmp_path / "out")
+    with monkeypatch.context() as patch, pytest.raises(TrainingError, match="last step has no"):
+        patch.setattr(LocalPlace, "write", full)
+        here(settings)
+    assert "Step 2 is not saved. Cannot save step 2" in capsys.readouterr().err
+    assert result.saved_steps == [1]
+    result.assert_is(run(settings))
+    assert here(settings).saved_steps == [3]
+
+
+def test_later_formats_are_refused(here):
+    marker = here().path / "run.json"
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 2}))
+    with pytest.raises(ConfigError, match="Upgrade baton"):
+        here()
