@@ -32,7 +32,6 @@ def test_killed_20_times_it_is_the_unbroken_run(base, tmp_path, result_at):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     tries = json.loads((tmp_path / "out.json").read_text())
-    print(tries)
     assert [each["status"] for each in tries] == [-signal.SIGKILL] * 20
     newest = [max(each["whole"], default=0) for each in tries]
     assert newest == sorted(newest) and newest[-1] > 9

@@ -173,8 +173,7 @@ def test_stopped_on_two_trainers_it_resumes_on_one_and_on_three(run, model_path,
             assert ids[0] == ids[1]
         moved = sum((unbroken.weights[key] - start[key]).square().sum() for key in start)
         apart = sum((unbroken.weights[key] - result.weights[key]).square().sum() for key in start)
-        print("relative distance", (apart / moved).sqrt())
-        assert (apart / moved).sqrt() < 1e-3
+        assert (apart / moved).sqrt() < 1e-4
 
 
 def test_mistake_found_in_a_worker_is_still_the_users(run, tmp_path):
