@@ -36,6 +36,10 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint is not whole. An older one may be."""
 
 
+class SyncError(TrainingError):
+    """Weights did not reach a sampler whole, or are not the ones that it expects."""
+
+
 class WorkerError(TrainingError):
     """A worker died, raised or stalled. The message names its rank, the method and the cause."""
 

@@ -38,6 +38,7 @@ class Draw:
 class StopReason(StrEnum):
     STOP = "stop"  # the model sampled an end-of-sequence id
     LENGTH = "length"
+    ABORT = "abort"  # cut off by a hand-over; another request continues it, so no rollout has this
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,7 @@ class Request:
     top_k: int | None
     stop_ids: frozenset[int]
     seed: int  # 64 bits that, with a token's position, decide that token's draw
+    sampled: int = 0  # how many of `prompt_ids` are the response so far; positions count from here
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,13 @@
-"""What agents and the loop may ask of any sampler."""
+"""What agents and the loop may ask of any sampler, and what a worker asks of its engine."""
 
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+import torch
+from torch import Tensor
+
+from baton.config import ModelConfig
 from baton.records import Completion, Request
 
 
@@ -10,7 +16,34 @@ class Sampler(Protocol):
         """Continue one prompt. Concurrent calls are batched, which leaves their draws unchanged."""
 
     async def sleep(self) -> None:
-        """Give up cache memory before the weights change. No request may be in flight."""
+        """Give up device memory before the weights change."""
 
     async def wake(self, version: int) -> None:
-        """Serve again, with the weights that `version` steps have made."""
+        """Serve again, with the weights that `version` steps have made and nothing older cached."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineSettings:
+    model: ModelConfig
+    dtype: torch.dtype
+    max_tokens: int  # of a prompt with its response
+    cache_bytes: int  # the KV cache that a full batch needs, or the user's budget
+    colocated: bool  # a trainer has the device while the engine sleeps
+    devices: Sequence[str]  # as in CUDA_VISIBLE_DEVICES, one for each rank of tensor parallelism
+    kwargs: Mapping[str, Any] = field(default_factory=dict)  # the user's, for the engine itself
+
+
+class InferenceEngine(Sampler, Protocol):
+    """It starts asleep, and each update is `abort`, `sleep`, `begin`, `load`..., `wake`."""
+
+    async def abort(self) -> None:
+        """End every request in flight, with `StopReason.ABORT` and its tokens so far."""
+
+    async def begin(self) -> None:
+        """Have memory for the weights again. All of them are about to be loaded."""
+
+    async def load(self, weights: Sequence[tuple[str, Tensor]]) -> None:
+        """Whole tensors, named as by transformers' `named_parameters`, valid until the return."""
+
+    def close(self) -> None:
+        """End the engine's processes."""
