@@ -1,0 +1,55 @@
+"""Inference engines behind `InferenceEngine`: vLLM, SGLang, TensorRT-LLM or a user's own."""
+
+import inspect
+from importlib.util import find_spec
+
+from baton.config.callables import load_callable
+from baton.errors import ConfigError, suggestion
+from baton.sampler.interface import EngineSettings, InferenceEngine
+
+_KEY = "rollout.engine"
+_PACKAGES = {  # what to import, and what to install
+    "vllm": ("vllm", "'.[vllm]' in baton's folder"),
+    "sglang": ("sglang", "'.[sglang]' in baton's folder"),
+    "trtllm": ("tensorrt_llm", "tensorrt-llm"),
+}
+_METHODS = ("generate", "abort", "sleep", "begin", "load", "wake", "close")
+
+
+def check_engine(name: str) -> None:
+    """Raise `ConfigError` unless the engine is there. A built-in one is not imported."""
+    if _is_users(name):
+        load_callable(name, _KEY)
+    elif name not in _PACKAGES:
+        known = ["native", *_PACKAGES]
+        raise ConfigError(
+            f"{_KEY} is {name}, which is no engine.{suggestion(name, known)} Set it to "
+            f"{', '.join(known)}, or your own as file.py:name."
+        )
+    elif find_spec(_PACKAGES[name][0]) is None:
+        raise ConfigError(
+            f"{_KEY} is {name}, but {_PACKAGES[name][0]} is not installed. Run pip install "
+            f"{_PACKAGES[name][1]}, or set {_KEY}=native."
+        )
+
+
+async def open_engine(name: str, settings: EngineSettings) -> InferenceEngine:
+    """Start the engine. It is asleep, and has no weights yet."""
+    check_engine(name)
+    if not _is_users(name):
+        from baton.sampler.engines.hosted import HostedEngine
+
+        return await HostedEngine.start(name, settings)
+    engine = load_callable(name, _KEY)(settings)
+    if inspect.isawaitable(engine):
+        engine = await engine
+    if missing := [method for method in _METHODS if not hasattr(engine, method)]:
+        raise ConfigError(
+            f"{_KEY} is {name}, but the {type(engine).__name__} that it returned has no "
+            f"{', '.join(missing)}. Return an object with the methods {', '.join(_METHODS)}."
+        )
+    return engine
+
+
+def _is_users(name: str) -> bool:
+    return ":" in name or name.endswith(".py")
