@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from s3_server import s3  # noqa: F401
 
 from baton.controller.runtime import open_runtime
 from baton.device.hardware import get_device

@@ -1,12 +1,26 @@
 """A save that goes on after the call which began it has returned."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401 (its exit hook must be older than ours)
 import logging
+import threading
 from collections.abc import Callable
 from threading import Event, Thread
 from time import monotonic
 
 logger = logging.getLogger(__name__)
+
+_NAME = "baton-checkpoint"
+
+
+def _join_all() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _NAME:
+            thread.join()
+
+
+# Python shuts its thread pools before it waits for threads, and storage drivers need them.
+threading._register_atexit(_join_all)  # type: ignore[attr-defined]
 
 
 class Background:
@@ -23,7 +37,7 @@ class Background:
     def start(self, work: Callable[[], None], abandoned: Event) -> None:
         """Python waits for the thread at exit. `work` gives up when `abandoned` is set."""
         self._abandoned = abandoned
-        self._thread = Thread(target=self.run_here, args=(work,), name="baton-checkpoint")
+        self._thread = Thread(target=self.run_here, args=(work,), name=_NAME)
         self._thread.start()
 
     def run_here(self, work: Callable[[], None]) -> None:

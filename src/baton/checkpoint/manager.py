@@ -12,11 +12,12 @@ import torch
 from baton.checkpoint import pruning, random_state
 from baton.checkpoint.background import Background
 from baton.checkpoint.description import describe
-from baton.checkpoint.parts import ModelPart, OptimizerPart, Pairs, Part, Stateful
+from baton.checkpoint.parts import ModelPart, OptimizerPart, Pairs, Part, Stateful, holds
 from baton.checkpoint.peers import Peers, rank_and_size
 from baton.checkpoint.places import LocalPlace, Place, place_of
 from baton.checkpoint.saving import Contents, Save
 from baton.checkpoint.settings import Settings
+from baton.checkpoint.shards import Shard
 from baton.checkpoint.stored import Checkpoint
 from baton.device.hardware import free_bytes
 from baton.errors import CheckpointError, DamagedCheckpointError
@@ -45,7 +46,7 @@ class CheckpointManager(Settings):
         self.processing_class = processing_class
         self.rank, self.world_size = rank_and_size()
         self.previous_saved_paths: list[str] = []
-        self._registered: dict[str, Part] = {}
+        self._registered: dict[str, Stateful] = {}
         self._background, self._pruner = Background(), pruning.Pruner()
 
     def register(self, name: str, stateful: Stateful) -> None:
@@ -54,8 +55,7 @@ class CheckpointManager(Settings):
             raise ValueError(f"The name {name!r} is taken. Give the part another.")
         if not (hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict")):
             raise TypeError(f"The part {name!r} needs the methods state_dict and load_state_dict.")
-        is_module = isinstance(stateful, torch.nn.Module)
-        self._registered[name] = ModelPart(stateful) if is_module else self._part_for(stateful)
+        self._registered[name] = stateful
 
     def save_checkpoint(
         self,
@@ -80,10 +80,9 @@ class CheckpointManager(Settings):
         if not self.async_save:
             write()
         # transformers, which the export uses, changes torch's globals as it works.
-        elif self.should_save_hf_model or save.shard.nbytes > free_bytes(torch.device("cpu")) / 2:
+        elif self.should_save_hf_model or not _has_copied(save.shard):
             self._background.run_here(write)
         else:
-            save.shard.snapshot()
             self._background.start(write, save.abandoned)
 
     def wait(self) -> None:
@@ -127,7 +126,10 @@ class CheckpointManager(Settings):
     def remove_previous_save_local_path(self, path: AnyPath | Sequence[AnyPath]) -> None:
         """Remove one folder or several. Missing ones are no error."""
         for each in [path] if isinstance(path, str | os.PathLike) else path:
-            pruning.remove(self._places(each, None)[0])
+            place = self._places(each, None)[0]
+            with _explaining(f"remove {place}"):
+                pruning.remove(place)
+                place.remove()
 
     @cached_property
     def _peers(self) -> Peers:
@@ -146,13 +148,12 @@ class CheckpointManager(Settings):
         return [place_of(path) for path in (local_path, hdfs_path) if path is not None]
 
     def _part_for(self, stateful: Any) -> Part:
+        if isinstance(stateful, torch.nn.Module):
+            return ModelPart(stateful)
         if not isinstance(stateful, torch.optim.Optimizer):
             return Part(stateful)
-        first = stateful.param_groups[0]["params"][0]
-        for model in (self.model, *(part.stateful for part in self._registered.values())):
-            if isinstance(model, torch.nn.Module) and any(w is first for w in model.parameters()):
-                return OptimizerPart(stateful, model)
-        return OptimizerPart(stateful, None)
+        models = (self.model, *self._registered.values())
+        return OptimizerPart(stateful, next((m for m in models if holds(m, stateful)), None))
 
     def _parts(self, model: bool, optimizer: bool, extra: bool) -> dict[str, Part]:
         parts: dict[str, Part] = {}
@@ -162,7 +163,9 @@ class CheckpointManager(Settings):
             parts["optimizer"] = self._part_for(self.optimizer)
         if extra and self.lr_scheduler is not None:
             parts["lr_scheduler"] = Part(self.lr_scheduler)
-        return parts | self._registered if extra else parts
+        if extra:
+            parts |= {name: self._part_for(each) for name, each in self._registered.items()}
+        return parts
 
     def _contents(self) -> Contents:
         weights = self.should_save_model or self.should_save_hf_model
@@ -187,7 +190,7 @@ class CheckpointManager(Settings):
         peers = self._peers
         try:
             checkpoint = peers.first(partial(Checkpoint, place))
-            peers.all(partial(checkpoint.verify, peers.rank, peers.size))
+            peers.all(partial(_verify_share, checkpoint, peers))
         except DamagedCheckpointError:
             self._pruner.damaged.add(place)
             raise
@@ -197,7 +200,7 @@ class CheckpointManager(Settings):
         parts = self._parts(
             self.should_load_model, self.should_load_optimizer, self.should_load_extra
         )
-        pairs: Pairs = []
+        pairs: Pairs = {}
         endings = []
 
         def prepare() -> None:
@@ -216,14 +219,38 @@ class CheckpointManager(Settings):
             if self.should_load_extra and (state := checkpoint.random_state(self.rank)):
                 self.load_rng_state(state)
 
-        for stage in (prepare, lambda: checkpoint.fill(pairs), finish):
-            self._peers.all(stage)
+        self._peers.all(prepare)
+        with _explaining(f"load {checkpoint.place}", " A part is loaded, so load again."):
+            self._peers.all(lambda: checkpoint.fill(list(pairs.values())))
+            self._peers.all(finish)
+
+
+def _has_copied(shard: Shard) -> bool:
+    """Take a snapshot, if host memory has room for it."""
+    if shard.nbytes > free_bytes(torch.device("cpu")) / 2:
+        return False
+    try:
+        shard.snapshot()
+    except (MemoryError, OSError):  # the other ranks go on, and would wait for this one
+        return False
+    return True
+
+
+def _verify_share(checkpoint: Checkpoint, peers: Peers) -> None:
+    try:
+        checkpoint.verify(peers.rank, peers.size)
+        _ = checkpoint.parts  # a rank's share of the files may be empty
+    except FileNotFoundError as error:
+        raise CheckpointError(
+            f"Rank {peers.rank} does not find {checkpoint.place} ({error}). Load from a folder "
+            "that all nodes share, or from remote storage."
+        ) from error
 
 
 def _add_hf_model(place: Place) -> None:
     from baton.checkpoint.export import replace_model  # imports transformers
 
-    replace_model(Checkpoint(place), place / "huggingface")
+    replace_model(Checkpoint(place), place / pruning.HF_MODEL)
 
 
 @contextmanager

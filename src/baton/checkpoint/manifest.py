@@ -100,18 +100,19 @@ def checksum_of(place: Place, size: int) -> str:
 def _parse(data: bytes, place: Place) -> Manifest:
     try:
         fields = json.loads(data)
+        # First, or a flipped bit in the format's number would pass for a later release.
+        if fields.pop("checksum") != _checksum(fields):
+            raise ValueError
         if fields["format"] > FORMAT:
             raise CheckpointError(
                 f"The checkpoint {place} has format {fields['format']}, and this baton reads up "
                 f"to {FORMAT}. Upgrade baton."
             )
-        if fields.pop("checksum") != _checksum(fields):
-            raise ValueError
         files = {name: FileInfo(**info) for name, info in fields["files"].items()}
         if not _STATE_FOLDER.fullmatch(fields["folder"]) or any(map(_leads_out, files)):
             raise ValueError
         step, interim, folder = fields["step"], fields["interim"], fields["folder"]
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise DamagedCheckpointError(
             f"The checkpoint {place} is damaged: {MANIFEST} does not match its checksum."
         ) from None

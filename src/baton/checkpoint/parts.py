@@ -7,13 +7,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as canonical
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from baton.checkpoint.stored import StoredTensor
 from baton.errors import CheckpointError
 
-Pairs = list[tuple[StoredTensor, Tensor]]
+Pairs = dict[int, tuple[StoredTensor, Tensor]]  # what to copy, by the id of its target
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
@@ -31,6 +31,13 @@ def unwrapped(model: Any) -> Any:
             model = model._orig_mod
         else:
             return model
+
+
+def holds(model: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer's first parameter is the model's."""
+    groups = optimizer.param_groups
+    first = next((weight for group in groups for weight in group["params"]), None)
+    return isinstance(model, nn.Module) and any(w is first for _, w in _named_parameters(model))
 
 
 class Part:
@@ -75,17 +82,9 @@ class OptimizerPart(Part):
         self._is_flat = any(isinstance(module, FullyShardedDataParallel) for module in modules)
 
     def state(self) -> Any:
-        if self._is_flat and self._optimizer.state:
-            return self._unflattened()
-        names, state = list(self._parameters()), self._optimizer.state_dict()
-        return state | {
-            "state": {names[number]: entry for number, entry in state["state"].items()},
-            "param_groups": [
-                group | {"params": [names[number] for number in group["params"]]}
-                for group in state["param_groups"]
-            ],
-            "type": type(self._optimizer).__name__,
-        }
+        if not self._is_flat:
+            return self._named()
+        return self._unflattened() | ({} if self._optimizer.state else {"state": {}})
 
     def prepare(self, saved: Any, pairs: Pairs) -> Callable[[], object]:
         kind = type(self._optimizer).__name__
@@ -96,9 +95,8 @@ class OptimizerPart(Part):
             )
         if self._is_flat and saved["state"]:
             return self._prepare_flat(saved, pairs)
-        parameters, present = self._parameters(), self.state()
-        if not self._is_flat:
-            _check_same("optimizer", _groups(saved), _groups(present))
+        parameters, present = self._parameters(), self._named()
+        _check_same("optimizer", _groups(saved), _groups(self.state()))
         # An optimizer that has not stepped has no moments yet to show how they are sharded.
         for name, entry in saved["state"].items():
             weight = parameters[name]
@@ -114,6 +112,17 @@ class OptimizerPart(Part):
         del state["type"]
         return lambda: self._optimizer.load_state_dict(state)
 
+    def _named(self) -> Any:
+        names, state = list(self._parameters()), self._optimizer.state_dict()
+        return state | {
+            "state": {names[number]: entry for number, entry in state["state"].items()},
+            "param_groups": [
+                group | {"params": [names[number] for number in group["params"]]}
+                for group in state["param_groups"]
+            ],
+            "type": type(self._optimizer).__name__,
+        }
+
     def _parameters(self) -> dict[str, Tensor]:
         known = _named_parameters(self._model) if isinstance(self._model, nn.Module) else []
         names: dict[Tensor, str] = {weight: name for name, weight in reversed(known)}
@@ -121,8 +130,11 @@ class OptimizerPart(Part):
         return {names.get(weight, str(number)): weight for number, weight in enumerate(weights)}
 
     def _unflattened(self) -> Any:
-        """FSDP1's parameters are joined. Without state yet, this takes an empty step."""
+        """FSDP1's parameters are joined. Without state yet, torch makes some by an empty step."""
+        has_stepped = bool(self._optimizer.state)
         state = canonical.get_optimizer_state_dict(self._model, self._optimizer)
+        if not has_stepped:
+            self._optimizer.state.clear()
         return {**state, "type": type(self._optimizer).__name__}
 
     def _prepare_flat(self, saved: Any, pairs: Pairs) -> Callable[[], object]:
@@ -137,11 +149,13 @@ def _matched(saved: Any, present: Any, pairs: Pairs) -> Any:
     """`saved` with tensors to fill: those of `present` where they fit, or else new ones."""
     if isinstance(saved, StoredTensor):
         fits = isinstance(present, Tensor) and present.size() == saved.shape and not present.is_meta
-        pairs.append((saved, present if fits else saved.empty()))
-        return pairs[-1][1]
-    if type(saved) is dict:
+        is_taken = id(present) in pairs and pairs[id(present)][0] != saved  # tied only here
+        target = present if fits and not is_taken else saved.empty()
+        pairs[id(target)] = saved, target
+        return target
+    if isinstance(saved, dict):
         known = present if isinstance(present, Mapping) else {}
-        return {key: _matched(value, known.get(key), pairs) for key, value in saved.items()}
+        return type(saved)({key: _matched(v, known.get(key), pairs) for key, v in saved.items()})
     if isinstance(saved, list | tuple):
         known = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
         return type(saved)(_matched(v, known.get(n), pairs) for n, v in enumerate(saved))
@@ -149,6 +163,9 @@ def _matched(saved: Any, present: Any, pairs: Pairs) -> Any:
 
 
 def _named_parameters(model: nn.Module) -> list[tuple[str, Tensor]]:
+    for module in model.modules():
+        if isinstance(module, FSDPModule):  # a forward pass alone leaves other tensors in place
+            module.reshard()
     named = unwrapped(model).named_parameters(remove_duplicate=False)
     return [(_WRAPPERS.sub("", name), weight) for name, weight in named]
 

@@ -1,9 +1,12 @@
 """The ranks that save or load together. One rank's failure is raised on all of them."""
 
+import pickle
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from baton.errors import CheckpointError
@@ -21,7 +24,11 @@ def rank_and_size() -> tuple[int, int]:
 
 
 class Peers:
-    """They talk over a gloo group of their own, so a thread can use it while training goes on."""
+    """They talk over a gloo group of their own, so a thread can use it while training goes on.
+
+    They call the group itself, which, unlike `dist.gather_object`, still works once a script
+    has ended with `destroy_process_group`.
+    """
 
     def __init__(self) -> None:
         self.rank, self.size = rank_and_size()
@@ -33,19 +40,15 @@ class Peers:
         """All ranks run `each`. From their results, rank 0 makes an answer for each of them."""
         if self.size == 1:
             return first([each()])[0]
-        results: Any = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(self._attempt(each), results, dst=0, group=self._group)
-        answers = None
+        result = self._attempt(each)
         if self.rank == 0:
-            failure = next((result for result in results if isinstance(result, Exception)), None)
-            answers = failure or self._attempt(lambda: list(first(results)))
-            if isinstance(answers, Exception):
-                answers = [answers] * self.size
-        mine: list[Any] = [None]
-        dist.scatter_object_list(mine, answers, src=0, group=self._group)
-        if isinstance(mine[0], Exception):
-            raise mine[0]
-        return mine[0]
+            answer = self._answer(result, first)
+        else:
+            self._send(result, 0)
+            answer = self._receive(0)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def all(self, each: Callable[[], object]) -> None:
         """Return once `each` has succeeded on every rank."""
@@ -55,12 +58,44 @@ class Peers:
         """Rank 0's result, once all ranks have come here."""
         return self.decide(lambda: None, lambda _: [work()] * self.size)
 
+    def _answer(self, own: Any, first: Callable[[list[Any]], Sequence[Any]]) -> Any:
+        others = range(1, self.size)
+        results = [own, *(self._receive(rank) for rank in others)]
+        failure = next((result for result in results if isinstance(result, Exception)), None)
+        answers = failure or self._attempt(lambda: list(first(results)))
+        if isinstance(answers, Exception):
+            answers = [answers] * self.size
+        for rank in others:
+            self._send(answers[rank], rank)
+        return answers[0]
+
     def _attempt(self, work: Callable[[], Any]) -> Any:
         try:
             return work()
         except CheckpointError as error:
             return error
-        except OSError as error:
-            return OSError(f"on rank {self.rank}, {error}")
         except Exception as error:
-            return CheckpointError(f"Rank {self.rank} raised {type(error).__name__}: {error}")
+            failure = (
+                OSError(f"on rank {self.rank}, {error}")
+                if isinstance(error, OSError)
+                else CheckpointError(f"Rank {self.rank} raised {type(error).__name__}: {error}")
+            )
+            failure.__cause__ = error
+            return failure
+
+    def _send(self, value: Any, rank: int) -> None:
+        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        with suppress(RuntimeError):  # the next message from that rank reports its loss
+            for tensor in (torch.tensor([len(data)], device="cpu"), data):
+                self._group.send([tensor], rank, 0).wait()
+
+    def _receive(self, rank: int) -> Any:
+        """A rank that is lost gives an error, as one that failed does."""
+        try:
+            size = torch.zeros(1, dtype=torch.int64, device="cpu")
+            self._group.recv([size], rank, 0).wait()
+            data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
+            self._group.recv([data], rank, 0).wait()
+        except RuntimeError as error:
+            return OSError(f"rank {rank} has died or does not answer ({error})")
+        return pickle.loads(data.numpy().data)

@@ -5,7 +5,7 @@ All failures are `OSError`, and only a file that is really absent gives `FileNot
 
 import os
 import posixpath
-import secrets
+import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -14,8 +14,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from baton.errors import CheckpointError
+
 Pieces = Callable[[], Iterable[bytes | memoryview]]  # called again for each attempt
 ReadInto = Callable[[int, memoryview], None]  # fills the buffer from that offset, or raises
+DRAFT = ".draft"
 
 
 @dataclass(frozen=True)
@@ -68,11 +71,19 @@ class Place(ABC):
 
 def place_of(path: str | os.PathLike[str]) -> Place:
     text = os.fspath(path).removeprefix("file://")
+    if re.match(r"(s3a?|gs|gcs|hdfs):/[^/]", text):
+        raise CheckpointError(
+            f"{text} has one slash after its scheme, as pathlib leaves it. Give a URL as a string."
+        )
     if "://" not in text:
         return LocalPlace(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
-    from baton.checkpoint.remote import RemotePlace
+    from baton.checkpoint.remote import RemotePlace, driver
 
-    return RemotePlace(text.rstrip("/"))
+    driver(text)
+    scheme, _, rest = text.partition("://")
+    if not rest.strip("/"):
+        raise CheckpointError(f"{text} names no bucket or folder. Add one.")
+    return RemotePlace(f"{scheme}://{re.sub('/+', '/', rest).rstrip('/')}")
 
 
 class LocalPlace(Place):
@@ -112,12 +123,13 @@ class LocalPlace(Place):
         _sync_folder(path.parent)
 
     def put(self, data: bytes) -> None:
-        draft = self.parent / f".{self.name}.{secrets.token_hex(4)}"
+        draft = self.parent / f".{self.name}{DRAFT}"  # the next call replaces a killed one's
         try:
             draft.write(lambda: [data])
             Path(draft.path).replace(self.path)
-        finally:
+        except OSError:
             draft.remove()
+            raise
         _sync_folder(Path(self.path).parent)
 
     def remove(self) -> None:

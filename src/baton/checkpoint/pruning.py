@@ -3,15 +3,17 @@
 import logging
 import re
 from contextlib import suppress
+from pathlib import Path
 
 from baton.checkpoint.manifest import MANIFEST, read_manifest, state_folders
-from baton.checkpoint.places import Place
-from baton.checkpoint.series import TRACKER, numbered
+from baton.checkpoint.places import DRAFT, LocalPlace, Place
+from baton.checkpoint.series import TRACKER, members, numbered, tracked_step
 from baton.checkpoint.stored import Checkpoint
 from baton.errors import CheckpointError, DamagedCheckpointError
 
 logger = logging.getLogger(__name__)
 
+HF_MODEL = "huggingface"
 _KEPT_WITH_INTERIM = 2
 # Only such a word says that the number is a step, and that siblings are no other experiments.
 _STEP_PREFIX = r"[^{}]*(?:step|ckpt|checkpoint|iter)[_-]?"
@@ -32,10 +34,13 @@ class Pruner:
         try:
             if prefix := _prefix(place, step):
                 (place.parent / TRACKER).put(b"%d" % step)
-                self._prune(_earlier(place, prefix, step), keep, removed)
+                self._prune(list(_earlier(place, prefix, step).values()), keep, removed)
             elif prefix := _prefix(place.parent, step):  # a role's, as in global_step_N/actor
                 folders = _earlier(place.parent, prefix, step)
-                self._prune([folder / place.name for folder in folders], keep, removed)
+                # Until the caller tracks this step, only that one is sure to have all its roles.
+                tracked = folders.get(tracked_step(place.parent.parent) or 0)
+                spared = tracked / place.name if tracked and len(members(tracked)) > 1 else None
+                self._prune([each / place.name for each in folders.values()], keep, removed, spared)
                 for each in removed:
                     each.parent.remove_if_empty()
             else:
@@ -44,10 +49,16 @@ class Pruner:
             logger.warning("%s is saved, but older checkpoints may be left: %s.", place, error)
         return removed
 
-    def _prune(self, older: list[Place], keep: int | None, removed: list[Place]) -> None:
+    def _prune(
+        self,
+        older: list[Place],
+        keep: int | None,
+        removed: list[Place],
+        spared: Place | None = None,
+    ) -> None:
         newer = 1
         for place in older:
-            if not keep and place in self._permanent:
+            if place == spared or (not keep and place in self._permanent):
                 newer += 1
             elif state_folders(place):
                 with suppress(CheckpointError):  # a later release wrote it
@@ -56,6 +67,10 @@ class Pruner:
                     if goes:
                         remove(place)
                         removed.append(place)
+            elif keep:
+                place.remove_if_empty()  # a killed save or removal left it
+            else:
+                place.remove_if_empty()  # a save or a removal was killed at its very edge
 
     def _judge(self, place: Place, newer: int, keep: int | None) -> tuple[bool, bool]:
         """Whether it is whole, and whether it goes, given the number of whole ones after it."""
@@ -73,11 +88,17 @@ class Pruner:
 
 def remove(place: Place) -> None:
     """The manifest goes first and the state folders last, so a later call can end a killed one."""
-    ours = state_folders(place)
-    if ours:
-        for name in (MANIFEST, *(name for name in place.names() if name not in ours)):
+    if _is_link(place):
+        place.remove()
+    elif ours := state_folders(place):
+        for name in (MANIFEST, f".{MANIFEST}{DRAFT}", HF_MODEL, *ours):
             (place / name).remove()
-    place.remove()
+        place.remove_if_empty()
+
+
+def _is_link(place: Place) -> bool:
+    """What it leads to may be another run's."""
+    return isinstance(place, LocalPlace) and Path(place.path).is_symlink()
 
 
 def _prefix(folder: Place, step: int) -> str | None:
@@ -85,5 +106,6 @@ def _prefix(folder: Place, step: int) -> str | None:
     return match[1] if match else None
 
 
-def _earlier(folder: Place, prefix: str, step: int) -> list[Place]:
-    return [each for n, each in numbered(folder.parent, f"{prefix}{{}}").items() if n < step]
+def _earlier(folder: Place, prefix: str, step: int) -> dict[int, Place]:
+    folders = numbered(folder.parent, f"{prefix}{{}}")
+    return {n: each for n, each in folders.items() if n < step and not _is_link(each)}

@@ -1,6 +1,7 @@
 """One save, from the plan of who writes what to the manifest that commits it."""
 
 import json
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -11,6 +12,8 @@ from typing import Any
 
 from torch import Tensor
 from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
+from torch.distributed.checkpoint.planner import WriteItemType
+from xxhash import xxh3_128_hexdigest
 
 from baton.checkpoint.codec import TensorTable, encode
 from baton.checkpoint.manifest import (
@@ -23,12 +26,13 @@ from baton.checkpoint.manifest import (
     write_file,
 )
 from baton.checkpoint.peers import Peers
-from baton.checkpoint.places import Place
+from baton.checkpoint.places import LocalPlace, Place
 from baton.checkpoint.shards import DTYPES, Chunk, Shard, shard_name
 from baton.errors import CheckpointError, DamagedCheckpointError
 
 STATE = "state.json"
 DESCRIPTION = "description/"  # the model's config and tokenizer
+_SMALL_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,11 +63,21 @@ class Save:
                 for name, tensor in table.items()
             }
             planner.set_up_planner(dict(table), is_coordinator=peers.rank == 0)
-            return SavePlan(planner.create_local_plan().items, planner_data=self._tensors)
+            # Small tensors, such as a norm's running mean, may differ, and rank 0's then count.
+            items = [
+                item
+                for item in planner.create_local_plan().items
+                if peers.rank == 0
+                or item.type is WriteItemType.SHARD
+                or table[item.index.fqn].nbytes > _SMALL_BYTES
+            ]
+            digests = {name: _digest(tree) for name, tree in self._parts.items()}
+            return SavePlan(items, planner_data=(self._tensors, digests))
 
         def assign(plans: list[SavePlan]) -> list[tuple[str, list[Any]]]:
             """A chunk that several ranks hold is written by one of them."""
-            _check_alike([plan.planner_data for plan in plans])
+            _check_alike([plan.planner_data[0] for plan in plans])
+            _warn_unlike([plan.planner_data[1] for plan in plans])
             folder = new_state_folder()
             return [(folder, plan.items) for plan in planner.create_global_plan(plans)[0]]
 
@@ -80,11 +94,12 @@ class Save:
 
     def write(self, place: Place) -> None:
         """On return the checkpoint is whole. On failure, what was at `place` is as it was."""
+        self._peers.first(partial(_clear, place))
+        self._is_in_doubt = False
         try:
-            self._peers.first(partial(_remove_unused, place))  # frees the room of killed saves
             self._peers.decide(partial(self._write_shard, place), partial(self._commit, place))
         finally:
-            if self._peers.rank == 0:
+            if self._peers.rank == 0 and not self._is_in_doubt:
                 with suppress(OSError, CheckpointError):
                     _remove_unused(place)
                     place.remove_if_empty()
@@ -120,8 +135,24 @@ class Save:
             step=self._step, interim=self._interim, folder=self._folder, files=files
         ).to_bytes()
         write_file(folder / MANIFEST, lambda: [manifest])
+        # A request that seems to have failed may still arrive, and then needs its files.
+        self._is_in_doubt = not isinstance(place, LocalPlace)
         (place / MANIFEST).put(manifest)
+        self._is_in_doubt = False
         return [None] * len(written)
+
+
+def _clear(place: Place) -> None:
+    """Free the room of killed saves."""
+    if state_folders(place):
+        return _remove_unused(place)
+    try:
+        read_manifest(place)
+    except DamagedCheckpointError:
+        raise CheckpointError(
+            f"{place / MANIFEST} is not a checkpoint's, and a save would replace it. Save to "
+            "another folder."
+        ) from None
 
 
 def _remove_unused(place: Place) -> None:
@@ -143,6 +174,20 @@ def _check_alike(tensors: list[dict[str, Any]]) -> None:
                 f"Ranks 0 and {rank} disagree on {name}: {tensors[0].get(name, 'absent')} and "
                 f"{theirs.get(name, 'absent')}. Each tensor must be the same on all ranks, or a "
                 "DTensor."
+            )
+
+
+def _digest(tree: Any) -> str:
+    return xxh3_128_hexdigest(json.dumps(tree, sort_keys=True).encode())
+
+
+def _warn_unlike(digests: list[dict[str, str]]) -> None:
+    for name, digest in digests[0].items():
+        if any(theirs.get(name) != digest for theirs in digests):
+            warnings.warn(
+                f"The ranks' states of {name} differ. Rank 0's is saved, and all ranks will load "
+                "it. Have state_dict() give every rank's, if each needs its own.",
+                stacklevel=1,
             )
 
 

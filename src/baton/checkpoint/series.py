@@ -7,7 +7,7 @@ import re
 from baton.checkpoint.manifest import MANIFEST, state_folders
 from baton.checkpoint.places import Place, place_of
 from baton.checkpoint.stored import Checkpoint
-from baton.errors import DamagedCheckpointError
+from baton.errors import CheckpointError, DamagedCheckpointError
 
 logger = logging.getLogger(__name__)
 
@@ -28,21 +28,28 @@ def find_latest_ckpt_path(
     """
     if path is None:
         return None
-    root = place_of(path)
-    tracked, folders = _tracked_step(root), numbered(root, directory_format)
+    try:
+        folder = _latest(place_of(path), directory_format)
+    except OSError as error:
+        raise CheckpointError(f"Cannot look for checkpoints in {path}: {error}.") from error
+    return None if folder is None else os.path.join(path, folder.name)  # noqa: PTH118
+
+
+def _latest(root: Place, directory_format: str) -> Place | None:
+    tracked, folders = tracked_step(root), numbered(root, directory_format)
     for step, folder in folders.items():
-        members = _members(folder)
+        found = members(folder)
         # Only the caller's tracker says that all roles of a step have been saved.
-        is_early = tracked in folders and step > tracked and members != [folder]
-        if (is_early and _members(folders[tracked])) or not (members or step == tracked):
+        is_early = tracked in folders and step > tracked and found != [folder]
+        if (is_early and members(folders[tracked])) or not (found or step == tracked):
             continue
         try:
-            for member in members:
+            for member in found:
                 Checkpoint(member).verify()
         except DamagedCheckpointError as error:
             logger.warning("%s It is passed over.", error)
         else:
-            return os.path.join(path, folder.name)  # noqa: PTH118
+            return folder
     return None
 
 
@@ -56,14 +63,14 @@ def numbered(root: Place, pattern: str = STEP_FOLDER) -> dict[int, Place]:
     return dict(sorted(found.items(), reverse=True))
 
 
-def _members(folder: Place) -> list[Place]:
+def members(folder: Place) -> list[Place]:
     """A step's folder is a checkpoint, or holds one for each role, as verl's `actor/`."""
     if state_folders(folder) or MANIFEST in folder.names():
         return [folder]
     return [folder / name for name in folder.names() if state_folders(folder / name)]
 
 
-def _tracked_step(root: Place) -> int | None:
+def tracked_step(root: Place) -> int | None:
     try:
         return int((root / TRACKER).read())
     except (FileNotFoundError, NotADirectoryError):

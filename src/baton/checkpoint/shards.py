@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -96,4 +97,5 @@ class Shard:
             if chunk.values.numel():
                 for piece in chunk.values.reshape(-1).split(PIECE_BYTES // chunk.values.itemsize):
                     dense = piece.cpu().contiguous()
-                    yield dense.as_strided(dense.shape, (1,)).view(torch.uint8).numpy().data
+                    # Tensor.numpy() would fix the storage's size for good, and offloading frees it.
+                    yield np.from_dlpack(dense.as_strided(dense.shape, (1,)).view(torch.uint8)).data
