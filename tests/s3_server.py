@@ -9,8 +9,10 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
+import fsspec.config
 import pytest
 
 BUCKET, KEY, SECRET = "bucket", "dummy-key", "dummy-secret"
@@ -61,7 +63,7 @@ class S3Server:
                 env={"HOME": str(self._folder)},
                 stdout=file,
                 stderr=file,
-                preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+                preexec_fn=_ending_with_parent(),
             )
         deadline = time.monotonic() + 30
         while self._process.poll() is None and time.monotonic() < deadline:
@@ -82,8 +84,9 @@ class S3Server:
         self.start()
 
 
-def _end_with_parent():
-    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+def _ending_with_parent():
+    if sys.platform == "linux":
+        return partial(ctypes.CDLL(None).prctl, 1, int(signal.SIGKILL))  # PR_SET_PDEATHSIG
 
 
 def _find_rclone():
@@ -104,6 +107,8 @@ def s3(tmp_path_factory):
             patch.delenv(name)
         for name, value in server.environment.items():
             patch.setenv(name, value)
+        for scheme in ("s3", "s3a"):  # this process has read the user's settings already
+            patch.delitem(fsspec.config.conf, scheme, raising=False)
         server.start()
         yield server
         server.stop()

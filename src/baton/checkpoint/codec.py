@@ -34,7 +34,7 @@ def encode(value: Any, path: str, table: TensorTable | None = None) -> Any:
         return [encode(item, f"{path}/{index}", table) for index, item in enumerate(items)]
 
     match value:
-        case np.bool_() | np.integer() | np.float16() | np.float32() | np.float64() | np.str_():
+        case np.generic() if value.dtype.kind in "biufU" and value.dtype.char != "g":  # longdouble
             return encode(value.item(), path)
         case float() if not math.isfinite(value):
             return {"$float": str(value)}

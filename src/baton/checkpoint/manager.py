@@ -203,26 +203,26 @@ class CheckpointManager(Settings):
         pairs: Pairs = {}
         endings = []
 
-        def prepare() -> None:
-            for name, part in parts.items():
-                if name not in checkpoint.parts:
-                    content = name if name in ("model", "optimizer") else "extra"
-                    raise CheckpointError(
-                        f"The checkpoint {checkpoint.place} holds no {name}. Leave {content} out "
-                        "of load_contents."
-                    )
-                endings.append(part.prepare(checkpoint.part(name), pairs))
+        def prepare(name: str) -> None:
+            if name not in checkpoint.parts:
+                content = name if name in ("model", "optimizer") else "extra"
+                raise CheckpointError(
+                    f"The checkpoint {checkpoint.place} holds no {name}. Leave {content} out of "
+                    "load_contents."
+                )
+            endings.append(parts[name].prepare(checkpoint.part(name), pairs))
 
-        def finish() -> None:
-            for ending in endings:
-                ending()
+        def restore_random_state() -> None:
             if self.should_load_extra and (state := checkpoint.random_state(self.rank)):
                 self.load_rng_state(state)
 
-        self._peers.all(prepare)
-        with _explaining(f"load {checkpoint.place}", " A part is loaded, so load again."):
+        # The ranks agree after each part, as the next may call collectives that need them all.
+        for name in parts:
+            self._peers.all(partial(prepare, name))
+        with _explaining(f"load {checkpoint.place}", " It is half loaded, so load it again."):
             self._peers.all(lambda: checkpoint.fill(list(pairs.values())))
-            self._peers.all(finish)
+            for ending in (*endings, restore_random_state):
+                self._peers.all(ending)
 
 
 def _has_copied(shard: Shard) -> bool:

@@ -57,7 +57,8 @@ class ModelPart(Part):
     def state(self) -> Any:
         if not isinstance(self.stateful, nn.Module):
             return super().state()
-        state, first = dict(canonical.get_model_state_dict(self.stateful)), {}
+        state = dict(canonical.get_model_state_dict(self.stateful))
+        first: dict[Tensor, str] = {}
         for name, weight in _named_parameters(self.stateful):
             if name in state:  # tied weights become one object, which is stored once
                 state[name] = state[first.setdefault(weight, name)]
@@ -67,8 +68,8 @@ class ModelPart(Part):
         present = self.state()
         _check_same("model", _shapes(saved), _shapes(present))
         state = _matched(saved, present, pairs)
-        if isinstance(self.stateful, nn.Module):
-            return lambda: canonical.set_model_state_dict(self.stateful, state)
+        if isinstance(module := self.stateful, nn.Module):
+            return lambda: canonical.set_model_state_dict(module, state)
         return lambda: self.stateful.load_state_dict(state)
 
 
@@ -148,7 +149,9 @@ class OptimizerPart(Part):
 def _matched(saved: Any, present: Any, pairs: Pairs) -> Any:
     """`saved` with tensors to fill: those of `present` where they fit, or else new ones."""
     if isinstance(saved, StoredTensor):
-        fits = isinstance(present, Tensor) and present.size() == saved.shape and not present.is_meta
+        # A ShardedTensor's is_meta fails on a rank that holds none of it.
+        is_real = isinstance(present, Tensor) and present.device.type != "meta"
+        fits = is_real and present.size() == saved.shape
         is_taken = id(present) in pairs and pairs[id(present)][0] != saved  # tied only here
         target = present if fits and not is_taken else saved.empty()
         pairs[id(target)] = saved, target

@@ -52,7 +52,11 @@ class Peers:
 
     def all(self, each: Callable[[], object]) -> None:
         """Return once `each` has succeeded on every rank."""
-        self.decide(each, lambda _: [None] * self.size)
+
+        def without_result() -> None:
+            each()
+
+        self.decide(without_result, lambda _: [None] * self.size)
 
     def first(self, work: Callable[[], R]) -> R:
         """Rank 0's result, once all ranks have come here."""

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import fsspec
 
 from baton.checkpoint.places import Pieces, Place, ReadInto
-from baton.checkpoint.retries import in_time, retrying
+from baton.checkpoint.retries import in_time, is_refusal, retrying
 from baton.errors import CheckpointError
 
 T = TypeVar("T")
@@ -113,13 +113,15 @@ class RemotePlace(Place):
     def _check_root(self) -> None:
         """Drivers also say "not found" of a missing bucket, and of a name node that is down."""
         try:
-            with suppress(PermissionError):  # one may be allowed a prefix alone
-                self._system.info(self._bucket or "/")
+            self._system.info(self._bucket or "/")
         except FileNotFoundError:
             if not self._bucket:
                 raise ConnectionError("the file system does not answer") from None
             cause = f"There is no bucket {self._bucket}. Create it, or correct the path"
             raise OSError(errno.ENXIO, cause) from None
+        except OSError as error:
+            if not is_refusal(error):  # one may be allowed a prefix alone
+                raise
 
     def _entries(self) -> dict[str, bool]:
         """Whether each is a folder."""

@@ -60,16 +60,27 @@ def retrying(task: str, attempt: Callable[[], T]) -> T:
             cause = str(error) or type(error).__name__
             pause = next(pauses, None) if _may_pass(error) else None
             if pause is None:
-                kinds = (FileNotFoundError, NotADirectoryError, PermissionError)
-                kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
-                raise kind(f"failed to {task}: {cause}") from error
+                raise _kind_of(error)(f"failed to {task}: {cause}") from error
             pause *= _jitter.uniform(0.75, 1.25)  # so that the ranks do not return together
             logger.warning("Failed to %s: %s. Trying again in %.1f s.", task, cause, pause)
         Worker.report_progress()
         sleep(pause)
 
 
+def is_refusal(error: BaseException) -> bool:
+    return isinstance(error, PermissionError) or str(error).startswith("Forbidden")  # gcsfs
+
+
+def _kind_of(error: BaseException) -> type[OSError]:
+    for kind in (FileNotFoundError, NotADirectoryError):
+        if isinstance(error, kind):
+            return kind
+    return PermissionError if is_refusal(error) else OSError
+
+
 def _may_pass(error: BaseException) -> bool:
+    if is_refusal(error):
+        return False
     if isinstance(error, ConnectionError | TimeoutError):
         return True
     for cause in _causes(error):

@@ -98,11 +98,21 @@ class Save:
         self._is_in_doubt = False
         try:
             self._peers.decide(partial(self._write_shard, place), partial(self._commit, place))
-        finally:
-            if self._peers.rank == 0 and not self._is_in_doubt:
-                with suppress(OSError, CheckpointError):
-                    _remove_unused(place)
-                    place.remove_if_empty()
+        except (OSError, CheckpointError):
+            self._tidy(place)
+            raise
+        self._tidy(place)
+
+    def _tidy(self, place: Place) -> None:
+        """All ranks wait for it, or one could find a folder that is about to go."""
+
+        def work() -> None:
+            if not self._is_in_doubt:
+                _remove_unused(place)
+                place.remove_if_empty()
+
+        with suppress(OSError, CheckpointError):
+            self._peers.first(work)
 
     def _write_shard(self, place: Place) -> tuple[FileInfo, list[Any], Any]:
         def pieces() -> Iterator[bytes | memoryview]:

@@ -37,11 +37,12 @@ def find_latest_ckpt_path(
 
 def _latest(root: Place, directory_format: str) -> Place | None:
     tracked, folders = tracked_step(root), numbered(root, directory_format)
+    # Only the caller's tracker says that all roles of a step have been saved.
+    last = tracked if tracked in folders and members(folders[tracked]) else None
     for step, folder in folders.items():
         found = members(folder)
-        # Only the caller's tracker says that all roles of a step have been saved.
-        is_early = tracked in folders and step > tracked and found != [folder]
-        if (is_early and members(folders[tracked])) or not (found or step == tracked):
+        is_early = last is not None and step > last and found != [folder]
+        if is_early or not (found or step == tracked):
             continue
         try:
             for member in found:
