@@ -1,0 +1,87 @@
+"""Lay tensors out in buckets of bytes. Each side works the same layout out for itself."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 16  # bytes; a multiple of every dtype's size
+
+
+class Entry(NamedTuple):
+    name: str
+    numel: int
+    dtype: torch.dtype  # the receiver's
+
+
+class Piece(NamedTuple):
+    """The elements from `start` to `stop` of a tensor, counted in row-major order."""
+
+    name: str
+    start: int
+    stop: int
+    dtype: torch.dtype
+    offset: int  # in its bucket, in bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + (self.stop - self.start) * self.dtype.itemsize
+
+    def within(self, buffer: Tensor) -> Tensor:
+        return buffer[self.offset : self.end].view(self.dtype)
+
+
+Bucket = list[Piece]
+
+
+def lay_out(entries: Iterable[Entry], bucket_bytes: int) -> list[Bucket]:
+    """Only a tensor that is larger than a bucket is cut."""
+    buckets: list[Bucket] = []
+    used = 0
+    for name, numel, dtype in entries:
+        step = bucket_bytes // dtype.itemsize
+        for start in range(0, max(numel, 1), step):
+            stop = min(start + step, numel)
+            size = (stop - start) * dtype.itemsize
+            if not buckets or used + size > bucket_bytes:
+                buckets.append([])
+                used = 0
+            buckets[-1].append(Piece(name, start, stop, dtype, used))
+            used += -(-size // ALIGNMENT) * ALIGNMENT
+    return buckets
+
+
+def filled(buffer: Tensor, bucket: Bucket) -> Tensor:
+    """The part of `buffer` that has to travel. Never empty, which not every transport takes."""
+    return buffer[: max(bucket[-1].end, 1)]
+
+
+def read(tensor: Tensor, start: int, flat: Tensor) -> None:
+    """Fill `flat` with the elements of `tensor` from `start` on."""
+    for block, part in _blocks(tensor, start, flat):
+        part.copy_(block)
+
+
+def write(tensor: Tensor, start: int, flat: Tensor) -> None:
+    for block, part in _blocks(tensor, start, flat):
+        block.copy_(part)
+
+
+def _blocks(tensor: Tensor, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching views of both, since flattening a tensor that is not contiguous would copy it."""
+    count = flat.numel()
+    if tensor.is_contiguous():
+        yield tensor.view(-1)[start : start + count], flat
+        return
+    row_size, done = tensor[0].numel(), 0
+    while done < count:
+        row, column = divmod(start + done, row_size)
+        if column == 0 and (rows := (count - done) // row_size):
+            block = tensor[row : row + rows]
+            size = block.numel()
+            yield block, flat[done : done + size].view(block.shape)
+        else:
+            size = min(row_size - column, count - done)
+            yield from _blocks(tensor[row], column, flat[done : done + size])
+        done += size

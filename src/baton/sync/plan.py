@@ -1,0 +1,106 @@
+"""Compare what the trainer offers with what a replica expects, and decide what travels."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from baton.device import get_device_name
+from baton.errors import SyncError, suggestion
+from baton.sync.buckets import Bucket, Entry, lay_out
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    tied_to: str  # the first name of this very tensor, which may be its own
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inventory:
+    """One rank's tensors."""
+
+    specs: Mapping[str, Spec]
+    stamps: Mapping[str, str] = field(default_factory=dict)  # of the frozen ones that it holds
+    device: str = "cpu"  # the accelerator that this rank has, if any
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    entries: tuple[Entry, ...]
+    bucket_bytes: int
+    on_host: bool  # whether no member has an accelerator
+
+    def buckets(self) -> list[Bucket]:
+        return lay_out(self.entries, self.bucket_bytes)
+
+
+def take_inventory(tensors: Mapping[str, Tensor], stamps: Mapping[str, str]) -> Inventory:
+    specs = {}
+    first: dict[object, str] = {}
+    for name, tensor in tensors.items():
+        shape = tuple(tensor.shape)
+        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        address = 0 if local.is_meta else local.data_ptr()
+        place = (address, local.device, shape, local.stride(), local.dtype) if address else name
+        specs[name] = Spec(shape, tensor.dtype, first.setdefault(place, name))
+    return Inventory(specs=specs, stamps=stamps, device=get_device_name() if specs else "cpu")
+
+
+def entries_for(pairs: Sequence[tuple[Inventory, Inventory]]) -> tuple[Entry, ...]:
+    """What a replica needs, given the offer and the expectation for each rank that receives."""
+    if not pairs:
+        raise SyncError("weights_to_fill() is empty on every rank. One at least must take weights.")
+    entries: dict[str, Entry] = {}
+    for offer, expected in pairs:
+        _check(offer.specs, expected.specs)
+        for name, source in offer.specs.items():
+            shape, dtype, tied_to = expected.specs[name]
+            is_held = name in offer.stamps and offer.stamps[name] == expected.stamps.get(name)
+            is_twin = tied_to != name and source.tied_to == offer.specs[tied_to].tied_to
+            if is_held or is_twin:
+                continue
+            other = entries.setdefault(name, Entry(name, prod(shape), dtype)).dtype
+            if other != dtype:
+                raise SyncError(
+                    f"Its ranks expect {name} as {other} and as {dtype}. Give them one dtype."
+                )
+    return tuple(entries.values())
+
+
+def check_sums(plan: Plan, sent: Sequence[int], found: Sequence[int], rank: int) -> None:
+    if sent == found:
+        return
+    pieces = [piece for bucket in plan.buckets() for piece in bucket]
+    wrong = {p.name: None for p, a, b in zip(pieces, sent, found, strict=True) if a != b}
+    raise SyncError(
+        f"On its rank {rank} the checksum of {_listed(wrong)} differs from the trainer's. The "
+        "bytes changed on the way, or the replica ties weights that differ in the trainer."
+    )
+
+
+def _check(offered: Mapping[str, Spec], expected: Mapping[str, Spec]) -> None:
+    missing = [name for name in expected if name not in offered]
+    extra = [name for name in offered if name not in expected]
+    if missing or extra:
+        text = f"It expects {_listed(missing)}, which the trainer does not send. " * bool(missing)
+        text += f"The trainer sends {_listed(extra)}, which it does not expect. " * bool(extra)
+        hint = suggestion(missing[0], extra) if missing else ""
+        raise SyncError(f"{text}Give weights_to_send() and weights_to_fill() the same names.{hint}")
+    for name, (shape, dtype, _) in offered.items():
+        own = expected[name]
+        converts = dtype.is_floating_point and own.dtype.is_floating_point
+        if shape != own.shape or not (converts or dtype == own.dtype):
+            raise SyncError(
+                f"It expects {name} with shape {own.shape} in {own.dtype}, but the trainer's has "
+                f"shape {shape} in {dtype}. Build both from one model config."
+            )
+
+
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(list(names)[:5]) + more
