@@ -11,7 +11,7 @@ _KEY = "rollout.engine"
 _PACKAGES = {  # what to import, and what to install
     "vllm": ("vllm", "'.[vllm]' in baton's folder"),
     "sglang": ("sglang", "'.[sglang]' in baton's folder"),
-    "trtllm": ("tensorrt_llm", "tensorrt-llm"),
+    "trtllm": ("tensorrt_llm", "--pre 'tensorrt-llm>=1.3.0rc26' ray"),
 }
 _METHODS = ("generate", "abort", "sleep", "begin", "load", "wake", "close")
 

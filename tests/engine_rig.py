@@ -1,0 +1,126 @@
+"""A running inference engine beside the transformers model that it must agree with."""
+
+import asyncio
+
+import psutil
+import pytest
+import tiny
+import torch
+
+from baton.config import ModelConfig
+from baton.device.hardware import get_device
+from baton.records import Request
+from baton.sampler.engines import check_engine, open_engine
+from baton.sampler.interface import EngineSettings
+
+ON_CPU = get_device().type == "cpu"
+DTYPE, TOLERANCE = (torch.float32, 2e-4) if ON_CPU else (torch.bfloat16, 0.1)
+MAX_TOKENS = 2048
+ENGINES = [
+    pytest.param("vllm", marks=pytest.mark.vllm),
+    pytest.param("sglang", marks=pytest.mark.gpu),
+    pytest.param("trtllm", marks=pytest.mark.gpu),
+]
+# Kernels need wider heads than those of other tests.
+SIZES = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 128, "initializer_range": 0.06}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+MODELS = {
+    "tied": {"kind": "llama", "tie_word_embeddings": True},
+    "untied": {"kind": "qwen2", "tie_word_embeddings": False},
+    "experts": {"kind": "qwen3_moe", **EXPERTS},
+}
+
+
+def model(shape, seed):
+    net = tiny.model(seed=seed, **SIZES, **MODELS[shape])
+    return net.to(DTYPE).float()
+
+
+def settings(folder, shape="tied", ranks=1, **changes):
+    net = model(shape, seed=99)
+    # None of this may reach a request.
+    net.generation_config.update(do_sample=True, top_k=1, temperature=0.01, repetition_penalty=2.0)
+    net.generation_config.eos_token_id = list(range(2, 100))
+    values = {
+        "model": ModelConfig(path=tiny.save(folder, net)),
+        "dtype": DTYPE,
+        "max_tokens": MAX_TOKENS,
+        "cache_bytes": 2**26,
+        "colocated": True,
+        "devices": ["" if ON_CPU else str(rank) for rank in range(ranks)],
+    }
+    return EngineSettings(**values | changes)
+
+
+def request(prompt=range(10, 30), **changes):
+    values = {"max_tokens": 12, "temperature": 1.0, "top_p": 1.0, "top_k": None, "seed": 2**64 - 5}
+    return Request(tuple(prompt), **{"stop_ids": frozenset(), **values, **changes})
+
+
+def skip_unless_installed(name):
+    from baton.errors import ConfigError
+
+    try:
+        check_engine(name)
+    except ConfigError:
+        if name != "vllm":  # `make test-vllm` must not pass by skipping
+            pytest.skip(f"needs {name}")
+        raise
+
+
+def running(processes):
+    def runs(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if runs(process)]
+
+
+class Rig:
+    def __init__(self, name, folder, shape="tied", ranks=1):
+        skip_unless_installed(name)
+        if not ON_CPU and torch.accelerator.device_count() < ranks:
+            pytest.skip(f"needs {ranks} accelerators")
+        self.name, self.shape, self.version = name, shape, 0
+        before = set(psutil.Process().children(recursive=True))
+        self.engine = asyncio.run(open_engine(name, settings(folder, shape, ranks)))
+        self.processes = set(psutil.Process().children(recursive=True)) - before
+
+    async def send(self, keep=lambda name: True):
+        """An update without its wake, in parts that split layers, from memory that is reused."""
+        self.version += 1
+        self.net = model(self.shape, self.version)
+        await self.engine.abort()
+        await self.engine.sleep()
+        await self.engine.begin()
+        named = [(name, weight) for name, weight in self.net.named_parameters() if keep(name)]
+        for start in range(0, len(named), 2):
+            part = [
+                (name, weight.detach().to(get_device(), DTYPE, copy=True))
+                for name, weight in named[start : start + 2]
+            ]
+            await self.engine.load(part)
+            for _, weight in part:
+                weight.fill_(torch.nan)
+
+    async def update(self):
+        await self.send()
+        await self.engine.wake(self.version)
+
+    @torch.no_grad()
+    def logits(self, asked, completion):
+        ids = torch.tensor([asked.prompt_ids + completion.token_ids])
+        return self.net(ids).logits[0, len(asked.prompt_ids) - 1 : -1]
+
+    def check(self, asked, completion):
+        logprobs = (self.logits(asked, completion) / (asked.temperature or 1)).log_softmax(-1)
+        expected = logprobs[range(len(logprobs)), list(completion.token_ids)].tolist()
+        assert list(completion.logprobs) == pytest.approx(expected, abs=TOLERANCE)
+        assert completion.policy_versions == (self.version,) * len(expected)
+
+    async def checked(self, asked):
+        completion = await self.engine.generate(asked)
+        self.check(asked, completion)
+        return completion

@@ -1,0 +1,130 @@
+"""What the adapters share, which needs no engine."""
+
+import asyncio
+import sys
+
+import pytest
+import torch
+from engine_rig import model, request, settings
+from safetensors.torch import load_file
+
+from baton.errors import ConfigError, SyncError, TrainingError
+from baton.records import StopReason
+from baton.sampler import engines
+from baton.sampler.engines import check_engine, open_engine
+from baton.sampler.engines.backend import Sampled
+from baton.sampler.engines.environment import environment
+from baton.sampler.engines.ledger import Ledger
+from baton.sampler.engines.parcel import pack
+from baton.sampler.engines.requests import Requests
+
+OWN = """
+class Engine:
+    generate = abort = sleep = begin = load = wake = close = None
+    def __init__(self, settings):
+        self.settings = settings
+
+async def later(settings):
+    return Engine(settings)
+"""
+
+
+def test_unknown_or_absent_engine_is_named_with_the_fix(monkeypatch):
+    with pytest.raises(ConfigError, match="Did you mean vllm"):
+        check_engine("vlm")
+    monkeypatch.setitem(sys.modules, "sglang", None)
+    with pytest.raises(ConfigError, match=r"pip install '\.\[sglang\]'"):
+        check_engine("sglang")
+
+
+@pytest.mark.parametrize("factory", ["Engine", "later"])
+def test_users_factory_may_be_plain_or_async(factory, tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    assert asyncio.run(open_engine(f"{tmp_path}/own.py:{factory}", "given")).settings == "given"
+
+
+def test_users_engine_must_have_every_method():
+    with pytest.raises(ConfigError, match="str that it returned has no generate, abort"):
+        asyncio.run(open_engine("builtins:str", "given"))
+
+
+def test_ranks_must_divide_the_heads(tmp_path, monkeypatch):
+    monkeypatch.setattr(engines, "check_engine", lambda name: None)
+    with pytest.raises(ConfigError, match="divisor of 4"):
+        asyncio.run(open_engine("vllm", settings(tmp_path, ranks=3)))
+
+
+def test_engine_gets_its_devices_and_no_trainers_rank(monkeypatch):
+    for key in ("RANK", "MASTER_ADDR", "TORCHELASTIC_USE_AGENT_STORE", "VLLM_HOST_IP"):
+        monkeypatch.setenv(key, "1")
+    env = environment("vllm", ["2", "5"])
+    assert not {"RANK", "MASTER_ADDR", "TORCHELASTIC_USE_AGENT_STORE"} & env.keys()
+    assert (env["VLLM_HOST_IP"], env["VLLM_NO_USAGE_STATS"]) == ("127.0.0.1", "1")
+    assert "2,5" in env.values()
+
+
+def test_parcel_outlives_its_sender_and_its_tensors():
+    tensors = [torch.ones(3).bfloat16(), torch.randn(4, 5).T, torch.tensor(2.0), torch.ones(0, 2)]
+    sent = [(str(index), tensor.clone()) for index, tensor in enumerate(tensors)]
+    with pack(sent) as parcel:
+        opened = parcel.open()
+    for _, tensor in sent:
+        tensor.zero_()
+    torch.testing.assert_close([tensor for _, tensor in opened], tensors, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", ["tied", "untied", "experts"])
+def test_engines_get_what_the_models_files_hold(shape, tmp_path):
+    net = model(shape, seed=0)
+    net.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        ledger = Ledger(type(net)(net.config))
+    stored = dict(ledger.as_stored(net.named_parameters()))
+    torch.testing.assert_close(stored, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
+
+
+def test_update_must_bring_each_tensor_once():
+    net = model("tied", seed=0)
+    ledger, (first, *rest) = Ledger(net), net.named_parameters()
+    with pytest.raises(SyncError, match=r"lm_head\.weight, which is no parameter"):
+        ledger.check([("lm_head.weight", first[1])])
+    ledger.note_loaded(name for name, _ in rest)
+    with pytest.raises(SyncError, match="twice"):
+        ledger.check(rest)
+    with pytest.raises(SyncError, match=first[0]):
+        ledger.check_whole()
+
+
+class Counter:
+    """Counts up, and ends by itself at each multiple of 5. It misses its first abort."""
+
+    def __init__(self):
+        self.aborts = 0
+
+    async def generate(self, key, asked):
+        last = asked.prompt_ids[-1]
+        while last < 0 and self.aborts < 2:
+            await asyncio.sleep(0.01)
+        count = min(5 - last % 5, asked.max_tokens) if last > 0 else 0
+        return Sampled(list(range(last + 1, last + 1 + count)), [asked.sampled] * count)
+
+    async def abort(self, keys):
+        self.aborts += 1
+
+
+def test_response_goes_on_past_an_end_id_that_was_not_asked_for():
+    sampled, reason = asyncio.run(Requests(Counter()).generate("a", request([3], max_tokens=8)))
+    assert (sampled, reason) == ((list(range(4, 12)), [0, 0, 2, 2, 2, 2, 2, 7]), StopReason.LENGTH)
+    with pytest.raises(TrainingError, match="gave up"):
+        asyncio.run(Requests(Counter()).generate("a", request([0])))
+
+
+def test_lost_abort_is_sent_again():
+    async def run():
+        requests = Requests(Counter())
+        flying = asyncio.create_task(requests.generate("a", request([-1])))
+        await asyncio.sleep(0)
+        await requests.abort()
+        return flying.result()
+
+    assert asyncio.run(run()) == (([], []), StopReason.ABORT)

@@ -1,0 +1,87 @@
+"""An engine leaves its parent undisturbed, is noticed when it dies, and dies with its parent."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from engine_rig import ENGINES, MAX_TOKENS, Rig, request, running, settings, skip_unless_installed
+
+from baton.errors import ConfigError, TrainingError
+from baton.sampler.engines import open_engine
+
+# No main guard, a trainer's process group, and a loop off the main thread as in a Ray actor.
+SCRIPT = """
+import asyncio, os, sys, time
+from concurrent.futures import ThreadPoolExecutor
+import torch.distributed as dist
+from engine_rig import Rig, request
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+os.environ.update(RANK="3", WORLD_SIZE="4", LOCAL_RANK="3", MASTER_ADDR="127.0.0.1")
+before = dict(os.environ)
+rig = ThreadPoolExecutor().submit(Rig, sys.argv[1], sys.argv[2]).result()
+asyncio.run(rig.update())
+asyncio.run(rig.checked(request()))
+dist.barrier()
+assert all(os.environ[key] == value for key, value in before.items())
+assert sys.argv[1] not in sys.modules
+if os.fork():  # a child that holds every pipe open
+    print("ready", flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_engine_beside_a_trainer_ends_when_that_is_killed(name, tmp_path):
+    skip_unless_installed(name)
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "script.py", name, tmp_path / "model"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as parent:
+        try:
+            assert parent.stdout.readline() == "ready\n"
+            children = psutil.Process(parent.pid).children(recursive=True)
+            engine = [each for each in children if os.getsid(each.pid) != os.getsid(0)]
+            assert engine
+        finally:
+            parent.kill()
+        deadline = time.monotonic() + 20
+        while running(engine) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert not running(engine)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("victim", ["host", "rank"])
+def test_death_in_an_engine_fails_its_requests_and_later_calls(name, victim, tmp_path):
+    rig = Rig(name, tmp_path, ranks=2 if victim == "rank" else 1)
+    chosen = [each for each in rig.processes if (each.ppid() == os.getpid()) == (victim == "host")]
+
+    async def run():
+        await rig.update()
+        flying = asyncio.create_task(rig.engine.generate(request(max_tokens=MAX_TOKENS - 100)))
+        await rig.checked(request())
+        max(chosen, key=lambda each: each.memory_info().rss).kill()
+        for call in (flying, rig.engine.generate(request()), rig.engine.begin()):
+            with pytest.raises(TrainingError, match="SIGKILL" if victim == "host" else None):
+                await asyncio.wait_for(call, 60)
+
+    try:
+        asyncio.run(run())
+    finally:
+        rig.engine.close()
+    assert not running(rig.processes)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_argument_that_would_break_a_promise_is_refused(name, tmp_path):
+    skip_unless_installed(name)
+    before = psutil.Process().children()
+    with pytest.raises(ConfigError, match="engine_kwargs has load_format"):
+        asyncio.run(open_engine(name, settings(tmp_path, kwargs={"load_format": "auto"})))
+    assert psutil.Process().children() == before
