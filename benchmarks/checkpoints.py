@@ -80,7 +80,9 @@ def restart(folder: Path, _: int) -> None:
     }
     (folder / "run.yaml").write_text(json.dumps(config))
     command = [sys.executable, "-m", "baton", "train", folder / "run.yaml"]
-    print(f"  {'':<10}{'to its first step, s':>22}{'to the end of it, s':>21}{'SIGTERM to exit':>17}")
+    print(
+        f"  {'':<10}{'to its first step, s':>22}{'to the end of it, s':>21}{'SIGTERM to exit':>17}"
+    )
     for name, step in (("fresh", 1), ("resumed", 2)):
         start = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:

@@ -85,10 +85,6 @@ class Measured(PolicyWorker):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         return psutil.Process().memory_full_info().uss, peak
 
-    @register(Dispatch.ONE_TO_ALL)
-    def free_samplers_copy(self):
-        self._policy.scatter()
-
 
 def memory(_: int) -> None:
     loss = partial(algorithms.ppo, clip_low=0.2, clip_high=0.2, dual_clip=None)
@@ -102,7 +98,6 @@ def memory(_: int) -> None:
             steps=1,
             objective=Objective(loss, torch.ones_like, 1.0),
             shard_size=size,
-            cache_bytes=2**20,
         )
         with open_runtime("ray", address=None, timeout_s=600) as runtime:
             group = runtime.group(runtime.pool(size), Measured)
@@ -110,8 +105,7 @@ def memory(_: int) -> None:
             group.init_process_group()
             before = group.held()
             group.load(job)
-            group.update([1] * size, [[[example]]] * size)
-            group.free_samplers_copy()
+            group.update([1] * size, [[[example]]] * size, [[]] * size)
             after = group.held()
         state = max(now - start for (now, _), (start, _) in zip(after, before, strict=True))
         if size == 1:

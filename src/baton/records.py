@@ -53,6 +53,7 @@ class Request:
     stop_ids: frozenset[int]
     seed: int  # 64 bits that, with a token's position, decide that token's draw
     sampled: int = 0  # how many of `prompt_ids` are the response so far; positions count from here
+    group: str = ""  # requests with the same one share a prefix, and so a sampler
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,3 +98,4 @@ class Example(NamedTuple):
     response_mask: tuple[int, ...]
     sampler_logprobs: tuple[float, ...]
     advantage: float
+    is_stale: bool = False  # older weights than the learner's sampled some of it

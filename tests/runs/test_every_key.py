@@ -23,6 +23,7 @@ def failing(response):
 ROWS = [{"prompt": f"Say {n}.", "answer": n, "other": f"x{n}"} for n in range(6)]
 BASE = {"data.train": ROWS, "reward.function": reward, "train.steps": 3}
 OFF_POLICY = {"train.updates_per_step": 2, "optim.lr": 0.05}
+LAGGED = {"rollout.max_lag": 1}
 TEMPLATE = "{{ messages[-1].content }}{{ end }}"
 
 # A key, its changed value, and the settings under which the change matters.
@@ -58,6 +59,12 @@ CHANGES = [
     ("algorithm.clip_low", 0.9, OFF_POLICY),
     ("algorithm.clip_high", 5, OFF_POLICY),
     ("algorithm.dual_clip", 1.01, OFF_POLICY),
+    ("rollout.max_lag", 1, {}),
+    ("algorithm.importance", "sequence", LAGGED),
+    ("algorithm.importance_limit", [0.9, 1.1], LAGGED),
+    ("algorithm.importance_normalize", True, LAGGED),
+    ("algorithm.rejection", {"token_k1": 1.1}, LAGGED),
+    ("algorithm.bypass", "ppo_clip", LAGGED),
     ("optim.name", "sgd", {}),
     ("optim.lr", 1e-3, {}),
     ("optim.schedule", "cosine", {}),
@@ -74,8 +81,8 @@ CHANGES = [
     ("train.max_logprob_gap", 1e-12, {}),
 ]
 REFUSED = {
-    "rollout.engine": "vllm",
-    "rollout.max_lag": 1,
+    "rollout.engine": "vlm",
+    "rollout.tensor_parallel": 2,  # with the native sampler
     "algorithm.advantage": "gae",
     "algorithm.loss": "gspo",
     "algorithm.kl_coef": 0.1,
@@ -101,7 +108,9 @@ OTHERS = {
     "cluster.address",
     "cluster.timeout_s",
     "cluster.shard_size",
+    "rollout.engine_kwargs",
     "sync.bucket_mb",
+    "sync.engine_kwargs",
     "output_dir",
 }
 

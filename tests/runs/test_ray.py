@@ -24,6 +24,7 @@ from baton.errors import ConfigError, WorkerError
 
 VAL = [{"prompt": f"Check {n}.", "data_source": "ab"[n % 2], "n": n} for n in range(7)]
 SGD = {"optim.name": "sgd", "optim.lr": 0.1, "optim.max_grad_norm": None}
+APART = {"cluster.colocate": False, "cluster.samplers": 2}
 NO_RESTART = {"cluster.max_restarts": 0}
 
 
@@ -41,11 +42,13 @@ def leaves_nothing_behind():
 
 
 def workers():
-    """The trainers of this process's own cluster."""
+    """The trainers and samplers of this process's own cluster."""
     found = {}
     for process in psutil.Process().children(recursive=True):
         try:
-            if process.cmdline()[:1] and process.cmdline()[0].startswith("ray::PolicyWorker"):
+            if process.cmdline()[:1] and process.cmdline()[0].startswith(
+                ("ray::Policy", "ray::Sampler")
+            ):
                 found[process.pid] = process
         except psutil.Error:
             pass
@@ -79,12 +82,14 @@ def score(response):
     [
         (2, {"train.prompts_per_step": 4, "train.updates_per_step": 2, "train.offload": True}),
         (3, {"train.prompts_per_step": 2, "train.micro_batch_tokens": 20}),
+        (2, {"train.prompts_per_step": 3, "sync.bucket_mb": 0.002}),
     ],
-    ids=["2 trainers", "3 trainers for 2 groups"],
+    ids=["2 trainers", "3 trainers for 2 groups", "2 trainers and 2 samplers"],
 )
 def test_run_is_the_local_run_and_its_update_the_references(run, model_path, trainers, more):
     settings = SGD | more | {"train.steps": 4, "data.val": VAL}  # into a second epoch
-    local, result = run(settings), run(settings | on_ray(trainers))
+    apart = APART if "sync.bucket_mb" in more else {}
+    local, result = run(settings), run(settings | on_ray(trainers) | apart)
     files = [f"rollouts/step_{step}.jsonl" for step in (1, 2, 3, 4)] + ["validation/step_4.jsonl"]
     for name in files:
         for ours, theirs in zip(result.lines(name), local.lines(name), strict=True):
@@ -92,7 +97,7 @@ def test_run_is_the_local_run_and_its_update_the_references(run, model_path, tra
             assert ours == theirs
     for ours, theirs in zip(result.metrics, local.metrics, strict=True):
         assert ours.keys() == theirs.keys()
-        for key in (key for key in ours if "time/" not in key and "per_second" not in key):
+        for key in (key for key in ours if not key.startswith(("time/", "samplers/"))):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-3, abs=1e-4), key
 
     model = AutoModelForCausalLM.from_pretrained(model_path).eval()

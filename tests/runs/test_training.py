@@ -17,6 +17,7 @@ import baton
 from baton.errors import ConfigError, DataError, RewardError, TrainingError
 from baton.learner import Learner, Optimizer
 from baton.sampler import NativeSampler
+from baton.sampler.batched import BatchedEngine
 from baton.tracking import RunFolder
 
 VAL = [{"prompt": f"Check {n}.", "data_source": "ab"[n % 2], "n": n} for n in range(7)]
@@ -191,11 +192,7 @@ def test_many_failed_rewards_stop_the_run_and_the_folder_can_be_used_again(run, 
 
 
 def test_sampler_that_keeps_an_old_cache_stops_the_run(run, monkeypatch):
-    async def nothing(*_, **__):
-        pass
-
-    monkeypatch.setattr(NativeSampler, "sleep", nothing)
-    monkeypatch.setattr(NativeSampler, "wake", nothing)
+    monkeypatch.setattr(BatchedEngine, "reset", lambda _: None)
     with pytest.raises(TrainingError, match="At step 2 the log-probability gap"):
         run()
 

@@ -53,6 +53,7 @@ class Episodes:
                 top_k=config.top_k,
                 stop_ids=self.source.stop_ids,
                 seed=xxhash.xxh64_intdigest(f"{self.seed}/{step}/{name}".encode()),
+                group=f"{step}/{draw.group}",
             )
         )
         # The closing id is trained on, but is no part of the text. Other special tokens are.

@@ -29,6 +29,10 @@ def ppo(
     return loss, {"clip_fraction": loss != plain, "approx_kl": -log_ratio}
 
 
+def reinforce(logprobs: Tensor, _: Tensor, advantages: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    return -advantages * logprobs, {}
+
+
 def response_weights(lengths: Tensor, aggregation: Aggregation, max_length: int) -> Tensor:
     """What each response's token losses are multiplied by before they are summed.
 

@@ -2,15 +2,11 @@
 
 from collections.abc import Iterator
 
-from baton.config.schema import ClusterConfig, Config
+from baton.config.schema import AlgorithmConfig, ClusterConfig, Config
 from baton.errors import ConfigError
 
 # Keys of parts that baton does not have. Only their defaults describe what it does.
-_MISSING_PARTS = {
-    "rollout.max_lag": "asynchronous training",
-    "algorithm.kl_coef": "reference policy",
-    "cluster.colocate": "separate samplers",
-}
+_MISSING_PARTS = {"algorithm.kl_coef": "reference policy"}
 
 
 def check(config: Config) -> None:
@@ -18,6 +14,8 @@ def check(config: Config) -> None:
         if _is_changed(config, key):
             raise ConfigError(f"{key} is set, but this version of baton has no {part}. Remove it.")
     _check_cluster(config.cluster)
+    _check_samplers(config)
+    _check_correction(config.algorithm)
     rollout, train = config.rollout, config.train
     if rollout.group_size == 1:
         raise ConfigError(
@@ -50,22 +48,76 @@ def _check_cluster(cluster: ClusterConfig) -> None:
             f"cluster.shard_size ({cluster.shard_size}) does not divide cluster.trainers "
             f"({trainers}). Set it to one of {sizes}, or remove it."
         )
-    if cluster.samplers not in (1, trainers):
+
+
+def _check_samplers(config: Config) -> None:
+    cluster, size, backend = config.cluster, config.rollout.tensor_parallel, config.sync.backend
+    if size > 1 and config.rollout.engine == "native":
         raise ConfigError(
-            f"cluster.samplers is {cluster.samplers}, but each of the {trainers} trainers samples "
-            "for itself. Remove it, or set cluster.trainers."
+            f"rollout.tensor_parallel is {size}, but the native sampler uses one device. Remove "
+            "it, or set rollout.engine."
         )
+    if not cluster.colocate:
+        if cluster.runtime == "local":
+            raise ConfigError(
+                "cluster.colocate is false, but the local runtime is one process. Set "
+                "cluster.runtime=ray."
+            )
+        if backend == "naive":
+            raise ConfigError(
+                "sync.backend is naive, which needs cluster.colocate=true. Set it to auto."
+            )
+    elif cluster.trainers % size:
+        raise ConfigError(
+            f"rollout.tensor_parallel ({size}) does not divide cluster.trainers "
+            f"({cluster.trainers}), whose devices the samplers share. Change one of them."
+        )
+    elif cluster.samplers not in (1, cluster.trainers // size):
+        raise ConfigError(
+            f"cluster.samplers is {cluster.samplers}, but the samplers share the devices of the "
+            f"{cluster.trainers} trainers. Remove it, or set cluster.colocate=false."
+        )
+    elif backend not in ("auto", "naive"):
+        raise ConfigError(
+            f"sync.backend is {backend}, but colocated samplers get their weights in process. "
+            "Remove it, or set cluster.colocate=false."
+        )
+
+
+def _check_correction(algorithm: AlgorithmConfig) -> None:
+    if algorithm.bypass == "ppo_clip" and algorithm.importance in ("token", "sequence"):
+        raise ConfigError(
+            "algorithm.importance is set, but with algorithm.bypass=ppo_clip the clipped ratio "
+            "already is the importance weight. Remove one of them."
+        )
+    limits = {f"rejection.{mode}": limit for mode, limit in algorithm.rejection.items()}
+    for key, limit in (limits | {"importance_limit": algorithm.importance_limit}).items():
+        if isinstance(limit, tuple) and key.endswith(("k2", "k3")):
+            raise ConfigError(f"algorithm.{key} is a range. Give one number, the upper limit.")
+        is_ratio = isinstance(limit, tuple) or key.endswith("k1")
+        low, high = limit if isinstance(limit, tuple) else (1 / limit, limit)
+        if is_ratio and not low <= 1 <= high:
+            raise ConfigError(
+                f"algorithm.{key} keeps ratios from {low:g} to {high:g}, which would drop even "
+                "on-policy tokens. Give a range around 1, such as [0.5, 2]."
+            )
 
 
 def idle_settings(config: Config) -> Iterator[str]:
     """A sentence for each changed setting that has no effect, given the others."""
-    one_update = config.train.updates_per_step == 1
+    bypass, unweighted = config.algorithm.bypass, config.importance == "none"
+    one_update = config.train.updates_per_step == 1 and not bypass
     is_local = config.cluster.runtime == "local"
     on_policy = "the ratio is always 1 with train.updates_per_step=1"
+    clips = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip")
+    in_place = config.cluster.trainers == 1 and config.rollout.engine == "native"
     cases = [
-        ("algorithm.clip_low", one_update, on_policy),
-        ("algorithm.clip_high", one_update, on_policy),
-        ("algorithm.dual_clip", one_update, on_policy),
+        *((key, one_update, on_policy) for key in clips),
+        *((key, bypass == "reinforce", "algorithm.bypass is reinforce") for key in clips),
+        ("algorithm.importance_limit", unweighted, "no importance weights are applied"),
+        ("algorithm.importance_normalize", unweighted, "no importance weights are applied"),
+        ("rollout.engine_kwargs", config.rollout.engine == "native", "rollout.engine is native"),
+        ("train.offload", not config.cluster.colocate, "no sampler needs the trainers' devices"),
         ("optim.betas", config.optim.name != "adamw", "optim.name is not adamw"),
         ("optim.min_lr_ratio", config.optim.schedule != "cosine", "optim.schedule is not cosine"),
         ("train.eval_every", config.data.val is None, "there is no data.val"),
@@ -73,7 +125,8 @@ def idle_settings(config: Config) -> Iterator[str]:
         ("cluster.address", is_local, "cluster.runtime is not ray"),
         ("cluster.timeout_s", is_local, "cluster.runtime is not ray"),
         ("cluster.max_restarts", is_local, "cluster.runtime is not ray"),
-        ("sync.bucket_mb", True, "each sampler is in its trainer's process"),
+        ("sync.bucket_mb", in_place and config.cluster.colocate, "no weights are copied"),
+        ("sync.engine_kwargs", config.cluster.colocate, "cluster.colocate is true"),
     ]
     for key, is_idle, reason in cases:
         if is_idle and _is_changed(config, key):

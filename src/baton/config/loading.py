@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from baton.config import yaml_io
 from baton.config.callables import split_name
 from baton.config.checks import check
-from baton.config.schema import Config
+from baton.config.schema import Config, Rejection
 from baton.errors import ConfigError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -25,9 +25,16 @@ SECTIONS = {
 KEYS = [f"{name}.{key}" for name, cls in SECTIONS.items() for key in cls.model_fields]
 KEYS.append("output_dir")
 
-_OPEN_KEYS = ("data.template_kwargs", "reward.kwargs")  # hold keys of the user's choosing
+_OPEN_KEYS = (  # hold keys of the user's choosing
+    "data.template_kwargs",
+    "reward.kwargs",
+    "rollout.engine_kwargs",
+    "algorithm.rejection",
+    "sync.engine_kwargs",
+)
 _TEXT_KEYS = ("data.system_prompt", "data.chat_template", "data.prompt_key", "data.answer_key")
 _PATH_KEYS = ("model.path", "data.train", "data.val", "data.chat_template")
+_CALLABLE_KEYS = ("reward.function", "rollout.engine", "sync.backend")
 _OTHER_NAMES = {  # what TRL and verl call it, where the spelling would lead elsewhere
     "learning_rate": "optim.lr",
     "model.name": "model.path",
@@ -53,6 +60,8 @@ _HINTS = {
     "checkpoint.resume": "Give auto, disable or the path of a checkpoint.",
     "checkpoint.every": "Without it, a run saves by the clock and at its end.",
     "checkpoint.keep": "null keeps all.",
+    "algorithm.importance_limit": "Give a cap such as 2, or a range such as [0.5, 2].",
+    "algorithm.rejection": f"Map any of {', '.join(get_args(Rejection))} to a limit above 0.",
     "rollout.top_k": "null turns it off.",
     "optim.max_grad_norm": "null turns clipping off.",
 }
@@ -167,9 +176,9 @@ def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
                 return f"{full}:{name}" if name else full
         return value
 
-    for key in (*_PATH_KEYS, "reward.function"):
+    for key in (*_PATH_KEYS, *_CALLABLE_KEYS):
         if key in values:
-            values[key] = anchor(values[key], is_callable=key == "reward.function")
+            values[key] = anchor(values[key], is_callable=key in _CALLABLE_KEYS)
     if "://" in str(values.get("output_dir")):
         raise ConfigError(
             f"output_dir is {values['output_dir']}, but the run folder must be on a file system. "
@@ -202,7 +211,9 @@ def _validate(values: dict[str, Any]) -> Config:
         problems: dict[str, str] = {}
         for problem in error.errors():
             key = ".".join(map(str, problem["loc"][:2]))
-            if key not in values:
+            if key == "algorithm.rejection":
+                text = f"{key} is {nested['algorithm']['rejection']!r:.80}."
+            elif key not in values:
                 text = f"{key} is required."
             elif key in ("data.train", "data.val", "reward.function"):
                 text = f"{key} cannot be {values[key]!r:.80}."

@@ -31,6 +31,13 @@ Aggregation = Literal[
     "seq-mean-token-sum",
     "seq-mean-token-sum-norm",
 ]
+Limit = Positive | tuple[Positive, Positive]
+Rejection = Literal[
+    "token_k1", "token_k2", "token_k3",
+    "seq_sum_k1", "seq_sum_k2", "seq_sum_k3",
+    "seq_mean_k1", "seq_mean_k2", "seq_mean_k3",
+    "seq_max_k2", "seq_max_k3",
+]  # fmt: skip
 
 
 class Section(BaseModel):
@@ -89,7 +96,9 @@ class RolloutConfig(Section):
     top_p: Annotated[Float, Field(gt=0, le=1)] = 1.0
     top_k: Count | None = None
     cache_mb: Positive | None = None
-    engine: Literal["native"] = "native"
+    engine: Text = "native"
+    engine_kwargs: dict[str, Any] = {}
+    tensor_parallel: Count = 1
     max_lag: Annotated[Int, Field(ge=0)] = 0
 
 
@@ -101,6 +110,11 @@ class AlgorithmConfig(Section):
     clip_high: Positive = 0.2
     dual_clip: Annotated[Float, Field(gt=1)] | None = 3.0
     kl_coef: Annotated[Float, Field(ge=0)] = 0.0
+    importance: Literal["auto", "none", "token", "sequence"] = "auto"
+    importance_limit: Limit = 2.0
+    importance_normalize: bool = False
+    rejection: dict[Rejection, Limit] = {}
+    bypass: Literal["ppo_clip", "reinforce"] | None = None
 
 
 class OptimConfig(Section):
@@ -146,8 +160,9 @@ class ClusterConfig(Section):
 
 
 class SyncConfig(Section):
-    backend: Literal["auto"] = "auto"
+    backend: Text = "auto"
     bucket_mb: Positive | None = None
+    engine_kwargs: dict[str, Any] = {}
 
 
 class Config(Section):
@@ -162,3 +177,13 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     sync: SyncConfig = SyncConfig()
     output_dir: Text | None = None
+
+    @property
+    def importance(self) -> Literal["none", "token", "sequence"]:
+        """`algorithm.importance`, with `auto` decided."""
+        algorithm = self.algorithm
+        if algorithm.importance != "auto":
+            return algorithm.importance
+        if algorithm.bypass:
+            return "sequence" if algorithm.bypass == "reinforce" else "none"
+        return "token" if self.rollout.max_lag else "none"

@@ -15,10 +15,6 @@ class Parking:
         ]
         self._is_parked = False
 
-    @property
-    def holds_any(self) -> bool:
-        return bool(self._storages)
-
     def park(self) -> None:
         """Until `fetch`, nothing may read the tensors."""
         if not self._is_parked:

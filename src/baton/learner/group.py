@@ -14,12 +14,16 @@ class GroupLearner:
         self._group, self._span = group, attention_span
         self.version: int | None = version  # the steps in the weights; None in the midst of one
 
-    async def step(self, step: int, batches: Sequence[Sequence[Example]]) -> Metrics:
-        """Make one update for each of `batches`, all of which the present weights sampled."""
+    async def step(
+        self, step: int, batches: Sequence[Sequence[Example]], witnesses: Sequence[Example]
+    ) -> Metrics:
+        """Make one update for each of `batches`. `witnesses` serve the self-check alone."""
         ranks = self._group.world_size
         shares = [share_out(batch, ranks, self._span) for batch in batches]
         self.version = None
-        results = await self._group.call("update", [step] * ranks, list(zip(*shares, strict=True)))
+        results = await self._group.call(
+            "update", [step] * ranks, list(zip(*shares, strict=True)), [witnesses] * ranks
+        )
         self.version = step
         return results[0]
 

@@ -10,10 +10,12 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from baton.algorithms.correction import Correction
 from baton.config import TrainConfig
 from baton.device.hardware import free_bytes, release_memory
 from baton.errors import TrainingError
 from baton.learner.budget import Budget
+from baton.learner.off_policy import OffPolicy, sampler_logprobs
 from baton.learner.optimizer import Optimizer
 from baton.learner.passes import MicroBatch, fast_passes, plain_passes
 from baton.learner.self_check import check_gap
@@ -35,13 +37,14 @@ class Objective:
     token_loss: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, dict[str, Tensor]]]
     weights: Callable[[Tensor], Tensor]  # from the trained length of each response of an update
     temperature: float
+    correction: Correction | None = None
 
 
 @dataclass(slots=True)
 class _Update:
     examples: list[Example]
     weights: list[float]
-    old_logprobs: list[Tensor] | None = None  # None while the weights are those that sampled
+    old_logprobs: list[Tensor] | None = None  # None while the weights are those that began the step
 
 
 def has_gradient(example: Example) -> bool:
@@ -60,26 +63,29 @@ class Learner:
         self._skips_in_a_row = 0
         self._free = free_bytes(policy.device) - optimizer.gradient_bytes() - policy.gathered_bytes
 
-    def step(self, step: int, batches: Sequence[Sequence[Example]]) -> Metrics:
-        """Make one update for each of `batches`, all of which the present weights sampled."""
+    def step(
+        self, step: int, batches: Sequence[Sequence[Example]], witnesses: Sequence[Example] = ()
+    ) -> Metrics:
+        """Make one update for each of `batches`. `witnesses` serve the self-check alone."""
         updates = [self._select(batch) for batch in batches]
+        correction, examples = self._objective.correction, [e for batch in batches for e in batch]
+        off_policy = correction and OffPolicy(correction, self._ranks, examples, self.logprobs)
         gaps, logged = Tally(self._ranks), Tally(self._ranks)
         trained = sum(sum(e.response_mask) for update in updates for e in update.examples)
         trained = sum(self._ranks.gather(trained))
         # The first update's own forward pass gives its old log-probabilities.
-        for update in updates[1:]:
+        for update in [] if correction and correction.bypass else updates[1:]:
             update.old_logprobs = self.logprobs(update.examples)
             self._compare(update.examples, update.old_logprobs, gaps)
-        if not trained:
-            # Nothing needs the model, so the self-check runs on one response.
-            one = [e for batch in batches for e in batch if any(e.response_mask)][:1]
-            self._compare(one, self.logprobs(one), gaps)
+        if witnesses or not trained:  # where nothing needs the model, one response is checked
+            witnesses = witnesses or [e for e in examples if any(e.response_mask)][:1]
+            self._compare(witnesses, self.logprobs(witnesses), gaps)
 
         metrics: Metrics = {}
         norms = []
         try:
             for update in updates:
-                logprobs = self._accumulate(update, logged)
+                logprobs = self._accumulate(update, logged, off_policy)
                 if update is updates[0]:
                     self._compare(update.examples, logprobs, gaps)
                     gap, limit = gaps.totals().get("gap", Total()), self._config.max_logprob_gap
@@ -92,6 +98,7 @@ class Learner:
         finite, totals = list(filter(math.isfinite, norms)), logged.totals()
         loss = totals.pop("loss", Total())
         metrics |= {f"policy/{name}": total.mean for name, total in totals.items()}
+        metrics |= off_policy.metrics() if off_policy else {}
         return metrics | {
             "policy/loss": loss.sum / len(updates),
             "optim/grad_norm": fmean(finite) if finite else math.nan,
@@ -123,7 +130,9 @@ class Learner:
         weights, useful = by_rank[self._ranks.rank].tolist(), list(map(has_gradient, batch))
         return _Update(list(compress(batch, useful)), list(compress(weights, useful)))
 
-    def _accumulate(self, update: _Update, logged: Tally) -> list[Tensor]:
+    def _accumulate(
+        self, update: _Update, logged: Tally, off_policy: OffPolicy | None
+    ) -> list[Tensor]:
         """Leave the update's gradient with the optimizer, and return its log-probabilities."""
         self._optimizer.begin()
         examples, device = update.examples, self._policy.device
@@ -138,6 +147,11 @@ class Learner:
             old = micro.logprobs.detach()
             if update.old_logprobs is not None:
                 old = torch.cat([update.old_logprobs[index] for index in micro.indices])
+            these = [examples[index] for index in micro.indices]
+            if off_policy:  # against the weights that began the step, or in bypass the present ones
+                weights = weights * off_policy.factors(old, these)
+            if self._objective.correction and self._objective.correction.bypass:
+                old = sampler_logprobs(these, device)
             losses, numbers = self._objective.token_loss(micro.logprobs, old, advantages)
             losses = losses * weights
             losses.sum().backward()
@@ -156,10 +170,10 @@ class Learner:
         return plain_passes(policy, examples, temperature, recompute, self._ranks)
 
     def _compare(self, examples: Sequence[Example], logprobs: list[Tensor], gaps: Tally) -> None:
-        sampled = [p for e in examples for p in compress(e.sampler_logprobs, e.response_mask)]
-        if sampled:
-            gap = torch.cat(logprobs) - torch.tensor(sampled, device=self._policy.device)
-            gaps.add("gap", gap.abs())
+        is_fresh = [not example.is_stale for example in examples]
+        sampled = sampler_logprobs(list(compress(examples, is_fresh)), self._policy.device)
+        if len(sampled):
+            gaps.add("gap", (torch.cat(list(compress(logprobs, is_fresh))) - sampled).abs())
 
     def _apply(self, step: int) -> float:
         self._policy.settle()

@@ -50,8 +50,11 @@ class Policy:
 
     @property
     def whole(self) -> "Policy":
-        """The policy that samples. Only a sharded one needs another, and the next three methods."""
+        """The policy that samples. Only a sharded one needs another, and the next four methods."""
         return self
+
+    def make_room(self) -> None:
+        """Give `whole` memory, for a hand-over to fill."""
 
     def gather(self) -> None:
         """Give `whole` the present weights."""

@@ -36,7 +36,7 @@ def local(tensor: Tensor) -> Tensor:
 class ShardedPolicy(Policy):
     """All ranks that share it must run the same forward and backward passes in the same order.
 
-    `whole` has memory behind it only between `gather` and `scatter`.
+    `whole` has memory behind it only from `make_room` or `gather` until `scatter`.
     """
 
     is_sharded = True
@@ -75,11 +75,16 @@ class ShardedPolicy(Policy):
     def settle(self) -> None:
         self.model.reshard()
 
+    def make_room(self) -> None:
+        for weight in self._whole.parameters():
+            if not weight.untyped_storage().nbytes():
+                weight.untyped_storage().resize_(weight.nbytes)
+
     @torch.no_grad()
     def gather(self) -> None:
         self.settle()
+        self.make_room()
         for name, weight in self._whole.named_parameters():
-            weight.untyped_storage().resize_(weight.nbytes)
             weight.copy_(self.model.get_parameter(name).to(weight.dtype).full_tensor())
 
     def scatter(self) -> None:

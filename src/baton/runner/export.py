@@ -20,6 +20,7 @@ def export(group: WorkerGroup, folder: Path) -> None:
             shutil.rmtree(leftover, ignore_errors=True)
         partial.mkdir()
         token.touch()
+        group.gather()
         files = group.execute_rank_zero_sync("export", partial, token.name) or {}
         token.unlink()
         for path, size in files.items():

@@ -4,6 +4,7 @@ from functools import partial
 
 from baton import algorithms
 from baton.agents import Episodes
+from baton.algorithms.correction import Correction
 from baton.controller import WorkerGroup
 from baton.data import draws
 from baton.learner import Objective
@@ -16,16 +17,16 @@ from baton.runner.plan import Plan
 from baton.runner.resume import Start
 from baton.runner.saver import Saver
 from baton.runner.worker import Job
-from baton.sampler import Sampler
+from baton.sampler.fleet import Fleet
 from baton.tracking import Observer
-from baton.trainer import Stop, Trainer, Validator
+from baton.trainer import Pipeline, Stop, Trainer, Validator
 
 
 def make_trainer(
     plan: Plan,
     start: Start,
     group: WorkerGroup,
-    sampler: Sampler,
+    samplers: Fleet,
     scorer: Scorer,
     observe: Observer,
     saver: Saver,
@@ -37,14 +38,13 @@ def make_trainer(
         first = start.drawn + (step - 1 - start.step) * size
         return draws(plan.train, first, size, seed=config.train.seed, shuffle=config.data.shuffle)
 
-    episodes = Episodes(sampler, scorer, plan.source, config.rollout, config.train.seed)
+    episodes = Episodes(samplers, scorer, plan.source, config.rollout, config.train.seed)
     return Trainer(
         steps=plan.steps,
         updates_per_step=config.train.updates_per_step,
-        draws=prompts,
-        episodes=episodes,
+        pipeline=Pipeline(episodes, prompts, plan.steps, config.rollout.max_lag),
         advantage=algorithms.grpo,
-        sampler=sampler,
+        samplers=samplers,
         learner=GroupLearner(group, attention_span(plan.source.config), start.step),
         validator=Validator(episodes, plan.val, config.train.eval_every, plan.steps),
         observe=observe,
@@ -58,28 +58,37 @@ def make_job(plan: Plan, placement: Placement) -> Job:
     return Job(
         model=config.model,
         optim=config.optim,
-        train=config.train,
+        train=config.train.model_copy(update={"offload": plan.offloads}),
         steps=plan.steps,
         objective=_objective(plan),
         shard_size=placement.shard_size,
-        cache_bytes=placement.cache_bytes,
         chat_template=plan.source.tokenizer.chat_template,
     )
 
 
 def _objective(plan: Plan) -> Objective:
     algorithm = plan.config.algorithm
+    ppo = partial(
+        algorithms.ppo,
+        clip_low=algorithm.clip_low,
+        clip_high=algorithm.clip_high,
+        dual_clip=algorithm.dual_clip,
+    )
+    correction = Correction(
+        importance=plan.config.importance,
+        limit=algorithm.importance_limit,
+        normalize=algorithm.importance_normalize,
+        rejection=algorithm.rejection,
+        bypass=algorithm.bypass,
+    )
+    is_off_policy = plan.config.rollout.max_lag or correction.importance != "none"
     return Objective(
-        token_loss=partial(
-            algorithms.ppo,
-            clip_low=algorithm.clip_low,
-            clip_high=algorithm.clip_high,
-            dual_clip=algorithm.dual_clip,
-        ),
+        token_loss=algorithms.reinforce if algorithm.bypass == "reinforce" else ppo,
         weights=partial(
             algorithms.response_weights,
             aggregation=algorithm.aggregation,
             max_length=plan.max_response_tokens,
         ),
         temperature=plan.config.rollout.temperature,
+        correction=correction if is_off_policy or algorithm.rejection or algorithm.bypass else None,
     )

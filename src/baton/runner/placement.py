@@ -55,14 +55,15 @@ def _shard_size(plan: Plan, hardware: Hardware, nodes: Sequence[object]) -> int:
 
 
 def _cache_bytes(plan: Plan, cost: TokenCost, most_rows: int) -> int:
-    """The user's budget, or else what a rank's share of a batch needs."""
-    rollout, ranks = plan.config.rollout, plan.config.cluster.trainers
+    """The user's budget, or else what a sampler's share of the steps under way needs."""
+    rollout, ranks = plan.config.rollout, plan.samplers
     if rollout.cache_mb is not None:
         return int(rollout.cache_mb * 2**20)
     prompt, response = plan.longest_prompt, plan.max_response_tokens
     # Shares are even in cost, so one with short prompts has more rows.
     share = 1 if ranks == 1 else 1.5 / ranks
-    rows = min(math.ceil(plan.prompts_per_step * rollout.group_size * share), most_rows)
+    responses = plan.prompts_per_step * rollout.group_size * (rollout.max_lag + 1)
+    rows = min(math.ceil(responses * share), most_rows)
     training = (math.ceil(rows / rollout.group_size) + 1) * prompt + rows * response
     validation = min(math.ceil(len(plan.val) * share), most_rows) * (prompt + response)
     # Validation shares no prompts. It may use the room that the gradients have left.

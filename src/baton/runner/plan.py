@@ -17,6 +17,7 @@ from baton.model import ModelSource
 from baton.model.architectures import context_tokens
 from baton.records import Prompt
 from baton.rewards import Scorer
+from baton.sampler.engines import check_engine
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,16 @@ class Plan:
         return max(len(prompt.token_ids) for prompt in (*self.train, *self.val))
 
     @property
+    def offloads(self) -> bool:
+        return self.config.train.offload and self.config.cluster.colocate
+
+    @property
+    def samplers(self) -> int:
+        cluster = self.config.cluster
+        colocated = cluster.trainers // self.config.rollout.tensor_parallel
+        return colocated if cluster.colocate else cluster.samplers
+
+    @property
     def checkpoint_dir(self) -> Place:
         return place_of(self.config.checkpoint.dir or output_dir(self.config) / "checkpoints")
 
@@ -58,6 +69,8 @@ def output_dir(config: Config) -> Path:
 
 
 def make_plan(config: Config, scorer: Scorer) -> Plan:
+    if config.rollout.engine != "native":
+        check_engine(config.rollout.engine)
     source = ModelSource.open(config.model)
     context = context_tokens(source.config)
     response = config.rollout.max_response_tokens or min(

@@ -85,7 +85,8 @@ class Saver:
             "settings": self._folder.info["settings"],
             "metrics": self._folder.metrics_text,
         }
-        await self._sampler.sleep()
+        if self._plan.offloads:  # the state comes back to the device
+            await self._sampler.sleep()
         await self._group.call(
             "begin_save",
             run,
@@ -95,7 +96,8 @@ class Saver:
             max_ckpt_to_keep=self._config.keep,
             interim=interim,
         )
-        await self._sampler.wake(step)
+        if self._plan.offloads:
+            await self._sampler.wake(step)
         self._under_way, self._saved_at = (step, interim), monotonic()
         if blocking:
             await self.settle()

@@ -25,6 +25,8 @@ def summarise(plan: Plan, placement: Placement) -> dict[str, str]:
     responses, updates = per_step * config.rollout.group_size, config.train.updates_per_step
     path = "plain" if why_not_fast(plan.source.config) else "fast"
     cluster = {} if config.cluster.runtime == "local" else {"ranks": _cluster(plan, placement)}
+    if config.rollout.engine != "native" or config.rollout.max_lag or not config.cluster.colocate:
+        cluster["sample"] = _sampling(plan)
     return {
         "model": f"{config.model.path}: {plan.parameters / 1e6:,.1f}M parameters, "
         f"{placement.hardware}, {path} path",
@@ -65,6 +67,16 @@ def _cluster(plan: Plan, placement: Placement) -> str:
     return f"{_count(trainers, 'trainer')} on {_count(placement.nodes, 'node')} of Ray; {layout}"
 
 
+def _sampling(plan: Plan) -> str:
+    rollout, where = (
+        plan.config.rollout,
+        "the trainers'" if plan.config.cluster.colocate else "other",
+    )
+    size = f" of {rollout.tensor_parallel} devices" if rollout.tensor_parallel > 1 else ""
+    lag = f"; up to {_count(rollout.max_lag, 'step')} ahead" if rollout.max_lag else ""
+    return f"{_count(plan.samplers, f'{rollout.engine} sampler')}{size} on {where} devices{lag}"
+
+
 def _memory(plan: Plan, placement: Placement, responses: int) -> str:
     config, cost, shard_size = plan.config, placement.cost, placement.shard_size
     dtype, free = placement.hardware.dtype, placement.hardware.free
@@ -87,13 +99,17 @@ def _memory(plan: Plan, placement: Placement, responses: int) -> str:
     room = max(free - sampling, 0) * sizes.memory_share
     cache = min(placement.cache_bytes, max(room, sequence * cost.cache))
     peak = max(state + gathered + activations, handing_over, sampling + cache)
+    if not config.cluster.colocate:
+        cache = placement.cache_bytes
+        peak = max(state + gathered + activations, handing_over)
     fix = "use more trainers, a smaller model, or optim.name=sgd"
     return (
         f"about {_size(peak)} of {_size(free)} free{' a rank' if trainers > 1 else ''}: "
         f"{_size(state)} for weights, gradients and optimizer, {_size(activations)} for "
         f"{tokens:,} tokens a micro-batch{' with recomputation' if recompute else ''}, "
         f"{_size(cache)} of KV cache{f' and {_size(whole)} of weights' if shard_size > 1 else ''} "
-        f"while sampling{f'. This does not fit: {fix}' if peak > free else ''}"
+        f"{'while sampling' if config.cluster.colocate else 'on each sampler'}"
+        f"{f'. This does not fit: {fix}' if peak > free else ''}"
     )
 
 

@@ -1,35 +1,29 @@
-"""One rank's learner and sampler, which take turns on its device."""
+"""One rank's learner, which takes turns on its device with a colocated sampler."""
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import logging as transformers_logging
+from torch import Tensor
 
 from baton.checkpoint.places import Place
 from baton.config import ModelConfig, OptimConfig, TrainConfig
-from baton.controller import Dispatch, Worker, register
-from baton.device.hardware import (
-    Hardware,
-    is_out_of_memory,
-    release_memory,
-    reusing_memory,
-    share_host,
-)
+from baton.controller import Dispatch, register
+from baton.device.hardware import Hardware, release_memory, reusing_memory
 from baton.device.parking import Parking
-from baton.errors import TrainingError
 from baton.learner import Learner, Objective, Optimizer
 from baton.model import ModelSource, Policy
 from baton.model.ranks import Ranks
 from baton.model.sharded import ShardedPolicy
-from baton.records import Completion, Example, Metrics, Request
+from baton.records import Example, Metrics
+from baton.runner.sampling import SamplerWorker, explaining_memory
 from baton.runner.state import RankState, Saved, check_shared
 from baton.sampler import NativeSampler
-from baton.sampler.group import Desk
+from baton.sampler.interface import EngineSettings
+from baton.sync import WeightSender
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,32 +34,17 @@ class Job:
     steps: int
     objective: Objective
     shard_size: int
-    cache_bytes: int
     chat_template: Any = None  # the one that the prompts were made with, for the export
 
 
-class PolicyWorker(Worker):
-    def __init__(self) -> None:
-        super().__init__()
-        self._until_finished = ExitStack()
-
-    @register(Dispatch.DP_COMPUTE)
-    def own_process(self, ranks_on_node: int, threads: int | None) -> None:
-        """For a worker that is not in the driver's process."""
-        share_host(ranks_on_node, threads)
-        transformers_logging.disable_progress_bar()
-
-    @register(Dispatch.ONE_TO_ALL)
-    def hardware(self, dtype: str) -> Hardware:
-        return Hardware.here(dtype)
-
+class PolicyWorker(SamplerWorker, WeightSender):
     @register(Dispatch.ONE_TO_ALL)
     def load(self, job: Job) -> None:
         here = Hardware.here(job.model.dtype)
         self._source = source = ModelSource.open(job.model)
         source.tokenizer.chat_template = job.chat_template
         ranks = Ranks(self.world_size, job.shard_size, here.device.type)
-        with _explaining_memory():
+        with explaining_memory():
             if job.shard_size > 1:
                 policy: Policy = ShardedPolicy(source, here.dtype, here.device, ranks)
                 exact_weights = None
@@ -77,34 +56,39 @@ class PolicyWorker(Worker):
             self._learner = Learner(policy, optimizer, job.objective, job.train)
             idle = optimizer.state(with_weights=policy.is_sharded) if job.train.offload else []
             self._parking = Parking(idle)
-            self._hand_over()
-            self._sampler = NativeSampler(
-                policy.whole, job.cache_bytes, weights_move=policy.is_sharded
-            )
-        self._desk = Desk(self._sampler)
         self._state = RankState(policy, optimizer, self._learner, source.tokenizer)
         self._until_finished.callback(self._state.abandon)
         embedding = policy.model.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda *_: self.report_progress())
         self._until_finished.enter_context(reusing_memory(here.device))
 
-    async def generate(self, batch: int, requests: dict[int, Request]) -> dict[int, Completion]:
-        with _explaining_memory():
-            return await self._desk.generate(batch, requests)
-
-    @register(Dispatch.ONE_TO_ALL)
-    async def sleep(self) -> None:
-        await self._desk.drop_all()
-        await self._sampler.sleep()
-
     @register(Dispatch.DP_COMPUTE)
-    def update(self, step: int, batches: Sequence[Sequence[Example]]) -> Metrics:
-        with self._training():
-            return self._learner.step(step, batches)
+    def update(
+        self, step: int, batches: Sequence[Sequence[Example]], witnesses: Sequence[Example]
+    ) -> Metrics:
+        with explaining_memory():
+            self._parking.fetch()
+            return self._learner.step(step, batches, witnesses)
 
-    @register(Dispatch.ONE_TO_ALL)
-    async def wake(self, version: int) -> None:
-        await self._sampler.wake(version)
+    def weights_to_send(self) -> Mapping[str, Tensor]:
+        self._parking.fetch()
+        self._policy.settle()
+        return dict(self._policy.model.named_parameters())
+
+    async def sleep(self) -> None:
+        await super().sleep()
+        self._policy.scatter()
+
+    async def before_weights(self) -> None:
+        await super().before_weights()
+        if isinstance(self._engine, NativeSampler):
+            with explaining_memory():
+                self._policy.make_room()
+
+    async def after_weights(self, version: int) -> None:
+        self._parking.park()
+        release_memory(self._policy.device)
+        await super().after_weights(version)
 
     @register(Dispatch.ONE_TO_ALL)
     def check_shared(self, probe: str) -> None:
@@ -112,8 +96,8 @@ class PolicyWorker(Worker):
 
     @register(Dispatch.ONE_TO_ALL)
     def begin_save(self, run: dict[str, Any], **arguments: Any) -> None:
-        with self._training() if self._parking.holds_any else nullcontext():
-            self._state.begin_save(run, **arguments)
+        self._parking.fetch()
+        self._state.begin_save(run, **arguments)
 
     def is_saving(self) -> bool:
         return self._state.is_saving
@@ -124,11 +108,16 @@ class PolicyWorker(Worker):
 
     @register(Dispatch.ONE_TO_ALL)
     def restore(self, checkpoint: Place) -> str | None:
-        with self._training():
-            return self._state.restore(str(checkpoint))
+        return self._state.restore(str(checkpoint))
+
+    @register(Dispatch.ONE_TO_ALL)
+    def gather(self) -> None:
+        with explaining_memory():
+            self._parking.fetch()
+            self._policy.gather()
 
     def export(self, folder: Path, token: str) -> dict[Path, int] | None:
-        """Write the model to `folder`, if the driver's `token` file shows that it is shared.
+        """After `gather`, write the model to `folder`, if the driver's `token` file is there.
 
         Otherwise write it on this node, and return the files with their sizes.
         """
@@ -146,33 +135,10 @@ class PolicyWorker(Worker):
             file.seek(start)
             return file.read(size)
 
-    def finish(self) -> None:
-        self._until_finished.close()
-
-    @contextmanager
-    def _training(self) -> Iterator[None]:
-        """The learner's state has the device, and the sampler then gets its weights."""
-        with _explaining_memory():
-            self._policy.scatter()
-            self._parking.fetch()
-            yield
-            self._hand_over()
-
-    def _hand_over(self) -> None:
-        self._policy.gather()
-        self._parking.park()
-        release_memory(self._policy.device)
-
-
-@contextmanager
-def _explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise TrainingError(
-            "The device ran out of memory. Set train.recompute=true or train.offload=true, or "
-            "lower train.micro_batch_tokens, rollout.cache_mb or rollout.max_response_tokens."
-            f"\n{error}"
-        ) from error
+    def _native(self, settings: EngineSettings) -> tuple[NativeSampler, dict[str, Tensor]]:
+        """It reads the learner's own weights, or a sharded learner's whole copy."""
+        policy = self._policy
+        policy.gather()  # it probes the model
+        sampler = NativeSampler(policy.whole, settings.cache_bytes, weights_move=policy.is_sharded)
+        policy.scatter()
+        return sampler, dict(policy.whole.model.named_parameters())

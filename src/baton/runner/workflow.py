@@ -2,9 +2,8 @@
 
 import itertools
 import logging
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,17 +11,16 @@ from baton.controller import WorkerGroup
 from baton.controller.runtime import open_runtime
 from baton.errors import BatonError, ClusterError, TrainingError, WorkerError
 from baton.rewards import Scorer
+from baton.runner.crew import Crew, start_crew
 from baton.runner.events import complete
 from baton.runner.export import export
 from baton.runner.parts import make_job, make_trainer
-from baton.runner.placement import Placement, place
 from baton.runner.plan import Plan
 from baton.runner.resume import Resume, Start
 from baton.runner.saver import Saver, check_can_save
 from baton.runner.signals import Signals
 from baton.runner.summary import summarise
-from baton.runner.worker import PolicyWorker
-from baton.sampler.group import GroupSampler
+from baton.sampler.fleet import Fleet
 from baton.tracking import RunFolder, StepReport, warn_if_not_learning
 from baton.trainer import StoppedError
 
@@ -52,8 +50,12 @@ def train(
     with open_runtime(cluster.runtime, address=cluster.address), signals.handled():
         for restart in itertools.count(1):
             try:
-                with _workers(plan, lost) as (group, placement):
-                    return complete(attempt.run(group, placement, start))
+                with start_crew(plan) as crew:
+                    return complete(attempt.run(crew, start))
+            except ClusterError as error:
+                if lost is None:
+                    raise
+                raise TrainingError(f"{lost}\nThe trainers cannot start again. {error}") from None
             except WorkerError as error:
                 if signals.stop.is_asked:
                     logger.warning("The workers ended before they could save. %s", error)
@@ -70,35 +72,6 @@ def train(
             start = resume.after_restart()
 
 
-@contextmanager
-def _workers(plan: Plan, lost: WorkerError | None) -> Iterator[tuple[WorkerGroup, Placement]]:
-    """The trainers, with no weights yet, and the sizes that their devices allow."""
-    cluster = plan.config.cluster
-    with open_runtime(cluster.runtime, timeout_s=cluster.timeout_s) as runtime:
-        try:
-            pool = runtime.pool(cluster.trainers)
-        except ClusterError as error:
-            if lost is None:
-                raise
-            raise TrainingError(f"{lost}\nThe trainers cannot start again. {error}") from None
-        # Methods do not run on an actor's main thread, and other threads' arenas give memory back.
-        group = runtime.group(pool, PolicyWorker, env={"MALLOC_ARENA_MAX": "1"})
-        if cluster.runtime != "local":
-            threads = os.environ.get("OMP_NUM_THREADS", "")
-            group.own_process(
-                [group.nodes.count(node) for node in group.nodes],
-                [int(threads) if threads.isdigit() else None] * group.world_size,
-            )
-        placement = place(plan, group.hardware(plan.config.model.dtype), group.nodes)
-        if group.world_size > 1:
-            group.init_process_group()
-        try:
-            yield group, placement
-        finally:
-            with suppress(BatonError):  # the group may have ended
-                group.execute_all_async("finish")
-
-
 @dataclass(frozen=True, slots=True)
 class _Attempt:
     """What one set of workers does."""
@@ -110,28 +83,30 @@ class _Attempt:
     signals: Signals
     resume: Resume
 
-    async def run(self, group: WorkerGroup, placement: Placement, start: Start) -> None:
-        plan, folder, sampler = self.plan, self.folder, GroupSampler(group)
+    async def run(self, crew: Crew, start: Start) -> None:
+        plan, folder, group, placement = self.plan, self.folder, crew.trainers, crew.placement
         self.watcher.facts(summarise(plan, placement))
         folder.claim()
         check_can_save(plan.checkpoint_dir, group)
         await group.call("load", make_job(plan, placement))
-        await sampler.sleep()
         while start.checkpoint and (damage := (await group.call("restore", start.checkpoint))[0]):
             start = self.resume.instead(start.checkpoint, damage)
-        await sampler.wake(start.step)
+        samplers = await crew.start_samplers()
+        await samplers.wake(start.step)
         settings = self.resume.settings
         folder.start(plan.config, start.step, start.metrics, id=start.run_id, settings=settings)
         for note in start.notes:
             logger.info("%s", note)
         self.watcher.begin(start.step, plan.steps)
-        with self.signals.deferred():
-            await self._train(group, sampler, start)
+        with self.signals.deferred(), closing(samplers):
+            await self._train(group, samplers, start)
 
-    async def _train(self, group: WorkerGroup, sampler: GroupSampler, start: Start) -> None:
+    async def _train(self, group: WorkerGroup, samplers: Fleet, start: Start) -> None:
         plan, folder, stop = self.plan, self.folder, self.signals.stop
-        saver = Saver(plan, group, sampler, folder, start)
-        trainer = make_trainer(plan, start, group, sampler, self.scorer, self._observe, saver, stop)
+        saver = Saver(plan, group, samplers, folder, start)
+        trainer = make_trainer(
+            plan, start, group, samplers, self.scorer, self._observe, saver, stop
+        )
         try:
             await trainer.run(start.step, is_validated=folder.is_validated)
         except WorkerError:
@@ -148,6 +123,7 @@ class _Attempt:
                 raise self.signals.ending() from None
             raise
         await saver.at_end()
+        await samplers.sleep()
         export(group, folder.path / "model")
         folder.note(finished_step=plan.steps)
         if saver.error:

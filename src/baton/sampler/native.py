@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from baton.device.hardware import release_memory
 from baton.model import Policy
@@ -42,6 +44,24 @@ class NativeSampler:
             self._server = asyncio.create_task(self._serve())
         return await result
 
+    async def abort(self) -> None:
+        if self._results:
+            for job, result in self._results.items():
+                if not result.done():
+                    result.set_result(self._completion(job, StopReason.ABORT))
+            self._forget()
+
+    async def begin(self) -> None:
+        """The weights are the policy's, and are filled in place."""
+
+    async def load(self, weights: Sequence[tuple[str, Tensor]]) -> None:
+        with torch.no_grad():
+            for name, values in weights:
+                self._policy.model.get_parameter(name).copy_(values)
+
+    def close(self) -> None:
+        """It has no process of its own."""
+
     async def sleep(self) -> None:
         if not all(result.done() for result in self._results.values()):
             raise RuntimeError("The sampler cannot sleep while requests are in flight.")
@@ -70,11 +90,14 @@ class NativeSampler:
                 if isinstance(error, Exception) and not result.done():
                     result.set_exception(error)
                 result.cancel()
-            self._results.clear()
-            self._waiting.clear()
-            self._engine.reset()  # its cache may name slots that were never filled
+            self._forget()
             if not isinstance(error, Exception):
                 raise
+
+    def _forget(self) -> None:
+        self._results.clear()
+        self._waiting.clear()
+        self._engine.reset()  # its cache may name slots that were never filled
 
     def _step(self) -> None:
         engine = self._engine
@@ -87,7 +110,8 @@ class NativeSampler:
         if not self._results:
             return
         jobs, logits = engine.advance()
-        chosen = choose(logits, [job.request for job in jobs], [len(job.tokens) for job in jobs])
+        positions = [job.request.sampled + len(job.tokens) for job in jobs]
+        chosen = choose(logits, [job.request for job in jobs], positions)
         for job, token, logprob in zip(jobs, *chosen, strict=True):
             job.tokens.append(token)
             job.logprobs.append(logprob)
@@ -97,13 +121,14 @@ class NativeSampler:
                 engine.release(job)
                 result = self._results.pop(job)
                 if not cancelled:
-                    result.set_result(self._completion(job, stopped))
+                    reason = StopReason.STOP if stopped else StopReason.LENGTH
+                    result.set_result(self._completion(job, reason))
 
-    def _completion(self, job: Job, stopped: bool) -> Completion:
+    def _completion(self, job: Job, reason: StopReason) -> Completion:
         assert self._version is not None
         return Completion(
             tuple(job.tokens),
             tuple(job.logprobs),
             (self._version,) * len(job.tokens),
-            StopReason.STOP if stopped else StopReason.LENGTH,
+            reason,
         )

@@ -20,12 +20,21 @@ def with_advantages(group: Sequence[Rollout], advantage: Advantage) -> list[Roll
     return [r if r.score.value is None else replace(r, advantage=next(values)) for r in group]
 
 
-def split_updates(groups: Sequence[Sequence[Rollout]], updates: int) -> list[list[Example]]:
+def split_updates(
+    groups: Sequence[Sequence[Rollout]], updates: int, version: int
+) -> list[list[Example]]:
     """Equal runs of whole groups, in the order in which their prompts were drawn."""
     size = len(groups) // updates
     return [
         [
-            Example(r.prompt.token_ids, r.response_ids, r.response_mask, r.logprobs, r.advantage)
+            Example(
+                r.prompt.token_ids,
+                r.response_ids,
+                r.response_mask,
+                r.logprobs,
+                r.advantage,
+                is_stale=min(r.policy_versions) < version,
+            )
             for group in groups[start : start + size]
             for r in group
             if r.advantage is not None

@@ -1,15 +1,15 @@
 """The one training loop."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from baton.agents import Episodes
 from baton.learner.group import GroupLearner
-from baton.records import Draw, Metrics, Rollout
+from baton.records import Metrics, Rollout
 from baton.rewards import score_metrics
-from baton.sampler import Sampler
+from baton.sampler.fleet import Fleet
 from baton.tracking import Clock, Observer, StepReport, rollout_metrics
 from baton.trainer.batches import Advantage, split_updates, with_advantages
+from baton.trainer.pipeline import Pipeline
 from baton.trainer.stop import Stop
 from baton.trainer.validation import Validator
 
@@ -18,10 +18,9 @@ from baton.trainer.validation import Validator
 class Trainer:
     steps: int
     updates_per_step: int
-    draws: Callable[[int], Sequence[Draw]]  # the prompts of a step
-    episodes: Episodes
+    pipeline: Pipeline
     advantage: Advantage
-    sampler: Sampler
+    samplers: Fleet
     learner: GroupLearner
     validator: Validator
     observe: Observer
@@ -30,23 +29,34 @@ class Trainer:
 
     async def run(self, done: int, *, is_validated: bool) -> None:
         """Go on after step `done`."""
-        if not is_validated:
-            await self._report(done, {}, [])
-        for step in range(done + 1, self.steps + 1):
-            clock = Clock()
-            with clock("step"):
-                with clock("rollout"):
-                    groups = await self.stop.may_drop(self.episodes.run(self.draws(step), step))
-                with clock("update"):
-                    groups = [with_advantages(group, self.advantage) for group in groups]
-                    batches = split_updates(groups, self.updates_per_step)
-                    await self.sampler.sleep()
-                    metrics = await self.learner.step(step, batches)
-                    await self.sampler.wake(version=step)
-            rollouts = [rollout for group in groups for rollout in group]
-            metrics |= score_metrics([r.score for r in rollouts]) | rollout_metrics(rollouts)
-            await self._report(step, metrics | clock.metrics, rollouts)
-            await self.save(step)
+        try:
+            if not is_validated:
+                await self._report(done, {}, [])
+            for step in range(done + 1, self.steps + 1):
+                await self._report(step, *await self._step(step))
+                await self.save(step)
+        finally:
+            self.pipeline.close()
+
+    async def _step(self, step: int) -> tuple[Metrics, list[Rollout]]:
+        clock = Clock()
+        self.samplers.metrics()  # they count from here
+        with clock("step"):
+            with clock("rollout"):
+                groups, metrics = await self.stop.may_drop(self.pipeline.take(step))
+                witnesses = await self.stop.may_drop(self.samplers.witnesses())
+            with clock("update"):
+                groups = [with_advantages(group, self.advantage) for group in groups]
+                batches = split_updates(groups, self.updates_per_step, version=step - 1)
+                await self.samplers.sleep()
+                metrics |= await self.learner.step(step, batches, witnesses)
+            with clock("sync"):
+                await self.samplers.wake(version=step)
+        rollouts = [rollout for group in groups for rollout in group]
+        metrics |= score_metrics([r.score for r in rollouts]) | rollout_metrics(rollouts)
+        idle = clock.metrics["time/rollout"] / clock.metrics["time/step"]
+        metrics |= clock.metrics | {"time/trainers_idle": idle} | self.samplers.metrics()
+        return metrics, rollouts
 
     async def _report(self, step: int, metrics: Metrics, rollouts: list[Rollout]) -> None:
         validation: list[Rollout] = []

@@ -1,0 +1,57 @@
+"""A sampler's side of the calls that a `Router` makes to its worker."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from baton.records import Completion, Request
+from baton.sampler.interface import InferenceEngine
+
+_POLL_S = 1.0
+
+
+class Desk:
+    """Takes batches of requests for a sampler, and hands out completions as they end."""
+
+    def __init__(self, sampler: InferenceEngine) -> None:
+        self._sampler = sampler
+        self._batches: dict[int, _Batch] = {}
+
+    async def generate(self, name: int, requests: dict[int, Request]) -> dict[int, Completion]:
+        """The first call for a batch brings its requests. Each gives what has ended since the last.
+
+        It returns within a second or so, which shows the driver that tokens are being made.
+        """
+        if requests:
+            self._batches[name] = _Batch(self._sampler, requests)
+        batch = self._batches[name]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(batch.news.wait(), _POLL_S)
+        batch.news.clear()
+        ended, batch.ended = batch.ended, []
+        tasks = {ticket: batch.tasks.pop(ticket) for ticket in ended}
+        if not batch.tasks:
+            del self._batches[name]
+        return {ticket: task.result() for ticket, task in tasks.items()}
+
+    async def abort(self) -> None:
+        """End every request with what it has, also one that has yet to reach the sampler."""
+        tasks = [task for batch in self._batches.values() for task in batch.tasks.values()]
+        while tasks := [task for task in tasks if not task.done()]:
+            await self._sampler.abort()
+            await asyncio.wait(tasks, timeout=0.01)
+
+
+class _Batch:
+    def __init__(self, sampler: InferenceEngine, requests: dict[int, Request]) -> None:
+        self.news = asyncio.Event()
+        self.ended: list[int] = []
+        self.tasks = {t: asyncio.create_task(sampler.generate(r)) for t, r in requests.items()}
+        for ticket, task in self.tasks.items():
+            task.add_done_callback(partial(self._end, ticket))
+
+    def _end(self, ticket: int, task: asyncio.Task[Completion]) -> None:
+        if not task.cancelled():
+            task.exception()  # one failure fails them all, and asyncio would log each
+        self.ended.append(ticket)
+        self.news.set()

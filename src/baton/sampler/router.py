@@ -1,0 +1,179 @@
+"""Send requests to the samplers' workers, and see each through hand-overs and deaths."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from baton.controller import WorkerGroup
+from baton.errors import WorkerError
+from baton.records import Completion, Request, StopReason
+from baton.sampler.routing import cost, route
+
+_NOTHING = Completion((), (), (), StopReason.ABORT)
+
+
+class Server(NamedTuple):
+    group: WorkerGroup
+    rank: int
+
+
+@dataclass(slots=True)
+class _Ticket:
+    request: Request  # for what is still to be sampled
+    result: asyncio.Future[Completion]
+    so_far: Completion = _NOTHING
+
+    def add(self, more: Completion) -> None:
+        tokens, old, request = more.token_ids, self.so_far, self.request
+        self.so_far = Completion(
+            old.token_ids + tokens,
+            old.logprobs + more.logprobs,
+            old.policy_versions + more.policy_versions,
+            more.stop_reason,
+        )
+        self.request = replace(
+            request,
+            prompt_ids=request.prompt_ids + tokens,
+            max_tokens=request.max_tokens - len(tokens),
+            sampled=request.sampled + len(tokens),
+        )
+
+
+class Router:
+    """Requests that start together reach a server in one call, so a run batches reproducibly."""
+
+    def __init__(self, survives: Callable[[WorkerGroup, WorkerError], bool]) -> None:
+        """`survives` hears of a server's failure, and says whether the others take its work."""
+        self.servers: list[Server] = []  # none while paused
+        self._survives = survives
+        self._numbers, self._urgent = itertools.count(), itertools.count(-1, -1)
+        self._tickets: dict[int, _Ticket] = {}
+        self._unsent: set[int] = set()
+        self._sent: dict[Server, dict[int, Request]] = {}
+        self._homes: dict[str, Server] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_sending = False
+        self._failure: Exception | None = None
+        self._busy_s, self._counted_at = 0.0, perf_counter()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._unsent or self._sent)
+
+    def submit(self, request: Request, *, urgent: bool = False) -> asyncio.Future[Completion]:
+        """Servers take requests in the order of their submission, and urgent ones first."""
+        number = next(self._urgent if urgent else self._numbers)
+        ticket = self._tickets[number] = _Ticket(request, asyncio.Future())
+        self._unsent.add(number)
+        if self._failure:
+            self.fail(self._failure)
+        self._send_soon()
+        return ticket.result
+
+    async def pause(self) -> None:
+        """Take back every request in flight, with its tokens so far."""
+        self.servers = []
+        for server in list(self._sent):
+            self._start(self._watched(server, server.group.call_rank(server.rank, "abort")))
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+        if self._failure:
+            raise self._failure
+
+    async def drop_caches(self) -> None:
+        calls = [self._watched(s, s.group.call_rank(s.rank, "drop_cache")) for s in self.servers]
+        await asyncio.gather(*calls)
+        self._homes = {}
+
+    def resume(self, servers: Sequence[Server]) -> None:
+        """The servers' caches are empty."""
+        self.servers, self._homes = list(servers), {}
+        self._send_soon()
+
+    def fail(self, error: Exception) -> None:
+        self._failure, self.servers = self._failure or error, []
+        for ticket in self._tickets.values():
+            if not ticket.result.done():
+                ticket.result.set_exception(self._failure)
+                ticket.result.exception()  # its caller may be gone, and asyncio would log it
+
+    def close(self) -> None:
+        self.servers = []
+        for task in self._tasks:
+            task.cancel()
+
+    def busy_seconds(self) -> float:
+        """The time for which each server has had a request, summed over the servers."""
+        now = perf_counter()
+        self._busy_s += (now - self._counted_at) * len(self._sent)
+        self._counted_at = now
+        return self._busy_s
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _send_soon(self) -> None:
+        if self._unsent and self.servers and not self._is_sending:
+            self._is_sending = True
+            self._start(self._send())
+
+    async def _send(self) -> None:
+        waiting = -1
+        while waiting != (waiting := len(self._unsent)):
+            await asyncio.sleep(0)
+        self._is_sending = False
+        if not self.servers:
+            return
+        for number in [number for number in self._unsent if self._tickets[number].result.done()]:
+            self._unsent.remove(number)
+            del self._tickets[number]
+        requests = {number: self._tickets[number].request for number in self._unsent}
+        loads = {s: sum(map(cost, self._sent.get(s, {}).values())) for s in self.servers}
+        self._unsent = set()
+        self.busy_seconds()
+        for server, numbers in route(requests, loads, self._homes).items():
+            share = {number: requests[number] for number in numbers}
+            self._sent.setdefault(server, {}).update(share)
+            self._start(self._serve(server, share))
+
+    async def _serve(self, server: Server, share: dict[int, Request]) -> None:
+        async def collect() -> None:
+            name, requests = next(self._numbers), dict(share)
+            while share:
+                ended = await server.group.call_rank(server.rank, "generate", name, requests)
+                requests = {}
+                for number, completion in ended.items():
+                    del share[number]
+                    self._take_back(server, number, completion)
+
+        await self._watched(server, collect())
+        for number in share:  # of a server that is lost
+            self._take_back(server, number, _NOTHING)
+
+    async def _watched(self, server: Server, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+        except WorkerError as error:
+            self.servers = [other for other in self.servers if other.group is not server.group]
+            if not self._survives(server.group, error):
+                self.fail(error)
+        except Exception as error:
+            self.fail(error)
+
+    def _take_back(self, server: Server, number: int, completion: Completion) -> None:
+        self.busy_seconds()
+        del self._sent[server][number]
+        if not self._sent[server]:
+            del self._sent[server]
+        ticket = self._tickets[number]
+        ticket.add(completion)
+        if completion.stop_reason is StopReason.ABORT:
+            self._unsent.add(number)
+            self._send_soon()
+        elif not self._tickets.pop(number).result.done():
+            ticket.result.set_result(ticket.so_far)
