@@ -1,6 +1,6 @@
 """Teach SmolLM2-135M-Instruct to answer a two-digit sum briefly; show it before and after.
 
-python examples/sums/demo.py [--seed N] [--output-dir FOLDER]
+python examples/sums/demo.py [--seed N] [--output-dir FOLDER] [key=value ...]
 """
 
 import argparse
@@ -9,6 +9,8 @@ import random
 import re
 from itertools import combinations_with_replacement, count
 from pathlib import Path
+
+import yaml
 
 import baton
 
@@ -37,6 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output-dir", type=Path, default=Path("runs/demo"))
+    parser.add_argument("settings", nargs="*", help="further keys, such as rollout.max_lag=2")
     args = parser.parse_args()
     folder = args.output_dir
     if (folder / "rollouts").exists():
@@ -55,6 +58,7 @@ def main() -> None:
             "optim": {"lr": 1e-5},
             "train": {"steps": 14, "prompts_per_step": 4, "seed": args.seed},
             "output_dir": folder,
+            **{k: yaml.safe_load(v) for k, v in (s.split("=", 1) for s in args.settings)},
         }
     )
 
