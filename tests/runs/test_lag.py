@@ -7,6 +7,7 @@ import zlib
 
 import pytest
 import reference
+import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -17,8 +18,14 @@ from baton.sampler.batched import BatchedEngine
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 SGD = {"optim.name": "sgd", "optim.lr": 0.1, "optim.max_grad_norm": None}
-# A cache that holds too few responses staggers them, so that hand-overs find some in flight.
-LAGGED = {"rollout.max_lag": 2, "rollout.cache_mb": 0.05, "rollout.max_response_tokens": 12}
+LAGGED = {"rollout.max_lag": 2, "rollout.cache_mb": 0.1, "rollout.max_response_tokens": 24}
+
+
+@pytest.fixture(scope="module")
+def run(run, tmp_path_factory):
+    """Many stop ids and a small cache stagger the responses, so hand-overs find some in flight."""
+    path = tiny.save(tmp_path_factory.mktemp("terse"), tiny.model(eos_token_id=list(range(2, 20))))
+    return lambda settings: run({"model.path": path} | settings)
 
 
 def score(response):

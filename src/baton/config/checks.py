@@ -94,12 +94,11 @@ def _check_correction(algorithm: AlgorithmConfig) -> None:
     for key, limit in (limits | {"importance_limit": algorithm.importance_limit}).items():
         if isinstance(limit, tuple) and key.endswith(("k2", "k3")):
             raise ConfigError(f"algorithm.{key} is a range. Give one number, the upper limit.")
-        is_ratio = isinstance(limit, tuple) or key.endswith("k1")
-        low, high = limit if isinstance(limit, tuple) else (1 / limit, limit)
-        if is_ratio and not low <= 1 <= high:
+        low, high = limit if isinstance(limit, tuple) else (0, limit)
+        if not key.endswith(("k2", "k3")) and not low <= 1 <= high:
             raise ConfigError(
-                f"algorithm.{key} keeps ratios from {low:g} to {high:g}, which would drop even "
-                "on-policy tokens. Give a range around 1, such as [0.5, 2]."
+                f"algorithm.{key} is {limit}, which even an on-policy ratio of 1 is outside. Give "
+                "a number such as 2, or a range such as [0.5, 2]."
             )
 
 

@@ -62,6 +62,7 @@ _HINTS = {
     "checkpoint.keep": "null keeps all.",
     "algorithm.importance_limit": "Give a cap such as 2, or a range such as [0.5, 2].",
     "algorithm.rejection": f"Map any of {', '.join(get_args(Rejection))} to a limit above 0.",
+    "sync.engine_kwargs": "Give options by back end, as in {nccl: {rebuild_group: true}}.",
     "rollout.top_k": "null turns it off.",
     "optim.max_grad_norm": "null turns clipping off.",
 }
@@ -211,8 +212,8 @@ def _validate(values: dict[str, Any]) -> Config:
         problems: dict[str, str] = {}
         for problem in error.errors():
             key = ".".join(map(str, problem["loc"][:2]))
-            if key == "algorithm.rejection":
-                text = f"{key} is {nested['algorithm']['rejection']!r:.80}."
+            if key in _OPEN_KEYS:
+                text = f"{key} cannot be {nested[key.split('.')[0]][key.split('.')[1]]!r:.80}."
             elif key not in values:
                 text = f"{key} is required."
             elif key in ("data.train", "data.val", "reward.function"):

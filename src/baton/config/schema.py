@@ -162,7 +162,7 @@ class ClusterConfig(Section):
 class SyncConfig(Section):
     backend: Text = "auto"
     bucket_mb: Positive | None = None
-    engine_kwargs: dict[str, Any] = {}
+    engine_kwargs: dict[str, dict[str, Any]] = {}
 
 
 class Config(Section):

@@ -17,7 +17,7 @@ from baton.runner.sampling import SamplerWorker, SamplingJob
 from baton.runner.worker import PolicyWorker
 from baton.sampler.fleet import Fleet, Spares
 from baton.sampler.interface import EngineSettings
-from baton.sync import CheckpointEngineConfig, CheckpointEngineManager
+from baton.sync import CheckpointEngineManager
 
 _PROBE_TOKENS = 16
 # Methods do not run on an actor's main thread, and other threads' arenas give memory back.
@@ -62,10 +62,7 @@ class Crew:
         """The trainers must be loaded. The fleet is asleep."""
         config, replicas = self._plan.config, list(self._samplers) or [self.trainers]
         await asyncio.gather(*map(self._load, replicas))
-        sync = config.sync
-        bucket = {"update_weights_bucket_megabytes": sync.bucket_mb} if sync.bucket_mb else {}
-        backend = CheckpointEngineConfig(sync.backend, engine_kwargs=sync.engine_kwargs, **bucket)
-        manager = CheckpointEngineManager(backend, self.trainers, replicas)
+        manager = CheckpointEngineManager(self._plan.sync, self.trainers, replicas)
         spares = Spares(self._replace, config.cluster.max_restarts) if self._samplers else None
         return Fleet(manager, config.rollout.tensor_parallel, spares, self._probe())
 

@@ -12,12 +12,14 @@ from baton.checkpoint.places import Place, place_of
 from baton.config import Config
 from baton.config.checks import idle_settings
 from baton.data import load_prompts
+from baton.config.schema import SyncConfig
 from baton.errors import ConfigError, DataError
 from baton.model import ModelSource
 from baton.model.architectures import context_tokens
 from baton.records import Prompt
 from baton.rewards import Scorer
 from baton.sampler.engines import check_engine
+from baton.sync.config import Backend, CheckpointEngineConfig
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ class Plan:
     steps: int
     prompts_per_step: int
     max_response_tokens: int
+    sync: CheckpointEngineConfig
     source: ModelSource
     skeleton: PreTrainedModel  # for its shapes
     parameters: int
@@ -71,7 +74,7 @@ def output_dir(config: Config) -> Path:
 def make_plan(config: Config, scorer: Scorer) -> Plan:
     if config.rollout.engine != "native":
         check_engine(config.rollout.engine)
-    source = ModelSource.open(config.model)
+    sync, source = _sync(config.sync), ModelSource.open(config.model)
     context = context_tokens(source.config)
     response = config.rollout.max_response_tokens or min(
         DEFAULT_RESPONSE_TOKENS, (context or 2 * DEFAULT_RESPONSE_TOKENS) // 2
@@ -108,6 +111,7 @@ def make_plan(config: Config, scorer: Scorer) -> Plan:
         steps=steps,
         prompts_per_step=per_step,
         max_response_tokens=response,
+        sync=sync,
         source=source,
         skeleton=skeleton,
         parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
@@ -115,6 +119,15 @@ def make_plan(config: Config, scorer: Scorer) -> Plan:
         val=val.prompts if val else [],
         dropped=train.dropped + (val.dropped if val else 0),
     )
+
+
+def _sync(config: SyncConfig) -> CheckpointEngineConfig:
+    try:
+        sync = CheckpointEngineConfig(config.backend, config.bucket_mb, config.engine_kwargs)
+        Backend(sync)  # checks it now, and not once the weights are loaded
+    except ConfigError as error:
+        raise ConfigError(f"Check sync.backend and sync.engine_kwargs. {error}") from None
+    return sync
 
 
 def _check_fit(
