@@ -58,7 +58,7 @@ def test_killed_on_ray_it_is_the_unbroken_run(base, tmp_path, result_at):
         command = [sys.executable, "-m", "baton", "train", "run.yaml", f"output_dir={name}"]
         return psutil.Popen(command, cwd=tmp_path, start_new_session=True)
 
-    # The whole group, as when a machine goes; the driver alone; and a scheduler's polite notice.
+    # To the driver's process group, and to the driver alone.
     for step, send, number, status in (
         (4, os.killpg, signal.SIGKILL, -signal.SIGKILL),
         (10, os.kill, signal.SIGKILL, -signal.SIGKILL),

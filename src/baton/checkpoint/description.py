@@ -15,14 +15,12 @@ def describe(model: Any, processing_class: Any) -> dict[str, bytes]:
         folder = Path(name)
         if hasattr(getattr(model, "config", None), "save_pretrained"):
             config = copy.deepcopy(model.config)
-            config.architectures = config.architectures or [
-                type(model).__name__.removeprefix("FSDP")
-            ]
+            own = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
+            config.architectures = [own.__name__]
             if getattr(model, "_auto_class", None):
                 from transformers.dynamic_module_utils import custom_object_save
 
-                own = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
-                custom_object_save(own, folder)
+                custom_object_save(own.__new__(own), folder, config=config)  # it wants an instance
             config.save_pretrained(folder)
         # Its save_pretrained would refuse some settings that load, such as an unused temperature.
         if generation := getattr(model, "generation_config", None):

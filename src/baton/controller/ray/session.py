@@ -12,13 +12,14 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray.exceptions import AuthenticationError
 
 from baton.errors import ClusterError
@@ -101,7 +102,9 @@ def _embed(stack: ExitStack, options: Mapping[str, Any]) -> None:
     # Ray has read the variable for this process on import.
     stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
     stack.callback(ray.shutdown, wait_for_processes=True)
-    with patch.dict(os.environ, for_nodes):
+    # A signal to the driver's process group must leave it time to save. They still die with it.
+    apart = partial(services.ConsolePopen, start_new_session=True)
+    with patch.dict(os.environ, for_nodes), patch.object(services, "ConsolePopen", apart):
         _reload_token()
         ray.init(
             address="local",
