@@ -1,5 +1,6 @@
 """Checksums of bytes, worked out on the device that holds them."""
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -11,7 +12,8 @@ _ODD = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)
 def checksum(flat: Tensor, *, on_host: bool) -> int | Tensor:
     """Of a contiguous tensor. Both sides must agree on `on_host`, which needs it on the CPU."""
     data = flat.view(torch.uint8)
-    return xxhash.xxh3_64_intdigest(data.numpy().data) if on_host else _fold(data)
+    # Tensor.numpy() would fix the storage's size for good, and a colocated sampler frees it.
+    return xxhash.xxh3_64_intdigest(np.from_dlpack(data).data) if on_host else _fold(data)
 
 
 def as_numbers(sums: list[int | Tensor]) -> list[int]:
