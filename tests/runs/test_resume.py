@@ -1,24 +1,32 @@
 """The same command, run again, continues the same run."""
 
 import errno
+import filecmp
 import itertools
 import json
 import shutil
 import signal
 import time
 import zlib
+from pathlib import Path
 
 import pytest
 import tiny
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 import baton
 from baton.checkpoint import CheckpointManager
+from baton.checkpoint.export import export_model
 from baton.checkpoint.places import LocalPlace
+from baton.cli.commands import app
 from baton.errors import CheckpointError, ConfigError, RewardError, TrainingError
 from baton.learner import Optimizer
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
+WEIGHTS = "model.safetensors"
 VAL = [{"prompt": f"Check {n}."} for n in range(3)]
 SIX = {"train.steps": 6, "train.updates_per_step": 2, "optim.warmup_steps": 2}
 SIX |= {"optim.schedule": "cosine", "data.val": VAL, "train.eval_every": 2}
@@ -309,3 +317,44 @@ def test_later_formats_are_refused(here):
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 2}))
     with pytest.raises(ConfigError, match="Upgrade baton"):
         here()
+
+
+def test_run_on_s3_survives_its_folder_and_exports(run, here, s3, tmp_path):
+    settings = {"checkpoint.dir": s3(), "checkpoint.every": 1, "checkpoint.keep": 2}
+    shutil.rmtree(here(settings | {"train.steps": 3}).path)
+    damage(s3.path_of(settings["checkpoint.dir"]) / "global_step_3", "flipped")
+    result, unbroken = here(settings | {"train.steps": 4}), run({"train.steps": 4})
+    assert [line["step"] for line in result.metrics] == [1, 2, 3, 4]
+    assert sorted(result.path.glob("rollouts/*"))[0].name == "step_3.jsonl"
+    export_model(str(result.path), tmp_path / "export", dtype=None, trust_remote_code=False)
+    for folder in (result.path / "model", tmp_path / "export"):
+        assert filecmp.cmp(folder / WEIGHTS, unbroken.path / "model" / WEIGHTS, shallow=False)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_export_command_gives_the_runs_own_model(run, tmp_path, dtype):
+    path = tiny.save(tmp_path / "tied", tiny.model(tie_word_embeddings=True))
+    result = run({"model.path": path, "model.dtype": dtype})
+    command = ["export", str(result.path), str(tmp_path / "export")]
+    assert CliRunner().invoke(app, command).exit_code == 0
+    for file in (result.path / "model").iterdir():
+        assert (tmp_path / "export" / file.name).read_bytes() == file.read_bytes()
+    assert CliRunner().invoke(app, command).exit_code == 2  # it writes over nothing
+
+
+def test_stored_run_of_format_1_resumes(run, tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored/format-1", tmp_path / "stored")
+    export_model(str(stored / "run"), tmp_path / "export", dtype=None, trust_remote_code=False)
+    then = load_file(stored / "run/model" / WEIGHTS)
+    torch.testing.assert_close(load_file(tmp_path / "export" / WEIGHTS), then, atol=0, rtol=0)
+    before = (stored / "run/metrics.jsonl").read_text()
+    settings = [f"{stored}/run/config.yaml", "cluster.runtime=local", "cluster.trainers=1"]
+    settings += [f"model.path={stored}/start", f"data.train={stored}/rows.jsonl", "train.steps=4"]
+    settings += [f"reward.function={stored}/reward.py:score", f"output_dir={stored}/run"]
+    done = CliRunner().invoke(app, ["train", *settings])
+    assert done.exit_code == 0 and "Resuming after step 2" in done.output
+    assert (stored / "run/metrics.jsonl").read_text().startswith(before)
+    expected = load_file(stored / "after-4-steps.safetensors")
+    torch.testing.assert_close(
+        load_file(stored / "run/model" / WEIGHTS), expected, atol=2e-5, rtol=0
+    )

@@ -1,11 +1,11 @@
 """Whole runs whose samplers have processes of their own."""
 
+import asyncio
 import itertools
 import os
 import signal
 
 import pytest
-from baton.sync import CheckpointEngineManager
 
 from baton.controller.ray import connect
 from baton.controller.ray.runtime import RayRuntime
@@ -13,6 +13,7 @@ from baton.errors import WorkerError
 from baton.learner.group import GroupLearner
 from baton.runner.sampling import SamplerWorker
 from baton.sampler.router import Router
+from baton.sync.channel import Channel
 
 APART = {"cluster.runtime": "ray", "cluster.colocate": False, "cluster.samplers": 2}
 SGD = {"optim.name": "sgd", "optim.lr": 0.05}
@@ -60,16 +61,17 @@ def test_samplers_killed_in_generation_and_in_a_hand_over_cost_nothing(
     run, samplers, monkeypatch, capsys
 ):
     settings = SGD | {"train.steps": 5}
-    local, update = run(settings), CheckpointEngineManager.update_weights
+    local, fill, transfers = run(settings), Channel.carry, itertools.count()
 
-    def killing(self, version):
-        if version == 3:  # the only one left, so the hand-over waits for a replacement
-            os.kill(samplers[self.replicas[0]], signal.SIGKILL)
-        return update(self, version)
+    async def killing(self, plan, roll):
+        if next(transfers) == 3:  # the only one left, so the hand-over waits for a replacement
+            pid = samplers[roll.replicas[0]]
+            asyncio.get_running_loop().call_later(0.05, os.kill, pid, signal.SIGKILL)
+        return await fill(self, plan, roll)
 
-    monkeypatch.setattr(CheckpointEngineManager, "update_weights", killing)
+    monkeypatch.setattr(Channel, "carry", killing)
     kill_in_generation(monkeypatch, samplers, {2})
-    result = run(settings | APART)
+    result = run(settings | APART | {"sync.bucket_mb": 0.0002})  # some hundreds of buckets
     assert responses(result) == responses(local)
     warned = capsys.readouterr().err
     assert warned.count("take over its requests") == 2 and "trainers again" not in warned

@@ -127,7 +127,9 @@ class Fleet:
             if group in self._manager.replicas:
                 self._manager.remove_replicas([group])
             self._losses.append(error)
-            logger.warning("%s\nThe other samplers take over its requests.", error)
+            if group not in self._manager.lost:  # or it has been named
+                logger.warning("%s", error)
+            logger.warning("A sampler is lost, and the others take over its requests.")
             self._replace(group)
         return bool(self._manager.replicas or self._starting)
 
