@@ -45,7 +45,7 @@ def settings(folder, shape="tied", ranks=1, **changes):
         "model": ModelConfig(path=tiny.save(folder, net)),
         "dtype": DTYPE,
         "max_tokens": MAX_TOKENS,
-        "cache_bytes": 2**26,
+        "cache_bytes": 2**23,
         "colocated": True,
         "devices": ["" if ON_CPU else str(rank) for rank in range(ranks)],
     }
@@ -87,6 +87,7 @@ class Rig:
         before = set(psutil.Process().children(recursive=True))
         self.engine = asyncio.run(open_engine(name, settings(folder, shape, ranks)))
         self.processes = set(psutil.Process().children(recursive=True)) - before
+        (self.host,) = self.processes.intersection(psutil.Process().children())
 
     async def send(self, keep=lambda name: True):
         """An update without its wake, in parts that split layers, from memory that is reused."""

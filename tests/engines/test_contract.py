@@ -83,10 +83,14 @@ async def test_seed_alone_decides_the_draws(rig):
 async def test_vllm_draws_what_the_native_sampler_would(rig):
     if rig.name != "vllm" or not ON_CPU:
         pytest.skip("other engines have their own generators, and bfloat16 has near ties")
-    asked = request(temperature=0.7, top_p=0.9, sampled=5)
-    completion = await rig.checked(asked)
-    tokens, _ = choose(rig.logits(asked, completion), [asked] * 12, range(5, 17))
-    assert completion.token_ids == tuple(tokens)
+    # Together they outgrow the cache, so one is put back and computed again.
+    settings = {"temperature": 0.7, "top_p": 0.9, "sampled": 5, "max_tokens": 40}
+    batch = [request([10 + seed] * 990, seed=seed, **settings) for seed in range(4)]
+    for asked, completion in zip(
+        batch, await asyncio.gather(*map(rig.checked, batch)), strict=True
+    ):
+        tokens, _ = choose(rig.logits(asked, completion), [asked] * 40, range(5, 45))
+        assert completion.token_ids == tuple(tokens)
 
 
 @on_loop
@@ -131,10 +135,9 @@ async def test_cancelled_request_stops_costing_time(rig):
         task.cancel()
     await asyncio.wait(flying)
     await rig.checked(request(max_tokens=1))
-    if rig.name == "vllm" and len(rig.processes) == 1:  # other processes spin while they wait
-        (host,) = rig.processes
+    if rig.name == "vllm":  # its host steps the engine for as long as any request is left
         time.sleep(0.2)
-        assert host.cpu_percent(0.5) < 10
+        assert rig.host.cpu_percent(0.5) < 2
 
 
 @on_loop

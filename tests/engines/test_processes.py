@@ -23,7 +23,7 @@ from engine_rig import Rig, request
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 os.environ.update(RANK="3", WORLD_SIZE="4", LOCAL_RANK="3", MASTER_ADDR="127.0.0.1")
 before = dict(os.environ)
-rig = ThreadPoolExecutor().submit(Rig, sys.argv[1], sys.argv[2]).result()
+rig = ThreadPoolExecutor().submit(Rig, *sys.argv[1:3], ranks=int(sys.argv[3])).result()
 asyncio.run(rig.update())
 asyncio.run(rig.checked(request()))
 dist.barrier()
@@ -36,10 +36,17 @@ sys.stdin.read()
 
 
 @pytest.mark.parametrize("name", ENGINES)
-def test_engine_beside_a_trainer_ends_when_that_is_killed(name, tmp_path):
+@pytest.mark.parametrize("with_host", [False, True])
+def test_engine_beside_a_trainer_ends_when_that_is_killed(name, with_host, tmp_path):
     skip_unless_installed(name)
     (tmp_path / "script.py").write_text(SCRIPT)
-    command = [sys.executable, tmp_path / "script.py", name, tmp_path / "model"]
+    command = [
+        sys.executable,
+        tmp_path / "script.py",
+        name,
+        tmp_path / "model",
+        "2" if with_host else "1",
+    ]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as parent:
@@ -47,7 +54,9 @@ def test_engine_beside_a_trainer_ends_when_that_is_killed(name, tmp_path):
             assert parent.stdout.readline() == "ready\n"
             children = psutil.Process(parent.pid).children(recursive=True)
             engine = [each for each in children if os.getsid(each.pid) != os.getsid(0)]
-            assert engine
+            assert len(engine) > 1
+            if with_host:  # as Ray ends a worker
+                psutil.Process(os.getsid(engine[0].pid)).kill()
         finally:
             parent.kill()
         deadline = time.monotonic() + 20
@@ -60,7 +69,7 @@ def test_engine_beside_a_trainer_ends_when_that_is_killed(name, tmp_path):
 @pytest.mark.parametrize("victim", ["host", "rank"])
 def test_death_in_an_engine_fails_its_requests_and_later_calls(name, victim, tmp_path):
     rig = Rig(name, tmp_path, ranks=2 if victim == "rank" else 1)
-    chosen = [each for each in rig.processes if (each.ppid() == os.getpid()) == (victim == "host")]
+    chosen = {rig.host} if victim == "host" else rig.processes - {rig.host}
 
     async def run():
         await rig.update()

@@ -2,23 +2,21 @@
 
 import asyncio
 import os
+import subprocess
 import sys
 import threading
-import time
 import traceback
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
-
-import psutil
+from typing import Any
 
 from baton.errors import BatonError, ConfigError, TrainingError
+from baton.sampler.engines import janitor
 from baton.sampler.engines.backend import Backend, Launch
 from baton.sampler.engines.requests import Requests
 
 LOG = "BATON_ENGINE_LOG"
-GRACE_S = 5.0  # for an engine to end by itself, which also removes its shared memory
 
 
 class Host:
@@ -86,38 +84,8 @@ class Host:
         )
 
 
-def end_session(session: int) -> None:
-    """Kill all other processes of the session, and those that they have started outside it."""
-    doomed = set()
-    for process in psutil.process_iter():
-        with suppress(OSError, psutil.Error):
-            if os.getsid(process.pid) == session:
-                doomed.update([process, *process.children(recursive=True)])
-    doomed.discard(psutil.Process())
-    for process in doomed:
-        with suppress(psutil.Error):
-            process.kill()
-    deadline = time.monotonic() + GRACE_S
-    for process in doomed:  # a successor may need their devices
-        with suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)
-
-
-def _leave() -> NoReturn:
-    end_session(os.getpid())
-    os._exit(0)
-
-
-def _follow(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    time.sleep(GRACE_S)
-    _leave()
-
-
 def main(descriptor: int, parent: int) -> None:
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    subprocess.Popen([sys.executable, "-P", janitor.__file__, str(os.getpid()), str(parent)])
     os.set_inheritable(descriptor, False)
     host, loop = Host(Connection(descriptor)), asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
@@ -128,7 +96,8 @@ def main(descriptor: int, parent: int) -> None:
         host.close()
     except BaseException:
         traceback.print_exc()
-    _leave()
+        os._exit(1)
+    os._exit(0)  # without waiting for the engine's threads
 
 
 if __name__ == "__main__":

@@ -19,9 +19,10 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-from baton.errors import TrainingError
+from baton.errors import EngineLostError
 from baton.sampler.engines.environment import environment
-from baton.sampler.engines.host import GRACE_S, LOG, end_session
+from baton.sampler.engines.host import LOG
+from baton.sampler.engines.janitor import GRACE_S, end_session
 
 _CALL_TIMEOUT_S = 600.0
 _TAIL_BYTES = 3000
@@ -58,7 +59,7 @@ class HostProcess:
         answer: Future[Any] = Future()
         with self._lock:
             if self._end:
-                raise TrainingError(self._end)
+                raise EngineLostError(self._end)
             self._answers[number := next(self._numbers)] = answer
         with suppress(OSError):  # the reader reports a lost process
             self._channel.send((number, method, args))
@@ -71,10 +72,10 @@ class HostProcess:
         except TimeoutError:
             message = f"{self._name} did not answer {method} within {timeout_s:g} s.{self._tail()}"
             self.close()
-            raise TrainingError(message) from None
+            raise EngineLostError(message) from None
 
     def close(self) -> None:
-        with suppress(TrainingError):
+        with suppress(EngineLostError):
             self.send("close")
         self._end = self._end or f"The {self._name} engine has been closed."
         self._reader.join(GRACE_S)
@@ -99,7 +100,7 @@ class HostProcess:
         with self._lock:
             self._end = self._end or f"The process of {self._name} ended with {how}.{self._tail()}"
         for answer in self._answers.values():
-            _settle(answer, None, TrainingError(self._end))
+            _settle(answer, None, EngineLostError(self._end))
 
     def _tail(self) -> str:
         size = os.fstat(self._log.fileno()).st_size

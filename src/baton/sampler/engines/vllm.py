@@ -42,6 +42,8 @@ def start(launch: Launch) -> "Vllm":
         "enforce_eager": on_cpu,
         "disable_log_stats": True,
     }
+    if on_cpu:
+        defaults["block_size"] = 32  # with 128, short sequences would waste most of the cache
     if "gpu_memory_utilization" not in settings.kwargs:
         defaults["kv_cache_memory_bytes"] = launch.cache_tokens * launch.token_bytes // launch.ranks
         # With a cache of a given size, this is only the share that must be free at the start.

@@ -1,0 +1,70 @@
+"""Whole runs on a real model, with an engine as the sampler."""
+
+import json
+import zlib
+
+import pytest
+import tiny
+import torch
+from engine_rig import ENGINES, ON_CPU, TOLERANCE, model, skip_unless_installed
+
+import baton
+
+SETTINGS = {
+    "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data.train": [{"prompt": f"Name {n} colours."} for n in range(2, 8)],
+    "reward.function": lambda response: zlib.crc32(response.encode()) / 2**32,
+    "reward.workers": 0,
+    "rollout.group_size": 4,
+    "rollout.max_response_tokens": 8,
+    "rollout.temperature": 0.8,
+    "train.prompts_per_step": 2,
+    "train.steps": 5,
+    "optim.lr": 1e-5,  # stale weights would then show in the gap
+}
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", ENGINES)
+def test_grpo_trains_with_the_gap_at_rounding_level_after_each_update(name, tmp_path):
+    skip_unless_installed(name)
+    baton.train(SETTINGS | {"rollout.engine": name, "output_dir": str(tmp_path)})
+    metrics = lines(tmp_path / "metrics.jsonl")
+    assert [line["step"] for line in metrics] == [1, 2, 3, 4, 5]
+    for line in metrics:
+        assert line["optim/updates"] == 1
+        assert line["optim/grad_norm"] > 0
+        assert line["logprob_gap/max"] < 1e-3 if ON_CPU else line["logprob_gap/mean"] < 0.05
+        rollouts = lines(tmp_path / f"rollouts/step_{line['step']}.jsonl")
+        versions = {version for each in rollouts for version in each["policy_versions"]}
+        assert versions == {line["step"] - 1}
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", ENGINES)
+def test_separate_tensor_parallel_engine_samples_while_the_learner_trains(name, tmp_path):
+    skip_unless_installed(name)
+    if not ON_CPU and torch.accelerator.device_count() < 3:
+        pytest.skip("needs 3 accelerators")
+    changes = {
+        "model.path": tiny.save(tmp_path / "start", model("experts", seed=0)),
+        "cluster.runtime": "ray",
+        "cluster.colocate": False,
+        "rollout.engine": name,
+        "rollout.tensor_parallel": 2,
+        "rollout.max_lag": 1,
+        "rollout.max_response_tokens": 40,
+        "optim.lr": 1e-3,
+        "sync.bucket_mb": 0.1,
+        "output_dir": str(tmp_path / "run"),
+    }
+    baton.train(SETTINGS | changes)
+    for step in range(1, 6):
+        rollouts = lines(tmp_path / f"run/rollouts/step_{step}.jsonl")
+        versions = {version for each in rollouts for version in each["policy_versions"]}
+        assert versions <= {step - 2, step - 1}
+    assert lines(tmp_path / "run/metrics.jsonl")[0]["logprob_gap/mean"] < TOLERANCE
