@@ -40,11 +40,20 @@ class SyncError(TrainingError):
     """Weights did not reach a sampler whole, or are not the ones that it expects."""
 
 
+class EngineLostError(TrainingError):
+    """An inference engine's own process has died or stalled."""
+
+
 class WorkerError(TrainingError):
     """A worker died, raised or stalled. The message names its rank, the method and the cause."""
 
     rank: int
     cause: BaseException | None  # what the worker raised, if it did
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether a process died or stalled, so that a new one may do better."""
+        return self.cause is None or isinstance(self.cause, EngineLostError)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -4,8 +4,10 @@ import asyncio
 import itertools
 import os
 import signal
+from pathlib import Path
 
 import pytest
+import torch
 
 from baton.controller.ray import connect
 from baton.controller.ray.runtime import RayRuntime
@@ -16,6 +18,7 @@ from baton.sampler.router import Router
 from baton.sync.channel import Channel
 
 APART = {"cluster.runtime": "ray", "cluster.colocate": False, "cluster.samplers": 2}
+COLOCATED = {"cluster.runtime": "ray", "cluster.trainers": 2, "train.offload": True}
 SGD = {"optim.name": "sgd", "optim.lr": 0.05}
 
 
@@ -136,3 +139,27 @@ def test_with_lag_both_sides_work_at_once_and_the_reward_rises(run, monkeypatch)
         assert 0 <= line["time/samplers_idle"] <= 1 and 0 <= line["time/trainers_idle"] <= 1
     assert max(line["lag/max"] for line in result.metrics) == 2
     assert result.metrics[0]["reward/mean"] < 0.3 and result.metrics[-1]["reward/mean"] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("layout", "devices"),
+    [
+        ({}, 1),
+        pytest.param(COLOCATED, 2, marks=pytest.mark.cluster),
+        pytest.param(APART | {"cluster.samplers": 1}, 2, marks=pytest.mark.cluster),
+    ],
+    ids=["local", "on two trainers' devices", "on two others, and lost once"],
+)
+def test_own_engine_gives_the_native_run(run, tmp_path, layout, devices):
+    settings = SGD | {"train.steps": 3}
+    fuse = {"dies_once": str(tmp_path / "died")} if "cluster.samplers" in layout else {}
+    engine = {
+        "rollout.engine": f"{Path(__file__).with_name('own_engine.py')}:Engine",
+        "rollout.engine_kwargs": {"devices": devices, **fuse},
+        "rollout.tensor_parallel": devices,
+        "sync.bucket_mb": 0.01,
+    }
+    result, native = run(settings | engine | layout), run(settings)
+    assert responses(result) == responses(native)
+    torch.testing.assert_close(result.weights, native.weights)
+    assert (tmp_path / "died").exists() == bool(fuse)

@@ -60,9 +60,9 @@ def train(
                 if signals.stop.is_asked:
                     logger.warning("The workers ended before they could save. %s", error)
                     raise signals.ending() from None
-                if isinstance(error.cause, BatonError):  # the same error as on the local runtime
-                    raise type(error.cause)(str(error)) from None
-                if error.cause is not None or restart > cluster.max_restarts:
+                if not error.is_loss or restart > cluster.max_restarts:
+                    if isinstance(error.cause, BatonError):  # the same as on the local runtime
+                        raise type(error.cause)(str(error)) from None
                     raise
                 lost = error
             logger.warning(

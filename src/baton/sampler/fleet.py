@@ -120,7 +120,7 @@ class Fleet:
                 await self._router.drop_caches()
 
     def _survives(self, group: WorkerGroup, error: WorkerError) -> bool:
-        if self._spares is None or error.cause is not None:
+        if self._spares is None or not error.is_loss:
             return False
         if group not in self._lost:  # each of its calls fails
             self._lost.add(group)

@@ -26,7 +26,7 @@ class Roll:
         try:
             yield
         except Exception as error:
-            if isinstance(error, WorkerError) and error.cause is None:
+            if isinstance(error, WorkerError) and error.is_loss:
                 lost = error
             elif isinstance(error, ClusterError) and not isinstance(error, WorkerError):
                 lost = worker_error(str(error), 0)  # its group has been closed
