@@ -1,12 +1,14 @@
 """Lay tensors out in buckets of bytes. Each side works the same layout out for itself."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 ALIGNMENT = 16  # bytes; a multiple of every dtype's size
+_LARGE_BYTES = 2**17  # from here on, a message of its own costs less than a copy
 
 
 class Entry(NamedTuple):
@@ -27,6 +29,10 @@ class Piece(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + (self.stop - self.start) * self.dtype.itemsize
+
+    @property
+    def is_large(self) -> bool:
+        return self.end - self.offset >= _LARGE_BYTES
 
     def within(self, buffer: Tensor) -> Tensor:
         return buffer[self.offset : self.end].view(self.dtype)
@@ -52,9 +58,30 @@ def lay_out(entries: Iterable[Entry], bucket_bytes: int) -> list[Bucket]:
     return buckets
 
 
-def filled(buffer: Tensor, bucket: Bucket) -> Tensor:
-    """The part of `buffer` that has to travel. Never empty, which not every transport takes."""
-    return buffer[: max(bucket[-1].end, 1)]
+def in_place(bucket: Bucket, tensors: Mapping[str, Tensor]) -> dict[Piece, Tensor]:
+    """The bytes of those large pieces that can travel from or to where they lie in host memory."""
+    return {
+        piece: tensor.detach().view(-1)[piece.start : piece.stop].view(torch.uint8)
+        for piece in bucket
+        if piece.is_large
+        and (tensor := tensors.get(piece.name)) is not None
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.dtype == piece.dtype
+        and tensor.is_contiguous()
+    }
+
+
+def messages(bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor]) -> list[Tensor]:
+    """Each large piece, and each run of small ones. Their sizes do not depend on `placed`."""
+    parts = []
+    for is_large, group in groupby(bucket, lambda piece: piece.is_large):
+        run = list(group)
+        if is_large:
+            parts += [placed[p] if p in placed else buffer[p.offset : p.end] for p in run]
+        elif run[-1].end > run[0].offset:
+            parts.append(buffer[run[0].offset : run[-1].end])
+    return parts
 
 
 def read(tensor: Tensor, start: int, flat: Tensor) -> None:

@@ -18,6 +18,7 @@ from baton.sync.engine import CheckpointEngine
 
 # Joining cannot be interrupted, and every member has answered just before.
 _JOIN_TIMEOUT = timedelta(seconds=120)
+_DATA, _NEVER_SENT = 1, 2  # tags
 
 
 class CollectiveEngine(CheckpointEngine):
@@ -77,13 +78,28 @@ class CollectiveEngine(CheckpointEngine):
         # gloo has no abort, but a wait that times out closes all of the group's connections.
         for peer in set(range(self.world_size)) - {self.rank}:
             with suppress(RuntimeError):
-                group.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))
+                group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(
+                    timedelta(milliseconds=1)
+                )
 
     def close(self) -> None:
         if self._group is not None and self._device.type != "cpu":
             self._group.abort()  # a shutdown would wait for members that may be gone
         self._group = self._store = None
         self._cleanup.close()
+
+    def _relay(self, parts: Sequence[Tensor]) -> None:
+        """Broadcast several tensors down a binary tree, without gloo's round trip for each."""
+        group, timeout = self._group, timedelta(seconds=self.timeout_s)
+        children = range(self.world_size)[2 * self.rank + 1 : 2 * self.rank + 3]
+        arrivals = [group.recv([part], (self.rank - 1) // 2, _DATA) for part in parts if self.rank]
+        departures = []
+        for index, part in enumerate(parts):
+            if arrivals:
+                arrivals[index].wait(timeout)
+            departures += [group.send([part], child, _DATA) for child in children]
+        for departure in departures:
+            departure.wait(timeout)
 
     def _gloo_group(self) -> Any:
         gloo: Any = dist.ProcessGroupGloo

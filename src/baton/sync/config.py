@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +12,7 @@ from baton.config.callables import load_callable, split_name
 from baton.device.kinds import KINDS
 from baton.errors import ConfigError, suggestion
 from baton.sync.buckets import ALIGNMENT
+from baton.sync.engine import CheckpointEngine
 
 _COLLECTIVE = "baton.sync.collective:CollectiveEngine"
 _ENGINES = {
@@ -19,8 +20,8 @@ _ENGINES = {
     "nixl": "baton.sync.nixl:NixlEngine",
 }
 _COMMON_OPTIONS = ("device", "rebuild_group", "timeout_s")
-# On a CPU a bucket should stay in the cache between its copy, its checksum and its send.
-_CPU_BUCKET_MB = 4
+# Each bucket costs about a millisecond on a CPU, and nothing overlaps the first and the last.
+_CPU_BUCKET_MB = 32
 _ACCELERATOR_BUCKET_MB = 128
 
 
@@ -86,8 +87,9 @@ class Backend:
             raise ConfigError(
                 f"engine_kwargs has device={self._device!r}. Give one of {', '.join(KINDS)}."
             )
+        cls = load_engine(self._engine)
         try:
-            inspect.signature(load_engine(self._engine)).bind(**self._options)
+            inspect.signature(cls).bind(**self._options)
         except TypeError as error:
             raise ConfigError(
                 f"engine_kwargs does not suit the back end {self.name}: {error}. Every back end "
@@ -108,8 +110,14 @@ class Backend:
         )
 
 
-def load_engine(name: str) -> Callable[..., Any]:
-    return load_callable(name, "The sync back end")
+def load_engine(name: str) -> type[CheckpointEngine]:
+    cls = load_callable(name, "The sync back end")
+    if not (isinstance(cls, type) and issubclass(cls, CheckpointEngine)) or inspect.isabstract(cls):
+        raise ConfigError(
+            f"The sync back end is {name}, which cannot carry weights. Name a subclass of "
+            "baton.sync.CheckpointEngine that defines send() and receive()."
+        )
+    return cls
 
 
 def _same_collective(*names: str) -> bool:

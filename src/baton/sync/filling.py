@@ -19,7 +19,7 @@ class Filler:
 
     def __init__(self, targets: Mapping[str, Tensor], plan: Plan, load: Load) -> None:
         # Names that the plan has for another rank's sake may be absent here.
-        self._targets = {name: targets[name].data for name, _, _ in plan.entries if name in targets}
+        self._targets = {name: targets[name] for name, _, _ in plan.entries if name in targets}
         self._on_host = plan.on_host
         self._load = load
         self._sums: dict[Piece, int | Tensor] = {}
@@ -29,16 +29,21 @@ class Filler:
         storages = {name: each.untyped_storage().data_ptr() for name, each in real.items()}
         users = Counter(storages.values())
         self._may_overlap = {name for name, storage in storages.items() if users[storage] > 1}
+        self.separate = {name: each for name, each in real.items() if name not in self._may_overlap}
+        # A transport that writes to them directly would not tell what is cached from them.
+        torch.autograd.graph.increment_version(list(self.separate.values()))
 
-    async def take(self, bucket: Bucket, buffer: Tensor) -> None:
+    async def take(self, bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor]) -> None:
+        """The pieces that are `placed` have arrived in their tensors, and the rest in `buffer`."""
         if self._error is None:
             try:
-                if whole := self._unpack(bucket, buffer):
+                if whole := self._unpack(bucket, buffer, placed):
                     await self._load(whole)
             except Exception as error:
                 self._error = error
         Worker.report_progress()
 
+    @torch.inference_mode()
     def finish(self, buffer: Tensor) -> list[int]:
         """Each piece's checksum. `buffer` is free to be used."""
         if self._error is not None:
@@ -48,10 +53,16 @@ class Filler:
                 self._sums[piece] = self._sum(self._targets[piece.name], piece, buffer)
         return as_numbers(list(self._sums.values()))
 
-    def _unpack(self, bucket: Bucket, buffer: Tensor) -> list[tuple[str, Tensor]]:
+    @torch.inference_mode()
+    def _unpack(
+        self, bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor]
+    ) -> list[tuple[str, Tensor]]:
         """Return the tensors for `load` that this bucket completes."""
         whole = []
         for piece in bucket:
+            if piece in placed:
+                self._sums[piece] = checksum(placed[piece], on_host=self._on_host)
+                continue
             flat, target = piece.within(buffer), self._targets.get(piece.name)
             if target is None:
                 self._sums[piece] = checksum(flat, on_host=self._on_host)

@@ -36,7 +36,7 @@ class Courier:
         if len(others) < len(roll.replicas):
             with roll.watching(trainer):
                 await self._fill_own(version, metrics)
-        await trainer.call("sync_release")
+        trainer.execute_all_async("sync_release")
         return metrics
 
     def close(self) -> None:
@@ -76,7 +76,7 @@ class Courier:
             for rank, (sent, found) in enumerate(sums):
                 check_sums(plan, sent, found, rank)
             _count(plan, metrics)
-        stamps = [pair[0].stamps if pair else {} for pair in pairs]
+        stamps: list[Any] = [pair[0].stamps if pair else {} for pair in pairs]
         await self._trainer.call("sync_commit", [version] * len(pairs), stamps)
 
     def _plan(

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from baton.controller import Worker
 from baton.device.hardware import get_device
+from baton.sync.buckets import Bucket, Piece, in_place, messages
 from baton.sync.config import Transport, load_engine
 from baton.sync.engine import CheckpointEngine
 
@@ -42,6 +43,8 @@ class Link:
         vars(self._engine).update(
             rank=rank, world_size=world_size, address=address, timeout_s=transport.timeout_s
         )
+        # On a CPU the copy into a bucket would cost half as much as the transfer itself.
+        self._relay = getattr(self._engine, "_relay", None) if transport.device == "cpu" else None
         self._is_connected = False
         self._failure: Broken | None = None
         self._pending: set[Pending] = set()
@@ -58,11 +61,16 @@ class Link:
             await self.wait(self._start(self._engine.connect, members))
             self._is_connected = True
 
-    def send(self, bucket: Tensor) -> Pending:
-        return self._start(self._engine.send, bucket)
+    def bypassing(self, bucket: Bucket, tensors: Mapping[str, Tensor]) -> dict[Piece, Tensor]:
+        """The pieces that need not pass through a buffer."""
+        return in_place(bucket, tensors) if self._relay else {}
 
-    def receive(self, bucket: Tensor) -> Pending:
-        return self._start(self._engine.receive, bucket)
+    def move(self, bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor]) -> Pending:
+        """Start to send or to receive. The pieces that are not `placed` are in `buffer`."""
+        if self._relay and any(piece.is_large for piece in bucket):
+            return self._start(self._relay, messages(bucket, buffer, placed))
+        data = buffer[: max(bucket[-1].end, 1)]  # not every transport takes an empty message
+        return self._start(self._engine.receive if self._engine.rank else self._engine.send, data)
 
     async def wait(self, pending: Pending) -> Any:
         """Waiting for another member counts as progress, so that the stall is blamed on it."""
@@ -74,6 +82,8 @@ class Link:
                 raise Broken(f"Nothing moved for {self._timeout_s:g} s.")
         if isinstance(result := pending.result(), Broken):
             raise Broken(*result.args)
+        if not self.buffers:
+            raise Broken  # closed since
         return result
 
     def close(self) -> None:

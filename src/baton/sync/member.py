@@ -32,6 +32,11 @@ class Member(Worker):
         if link := self._sync_links.pop(link_id, None):
             link.close()
 
+    def _sync_link(self, link_id: str) -> Link:
+        if link_id not in self._sync_links:
+            raise Broken  # closed already, as another member has failed
+        return self._sync_links[link_id]
+
 
 def checked(tensors: Any, method: str) -> Mapping[str, Tensor]:
     if not isinstance(tensors, Mapping):

@@ -17,7 +17,7 @@ class Packer:
     """Every rank packs the same buckets in order. They come out whole on rank 0, or `on_all`."""
 
     def __init__(self, tensors: Mapping[str, Tensor], rank: int, *, on_all: bool) -> None:
-        self._tensors = tensors
+        self.tensors = tensors
         self._on_all = on_all
         self._collects = on_all or rank == 0
         self._whole: Tensor | None = None
@@ -25,7 +25,7 @@ class Packer:
     def pack(self, bucket: Bucket, buffer: Tensor) -> None:
         transfers = []
         for piece in bucket:
-            tensor, flat = self._tensors[piece.name].detach(), piece.within(buffer)
+            tensor, flat = self.tensors[piece.name].detach(), piece.within(buffer)
             if not isinstance(tensor, DTensor):
                 if self._collects:
                     read(tensor, piece.start, flat)

@@ -1,5 +1,6 @@
 """The worker that takes weights."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ from torch.distributed.tensor import DTensor
 
 from baton.controller import Dispatch, register
 from baton.errors import SyncError
-from baton.sync.buckets import filled
+from baton.sync.buckets import Bucket, Piece
 from baton.sync.checksums import checksum
 from baton.sync.filling import Filler
-from baton.sync.link import Broken
+from baton.sync.link import Broken, Link, Pending
 from baton.sync.member import Member, check_memory, checked
 from baton.sync.plan import Inventory, Plan, take_inventory
 
@@ -23,6 +24,7 @@ class WeightReceiver(Member):
         super().__init__(*args, **kwargs)
         self.weights_version: int | None = None
         self._sync_targets: Mapping[str, Tensor] = {}
+        self._sync_receiving = asyncio.Lock()
         # Each frozen weight's stamp and checksum. They count again only once verified.
         self._sync_held: dict[str, tuple[str, int | None]] = {}
         self._sync_kept: dict[str, tuple[str, int | None]] = {}
@@ -60,20 +62,12 @@ class WeightReceiver(Member):
     async def sync_receive(
         self, link_id: str, members: Sequence[Any], plan: Plan
     ) -> list[int] | Broken:
-        link, buckets = self._sync_links[link_id], plan.buckets()
-        buffers, filler = link.buffers, Filler(self._sync_targets, plan, self.load_weights)
-        try:
-            await link.connect(members)
-            pending = [link.receive(filled(*pair)) for pair in zip(buffers, buckets, strict=False)]
-            for index, bucket in enumerate(buckets):
-                slot = index % 2
-                await link.wait(pending[slot])
-                await filler.take(bucket, buffers[slot])
-                if index + 2 < len(buckets):
-                    pending[slot] = link.receive(filled(buffers[slot], buckets[index + 2]))
-        except Broken as error:
-            return Broken(*error.args)
-        return filler.finish(buffers[0])
+        async with self._sync_receiving:
+            filler = Filler(self._sync_targets, plan, self.load_weights)
+            try:
+                return await _receive(self._sync_link(link_id), members, plan.buckets(), filler)
+            except Broken as error:
+                return Broken(*error.args)
 
     @register(Dispatch.ALL_TO_ALL)
     async def sync_commit(self, version: int, stamps: Mapping[str, str]) -> None:
@@ -102,7 +96,8 @@ class WeightReceiver(Member):
 
     async def _sync_pause(self) -> Mapping[str, Tensor]:
         self.weights_version = None
-        self._sync_targets, self._sync_kept, self._sync_held = {}, self._sync_held, {}
+        async with self._sync_receiving:  # one that the driver gave up on may still be writing
+            self._sync_targets, self._sync_kept, self._sync_held = {}, self._sync_held, {}
         await self.before_weights()
         return checked(self.weights_to_fill(), "weights_to_fill")
 
@@ -122,6 +117,28 @@ class WeightReceiver(Member):
             if name in targets and kept[1] == _sum(targets[name])
         }
         return take_inventory(targets, {name: kept[0] for name, kept in self._sync_kept.items()})
+
+
+async def _receive(
+    link: Link, members: Sequence[Any], buckets: Sequence[Bucket], filler: Filler
+) -> list[int]:
+    """Empty each bucket while the next one travels."""
+    buffers = link.buffers
+
+    def start(bucket: Bucket, buffer: Tensor) -> tuple[Pending, Mapping[Piece, Tensor]]:
+        placed = link.bypassing(bucket, filler.separate)
+        return link.move(bucket, buffer, placed), placed
+
+    await link.connect(members)
+    started = list(map(start, buckets, buffers))
+    for index, bucket in enumerate(buckets):
+        slot = index % 2
+        pending, placed = started[slot]
+        await link.wait(pending)
+        await filler.take(bucket, buffers[slot], placed)
+        if index + 2 < len(buckets):
+            started[slot] = start(buckets[index + 2], buffers[slot])
+    return filler.finish(buffers[0])
 
 
 def _sum(tensor: Tensor) -> int | None:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from baton.controller import Dispatch, register
 from baton.errors import SyncError
-from baton.sync.buckets import Bucket, filled
+from baton.sync.buckets import Bucket, Piece
 from baton.sync.checksums import as_numbers, checksum
 from baton.sync.filling import Filler
 from baton.sync.link import Broken, Link, Pending, new_buffer
@@ -53,7 +53,7 @@ class WeightSender(Member):
         result: list[int] | Broken | None = None
         if self.rank == 0:
             try:
-                result = await _send(self._sync_links[link_id], members, plan, packer, buckets)
+                result = await _send(self._sync_link(link_id), members, plan, packer, buckets)
             except Broken as error:
                 result = Broken(*error.args)
         # Rank 0 also gathers what it can no longer send, so that the ranks stay in step.
@@ -92,8 +92,8 @@ class WeightSender(Member):
         buffer, sums = new_buffer(device, plan.bucket_bytes), []
         for bucket in plan.buckets():
             packer.pack(bucket, buffer)
-            sums += _sums(bucket, buffer, plan)
-            await filler.take(bucket, buffer)
+            sums += _sums(bucket, buffer, {}, plan)
+            await filler.take(bucket, buffer, {})
         return as_numbers(sums), filler.finish(buffer)
 
 
@@ -105,9 +105,10 @@ async def _send(
     pending: deque[Pending] = deque()
     await link.connect(members)
     for buffer, bucket in zip(cycle(buffers), buckets):
-        packer.pack(bucket, buffer)
-        sums += _sums(bucket, buffer, plan)
-        pending.append(link.send(filled(buffer, bucket)))
+        placed = link.bypassing(bucket, packer.tensors)
+        packer.pack([piece for piece in bucket if piece not in placed], buffer)
+        sums += _sums(bucket, buffer, placed, plan)
+        pending.append(link.move(bucket, buffer, placed))
         if len(pending) == len(buffers):
             await link.wait(pending.popleft())
     for each in pending:
@@ -115,8 +116,11 @@ async def _send(
     return as_numbers(sums)
 
 
-def _sums(bucket: Bucket, buffer: Tensor, plan: Plan) -> list[int | Tensor]:
-    return [checksum(buffer[piece.offset : piece.end], on_host=plan.on_host) for piece in bucket]
+def _sums(
+    bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor], plan: Plan
+) -> list[int | Tensor]:
+    parts = (placed[p] if p in placed else buffer[p.offset : p.end] for p in bucket)
+    return [checksum(part, on_host=plan.on_host) for part in parts]
 
 
 def _describe(sources: Mapping[str, Tensor]) -> Inventory:

@@ -1,0 +1,142 @@
+"""Senders and receivers for the tests, which set them up by calling their methods."""
+
+import asyncio
+import os
+import signal
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+from baton.controller import Dispatch, register
+from baton.sync import CheckpointEngineConfig, WeightReceiver, WeightSender
+
+SHAPES = {"embed": (37, 29), "norm": (29,), "scale": (), "none": (0, 4), "experts": (3, 7, 11)}
+everywhere = register(Dispatch.ONE_TO_ALL)
+
+
+def config(backend="auto", bucket_bytes=1000, **options):
+    return CheckpointEngineConfig(backend, bucket_bytes / 2**20, {backend: options})
+
+
+def weights(seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return {name: torch.randn(shape, generator=generator) for name, shape in SHAPES.items()}
+
+
+def blanks(like=None, **settings):
+    like = weights() if like is None else like
+    return {name: torch.full(each.shape, torch.nan, **settings) for name, each in like.items()}
+
+
+def assert_same(found, sent):
+    assert found.keys() == sent.keys()
+    for name, tensor in found.items():
+        assert torch.equal(tensor, sent[name].to(tensor.dtype)), name
+
+
+class Side(WeightSender, WeightReceiver):
+    """Sends `sources` and fills `targets`. What is loaded for a meta target goes to `loaded`."""
+
+    def __init__(self, sources=None, targets=None):
+        super().__init__()
+        self.reset(sources, targets)
+
+    @everywhere
+    def reset(self, sources=None, targets=None, fault=None):
+        """`fault` is the hook to go wrong in, at which of its calls, and how."""
+        self.sources, self.targets, self.fault = sources, targets, fault
+        self.loaded, self.events, self.weights_version = {}, [], None
+
+    @everywhere
+    def state(self):
+        return self.weights_version, {**self.targets, **self.loaded}
+
+    @everywhere
+    def held(self):
+        return len(self._sync_links), dist.is_initialized()
+
+    def weights_to_send(self):
+        return self.sources
+
+    def weights_to_fill(self):
+        return self.targets
+
+    async def before_weights(self):
+        await self._note("before")
+
+    async def load_weights(self, weights):
+        await self._note("load")
+        self.loaded |= {name: tensor.clone() for name, tensor in weights}
+
+    async def after_weights(self, version):
+        await self._note("after")
+
+    async def sleep(self):
+        self.loaded = {}
+        await self._note("sleep")
+
+    async def wake_up(self):
+        await self._note("wake")
+
+    async def _note(self, hook):
+        self.events.append((hook, self.weights_version))
+        if self.fault and self.fault[:2] == (hook, [e[0] for e in self.events].count(hook)):
+            if self.fault[2] == "raise":
+                raise OSError("the engine refuses")
+            if self.fault[2] == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            fault = self.fault
+            while self.fault is fault:  # until the next reset
+                await asyncio.sleep(0.05)
+
+
+class Trainer(Side):
+    @everywhere
+    def shard(self, layout, rows=37):
+        """A model whose rows do not divide evenly, with a tied head."""
+        torch.manual_seed(0)
+        self.model = model = nn.Sequential(
+            nn.Embedding(rows, 29), nn.Linear(29, 1), nn.Linear(1, 29), nn.Linear(29, rows)
+        )
+        model[3].weight = model[0].weight
+        size = self.world_size
+        if layout == "fsdp":
+            mesh = init_device_mesh("cpu", (size,))
+        else:
+            mesh = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("copy", "shard"))
+            mesh = mesh if layout == "hybrid" else mesh["shard"]
+        if layout == "other":
+            ways = [Shard(1), Replicate(), Shard(0)]
+            self.sources = {
+                str(way): distribute_tensor(torch.randn(37, 29), mesh, [way]) for way in ways
+            }
+            return
+        for unit in (model[1], model[2], model):
+            fully_shard(unit, mesh=mesh)
+        self.sources = dict(model.named_parameters(remove_duplicate=False))
+
+    @everywhere
+    def step(self):
+        self.model.zero_grad()
+        self.model(torch.arange(37)).square().mean().backward()
+        torch.optim.SGD(self.model.parameters(), 0.1).step()
+
+    @everywhere
+    def whole(self):
+        return {
+            name: each.detach().full_tensor() if isinstance(each, DTensor) else each
+            for name, each in self.sources.items()
+        }
+
+    @register(Dispatch.DP_COMPUTE)
+    def expect(self, targets):
+        self.targets, self.loaded = targets, {}
+
+    @everywhere
+    def die_when_gathered(self, rank):
+        if rank == self.rank:
+            dist.isend = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
