@@ -36,6 +36,10 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint is not whole. An older one may be."""
 
 
+class DivergedError(TrainingError):
+    """The weights no longer give numbers."""
+
+
 class SyncError(TrainingError):
     """Weights did not reach a sampler whole, or are not the ones that it expects."""
 

@@ -174,3 +174,8 @@ def test_key_without_effect_is_reported(settings):
 def test_docs_name_every_key():
     docs = (Path(__file__).parents[2] / "docs/config.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in docs] == []
+
+
+@pytest.mark.parametrize("name", ["1.10", "2026_12_25", "1e-5"])
+def test_folder_named_like_a_number_keeps_its_name(name):
+    assert load_config(BASE, [f"output_dir={name}"]).output_dir.endswith(f"/{name}")

@@ -21,8 +21,9 @@ from baton.checkpoint import CheckpointManager
 from baton.checkpoint.export import export_model
 from baton.checkpoint.places import LocalPlace
 from baton.cli.commands import app
-from baton.errors import CheckpointError, ConfigError, RewardError, TrainingError
+from baton.errors import CheckpointError, ConfigError, DivergedError, RewardError, TrainingError
 from baton.learner import Optimizer
+from baton.sampler import NativeSampler
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -132,6 +133,51 @@ def test_failing_reward_saves_the_finished_steps(run, here, capsys):
         )
     assert "continues after step 2" in capsys.readouterr().out
     here({"data.val": VAL}).assert_is(run({"data.val": VAL}))
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize(("error", "kept"), [(MemoryError, [2]), (DivergedError, [])])
+def test_failure_in_sampling_saves_unless_the_weights_are_bad(
+    here, monkeypatch, result_at, tmp_path, offload, error, kept
+):
+    def failing(self):
+        if self._version == 2:
+            raise error
+        plain(self)
+
+    plain = NativeSampler._step
+    monkeypatch.setattr(NativeSampler, "_step", failing)
+    with pytest.raises(TrainingError):
+        here({"train.steps": 4, "train.offload": offload})
+    assert result_at(tmp_path / "out").saved_steps == kept
+
+
+def test_finished_run_refuses_a_setting_that_it_was_not_trained_with(here, capsys):
+    here()
+    with pytest.raises(ConfigError, match=r"finished run.*optim\.lr was 0.01"):
+        here({"optim.lr": 0.5})
+    here({"checkpoint.keep": 3})
+    assert "checkpoint.keep was null and is now 3, to no effect" in capsys.readouterr().err
+
+
+def test_older_checkpoints_do_not_rewind_a_run_that_saves_elsewhere(run, here, tmp_path):
+    old = here().path / "checkpoints"
+    moved = {"checkpoint.dir": tmp_path / "big", "checkpoint.resume": old, "train.steps": 5}
+    result = here(moved)
+    for steps in (2, 6):
+        with pytest.raises(ConfigError, match="has saved step 5, and would go back"):
+            here({"train.steps": steps})
+    result.assert_is(run({"train.steps": 5}))
+    with pytest.raises(ConfigError, match="which the final model replaces"):
+        here({"checkpoint.dir": result.path / "model/saves"})
+
+
+def test_run_whose_newest_checkpoint_was_removed(run, here, capsys):
+    result = here({"checkpoint.every": 1})
+    shutil.rmtree(result.path / "checkpoints/global_step_2")
+    assert here().saved_steps == [1]  # it is still finished
+    here({"train.steps": 3}).assert_is(run({"train.steps": 3}))
+    assert "checkpoint of step 2 is gone" in capsys.readouterr().err
 
 
 def test_error_within_an_update_saves_nothing(here, monkeypatch, tmp_path):

@@ -11,7 +11,7 @@ import torch
 
 from baton.controller.ray import connect
 from baton.controller.ray.runtime import RayRuntime
-from baton.errors import WorkerError
+from baton.errors import TrainingError
 from baton.learner.group import GroupLearner
 from baton.runner.sampling import SamplerWorker
 from baton.sampler.router import Router
@@ -93,9 +93,9 @@ def test_only_sampler_is_replaced_within_the_step(run, samplers, monkeypatch):
 @pytest.mark.cluster
 def test_samplers_that_keep_dying_end_the_run(run, samplers, monkeypatch):
     kill_in_generation(monkeypatch, samplers, range(99))
-    with pytest.raises(WorkerError, match=r"SamplerWorker .* died"):
+    with pytest.raises(TrainingError, match=r"All samplers are lost.*SamplerWorker .* died"):
         run(APART | {"cluster.samplers": 1, "cluster.max_restarts": 1})
-    assert len(samplers) == 4  # one replacement in each of two tries
+    assert len(samplers) == 2
 
 
 @pytest.mark.cluster

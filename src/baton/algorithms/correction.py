@@ -12,6 +12,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from baton.config.schema import Rejection
+
 Limit = float | tuple[float, float]
 
 
@@ -20,7 +22,7 @@ class Correction:
     importance: Literal["none", "token", "sequence"] = "none"
     limit: Limit = 2.0  # one number caps a weight, and a pair zeroes those outside it
     normalize: bool = False
-    rejection: Mapping[str, Limit] = field(default_factory=dict)
+    rejection: Mapping[Rejection, Limit] = field(default_factory=dict)
     bypass: Literal["ppo_clip", "reinforce"] | None = None
 
     def weights(self, log_ratio: Tensor, lengths: Tensor) -> Tensor:

@@ -122,7 +122,7 @@ def idle_settings(config: Config) -> Iterator[str]:
         ("train.eval_every", config.data.val is None, "there is no data.val"),
         ("reward.timeout_s", config.reward.workers == 0, "reward.workers=0 cannot stop a call"),
         ("cluster.address", is_local, "cluster.runtime is not ray"),
-        ("cluster.timeout_s", is_local, "cluster.runtime is not ray"),
+        ("cluster.timeout_s", is_local and in_place, "all runs in one process"),
         ("cluster.max_restarts", is_local, "cluster.runtime is not ray"),
         ("sync.bucket_mb", in_place and config.cluster.colocate, "no weights are copied"),
         ("sync.engine_kwargs", config.cluster.colocate, "cluster.colocate is true"),

@@ -32,7 +32,15 @@ _OPEN_KEYS = (  # hold keys of the user's choosing
     "algorithm.rejection",
     "sync.engine_kwargs",
 )
-_TEXT_KEYS = ("data.system_prompt", "data.chat_template", "data.prompt_key", "data.answer_key")
+_TEXT_KEYS = (
+    "output_dir",
+    "checkpoint.dir",
+    "model.path",
+    "data.system_prompt",
+    "data.chat_template",
+    "data.prompt_key",
+    "data.answer_key",
+)
 _PATH_KEYS = ("model.path", "data.train", "data.val", "data.chat_template")
 _CALLABLE_KEYS = ("reward.function", "rollout.engine", "sync.backend")
 _OTHER_NAMES = {  # what TRL and verl call it, where the spelling would lead elsewhere

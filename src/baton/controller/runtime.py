@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -30,6 +31,11 @@ class Pool(Protocol):
 class Runtime(ABC):
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
+        self._impatience = threading.Event()
+
+    def stop_waiting(self) -> None:
+        """From now on, a pool that waits for an autoscaler gives up. Any thread may call this."""
+        self._impatience.set()
 
     @abstractmethod
     def pool(self, size: int) -> Pool:

@@ -69,7 +69,9 @@ class Learner:
         """Make one update for each of `batches`. `witnesses` serve the self-check alone."""
         updates = [self._select(batch) for batch in batches]
         correction, examples = self._objective.correction, [e for batch in batches for e in batch]
-        off_policy = correction and OffPolicy(correction, self._ranks, examples, self.logprobs)
+        off_policy = (
+            OffPolicy(correction, self._ranks, examples, self.logprobs) if correction else None
+        )
         gaps, logged = Tally(self._ranks), Tally(self._ranks)
         trained = sum(sum(e.response_mask) for update in updates for e in update.examples)
         trained = sum(self._ranks.gather(trained))

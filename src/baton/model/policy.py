@@ -50,7 +50,7 @@ class Policy:
 
     @property
     def whole(self) -> "Policy":
-        """The policy that samples. Only a sharded one needs another, and the next four methods."""
+        """The policy that samples. Only a sharded one needs another, and the next five methods."""
         return self
 
     def make_room(self) -> None:
@@ -61,6 +61,10 @@ class Policy:
 
     def scatter(self) -> None:
         """Free the memory of `whole`."""
+
+    def exported(self, *, keep: bool) -> PreTrainedModel:
+        """The model to write. All ranks ask, and a sharded one is put on the host where `keep`."""
+        return self.model
 
     def settle(self) -> None:
         """Passes have ended, and the optimizer is about to change the weights."""

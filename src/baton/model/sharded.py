@@ -1,7 +1,8 @@
 """A policy whose float32 weights FSDP2 spreads over ranks, and the whole copy that samples."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -49,9 +50,10 @@ class ShardedPolicy(Policy):
         self.model = _rebuilt(hollow, device, lambda w: torch.empty(w.shape, device="meta"))
         _shard(self.model, shards, dtype, device, ranks)
         self._whole = _rebuilt(hollow, device, lambda w: _unallocated(w, device))
-        self.gather()
-        # The whole copy answers for both, as Policy's probes need no collectives there.
-        self._probed = Policy(self._whole)
+        self._names = {weight: name for name, weight in self._whole.named_parameters()}
+        # The whole copy answers for both, as a probe that fails would leave FSDP2 in mid-pass.
+        with self._layer_by_layer():
+            self._probed = Policy(self._whole)
         vars(self).update(vars(self._probed), model=self.model)
         self.gathered_bytes = gathered_bytes(hollow, dtype)
         if self.fast:
@@ -61,7 +63,6 @@ class ShardedPolicy(Policy):
             register_fsdp_forward_method(self.model, "as_forward")
         else:
             _count_unused_weights(self.model)
-        self.scatter()
 
     @property
     def whole(self) -> Policy:
@@ -76,20 +77,60 @@ class ShardedPolicy(Policy):
         self.model.reshard()
 
     def make_room(self) -> None:
-        for weight in self._whole.parameters():
-            if not weight.untyped_storage().nbytes():
-                weight.untyped_storage().resize_(weight.nbytes)
+        _allocate(self._whole.parameters())
 
-    @torch.no_grad()
     def gather(self) -> None:
         self.settle()
-        self.make_room()
-        for name, weight in self._whole.named_parameters():
-            weight.copy_(self.model.get_parameter(name).to(weight.dtype).full_tensor())
+        self._fill(self._whole.parameters())
 
     def scatter(self) -> None:
-        for weight in self._whole.parameters():
-            weight.untyped_storage().resize_(0)
+        _free(self._whole.parameters())
+
+    def exported(self, *, keep: bool) -> PreTrainedModel:
+        self.settle()
+        host = torch.device("cpu")
+        model = _rebuilt(self._whole, host, lambda weight: _unallocated(weight, host))
+        for name, weight in model.named_parameters():
+            values = self._gathered(name, weight.dtype)
+            weight.data = values.to(host) if keep else weight.data
+        return model
+
+    def _gathered(self, name: str, dtype: torch.dtype) -> Tensor:
+        return self.model.get_parameter(name).detach().to(dtype).full_tensor()
+
+    @torch.no_grad()
+    def _fill(self, weights: Iterable[nn.Parameter]) -> None:
+        for weight in weights:
+            _allocate([weight])
+            weight.copy_(self._gathered(self._names[weight], weight.dtype))
+
+    @contextmanager
+    def _layer_by_layer(self) -> Iterator[None]:
+        """Let the whole copy run forward passes, with memory behind one layer at a time."""
+        layers = separate_layers(self._whole)
+        inside = {weight for layer in layers for weight in layer.parameters()}
+        self._fill(weight for weight in self._whole.parameters() if weight not in inside)
+        with ExitStack() as hooks:
+            hooks.callback(self.scatter)
+            for layer in layers:
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(lambda one, _: self._fill(one.parameters()))
+                )
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda one, *_: _free(one.parameters()))
+                )
+            yield
+
+
+def _allocate(weights: Iterable[Tensor]) -> None:
+    for weight in weights:
+        if not weight.untyped_storage().nbytes():
+            weight.untyped_storage().resize_(weight.nbytes)
+
+
+def _free(weights: Iterable[Tensor]) -> None:
+    for weight in weights:
+        weight.untyped_storage().resize_(0)
 
 
 def _rebuilt(

@@ -15,8 +15,9 @@ from baton.runner.placement import place
 from baton.runner.plan import Plan
 from baton.runner.sampling import SamplerWorker, SamplingJob
 from baton.runner.worker import PolicyWorker
-from baton.sampler.fleet import Fleet, Spares
+from baton.sampler.fleet import Fleet
 from baton.sampler.interface import EngineSettings
+from baton.sampler.spares import Spares
 from baton.sync import CheckpointEngineManager
 
 _PROBE_TOKENS = 16
@@ -63,7 +64,8 @@ class Crew:
         config, replicas = self._plan.config, list(self._samplers) or [self.trainers]
         await asyncio.gather(*map(self._load, replicas))
         manager = CheckpointEngineManager(self._plan.sync, self.trainers, replicas)
-        spares = Spares(self._replace, config.cluster.max_restarts) if self._samplers else None
+        limit = config.cluster.max_restarts * len(replicas)
+        spares = Spares(self._replace, limit) if self._samplers else None
         return Fleet(manager, config.rollout.tensor_parallel, spares, self._probe())
 
     def finish(self) -> None:
@@ -114,7 +116,10 @@ class Crew:
             kwargs=rollout.engine_kwargs,
         )
         await group.call(
-            "start_sampler", SamplingJob(rollout.engine, settings, rollout.tensor_parallel)
+            "start_sampler",
+            SamplingJob(
+                rollout.engine, settings, rollout.tensor_parallel, plan.config.cluster.timeout_s
+            ),
         )
 
     async def _replace(self, lost: WorkerGroup) -> WorkerGroup:
@@ -124,7 +129,11 @@ class Crew:
             self._share_hosts(group)
             return group
 
-        group = await asyncio.to_thread(start)
+        try:
+            group = await asyncio.to_thread(start)
+        except asyncio.CancelledError:  # the run is ending, and will wait for that thread
+            self._runtime.stop_waiting()
+            raise
         try:
             await self._load(group)
         except BatonError:

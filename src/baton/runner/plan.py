@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from baton.checkpoint.places import Place, place_of
 from baton.config import Config
 from baton.config.checks import idle_settings
-from baton.data import load_prompts
 from baton.config.schema import SyncConfig
+from baton.data import load_prompts
 from baton.errors import ConfigError, DataError
 from baton.model import ModelSource
 from baton.model.architectures import context_tokens
@@ -72,6 +72,11 @@ def output_dir(config: Config) -> Path:
 
 
 def make_plan(config: Config, scorer: Scorer) -> Plan:
+    if Path(config.checkpoint.dir or "/").is_relative_to(output_dir(config) / "model"):
+        raise ConfigError(
+            f"checkpoint.dir is {config.checkpoint.dir}, which the final model replaces. Name "
+            "another folder."
+        )
     if config.rollout.engine != "native":
         check_engine(config.rollout.engine)
     sync, source = _sync(config.sync), ModelSource.open(config.model)

@@ -8,11 +8,11 @@ from typing import Any
 
 from baton.checkpoint.manifest import MANIFEST, state_folders
 from baton.checkpoint.places import Place, place_of
-from baton.checkpoint.series import numbered
+from baton.checkpoint.series import STEP_FOLDER, numbered
 from baton.checkpoint.stored import Checkpoint
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from baton.runner.plan import Plan
-from baton.runner.settings import changes, settings_of
+from baton.runner.settings import changes, changes_when_finished, settings_of
 from baton.tracking import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -78,14 +78,37 @@ class Resume:
         while checkpoint := self._newest(self._root):
             self._check_is_own(checkpoint)
             start = self._from(checkpoint, is_own=True)
+            if start.step < self._folder.info.get("saved_step", 0):
+                return self._behind(start)
             if start.step < self._plan.steps or not self._folder.is_finished(start.step):
                 return start
             try:
                 checkpoint.verify()
-                return Start(step=start.step, is_finished=True)
+                return self._finished()
             except DamagedCheckpointError as error:
                 self._reject(checkpoint.place, str(error))
         return None
+
+    def _behind(self, start: Start) -> Start:
+        """The run has saved a later step, whose checkpoint is damaged, removed or elsewhere."""
+        info, steps = self._folder.info, self._plan.steps
+        saved, before = info["saved_step"], info["settings"]["checkpoint.dir"]
+        if before != self.settings["checkpoint.dir"] or (info["finished_step"] or 0) > steps:
+            raise ConfigError(
+                f"The run in {self._folder.path} has saved step {saved}, and would go back to "
+                f"{start.checkpoint}. Set checkpoint.dir={before or 'null'} and train.steps to "
+                f"{saved} or more, or set another output_dir to branch off."
+            )
+        if self._root / STEP_FOLDER.format(saved) not in self._rejected:
+            if self._folder.is_finished(steps):
+                return self._finished()
+            logger.warning("The checkpoint of step %d is gone from %s.", saved, self._root)
+        return start
+
+    def _finished(self) -> Start:
+        before, path = self._folder.info["settings"], self._folder.path
+        notes = changes_when_finished(before, self.settings, path)
+        return Start(step=self._plan.steps, is_finished=True, notes=notes)
 
     def _check_is_own(self, checkpoint: Checkpoint) -> None:
         run, named, folder = _run_of(checkpoint), self._named, self._folder
@@ -125,17 +148,22 @@ class Resume:
             return start
         before = folder.info.get("settings", {})
         changes(before, self.settings, folder.path)
-        if named and before.get("checkpoint.resume") != self._wish:
+        if (
+            named
+            and before.get("checkpoint.resume") != self._wish
+            and start.run_id != folder.info["id"]
+        ):
             raise ConfigError(
                 f"checkpoint.resume names {named}, but {folder.path} already holds a run that did "
                 "not come from there. Set another output_dir."
             )
         if folder.is_finished(self._plan.steps):
-            return Start(step=self._plan.steps, is_finished=True)
-        if folder.info.get("saved_step", 0) > start.step or (folder.path / "model").exists():
+            return self._finished()
+        reached = max(folder.info.get("saved_step", 0), folder.info.get("finished_step") or 0)
+        if reached > start.step or (not start.checkpoint and (folder.path / "model").exists()):
             raise ConfigError(
                 f"{folder.path} holds a run, but none of its checkpoints is in {self._root}. Name "
-                "their place with checkpoint.dir, or set another output_dir to start afresh."
+                "their place with checkpoint.dir or checkpoint.resume, or set another output_dir."
             )
         if not named:
             logger.warning("The run in %s has no checkpoint, so it starts again.", folder.path)
@@ -175,8 +203,9 @@ class Resume:
                 f"train.steps is {self._plan.steps}, but {place} is already at step {step}. Raise "
                 "train.steps, or set another output_dir for a new run."
             )
+        is_same_run = run["id"] == self._folder.info.get("id")  # it moves its checkpoint.dir
         return Start(
-            run_id=run["id"] if is_own else secrets.token_hex(8),
+            run_id=run["id"] if is_own or is_same_run else secrets.token_hex(8),
             step=step,
             drawn=run["drawn"],
             metrics=run["metrics"],

@@ -1,5 +1,6 @@
 """A worker that samples. `PolicyWorker` is one that also trains."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -26,6 +27,7 @@ class SamplingJob:
     engine: str
     settings: EngineSettings  # with the devices of all the group's ranks
     tensor_parallel: int
+    timeout_s: float
 
 
 class SamplerWorker(WeightReceiver):
@@ -68,7 +70,7 @@ class SamplerWorker(WeightReceiver):
                 self._engine = await open_engine(job.engine, own)
                 self._weights = dict(skeleton.named_parameters())
         self._until_finished.callback(self._engine.close)
-        self._desk = Desk(self._engine)
+        self._desk = Desk(self._engine, math.inf if job.engine == "native" else job.timeout_s)
 
     async def generate(self, batch: int, requests: dict[int, Request]) -> dict[int, Completion]:
         with explaining_memory():

@@ -49,6 +49,9 @@ class Saver:
             if is_expiring:
                 logger.info("The capacity block is about to end, so step %d is saved.", step)
             await self._save(step, interim=not self._is_scheduled(step), blocking=is_expiring)
+            if self._plan.offloads:
+                await self._sampler.wake(step)
+            self._stepped_at = monotonic()
 
     async def at_stop(self, step: int) -> None:
         await self.settle()
@@ -73,8 +76,8 @@ class Saver:
             return
         self.saved_step, self._permanent_step = step, None if interim else step
         self._longest_save_s = max(self._longest_save_s, saved.seconds)
-        self._folder.note(saved_step=step)
         logger.info("Saved step %d in %.1f s, to %s", step, saved.seconds, self._place(step))
+        self._folder.note(saved_step=step)
 
     async def _save(self, step: int, *, interim: bool, blocking: bool) -> None:
         await self.settle()
@@ -96,12 +99,9 @@ class Saver:
             max_ckpt_to_keep=self._config.keep,
             interim=interim,
         )
-        if self._plan.offloads:
-            await self._sampler.wake(step)
         self._under_way, self._saved_at = (step, interim), monotonic()
         if blocking:
             await self.settle()
-        self._stepped_at = monotonic()
 
     def _is_scheduled(self, step: int) -> bool:
         return self._config.every is not None and step % self._config.every == 0

@@ -25,6 +25,15 @@ _DECIDE_PROMPTS = (
     "data.system_prompt",
     "rollout.max_response_tokens",
 )
+_NOT_SHAPING = (
+    "model.path",
+    "data.train",
+    "data.val",
+    "checkpoint.",
+    "cluster.",
+    "sync.",
+    "output",
+)
 _SAMPLES, _SAMPLE_BYTES = 16, 2**16
 
 
@@ -59,6 +68,18 @@ def changes(before: Mapping[str, Any], now: Settings, run: object) -> list[str]:
             "these weights, `baton export` them and name the result as model.path."
         )
     return [line for key, line in lines.items() if key != "checkpoint.resume"]
+
+
+def changes_when_finished(before: Mapping[str, Any], now: Settings, run: object) -> list[str]:
+    """No step is left to apply them to, so those that shape a model are refused."""
+    lines = changes(before, now, run)
+    if refused := [line for line in lines if not line.startswith(_NOT_SHAPING)]:
+        raise ConfigError(
+            f"{run} holds a finished run, which was trained with other settings: "
+            f"{'; '.join(refused)}. Set another output_dir for a new run, or raise train.steps to "
+            "extend this one."
+        )
+    return lines
 
 
 def _show(value: Any) -> str:

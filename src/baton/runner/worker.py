@@ -19,7 +19,7 @@ from baton.model import ModelSource, Policy
 from baton.model.ranks import Ranks
 from baton.model.sharded import ShardedPolicy
 from baton.records import Example, Metrics
-from baton.runner.sampling import SamplerWorker, explaining_memory
+from baton.runner.sampling import SamplerWorker, SamplingJob, explaining_memory
 from baton.runner.state import RankState, Saved, check_shared
 from baton.sampler import NativeSampler
 from baton.sampler.interface import EngineSettings
@@ -70,6 +70,13 @@ class PolicyWorker(SamplerWorker, WeightSender):
             self._parking.fetch()
             return self._learner.step(step, batches, witnesses)
 
+    @register(Dispatch.ONE_TO_ALL)
+    async def start_sampler(self, job: SamplingJob) -> None:
+        if job.engine != "native":  # it takes its share of the device at once
+            self._parking.park()
+            release_memory(self._policy.device)
+        await super().start_sampler(job)
+
     def weights_to_send(self) -> Mapping[str, Tensor]:
         self._parking.fetch()
         self._policy.settle()
@@ -114,14 +121,14 @@ class PolicyWorker(SamplerWorker, WeightSender):
     def gather(self) -> None:
         with explaining_memory():
             self._parking.fetch()
-            self._policy.gather()
+            self._exported = self._policy.exported(keep=self.rank == 0)
 
     def export(self, folder: Path, token: str) -> dict[Path, int] | None:
         """After `gather`, write the model to `folder`, if the driver's `token` file is there.
 
         Otherwise write it on this node, and return the files with their sizes.
         """
-        model = self._policy.whole.model
+        model = self._exported
         if (folder / token).exists():
             self._source.export(model, folder)
             return None

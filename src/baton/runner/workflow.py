@@ -9,7 +9,7 @@ from typing import Protocol
 
 from baton.controller import WorkerGroup
 from baton.controller.runtime import open_runtime
-from baton.errors import BatonError, ClusterError, TrainingError, WorkerError
+from baton.errors import BatonError, ClusterError, DivergedError, TrainingError, WorkerError
 from baton.rewards import Scorer
 from baton.runner.crew import Crew, start_crew
 from baton.runner.events import complete
@@ -44,6 +44,8 @@ def train(
     if start.is_finished:
         folder.read_history()
         logger.info("The run has done its %d steps. Raise train.steps to extend it.", start.step)
+        for note in start.notes:
+            logger.warning("%s, to no effect.", note)
         return
     attempt = _Attempt(plan, scorer, folder, watcher, signals, resume)
     # The cluster outlives each set of workers. Ray replaces SIGTERM's handler as it starts.
@@ -109,12 +111,13 @@ class _Attempt:
         )
         try:
             await trainer.run(start.step, is_validated=folder.is_validated)
-        except WorkerError:
-            raise  # the other ranks may be waiting in a collective
         except Exception as error:
-            # The finished steps have been paid for. But weights that a self-check has stopped, or
-            # that hold part of an update, must not take a good checkpoint's place.
-            if trainer.learner.version == folder.step and not isinstance(error, TrainingError):
+            if isinstance(error, WorkerError) and (error.is_loss or error is not samplers.failure):
+                raise  # the other ranks may be waiting in a collective
+            # The finished steps have been paid for. But weights that have diverged, or that hold
+            # part of an update, must not take a good checkpoint's place.
+            is_sound = not isinstance(getattr(error, "cause", error), DivergedError)
+            if is_sound and trainer.learner.version == folder.step:
                 await saver.at_stop(folder.step)
             await saver.settle()
             if saver.saved_step:
@@ -126,6 +129,7 @@ class _Attempt:
         await samplers.sleep()
         export(group, folder.path / "model")
         folder.note(finished_step=plan.steps)
+        group.execute_rank_zero_sync("finish")  # it may have a copy of the model to remove
         if saver.error:
             raise TrainingError(
                 f"The trained model is in {folder.path / 'model'}, but the last step has no "

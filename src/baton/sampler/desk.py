@@ -3,7 +3,9 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 
+from baton.errors import EngineLostError
 from baton.records import Completion, Request
 from baton.sampler.interface import InferenceEngine
 
@@ -13,15 +15,18 @@ _POLL_S = 1.0
 class Desk:
     """Takes batches of requests for a sampler, and hands out completions as they end."""
 
-    def __init__(self, sampler: InferenceEngine) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: InferenceEngine, timeout_s: float) -> None:
+        """Another process's tokens cannot be seen, so some response must end within `timeout_s`."""
+        self._sampler, self._timeout_s, self._news_at = sampler, timeout_s, monotonic()
         self._batches: dict[int, _Batch] = {}
 
     async def generate(self, name: int, requests: dict[int, Request]) -> dict[int, Completion]:
         """The first call for a batch brings its requests. Each gives what has ended since the last.
 
-        It returns within a second or so, which shows the driver that tokens are being made.
+        It returns within a second or so, which shows the driver that the worker lives.
         """
+        if not self._batches:
+            self._news_at = monotonic()
         if requests:
             self._batches[name] = _Batch(self._sampler, requests)
         batch = self._batches[name]
@@ -29,6 +34,13 @@ class Desk:
             await asyncio.wait_for(batch.news.wait(), _POLL_S)
         batch.news.clear()
         ended, batch.ended = batch.ended, []
+        if ended:
+            self._news_at = monotonic()
+        elif monotonic() - self._news_at > self._timeout_s:
+            raise EngineLostError(
+                f"The engine has ended no response for {self._timeout_s:g} s. If it is only slow, "
+                "raise cluster.timeout_s."
+            )
         tasks = {ticket: batch.tasks.pop(ticket) for ticket in ended}
         if not batch.tasks:
             del self._batches[name]

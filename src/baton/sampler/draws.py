@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.errors import TrainingError
+from baton.errors import DivergedError
 from baton.records import Request
 
 _BLOCK = 256
@@ -33,7 +33,7 @@ def choose(
             tokens = torch.where(torch.tensor(greedy, device=device), logits.argmax(-1), tokens)
     chosen = probs.gather(1, tokens[:, None]).squeeze(1).log().tolist()
     if not all(map(math.isfinite, chosen)):
-        raise TrainingError(
+        raise DivergedError(
             "The model's logits are not finite, so nothing can be sampled. Training has probably "
             "diverged: lower optim.lr, or set optim.max_grad_norm."
         )

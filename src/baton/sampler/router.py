@@ -56,20 +56,16 @@ class Router:
         self._homes: dict[str, Server] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_sending = False
-        self._failure: Exception | None = None
+        self.failure: Exception | None = None
         self._busy_s, self._counted_at = 0.0, perf_counter()
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self._unsent or self._sent)
 
     def submit(self, request: Request, *, urgent: bool = False) -> asyncio.Future[Completion]:
         """Servers take requests in the order of their submission, and urgent ones first."""
         number = next(self._urgent if urgent else self._numbers)
         ticket = self._tickets[number] = _Ticket(request, asyncio.Future())
         self._unsent.add(number)
-        if self._failure:
-            self.fail(self._failure)
+        if self.failure:
+            self.fail(self.failure)
         self._send_soon()
         return ticket.result
 
@@ -80,10 +76,11 @@ class Router:
             self._start(self._watched(server, server.group.call_rank(server.rank, "abort")))
         while self._tasks:
             await asyncio.wait(self._tasks)
-        if self._failure:
-            raise self._failure
 
     async def drop_caches(self) -> None:
+        """Unless requests are under way."""
+        if self._unsent or self._sent:
+            return
         calls = [self._watched(s, s.group.call_rank(s.rank, "drop_cache")) for s in self.servers]
         await asyncio.gather(*calls)
         self._homes = {}
@@ -94,10 +91,10 @@ class Router:
         self._send_soon()
 
     def fail(self, error: Exception) -> None:
-        self._failure, self.servers = self._failure or error, []
+        self.failure, self.servers = self.failure or error, []
         for ticket in self._tickets.values():
             if not ticket.result.done():
-                ticket.result.set_exception(self._failure)
+                ticket.result.set_exception(self.failure)
                 ticket.result.exception()  # its caller may be gone, and asyncio would log it
 
     def close(self) -> None:

@@ -27,7 +27,8 @@ def route(
     for ticket, request in sorted(requests.items()):
         groups[request.group or ticket].append(ticket)
     costs = {ticket: cost(request) for ticket, request in requests.items()}
-    load, shares = dict(loads), defaultdict(list)
+    load = dict(loads)
+    shares: dict[S, list[int]] = defaultdict(list)
     fair = (sum(load.values()) + sum(costs.values())) / len(load)
     for tickets in groups.values():
         group = requests[tickets[0]].group

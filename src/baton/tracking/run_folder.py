@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -73,7 +73,7 @@ class RunFolder:
         return "".join(self._lines)
 
     def read_history(self) -> None:
-        with self._checking():
+        with suppress(OSError, ValueError):  # a finished run does not need it
             self._set_history((self.path / "metrics.jsonl").read_text(encoding="utf-8"))
 
     def start(self, config: Config, step: int, metrics: str, **info: Any) -> None:

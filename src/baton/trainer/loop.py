@@ -1,6 +1,7 @@
 """The one training loop."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from dataclasses import dataclass
 
 from baton.learner.group import GroupLearner
@@ -29,40 +30,41 @@ class Trainer:
 
     async def run(self, done: int, *, is_validated: bool) -> None:
         """Go on after step `done`."""
-        try:
+        with closing(self.pipeline):
             if not is_validated:
-                await self._report(done, {}, [])
+                await self._conclude(done, {}, [])
             for step in range(done + 1, self.steps + 1):
-                await self._report(step, *await self._step(step))
+                clock = Clock()
+                self.samplers.metrics()  # they count from here
+                with clock("rollout"):
+                    groups, metrics = await self.stop.may_drop(self.pipeline.take(step))
+                    witnesses = await self.stop.may_drop(self.samplers.witnesses())
+                with clock("update"):
+                    groups = [with_advantages(group, self.advantage) for group in groups]
+                    batches = split_updates(groups, self.updates_per_step, version=step - 1)
+                    await self.samplers.sleep()
+                    metrics |= await self.learner.step(step, batches, witnesses)
+                rollouts = [rollout for group in groups for rollout in group]
+                metrics |= score_metrics([r.score for r in rollouts]) | rollout_metrics(rollouts)
+                await self._conclude(step, metrics, rollouts, clock)
                 await self.save(step)
-        finally:
-            self.pipeline.close()
 
-    async def _step(self, step: int) -> tuple[Metrics, list[Rollout]]:
-        clock = Clock()
-        self.samplers.metrics()  # they count from here
-        with clock("step"):
-            with clock("rollout"):
-                groups, metrics = await self.stop.may_drop(self.pipeline.take(step))
-                witnesses = await self.stop.may_drop(self.samplers.witnesses())
-            with clock("update"):
-                groups = [with_advantages(group, self.advantage) for group in groups]
-                batches = split_updates(groups, self.updates_per_step, version=step - 1)
-                await self.samplers.sleep()
-                metrics |= await self.learner.step(step, batches, witnesses)
-            with clock("sync"):
-                await self.samplers.wake(version=step)
-        rollouts = [rollout for group in groups for rollout in group]
-        metrics |= score_metrics([r.score for r in rollouts]) | rollout_metrics(rollouts)
-        idle = clock.metrics["time/rollout"] / clock.metrics["time/step"]
-        metrics |= clock.metrics | {"time/trainers_idle": idle} | self.samplers.metrics()
-        return metrics, rollouts
-
-    async def _report(self, step: int, metrics: Metrics, rollouts: list[Rollout]) -> None:
+    async def _conclude(
+        self, step: int, metrics: Metrics, rollouts: list[Rollout], clock: Clock | None = None
+    ) -> None:
+        """Hand the weights over, validate, and report. A failure here does not unmake the step."""
         validation: list[Rollout] = []
         try:
+            if clock:
+                with clock("sync"):
+                    await self.samplers.wake(step, self.stop.may_drop)
+                metrics |= self.samplers.metrics()
             validation, scores = await self.stop.may_drop(self.validator.after(step))
-            metrics = metrics | scores
-        finally:  # a failed validation does not unmake the step
+            metrics |= scores
+        finally:
+            if clock:
+                whole = sum(clock.metrics.values())
+                idle = clock.metrics["time/rollout"] / whole
+                metrics |= clock.metrics | {"time/step": whole, "time/trainers_idle": idle}
             if metrics:
                 self.observe(StepReport(step, metrics, rollouts, validation))

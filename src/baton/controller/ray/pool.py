@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
+from threading import Event
 from typing import Any
 
 import ray
@@ -52,6 +53,7 @@ class RayResourcePool:
         self.detached = detached
         self.accelerator_type = accelerator_type
         self._slots: list[Slot] = []
+        self._impatience: Event | None = None  # ends a wait for the autoscaler
         self._is_view = False  # of slots that another pool has reserved
 
     @property
@@ -99,6 +101,7 @@ class RayResourcePool:
             strategy=strategy,
             name=name or f"{self.name_prefix}_{secrets.token_hex(3)}:",
             detached=self.detached,
+            impatience=self._impatience,
         )
         if self.use_gpu and demand.resource == "CPU":
             log.warning(

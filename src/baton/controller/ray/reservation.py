@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from threading import Event
 from typing import Any
 
 import ray
@@ -71,7 +72,13 @@ class Demand:
 
 
 def reserve(
-    counts: Sequence[int], demand: Demand, *, strategy: str, name: str, detached: bool
+    counts: Sequence[int],
+    demand: Demand,
+    *,
+    strategy: str,
+    name: str,
+    detached: bool,
+    impatience: Event | None = None,
 ) -> list[Any]:
     """A granted placement group for each count. On failure nothing stays reserved."""
 
@@ -122,8 +129,11 @@ def reserve(
         def arrives(group: Any) -> bool:
             while (left_s := deadline - time.monotonic()) > 0:
                 log.warning(f"{shortage} Waiting up to {left_s:.0f} s for the autoscaler.")
-                if group.wait(max(1, min(left_s, _REMINDER_S))):
-                    return True
+                for _ in range(max(1, int(min(left_s, _REMINDER_S)))):
+                    if group.wait(1):
+                        return True
+                    if impatience and impatience.is_set():
+                        return False
             return False
 
         if groups := attempt([None] * len(counts), arrives):

@@ -28,6 +28,7 @@ class RayRuntime(Runtime):
             most = max(int(node.total.get(demand.resource, 0) / demand.amount) for node in nodes)
             counts = divide(size, [most] * size) if most else [1] * size
         pool = RayResourcePool(counts, use_gpu=demand.resource != "CPU")
+        pool._impatience = self._impatience
         self._cleanup.callback(pool.release)
         pool.get_placement_groups()
         return pool

@@ -1,0 +1,149 @@
+"""The fleet's bookkeeping, over in-process samplers that die when told to."""
+
+import asyncio
+import random
+
+import pytest
+
+from baton.controller import LocalWorkerGroup
+from baton.controller.blame import worker_error
+from baton.errors import EngineLostError, TrainingError
+from baton.records import Completion, Request, StopReason
+from baton.sampler.desk import Desk
+from baton.sampler.fleet import Fleet
+from baton.sampler.spares import Spares
+from baton.trainer import Stop, StoppedError
+
+
+def request(seed):
+    return Request((1,), 6, 1.0, 1.0, None, frozenset(), seed, group=str(seed // 2))
+
+
+class Counting:
+    """Each token is its position."""
+
+    def __init__(self, dies):
+        self._dies, self._is_dead, self._aborts = dies, False, 0
+        self._desk, self.version = Desk(self.Engine(self), 10), None
+
+    class Engine:
+        def __init__(self, worker):
+            self._worker = worker
+
+        async def generate(self, asked):
+            worker, tokens = self._worker, []
+            aborts = worker._aborts
+            while len(tokens) < asked.max_tokens and aborts == worker._aborts:
+                tokens.append(asked.sampled + len(tokens))
+                await asyncio.sleep(0)
+            reason = StopReason.LENGTH if len(tokens) == asked.max_tokens else StopReason.ABORT
+            size = len(tokens)
+            return Completion(tuple(tokens), (0.0,) * size, (worker.version,) * size, reason)
+
+        async def abort(self):
+            self._worker._aborts += 1
+
+    def check(self):
+        self._is_dead |= self._dies()
+        if self._is_dead:
+            raise worker_error("Rank 0 died", 0)
+
+    async def generate(self, name, requests):
+        self.check()
+        return await self._desk.generate(name, requests)
+
+    async def abort(self):
+        self.check()
+        await self._desk.abort()
+
+
+class Manager:
+    """Stands in for weight sync, whose own tests need real processes."""
+
+    def __init__(self, replicas):
+        self.replicas, self.lost = replicas, {}
+
+    def add_replicas(self, groups):
+        self.replicas = self.replicas + groups
+
+    def remove_replicas(self, groups):
+        self.replicas = [group for group in self.replicas if group not in groups]
+
+    async def update_weights(self, version):
+        self.lost = {}
+        for group in self.replicas:
+            await asyncio.sleep(0)
+            try:
+                group.workers[0].check()
+                group.workers[0].version = version
+            except TrainingError as error:
+                self.lost[group] = error
+        self.remove_replicas(self.lost)
+
+
+def fleet_of(size, dies, limit, start_s=lambda: 0):
+    async def replace(_):
+        await asyncio.sleep(start_s())
+        return LocalWorkerGroup(Counting, dies)
+
+    manager = Manager([LocalWorkerGroup(Counting, dies) for _ in range(size)])
+    return Fleet(manager, 1, Spares(replace, limit), None)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_request_is_lost_whenever_samplers_die(seed):
+    chance = random.Random(seed)
+
+    async def main():
+        fleet = fleet_of(
+            1 + seed % 4, lambda: chance.random() < 0.1, 999, lambda: chance.random() / 300
+        )
+        await fleet.wake(0)
+        replies = []
+        for step in range(1, 6):
+            replies += [
+                asyncio.create_task(fleet.generate(request(9 * step + n))) for n in range(6)
+            ]
+            await chance.choice(replies)
+            await fleet.sleep()
+            await fleet.wake(step)
+        return await asyncio.gather(*replies)
+
+    for reply in asyncio.run(asyncio.wait_for(main(), 60)):
+        assert reply.token_ids == tuple(range(6)) and reply.stop_reason is StopReason.LENGTH
+        assert list(reply.policy_versions) == sorted(reply.policy_versions)
+
+
+@pytest.mark.parametrize("size", [1, 2, 6])
+def test_request_that_kills_every_sampler_ends_the_run(size, monkeypatch):
+    async def deadly(self, *_):
+        self._is_dead = True
+        self.check()
+
+    async def main():
+        fleet = fleet_of(size, lambda: False, 3 * size, lambda: 0.001)
+        await fleet.wake(0)
+        await fleet.generate(request(0))
+
+    monkeypatch.setattr(Counting, "generate", deadly)
+    with pytest.raises(TrainingError, match=r"All samplers are lost.*Rank 0 died"):
+        asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_stop_cuts_the_wait_for_a_replacement_short():
+    async def main():
+        fleet, stop = fleet_of(1, lambda: True, 1, lambda: 999), Stop()
+        asyncio.get_running_loop().call_later(0.01, stop.ask)
+        await fleet.wake(0, stop.may_drop)
+
+    with pytest.raises(StoppedError):
+        asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_engine_that_ends_nothing_is_given_up():
+    class Stuck:
+        async def generate(self, _):
+            await asyncio.Event().wait()
+
+    with pytest.raises(EngineLostError, match=r"no response for 0\.5 s"):
+        asyncio.run(Desk(Stuck(), 0.5).generate(0, {0: request(0)}))
