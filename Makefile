@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 RCLONE := $(VENV)/rclone/bin/rclone
 
-.PHONY: install demo test test-slow test-cluster test-vllm lint format bench bench-cluster
+.PHONY: install demo test test-slow test-cluster test-vllm lint format
+.PHONY: bench bench-cluster bench-checkpoints bench-sync bench-lag
 
 install: $(VENV)/.installed
 
@@ -37,8 +38,8 @@ format: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
-bench-cluster: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/cluster.py $(ARGS)
+bench-cluster bench-checkpoints bench-sync bench-lag: bench-%: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("baton needs Python 3.11 or later: make PYTHON=python3.11 ...")'

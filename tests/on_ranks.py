@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from parts import PPO, peak_bytes
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_forward_pre_hook
+from transformers import PreTrainedModel
 
 from baton import algorithms
 from baton.config import ModelConfig, OptimConfig, TrainConfig
@@ -86,6 +88,23 @@ def loading_peak(size, path, dtype):
     source, kept = ModelSource.open(ModelConfig(path=path)), []
     peak = peak_bytes(lambda: kept.extend(load_shards(source, dtype, dist.get_rank(), size)))
     return peak, sum(shard.nbytes for shard in kept[1].values())
+
+
+def opening_peak(size, path):
+    """The most that the whole copy's weights hold while the model is probed."""
+    ranks = Ranks(size, size, get_device_name())
+    held = []
+
+    def measure(module, *_):
+        if isinstance(module, PreTrainedModel):
+            models.add(module)
+        weights = {weight for model in models for weight in model.parameters()}
+        held.append(sum(local(weight).untyped_storage().nbytes() for weight in weights))
+
+    models = set()
+    with register_module_forward_pre_hook(measure):
+        open_policy(path, ranks)
+    return max(held)
 
 
 def resting_bytes(size, path):

@@ -16,7 +16,7 @@ def logprobs(model, prompt, response, temperature=1.0):
 def loss(model, examples, temperature=1.0, aggregation="token-mean", old=None, max_length=16):
     """Clipped PPO with the default ranges. Without `old`, the ratio is 1."""
     rows = []
-    for index, (prompt, response, mask, _, advantage) in enumerate(examples):
+    for index, (prompt, response, mask, _, advantage, *_) in enumerate(examples):
         if not any(mask):
             continue
         new = logprobs(model, prompt, response, temperature)

@@ -20,7 +20,8 @@ def describe(model: Any, processing_class: Any) -> dict[str, bytes]:
             if getattr(model, "_auto_class", None):
                 from transformers.dynamic_module_utils import custom_object_save
 
-                custom_object_save(object.__new__(own), folder, config=config)  # it wants an instance
+                # It names the class of an instance, and the model's own may be FSDP's.
+                custom_object_save(object.__new__(own), folder, config=config)
             config.save_pretrained(folder)
         # Its save_pretrained would refuse some settings that load, such as an unused temperature.
         if generation := getattr(model, "generation_config", None):
