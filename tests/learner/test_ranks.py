@@ -195,7 +195,12 @@ def test_loading_never_holds_the_whole_model(on, tmp_path, kind, stored):
         assert kept == pytest.approx(size / 4, rel=0.01)
         # The profiler counts the mapped file, whose pages are the kernel's, shared by all ranks.
         assert peak - (tmp_path / "model.safetensors").stat().st_size < 0.4 * size
-    assert all(0 < held < 0.2 * size for held in on(4, on_ranks.opening_peak, path=path))
+
+
+def test_probing_holds_one_layer_at_a_time(on, tmp_path):
+    model = tiny.model(num_hidden_layers=4)
+    whole, layer = (sum(w.nbytes for w in m.parameters()) for m in (model, model.model.layers[0]))
+    assert on(2, on_ranks.opening_peak, path=tiny.save(tmp_path, model)) == [whole - 3 * layer] * 2
 
 
 def test_head_that_differs_from_the_embedding_is_not_tied(on, tmp_path):

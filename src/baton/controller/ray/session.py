@@ -95,6 +95,7 @@ def _embed(stack: ExitStack, options: Mapping[str, Any]) -> None:
     for_nodes = silent_environment(home) | {
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # listen on loopback only
         "RAY_enable_worker_prestart": "0",  # workers with their own environment cannot use them
+        "RAY_worker_niceness": "0",  # or any other process would take their cores
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # keeps the machine's other users out
     }
     # Ray's logs and spilled objects go with the cluster, unless the user has a place for them.
