@@ -15,9 +15,10 @@ import baton
 from baton.controller.ray import connect
 
 
-async def reward(response: str, wait_s: float) -> float:
+async def reward(completions: list, wait_s: float) -> list[float]:
+    """It is called once for each group."""
     await asyncio.sleep(wait_s)
-    return zlib.crc32(response.encode()) / 2**32
+    return [zlib.crc32(str(completion).encode()) / 2**32 for completion in completions]
 
 
 def train(max_lag: int, wait_s: float, steps: int) -> list[dict[str, float]]:
@@ -37,13 +38,13 @@ def train(max_lag: int, wait_s: float, steps: int) -> list[dict[str, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     with connect():
         wait_s = train(0, 0, 2)[-1]["time/rollout"]
         runs = {max_lag: train(max_lag, wait_s, args.steps) for max_lag in (0, 2)}
-    print(f"Generation takes {wait_s:.1f} s, and each reward waits as long.")
+    print(f"Generation takes {wait_s:.1f} s, and each group's reward waits as long.")
     print("max_lag  tokens/s  s a step  mean lag  trainer idle  sampler idle  speed")
     speeds = {}
     for max_lag, lines in runs.items():

@@ -40,6 +40,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(reservation, "_GRACE_S", 1.0)
 
 
+@pytest.mark.cluster
 def test_four_groups_on_one_pool_each_see_every_device(make_pool, make_group):
     pool = make_pool([8], max_colocate_count=4)
     groups = [make_group(pool, Worker) for _ in range(4)]
@@ -48,6 +49,7 @@ def test_four_groups_on_one_pool_each_see_every_device(make_pool, make_group):
         make_group(pool, Worker)
 
 
+@pytest.mark.cluster
 def test_merged_pools_see_all_devices_and_the_parts_their_own(make_pool, make_group):
     left, right = make_pool([4]), make_pool([4])
     assert devices(make_group(merge_resource_pool(left, right), Worker)) == IDS

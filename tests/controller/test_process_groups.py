@@ -35,6 +35,7 @@ def test_two_groups_share_a_file_setting_and_a_stale_file(make_group, tmp_path, 
     assert list(tmp_path.iterdir()) == [stale]
 
 
+@pytest.mark.cluster
 def test_a_meeting_point_that_cannot_work_is_reported(make_group, tmp_path):
     # The path leads to each rank's own folder, as one on a node's own disk would.
     group = make_group(2, Faulty, worker_env={"DIST_INIT_METHOD": "file:///proc/self/cwd/store"})

@@ -47,6 +47,7 @@ def available(wrapper):
     return wrapper
 
 
+@pytest.mark.cluster
 def test_success_an_error_and_ctrl_c_leave_nothing_and_the_next_run_works():
     with driver("end_in_every_way") as process:
         assert output_of(process).count("clean after") == 3

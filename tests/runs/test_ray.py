@@ -125,10 +125,11 @@ def test_rank_that_dies_or_stalls_is_named(run, pids, harm, word):
             os.kill(pids[1], harm)
         return score(response)
 
-    with pytest.raises(WorkerError, match=f"Rank 1 .* {word} in (generate|sleep)"):
+    with pytest.raises(WorkerError, match=f"Rank 1 .* {word} in (generate|sync_sleep)"):
         run(on_ray(2) | {"reward.function": reward, "cluster.timeout_s": 20} | NO_RESTART)
 
 
+@pytest.mark.cluster
 def test_lost_trainer_is_replaced_and_the_run_is_the_unbroken_one(run, pids, capsys):
     calls = itertools.count()
 
@@ -157,6 +158,7 @@ def test_restarts_are_bounded(run, pids, capsys):
     assert capsys.readouterr().err.count("Starting the trainers again") == 2
 
 
+@pytest.mark.cluster
 def test_stopped_on_two_trainers_it_resumes_on_one_and_on_three(run, model_path, tmp_path):
     calls = itertools.count()
 
@@ -181,6 +183,7 @@ def test_stopped_on_two_trainers_it_resumes_on_one_and_on_three(run, model_path,
         assert (apart / moved).sqrt() < 1e-4
 
 
+@pytest.mark.cluster
 def test_mistake_found_in_a_worker_is_still_the_users(run, tmp_path):
     path = tiny.save(tmp_path, tiny.model().model)
     with pytest.raises(ConfigError, match=r"(?s)[Rr]ank [01].*lacks 1 of the weights.*lm_head"):

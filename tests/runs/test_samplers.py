@@ -60,6 +60,7 @@ def responses(result):
     return [(row["id"], row["response_ids"]) for step in steps for row in result.rollouts(step)]
 
 
+@pytest.mark.cluster
 def test_samplers_killed_in_generation_and_in_a_hand_over_cost_nothing(
     run, samplers, monkeypatch, capsys
 ):
@@ -115,6 +116,7 @@ def test_replacement_joins_while_training_goes_on(run, samplers, monkeypatch):
     assert serving[0] == 2 and serving.count(1) > 1
 
 
+@pytest.mark.cluster
 def test_with_lag_both_sides_work_at_once_and_the_reward_rises(run, monkeypatch):
     events, step, take_back = [], GroupLearner.step, Router._take_back
 

@@ -16,7 +16,7 @@ from baton.sync.engine import CheckpointEngine
 
 _COLLECTIVE = "baton.sync.collective:CollectiveEngine"
 _ENGINES = {
-    **dict.fromkeys(("auto", "naive", "nccl", "hccl", "gloo"), _COLLECTIVE),
+    **dict.fromkeys(("auto", "naive", *(kind.backend for kind in KINDS.values())), _COLLECTIVE),
     "nixl": "baton.sync.nixl:NixlEngine",
 }
 _COMMON_OPTIONS = ("device", "rebuild_group", "timeout_s")
@@ -27,7 +27,7 @@ _ACCELERATOR_BUCKET_MB = 128
 
 @dataclass(frozen=True, slots=True)
 class CheckpointEngineConfig:
-    """`engine_kwargs` is keyed by back end, as in `{"nccl": {"rebuild_group": True}}`."""
+    """`engine_kwargs` is keyed by back end, as in `{"gloo": {"rebuild_group": True}}`."""
 
     backend: str = "auto"
     update_weights_bucket_megabytes: float | None = None  # None chooses by device
