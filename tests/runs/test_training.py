@@ -184,11 +184,12 @@ def test_failed_reward_is_left_out_of_baseline_and_loss(run, model_path):
 
 def test_many_failed_rewards_stop_the_run_and_the_folder_can_be_used_again(run, tmp_path):
     settings = {"output_dir": tmp_path, "reward.workers": 1}
+    before = set(psutil.Process().children())  # such as the S3 server
     with pytest.raises(RewardError, match=r"(?s)8 of 8.*Traceback.*ZeroDivisionError"):
         run(settings | {"reward.function": lambda: 1 / 0})
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= before
     assert len(run(settings).metrics) == 2
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= before
 
 
 def test_sampler_that_keeps_an_old_cache_stops_the_run(run, monkeypatch):
