@@ -1,14 +1,19 @@
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["WANDB_MODE"] = "offline"
 
 import itertools
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from s3_server import s3  # noqa: F401
 
+from baton.config import callables
 from baton.controller.runtime import open_runtime
 from baton.device.hardware import get_device
 
@@ -19,6 +24,15 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and get_device().type == "cpu":
         pytest.skip("needs an accelerator")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_import_path():
+    """Loading a user's file makes its folder importable. The next test file must not see that."""
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(sys, "path", list(sys.path))
+        patches.setattr(callables, "_sibling_folders", list(callables._sibling_folders))
+        yield
 
 
 @pytest.fixture

@@ -1,13 +1,19 @@
 """What the tests of sharded training run in each rank's process."""
 
+import gc
+import warnings
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from parts import PPO, peak_bytes
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._redistribute import _gen_transform_infos
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.nn.modules.module import register_module_forward_pre_hook
-from transformers import PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedModel
 
 from baton import algorithms
 from baton.config import ModelConfig, OptimConfig, TrainConfig
@@ -17,15 +23,22 @@ from baton.device.hardware import get_device
 from baton.errors import ConfigError
 from baton.learner import Learner, Objective, Optimizer
 from baton.model import ModelSource, Policy
-from baton.model.ranks import Ranks
+from baton.model.ranks import PLAIN, Ranks
 from baton.model.shard_loading import load_shards
-from baton.model.sharded import ShardedPolicy, local
+from baton.model.sharded import ShardedPolicy
+from baton.model.splits import part_of
+from baton.model.spread import local
+from baton.runner.state import RankState
+from baton.sync.buckets import Entry, lay_out, write
+from baton.sync.packing import Packer
 
 
 class Host(Worker):
     """Lends its process to a world of any size, which spares each test the imports."""
 
     def run(self, store, size, function, settings):
+        if not gc.get_freeze_count():
+            gc.freeze()  # all that was imported, which would slow each search for meshes
         if self.rank >= size:
             return None
         dist.init_process_group(get_nccl_backend(), f"file://{store}", None, size, self.rank)
@@ -33,6 +46,17 @@ class Host(Worker):
             return function(size, **settings)
         finally:
             dist.destroy_process_group()
+            _free_groups()
+
+
+def _free_groups():
+    """A gloo group's thread polls for as long as a mesh holds it, and a hundred stall all else."""
+    for mesh in gc.get_objects():
+        if type(mesh) is DeviceMesh:  # DTensor's caches keep them
+            vars(mesh).get("_pg_registry", {}).clear()
+    _clear_sharding_prop_cache()
+    _gen_transform_infos.cache_clear()
+    gc.collect()
 
 
 def whole(tensor):
@@ -48,21 +72,21 @@ def open_policy(path, ranks, dtype=torch.float32):
 
 def train(
     size, path, steps, shard_size=None, dtype=torch.float32, aggregation="token-mean", optim=None,
-    **settings,
+    parallel=PLAIN, **settings,
 ):  # fmt: skip
     """`steps[step][update][rank]` holds examples."""
-    ranks = Ranks(size, shard_size or size, get_device_name())
+    ranks = Ranks(size, shard_size or size, get_device_name(), parallel)
     policy = open_policy(path, ranks, dtype)
     config = OptimConfig(**{"max_grad_norm": None, **(optim or {})})
-    optimizer = Optimizer(policy.model, config, 100, ranks=ranks)
+    optimizer = Optimizer(policy.model, config, 100, ranks=ranks, spread=policy.spread)
     weights = partial(algorithms.response_weights, aggregation=aggregation, max_length=16)
     learner = Learner(policy, optimizer, Objective(PPO, weights, 1.0), TrainConfig(**settings))
     masters, gradients = optimizer.masters.items(), []
     optimizer.inner.register_step_pre_hook(
-        lambda *_: gradients.append({name: whole(weight.grad) for name, weight in masters})
+        lambda *_: gradients.append({n: whole(policy.whole_weight(n, w.grad)) for n, w in masters})
     )
     metrics = [
-        learner.step(step, [shares[ranks.rank] for shares in updates])
+        learner.step(step, [shares[ranks.team] for shares in updates])
         for step, updates in enumerate(steps, 1)
     ]
     policy.gather()
@@ -70,10 +94,56 @@ def train(
         "fast": policy.fast,
         "metrics": metrics,
         "gradients": gradients,
-        "weights": {name: whole(weight) for name, weight in masters},
+        "weights": {n: whole(policy.whole_weight(n, w)) for n, w in masters},
         "sampler": {name: whole(w) for name, w in policy.whole.model.named_parameters()},
         "state_bytes": sum(tensor.nbytes for tensor in optimizer.state(with_weights=True)),
     }
+
+
+def learner_of(policy, ranks):
+    optimizer = Optimizer(policy.model, OptimConfig(), 1, ranks=ranks, spread=policy.spread)
+    return Learner(policy, optimizer, Objective(PPO, torch.ones_like, 1.0), TrainConfig())
+
+
+def handed_over(tensors, rank, on_all):
+    """In buckets that end within rows and shards."""
+    packer = Packer(tensors, rank, on_all=on_all)
+    buffer = torch.zeros(1008, dtype=torch.uint8, device=get_device())
+    found = {name: torch.zeros(t.shape, dtype=torch.bfloat16) for name, t in tensors.items()}
+    for bucket in lay_out([Entry(n, t.numel(), t.dtype) for n, t in found.items()], len(buffer)):
+        packer.pack(bucket, buffer.fill_(255))
+        for piece in bucket:
+            write(found[piece.name], piece.start, piece.within(buffer))
+    return found
+
+
+def leaving(size, path, parallel, checkpoint, shard_size=None):
+    """Hand the weights over both ways, and save them. Also gives the room that shards take."""
+    ranks = Ranks(size, shard_size or size, get_device_name(), parallel)
+    policy = open_policy(path, ranks)
+    learner = learner_of(policy, ranks)
+    masters = learner.optimizer.masters
+    RankState([learner], AutoTokenizer.from_pretrained(path)).save_checkpoint(checkpoint)
+    tensors = {name: policy.whole_weight(name, w) for name, w in masters.items()}
+    return {
+        "to_first": handed_over(tensors, ranks.rank, on_all=False),
+        "to_all": handed_over(tensors, ranks.rank, on_all=True),
+        "bytes": sum(local(w).untyped_storage().nbytes() for w in masters.values()),
+    }
+
+
+def complaints(size, path, parallel, examples):
+    """What torch warns of while a model opens and takes a step."""
+    ranks = Ranks(size, size, get_device_name(), parallel)
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        patch("torch.distributed.tensor._redistribute.logger", create=True) as logger,
+        patch("torch.distributed.tensor._redistribute._warned_flatten_issues", set(), create=True),
+    ):
+        warnings.filterwarnings("always", "FSDP2")
+        learner_of(open_policy(path, ranks), ranks).step(1, [examples])
+    messages = [str(each.message) for each in caught if "FSDP2" in str(each.message)]
+    return messages + list(map(str, logger.warning.call_args_list))
 
 
 def train_unless_refused(size, **settings):
@@ -86,7 +156,8 @@ def train_unless_refused(size, **settings):
 def loading_peak(size, path, dtype):
     """The most that loading a rank's shards holds, and what it keeps."""
     source, kept = ModelSource.open(ModelConfig(path=path)), []
-    peak = peak_bytes(lambda: kept.extend(load_shards(source, dtype, dist.get_rank(), size)))
+    shard = lambda _, weight: part_of(weight, 0, dist.get_rank(), size)  # noqa: E731
+    peak = peak_bytes(lambda: kept.extend(load_shards(source, dtype, shard)))
     return peak, sum(shard.nbytes for shard in kept[1].values())
 
 

@@ -25,6 +25,40 @@ SIZES = {
     "bos_token_id": BOS,
     "eos_token_id": EOS,
 }
+# Each architecture of the fast path, with its awkward settings.
+MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts_per_tok": 2, "sliding_window": 5}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FAST = [
+    ("cohere", {"logit_scale": 0.3, "use_qk_norm": True}),
+    ("gemma", {}),
+    ("gemma2", {**MIXED, "attn_logit_softcapping": 0.4, "final_logit_softcapping": 1.5}),
+    ("gemma3_text", {**MIXED, "final_logit_softcapping": 1.5, "query_pre_attn_scalar": 5}),
+    ("glm4", {}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "head_dim": ...}),
+    ("gpt_neox", {}),
+    ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5}),
+    ("llama", {"tie_word_embeddings": True}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+    ("llama", {"rope_parameters": {**LLAMA3, "original_max_position_embeddings": 8}}),
+    ("llama", {"sliding_window": 5}),  # a stray key, which Llama does not honour
+    ("mistral", {"sliding_window": 5}),
+    ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
+    ("mixtral", {**EXPERTS, "num_local_experts": 4}),
+    ("olmo2", {}),
+    ("olmo3", MIXED),
+    ("phi", {}),
+    ("phi3", {"sliding_window": 5}),
+    ("qwen2", {"rope_parameters": YARN, "sliding_window": 5}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    ("qwen3", {"head_dim": 16}),
+    ("qwen3", {"use_sliding_window": True, **MIXED}),
+    ("qwen3_moe", {**EXPERTS, "use_sliding_window": True, "num_experts": 4}),
+    ("smollm3", {**MIXED, "use_sliding_window": True, "no_rope_layers": [1, 0]}),
+    ("smollm3", {**MIXED, "use_sliding_window": False}),
+    ("starcoder2", {"sliding_window": 5}),
+]
 
 
 def tokenizer(template=TEMPLATE, adds_bos=True):

@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output-dir", type=Path, default=Path("runs/demo"))
-    parser.add_argument("settings", nargs="*", help="further keys, such as rollout.max_lag=2")
+    parser.add_argument("settings", nargs="*", help="further keys, such as recipe=ppo")
     args = parser.parse_args()
     folder = args.output_dir
     if (folder / "rollouts").exists():
@@ -51,12 +51,16 @@ def main() -> None:
     rows = sums()
     run = baton.train(
         {
-            "model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-            "data": {"train": rows[HELD_OUT:], "val": rows[:HELD_OUT]},
-            "reward": {"function": brief_and_right},
-            "rollout": {"group_size": 8, "max_response_tokens": 24},
-            "optim": {"lr": 1e-5},
-            "train": {"steps": 14, "prompts_per_step": 4, "seed": args.seed},
+            "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "data.train": rows[HELD_OUT:],
+            "data.val": rows[:HELD_OUT],
+            "reward.function": brief_and_right,
+            "rollout.group_size": 8,
+            "rollout.max_response_tokens": 24,
+            "optim.lr": 1e-5,
+            "train.steps": 14,
+            "train.prompts_per_step": 4,
+            "train.seed": args.seed,
             "output_dir": folder,
             **{k: yaml.safe_load(v) for k, v in (s.split("=", 1) for s in args.settings)},
         }

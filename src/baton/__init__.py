@@ -4,16 +4,16 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from baton.errors import BatonError
 
-__all__ = ["BatonError", "Run", "train"]
+__all__ = ["BatonError", "Run", "evaluate", "sft", "train"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Run:
-    """A finished run."""
+    """A finished run or evaluation."""
 
     output_dir: Path
     metrics: list[dict[str, float]]  # the lines of metrics.jsonl
@@ -29,11 +29,27 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str]) -> Run:
     `reward.function` may be a callable, and `data.train` and `data.val` may be lists of rows.
     A mistake in any of them raises `BatonError`.
     """
+    return _launch(config, "train")
+
+
+def sft(config: Mapping[str, Any] | str | os.PathLike[str]) -> Run:
+    """Fine-tune a model on given replies, as `baton sft` does. `config` is as for `train`."""
+    return _launch(config, "sft")
+
+
+def evaluate(config: Mapping[str, Any] | str | os.PathLike[str]) -> Run:
+    """Measure a model, as `baton eval` does. The result's `metrics` has one line."""
+    return _launch(config, "eval")
+
+
+def _launch(config: Any, command: Literal["train", "sft", "eval"]) -> Run:
     # Imported here, so that `import baton` does not wait for torch.
     from baton.config import load_config
+    from baton.tracking.secrets import hidden_from_errors
 
-    checked = load_config(config)
-    from baton.cli.launch import launch
+    with hidden_from_errors():
+        checked = load_config(config, command=command)
+        from baton.cli.launch import launch
 
-    folder = launch(checked)
+        folder = launch(checked)
     return Run(output_dir=folder.path, metrics=folder.history)

@@ -20,6 +20,10 @@ class RewardError(BatonError):
     """A reward function cannot be loaded or called, or fails too often."""
 
 
+class AgentError(BatonError):
+    """An agent cannot be loaded or called, or asks for something that its episode cannot give."""
+
+
 class TrainingError(BatonError):
     """A self-check stopped the run, because going on would give a wrong model."""
 

@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+__all__ = ["Completion", "StopReason"]  # what a user's own engine returns
 
 Message = dict[str, Any]
 Metrics = dict[str, float]
 TokenIds = tuple[int, ...]
+# What the trainers' models can say of each sampled token, without learning from it.
+Reading = Literal["logprobs", "reference", "teacher", "values", "energies"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +25,7 @@ class Prompt:
     answer: Any = None
     source: str | None = None  # the row's `data_source`
     columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row
+    tools: list[dict[str, Any]] | None = None  # the schemas that it shows
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +43,8 @@ class Draw:
 class StopReason(StrEnum):
     STOP = "stop"  # the model sampled an end-of-sequence id
     LENGTH = "length"
+    TURNS = "turns"  # the agent asked for more than `rollout.max_turns`
+    ERROR = "error"  # the agent failed, or something that it depends on
     ABORT = "abort"  # cut off by a hand-over; another request continues it, so no rollout has this
 
 
@@ -54,6 +61,8 @@ class Request:
     seed: int  # 64 bits that, with a token's position, decide that token's draw
     sampled: int = 0  # how many of `prompt_ids` are the response so far; positions count from here
     group: str = ""  # requests with the same one share a prefix, and so a sampler
+    may_continue: bool = False  # a later turn may extend the response, so it stays in the cache
+    wants_routes: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +71,24 @@ class Completion:
     logprobs: tuple[float, ...]  # of softmax(logits / temperature), before any top-p or top-k cut
     policy_versions: tuple[int, ...]
     stop_reason: StopReason
+    # If wanted, a mixture's choices of experts for the prompt and all tokens but the last.
+    routes: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """One turn of the model's. It has no tokens if the episode's tokens or turns are used up."""
+
+    text: str
+    message: Message  # the assistant's, with any `tool_calls` parsed
+    token_ids: TokenIds
+    logprobs: tuple[float, ...]
+    stop_reason: StopReason
+    context_tokens: int
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return list(self.message.get("tool_calls", ()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +98,7 @@ class Score:
     value: float | None
     extras: Mapping[str, float] = field(default_factory=dict)  # further numbers to log
     error: str | None = None
+    pred: str | None = None  # the answer that the reward read in the response; "" if it found none
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +115,14 @@ class Rollout:
     policy_versions: tuple[int, ...]
     stop_reason: StopReason
     score: Score = Score(None)
-    advantage: float | None = None  # None leaves the response out of the loss
+    advantage: float | tuple[float, ...] | None = None  # None leaves it out of the loss
+    greedy: "Rollout | None" = None  # to the same prompt, where the advantage asks for it
+    # An agent's episode has these too.
+    turns: int = 1  # the model's
+    messages: tuple[Message, ...] = ()  # those after the prompt
+    restarts: tuple[int, ...] = ()  # places in `response_ids` where a sequence starts from nothing
+    counts: Mapping[str, float] = field(default_factory=dict)  # of what its tools did
+    tool_rewards: tuple[float, ...] = ()
 
 
 class Example(NamedTuple):
@@ -97,5 +132,19 @@ class Example(NamedTuple):
     response_ids: TokenIds
     response_mask: tuple[int, ...]
     sampler_logprobs: tuple[float, ...]
-    advantage: float
+    advantage: float | tuple[float, ...]  # these tuples hold the tokens with mask 1 only
     is_stale: bool = False  # older weights than the learner's sampled some of it
+    reference_logprobs: tuple[float, ...] = ()
+    values: tuple[float, ...] = ()  # the critic's, before this step
+    returns: tuple[float, ...] = ()
+    tokens_before: int = 0  # trained ones in its episode's other sequences
+    tokens_after: int = 0
+    routes: bytes = b""  # the sampler's, as in a Completion
+
+
+@dataclass(slots=True)
+class Progress:
+    """What the driver carries from one step to the next, as of the last that has updated."""
+
+    drawn: int = 0  # prompts so far
+    kl_scale: float = 1.0  # the adaptive coefficient over `algorithm.kl_coef`

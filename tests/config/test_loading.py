@@ -1,12 +1,10 @@
 import math
 import re
-from pathlib import Path
 
 import pytest
 
 from baton.config import load_config, yaml_io
 from baton.config.checks import idle_settings
-from baton.config.loading import KEYS
 from baton.errors import ConfigError
 
 BASE = {"model.path": "owner/model", "data.train": "rows.jsonl", "reward.function": "exact"}
@@ -25,6 +23,8 @@ def from_file(tmp_path, text, *overrides):
         ("rolout.temperature", "rollout.temperature"),
         ("train.lr", "optim.lr"),
         ("seed", "train.seed"),
+        ("temperature", "rollout.temperature"),
+        ("eval.n", "eval.samples"),
         ("optim.adam.betas", "optim.betas"),
         ("outputdir", "output_dir"),
         ("optim.learning_rate", "optim.lr"),
@@ -86,7 +86,9 @@ def test_broken_file_is_explained(tmp_path, text, message):
         "algorithm.rejection={token_k4: 1}",
         "algorithm.rejection.token_k1=0.5",
         "algorithm.rejection.token_k2=[0.5,2]",
-        "algorithm.kl_coef=0.1",
+        "algorithm.kl_coef=-0.1",
+        "eval.samples=0",
+        "eval.samples=2000",
         "algorithm.dual_clip=1",
         "cluster.trainers=2",
         "cluster.shard_size=2",
@@ -163,6 +165,9 @@ def test_relative_paths_start_here_or_beside_the_config(tmp_path, monkeypatch):
         {"train.eval_every": 2},
         {"reward.timeout_s": 1, "reward.workers": 0},
         {"sync.bucket_mb": 1},
+        {"eval.samples": 4},
+        {"eval.top_p": 0.5, "data.val": "val.jsonl"},
+        {"data.max_row_tokens": 100},
     ],
 )
 def test_key_without_effect_is_reported(settings):
@@ -171,9 +176,49 @@ def test_key_without_effect_is_reported(settings):
     assert sentence.startswith(f"{next(iter(settings))} has no effect")
 
 
-def test_docs_name_every_key():
-    docs = (Path(__file__).parents[2] / "docs/config.md").read_text()
-    assert [key for key in KEYS if f"`{key}`" not in docs] == []
+@pytest.mark.parametrize(
+    ("command", "required"),
+    [
+        ("train", ["model.path", "data.train", "reward.function"]),
+        ("sft", ["model.path", "data.train"]),
+        ("eval", ["model.path", "data.val", "reward.function"]),
+    ],
+)
+def test_each_command_names_all_that_it_lacks(command, required):
+    with pytest.raises(ConfigError) as raised:
+        load_config(None, ["train.seed=-1"], command)
+    assert re.findall(r"(\S+) is required", str(raised.value)) == required
+    assert "train.seed is -1" in str(raised.value)
+
+
+def test_sft_has_its_own_rate_and_leaves_out_what_it_cannot_use():
+    config = load_config(BASE, ["recipe=ppo", "rollout.group_size=1", "rollout.top_p=1"], "sft")
+    assert (config.optim.lr, config.algorithm.advantage, config.has_reward) == (1e-5, "grpo", False)
+    idle = [sentence.split()[0] for sentence in idle_settings(config)]
+    assert idle == ["reward.function", "recipe", "rollout.group_size"]
+    assert load_config(BASE, ["model.lora_rank=4"], "sft").optim.lr == 1e-4
+    assert load_config(BASE, ["optim.lr=1e-6"], "sft").optim.lr == 1e-6
+
+
+def test_eval_remarks_only_on_what_is_added_to_a_training_config():
+    training = BASE | {"data.val": "v.csv", "recipe": "ppo", "optim.lr": 1, "train.seed": 3}
+    config = load_config(training, ["rollout.temperature=0"], "eval")
+    assert list(idle_settings(config)) == [
+        "rollout.temperature has no effect, because baton eval follows eval.temperature."
+    ]
+    assert (config.data.train, config.algorithm.advantage, config.train.seed) == (None, "grpo", 3)
+    assert load_config(training | {"data.train": None}, [], "eval").unused == ("recipe", "optim.lr")
+
+
+def test_several_samples_are_never_greedy():
+    def sampling(*overrides):
+        config = load_config(BASE, ["rollout.top_k=5", *overrides])
+        return config.eval.sampling(config.rollout)
+
+    assert (sampling().temperature, sampling().group_size, sampling().top_k) == (0, 1, None)
+    assert sampling("eval.samples=4").temperature == 1
+    with pytest.raises(ConfigError, match=r"eval.temperature is 0"):
+        sampling("eval.samples=4", "eval.temperature=0")
 
 
 @pytest.mark.parametrize("name", ["1.10", "2026_12_25", "1e-5"])

@@ -4,13 +4,16 @@ import pickle
 import subprocess
 import sys
 import threading
+from datetime import timedelta
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.controller import LocalWorkerGroup, Worker, register
 from baton.controller.blame import worker_error
+from baton.controller.distributed import open_store
 from baton.controller.layout import divide, place
 from baton.controller.runtime import open_runtime
 from baton.errors import ClusterError, WorkerError
@@ -32,7 +35,7 @@ with open_runtime("ray"):
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "[None, None]\n"
-    assert "ClusterError" in done.stderr and "pip install '.[ray]'" in done.stderr
+    assert "ClusterError" in done.stderr and "pip install 'baton-rl[ray]'" in done.stderr
 
 
 def test_the_environment_is_left_as_it_was(monkeypatch):
@@ -115,3 +118,9 @@ def test_nodes_are_filled_evenly_and_shared_only_when_they_must_be():
     assert place([2, 4], {"a": 4, "b": 2}) == ["b", "a"]
     assert place([4, 4], {"a": 8}) == ["a", "a"]
     assert place([5], {"a": 4, "b": 4}) is None
+
+
+def test_store_listens_on_the_given_address_alone():
+    store = open_store("127.0.0.1", 0, timedelta(seconds=30))
+    listening = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+    assert [address.ip for address in listening if address.port == store.port] == ["127.0.0.1"]

@@ -137,7 +137,7 @@ async def test_cancelled_request_stops_costing_time(rig):
     await rig.checked(request(max_tokens=1))
     if rig.name == "vllm":  # its host steps the engine for as long as any request is left
         time.sleep(0.2)
-        assert rig.host.cpu_percent(0.5) < 2
+        assert rig.host.cpu_percent(2) < 2  # in half a second, one clock tick would be 2%
 
 
 @on_loop

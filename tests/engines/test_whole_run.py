@@ -68,3 +68,14 @@ def test_separate_tensor_parallel_engine_samples_while_the_learner_trains(name, 
         versions = {version for each in rollouts for version in each["policy_versions"]}
         assert versions <= {step - 2, step - 1}
     assert lines(tmp_path / "run/metrics.jsonl")[0]["logprob_gap/mean"] < TOLERANCE
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", ENGINES)
+def test_engine_runs_the_adapter(name, tmp_path):
+    skip_unless_installed(name)
+    changes = {"rollout.engine": name, "output_dir": str(tmp_path), "train.steps": 3}
+    changes |= {"model.lora_rank": 4, "model.lora_alpha": 12, "optim.lr": 1e-3}
+    last = baton.train(SETTINGS | changes | {"algorithm.kl_coef": 1e-3}).metrics[-1]
+    assert last["kl/mean"] > 0.01  # so the base model would have shown in the gap
+    assert last["logprob_gap/max"] < 1e-3 if ON_CPU else last["logprob_gap/mean"] < 0.05

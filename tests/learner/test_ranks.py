@@ -26,7 +26,7 @@ def path(tmp_path_factory):
 
 
 def shared(batch, ranks):
-    return share_out(batch, ranks, span=100)
+    return share_out(batch, ranks, 100, lambda example: bool(example.advantage))
 
 
 @pytest.mark.parametrize("tokens", [None, 24, 1])

@@ -7,46 +7,15 @@ import pytest
 import reference
 import tiny
 import torch
+from tiny import FAST, MIXED
 
 from baton import BatonError
+from baton.config import ModelConfig
 from baton.device.hardware import get_device
-from baton.model import Policy, architectures
+from baton.model import ModelSource, Policy, architectures
 from baton.model.architectures import FAST_MODEL_TYPES, context_tokens
 from baton.records import Example
 
-MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-EXPERTS = {"num_experts_per_tok": 2, "sliding_window": 5}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-FAST = [
-    ("cohere", {"logit_scale": 0.3, "use_qk_norm": True}),
-    ("gemma", {}),
-    ("gemma2", {**MIXED, "attn_logit_softcapping": 0.4, "final_logit_softcapping": 1.5}),
-    ("gemma3_text", {**MIXED, "final_logit_softcapping": 1.5, "query_pre_attn_scalar": 5}),
-    ("glm4", {}),
-    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "head_dim": ...}),
-    ("gpt_neox", {}),
-    ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5}),
-    ("llama", {"tie_word_embeddings": True}),
-    ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
-    ("llama", {"rope_parameters": {**LLAMA3, "original_max_position_embeddings": 8}}),
-    ("llama", {"sliding_window": 5}),  # a stray key, which Llama does not honour
-    ("mistral", {"sliding_window": 5}),
-    ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
-    ("mixtral", {**EXPERTS, "num_local_experts": 4}),
-    ("olmo2", {}),
-    ("olmo3", MIXED),
-    ("phi", {}),
-    ("phi3", {"sliding_window": 5}),
-    ("qwen2", {"rope_parameters": YARN, "sliding_window": 5}),
-    ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
-    ("qwen3", {"head_dim": 16}),
-    ("qwen3", {"use_sliding_window": True, **MIXED}),
-    ("qwen3_moe", {**EXPERTS, "use_sliding_window": True, "num_experts": 4}),
-    ("smollm3", {**MIXED, "use_sliding_window": True, "no_rope_layers": [1, 0]}),
-    ("smollm3", {**MIXED, "use_sliding_window": False}),
-    ("starcoder2", {"sliding_window": 5}),
-]
 PLAIN = [
     ("bloom", {}),  # ALiBi
     ("gemma3_text", {"attn_logit_softcapping": 0.4}),
@@ -68,8 +37,9 @@ def test_every_fast_architecture_is_tested():
 
 @pytest.mark.parametrize(("kind", "settings"), FAST)
 @pytest.mark.parametrize("train", [{}, {"micro_batch_tokens": 24, "recompute": True}], ids=str)
-def test_fast_path_equals_transformers(kind, settings, train, tune):
+def test_fast_path_equals_transformers(kind, settings, train, tune, monkeypatch):
     if train:
+        monkeypatch.setattr("baton.sampler.batched.fuse", lambda _: None)
         tune(tile_queries=4, head_chunk=3 * tiny.VOCAB, micro_batch_tokens=7)
         tune(replays_decoding=True)
     parts.assert_exact(tiny.model(kind, **settings), fast=True, **train)
@@ -122,6 +92,13 @@ def test_fast_path_is_taken_quietly(caplog):
 def test_model_that_sees_the_future_is_refused():
     with pytest.raises(BatonError, match="see later"):
         Policy(tiny.model("bert"))
+
+
+def test_rwkv_does_not_rescale_its_weights(tmp_path):
+    saved = tiny.model("rwkv", rescale_every=1)
+    source = ModelSource.open(ModelConfig(path=tiny.save(tmp_path, saved)))
+    policy = Policy(source.load(torch.float32, torch.device("cpu")))
+    torch.testing.assert_close(policy.model.state_dict(), saved.state_dict(), atol=0, rtol=0)
 
 
 def test_damaged_weights_are_refused():

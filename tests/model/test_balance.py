@@ -12,6 +12,10 @@ from baton.records import Example
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), max_size=8)
 
 
+def has_advantage(example):
+    return example.advantage != 0
+
+
 @given(SEQUENCES, st.integers(1, 4))
 def test_no_other_cut_has_a_cheaper_costliest_share(sequences, ranks):
     shares = balance(sequences, ranks, lambda index, known: len(sequences[index]) - known)
@@ -34,7 +38,7 @@ def test_groups_stay_together_and_responses_without_a_gradient_weigh_nothing():
     prompts = [(n,) * 200 for n in range(4)]
     batch = [row(prompt, length) for length in range(10, 14) for prompt in prompts]
     batch += [row(prompts[0], 5000, advantage=0.0)]
-    shares = share_out(batch, 4, span=1000)
+    shares = share_out(batch, 4, 1000, has_advantage)
     assert sorted(itertools.chain(*shares)) == sorted(batch)
     assert [{e.prompt_ids for e in share if e.advantage} for share in shares] == [
         {prompt} for prompt in prompts
@@ -43,5 +47,7 @@ def test_groups_stay_together_and_responses_without_a_gradient_weigh_nothing():
 
 def test_a_long_response_costs_more_than_its_tokens():
     batch = [row((0,), 1000), *(row((1,), length) for length in range(50, 80))]
-    long, short = (sum(len(e.response_ids) for e in s) for s in share_out(batch, 2, span=500))
+    long, short = (
+        sum(len(e.response_ids) for e in s) for s in share_out(batch, 2, 500, has_advantage)
+    )
     assert short > 1.7 * long

@@ -18,10 +18,10 @@ def inputs(rows, vocab, size=8):
 def test_chunks_give_the_plain_formula(tune, softcap, rows_a_chunk, shares):
     tune(head_chunk=rows_a_chunk * 150_000, softmax_block=2 * 150_000)
     hidden, weight, bias, targets = inputs(12, 150_000)
-    logits = (hidden @ weight.T + bias) * 0.5
+    logits = (hidden.double() @ weight.double().T + bias) * 0.5  # float32 would err as much
     logits = softcap * torch.tanh(logits / softcap) if softcap else logits
     plain = (logits / 0.7).log_softmax(-1)
-    expected = plain[range(12), targets], -(plain.exp() * plain).sum(-1)
+    expected = plain[range(12), targets].float(), -(plain.exp() * plain).sum(-1).float()
     found = Head(weight, bias, 0.5, softcap).logprobs(hidden, targets, 0.7)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 

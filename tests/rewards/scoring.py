@@ -2,12 +2,23 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 import psutil
 
 from baton.config import RewardConfig
 from baton.records import Prompt, Rollout, StopReason
 from baton.rewards import Scorer
+
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
+EPISODE = (
+    {"role": "assistant", "content": "let me see", "tool_calls": [CALL, CALL]},
+    {"role": "tool", "content": "four"},
+    {"role": "tool", "content": "four"},
+    {"role": "assistant", "content": "five"},
+    {"role": "user", "content": "again"},
+    {"role": "assistant", "content": "four"},
+)
 
 
 def prompt(answer="4", content="2 + 2?", line=7, **columns):
@@ -21,6 +32,11 @@ def group(responses, row=None):
         Rollout(str(n), "0", row, text, (n, 9), (1, 1), (0.0, 0.0), (0, 0), StopReason.STOP)
         for n, text in enumerate(responses)
     ]
+
+
+def episode(row=None, messages=EPISODE):
+    [rollout] = group(["let me see five four"], row)
+    return replace(rollout, turns=3, messages=messages, tool_rewards=(0.5, 0.0))
 
 
 def scorer(function, workers=1, **settings):

@@ -25,6 +25,7 @@ def compute_score():
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "mine", raising=False)  # the docs' examples have one
 
 
 def test_files_with_one_stem_each_get_their_own_siblings(tmp_path):

@@ -36,12 +36,13 @@ def test_partials_objects_and_async_functions_are_summed_by_weight(workers):
     functions = [Judge(), partial(fixed, level=10), lambda response: 1, lambda answer: 5]
     [result] = score(functions, ["abc"], prompt(level=3), weights=[1, 0.5, -2, 0], workers=workers)
     extras = {"Judge": 3, "Judge/length": 3, "fixed": 10, "lambda_3": 1, "lambda_4": 5}
-    assert result == Score(6, extras)
+    assert result == Score(6, extras, pred="text")
 
 
 @pytest.mark.parametrize("columns", [{}, {"data_source": "sums", "extra_info": {"index": 3}}])
 def test_verl_functions_work_with_and_without_verl_columns(columns):
-    expected = (columns.get("data_source", ""), "a", "4", columns.get("extra_info", {}))
+    info = columns.get("extra_info", {}) | {"num_turns": 2, "tool_rewards": []}
+    expected = (columns.get("data_source", ""), "a", "4", info)
 
     def plain(data_source, solution_str, ground_truth, extra_info=None):
         return (data_source, solution_str, ground_truth, extra_info) == expected

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -101,7 +102,7 @@ def test_local_run_needs_no_ray_and_the_ray_runtime_says_how_to_get_it(folder):
     hide = "import sys; sys.modules.update(ray=None, tensordict=None); import baton.__main__"
     command = [sys.executable, "-c", hide]
     done = baton(folder, "run.yaml", "cluster.runtime=ray", command=command)
-    assert done.returncode == 2 and "pip install '.[ray]'" in done.stderr
+    assert done.returncode == 2 and "pip install 'baton-rl[ray]'" in done.stderr
     assert baton(folder, "run.yaml", command=command).returncode == 0
     assert (folder / "out/model/model.safetensors").exists()
 
@@ -114,10 +115,39 @@ def test_closed_output_does_not_end_the_run(folder):
     assert (folder / "out/model").exists()
 
 
-def test_config_error_does_not_wait_for_torch(folder):
-    done = baton(folder, "nonsense=1", command=[sys.executable, "-X", "importtime", "-m", "baton"])
-    assert done.returncode == 2
-    assert " torch" not in done.stderr
+VERL = "verl actor_rollout_ref.model.path=tiny algorithm.adv_estimator=grpo data.val_files=sums.csv"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("--help", 0, "Train language models"),
+        ("train nonsense=1", 2, "Unknown key nonsense"),
+        ("train run.yaml optim.lr=-1", 2, "optim.lr is -1"),
+        ("train run.yaml model.path=./nowhere", 2, "no config.json"),
+        ("train run.yaml data.train=sum.csv", 2, "Did you mean sums.csv?"),
+        ("train run.yaml reward.function=rewards.py:score", 2, "Did you mean reward.py?"),
+        ("train run.yaml reward.function=gsm8", 2, "Did you mean gsm8k?"),
+        ("train run.yaml rollout.agent=agent.py:play", 2, "agent.py cannot be read"),
+        ("eval run.yaml data.val=[sums.csv,a*.json]", 2, "no such file: a*.json"),
+        (f"{VERL} actor_rollout_ref.rollout.n=2 data.train_files=no.csv", 2, "no such file"),
+    ],
+)
+def test_help_and_mistakes_do_not_wait_for_large_imports(folder, arguments, status, message):
+    command = [sys.executable, "-X", "importtime", "-m", "baton", *arguments.split()]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == status and message in done.stdout + done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "ray", "pyarrow", "numpy", "sympy"}
+
+
+def test_forced_colour_draws_no_bar_without_a_terminal(folder):
+    env = os.environ | {"FORCE_COLOR": "1", "TERM": "xterm-color"}  # as in a notebook's kernel
+    command = [*BATON, "train", "run.yaml", "train.steps=3"]
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=True)
+    assert re.search(r"step 2/3 .* left", done.stdout)
+    assert "\x1b" not in done.stdout
 
 
 def test_terminal_gets_a_bar_and_ctrl_c_leaves_nothing_behind(folder):
@@ -133,7 +163,7 @@ def test_terminal_gets_a_bar_and_ctrl_c_leaves_nothing_behind(folder):
     os.close(theirs)
     seen = b""
     try:
-        while b" left" not in seen:
+        while not re.search(rb":\d\d left", seen):  # the plan says "MiB left" too
             seen += os.read(ours, 65536)
         workers = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGINT)

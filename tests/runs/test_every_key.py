@@ -20,10 +20,17 @@ def failing(response):
     return None if zlib.crc32(response.encode()) % 4 == 0 else len(response)
 
 
+async def twice(chat):
+    await chat.generate(2)
+    await chat.generate(2)
+
+
 ROWS = [{"prompt": f"Say {n}.", "answer": n, "other": f"x{n}"} for n in range(6)]
 BASE = {"data.train": ROWS, "reward.function": reward, "train.steps": 3}
 OFF_POLICY = {"train.updates_per_step": 2, "optim.lr": 0.05}
 LAGGED = {"rollout.max_lag": 1}
+GAE, KL, LORA = {"algorithm.advantage": "gae"}, {"algorithm.kl_coef": 0.1}, {"model.lora_rank": 2}
+VAL, SAMPLED = {"data.val": ROWS}, {"data.val": ROWS, "eval.samples": 2}
 TEMPLATE = "{{ messages[-1].content }}{{ end }}"
 
 # A key, its changed value, and the settings under which the change matters.
@@ -55,6 +62,31 @@ CHANGES = [
     ("rollout.top_p", 0.5, {}),
     ("rollout.top_k", 5, {}),
     ("rollout.cache_mb", 0.001, {}),
+    ("model.lora_rank", 2, {}),
+    ("model.lora_alpha", 1, LORA),
+    ("model.lora_targets", ["q_proj"], LORA),
+    ("recipe", "dr_grpo", {}),
+    ("algorithm.advantage", "rloo", {}),
+    ("algorithm.advantage_kwargs", {"weights": {"score": -1}}, {"algorithm.advantage": "gdpo"}),
+    ("algorithm.divide_by_std", False, {}),
+    ("algorithm.gamma", 0.5, GAE),
+    ("algorithm.lam", 0.5, GAE),
+    ("algorithm.loss", "cispo", OFF_POLICY),
+    ("algorithm.loss_kwargs", {"beta": 1}, OFF_POLICY | {"algorithm.loss": "dro"}),
+    ("algorithm.entropy_coef", 0.1, {}),
+    ("algorithm.kl_coef", 0.2, KL),
+    ("algorithm.kl_in", "reward", KL),
+    ("algorithm.kl_estimator", "k2", KL),
+    ("algorithm.kl_target", 0.1, KL),
+    ("algorithm.kl_horizon", 10, KL | {"algorithm.kl_target": 0.1}),
+    ("algorithm.max_refills", 1, {"reward.function": lambda: 1}),
+    ("algorithm.refill_metric", "none", {"algorithm.max_refills": 1}),
+    ("algorithm.overlong_share", 0.5, {}),
+    ("algorithm.overlong_penalty", 3, {"algorithm.overlong_share": 0.5, **GAE}),
+    ("critic.lr", 1e-2, GAE),
+    ("critic.warmup_steps", 1, GAE),
+    ("critic.clip", 1e-3, GAE | OFF_POLICY | {"critic.lr": 1e-2}),
+    ("train.epochs_per_step", 2, {}),
     ("algorithm.aggregation", "token-sum", {}),
     ("algorithm.clip_low", 0.9, OFF_POLICY),
     ("algorithm.clip_high", 5, OFF_POLICY),
@@ -79,25 +111,43 @@ CHANGES = [
     ("train.seed", 1, {}),
     ("train.eval_every", 1, {"data.val": ROWS}),
     ("train.max_logprob_gap", 1e-12, {}),
+    ("train.epochs", 2, {"train.steps": None}),
+    ("train.eval_at_start", False, VAL),
+    ("optim.warmup_ratio", 0.9, {}),
+    ("eval.samples", 2, VAL),
+    ("eval.temperature", 0.5, SAMPLED),
+    ("eval.top_p", 0.5, SAMPLED),
+    ("eval.top_k", 5, SAMPLED),
+    ("eval.pass_reward", 0.5, VAL),
+    ("rollout.agent", twice, {}),
+    ("rollout.max_turns", 1, {"rollout.agent": twice}),
+    ("verl.metrics", True, {}),
 ]
 REFUSED = {
     "rollout.engine": "vlm",
     "rollout.tensor_parallel": 2,  # with the native sampler
-    "algorithm.advantage": "gae",
-    "algorithm.loss": "gspo",
-    "algorithm.kl_coef": 0.1,
+    "critic.path": "./nowhere",
+    "algorithm.reference": "./nowhere",
+    "algorithm.teacher": "./nowhere",
     "cluster.trainers": 2,  # on the local runtime
     "cluster.samplers": 2,
     "cluster.colocate": False,
     "sync.backend": "nccl",
+    "cluster.tensor_parallel": 2,  # with one trainer
+    "cluster.sequence_parallel": 2,
+    "cluster.expert_parallel": 2,
+    "train.replay_routing": True,  # with a dense model
+    "data.agent_key": "absent",
 }
-# These change where or how fast, and have tests of their own.
+# These have tests of their own.
 OTHERS = {
     "model.path",
     "model.trust_remote_code",
+    "algorithm.teacher_coef",
     "train.micro_batch_tokens",
     "train.recompute",
     "train.offload",
+    "train.overlap",
     "checkpoint.every",
     "checkpoint.minutes",
     "checkpoint.keep",
@@ -112,17 +162,39 @@ OTHERS = {
     "sync.bucket_mb",
     "sync.engine_kwargs",
     "output_dir",
+    "cluster.device_gb",
+    "cluster.devices_per_node",
+    "data.max_row_tokens",
+    "rollout.agent_timeout_s",
+    "verl.reward_manager",
+    "verl.overlong_after",
+    "verl.overlong_per_token",
+    *(f"tracking.{name}" for name in ("backends", "project", "name", "samples", "timeout_s")),
+    *(f"reward_model.{name}" for name in ("path", "label", "text", "weight", "workers")),
+    *(f"judge.{name}" for name in ("url", "model", "prompt", "weight", "key_env", "kwargs")),
+    *(f"judge.{name}" for name in ("concurrency", "retries", "timeout_s")),
+    *(f"tools.{name}" for name in ("use", "format", "timeout_s", "max_calls", "retries")),
+    *(f"tools.{name}" for name in ("max_result_chars", "truncate")),
 }
 
 
 def outcome(run, settings):
+    """Many cases share their starting point."""
+    if (name := repr(settings)) not in _outcomes:
+        _outcomes[name] = new_outcome(run, settings)
+    return _outcomes[name]
+
+
+_outcomes = {}
+
+
+def new_outcome(run, settings):
     try:
         result = run(BASE | settings)
     except BatonError as error:
         return type(error)
-    return [
-        (line.get("optim/grad_norm"), line.get("reward/mean"), len(line)) for line in result.metrics
-    ]
+    names = ("optim/grad_norm", "reward/mean", "val/reward/mean")
+    return [(*map(line.get, names), len(line)) for line in result.metrics]
 
 
 def test_each_key_has_a_case():
@@ -131,7 +203,7 @@ def test_each_key_has_a_case():
 
 @pytest.mark.usefixtures("on_cpu")
 def test_same_settings_give_the_same_outcome(run):
-    assert outcome(run, {}) == outcome(run, {})
+    assert outcome(run, {}) == new_outcome(run, {})
 
 
 @pytest.mark.parametrize(("key", "value", "context"), CHANGES, ids=[case[0] for case in CHANGES])
@@ -143,14 +215,14 @@ def test_key_changes_the_run(run, key, value, context):
 
 
 @pytest.mark.parametrize("key", REFUSED)
-def test_key_of_a_missing_part_is_refused(run, key):
+def test_key_that_cannot_work_is_refused(run, key):
     with pytest.raises(BatonError, match=key):
-        run({key: REFUSED[key]})
+        run(GAE | KL | {key: REFUSED[key]})
 
 
 def test_memory_keys_reach_the_plan(run, capsys):
     run({"train.micro_batch_tokens": 33, "train.recompute": True})
-    assert "33 tokens a micro-batch with recomputation" in capsys.readouterr().out
+    assert "33 tokens with recomputation" in capsys.readouterr().out
 
 
 def test_models_own_code_runs_only_when_trusted(run, tmp_path):

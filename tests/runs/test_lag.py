@@ -1,6 +1,7 @@
 """Sampling ahead of the learner, in one process."""
 
 import asyncio
+import functools
 import itertools
 import signal
 import zlib
@@ -13,7 +14,6 @@ from transformers import AutoModelForCausalLM
 
 from baton.errors import SyncError, TrainingError
 from baton.sampler import NativeSampler
-from baton.sampler.batched import BatchedEngine
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -152,14 +152,8 @@ def test_stop_and_resume_lose_and_repeat_no_prompt(run, tmp_path):
 
 
 def test_old_cache_is_caught_though_all_trained_tokens_are_stale(run, monkeypatch):
-    reset = BatchedEngine.reset
-
-    def keep_weights(self):
-        packed = self._model
-        reset(self)
-        self._model = packed
-
-    monkeypatch.setattr(BatchedEngine, "reset", keep_weights)
+    first_weights = functools.cache(lambda layer: layer.weight.clone())
+    monkeypatch.setattr("baton.sampler.fused.merged_weight", first_weights)
     with pytest.raises(TrainingError, match="At step 2 the log-probability gap"):
         run({"rollout.max_lag": 2, "train.steps": 3})
 

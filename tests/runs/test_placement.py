@@ -6,8 +6,7 @@ import torch
 from baton.config import load_config
 from baton.device.hardware import Hardware
 from baton.errors import ClusterError
-from baton.rewards import Scorer
-from baton.runner import make_plan
+from baton.runner import planned
 from baton.runner.placement import place
 
 CPU = Hardware(torch.device("cpu"), torch.float32, 2**34)
@@ -15,8 +14,8 @@ CPU = Hardware(torch.device("cpu"), torch.float32, 2**34)
 
 def plan_for(base, trainers, **more):
     config = load_config(base | {"cluster": {"runtime": "ray", "trainers": trainers, **more}})
-    with Scorer(config.reward) as scorer:
-        return make_plan(config, scorer)
+    with planned(config) as (plan, _):
+        return plan
 
 
 @pytest.mark.parametrize(

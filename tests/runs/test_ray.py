@@ -96,7 +96,9 @@ def test_run_is_the_local_run_and_its_update_the_references(run, model_path, tra
             assert ours.pop("logprobs") == pytest.approx(theirs.pop("logprobs"), abs=1e-4)
             assert ours == theirs
     for ours, theirs in zip(result.metrics, local.metrics, strict=True):
-        assert ours.keys() == theirs.keys()
+        added = {"time/overlap"} if apart and ours["step"] else set()
+        assert ours.keys() - theirs.keys() == added
+        assert ours.keys() >= theirs.keys()
         for key in (key for key in ours if not key.startswith(("time/", "samplers/"))):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-3, abs=1e-4), key
 

@@ -4,9 +4,15 @@ import parts
 import pytest
 import reference
 import torch
+from huggingface_hub import is_offline_mode, try_to_load_from_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+pytestmark = pytest.mark.skipif(
+    is_offline_mode() and not try_to_load_from_cache(NAME, "model.safetensors"),
+    reason="the Hub is switched off, and the model is not cached",
+)
 
 
 def test_real_model_samples_and_learns_as_the_reference_does():

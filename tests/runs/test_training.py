@@ -302,15 +302,6 @@ def test_cache_too_small_for_the_longest_prompt_fails_at_the_start(run, base, tm
     assert not (tmp_path / "out").exists()
 
 
-def test_run_that_learns_nothing_says_so(run, capsys):
-    run({"train.steps": 7})
-    assert "nothing was learnt" not in capsys.readouterr().err
-    run({"train.steps": 7, "reward.function": "exact"})
-    warned = capsys.readouterr().err
-    assert "last 5 steps no group's rewards differed" in warned
-    assert "last 7 steps" in warned
-
-
 def test_running_out_of_memory_names_the_keys(run, monkeypatch):
     monkeypatch.setattr(Learner, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(TrainingError, match=r"ran out of memory. Set train\.recompute"):

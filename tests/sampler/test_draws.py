@@ -3,7 +3,7 @@ import torch
 from parts import request
 
 from baton.errors import TrainingError
-from baton.sampler.draws import choose
+from baton.sampler.draws import _cut, choose
 
 TOKENS = [3, 200, 256, 511, 599]  # within and across blocks, in a vocabulary that ends mid-block
 SHARES = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.05])
@@ -64,3 +64,13 @@ def test_rounding_leaves_draws_from_a_large_vocabulary_unchanged():
 def test_nan_logits_stop_the_run(settings):
     with pytest.raises(TrainingError, match="not finite"):
         choose(torch.full((1, 9), torch.nan), [request([1], **settings)], [0])
+
+
+def test_cuts_equal_those_of_a_sort_however_far_they_reach():
+    torch.manual_seed(0)
+    cuts = [(k, p) for k in (None, 1, 40, 700) for p in (0.3, 0.9, 1.0) for _ in range(3)]
+    probs = (torch.randn(len(cuts), 9000) * torch.tensor([0.1, 2, 6] * 12)[:, None]).softmax(-1)
+    found = _cut(probs, [request([1], top_k=k, top_p=p) for k, p in cuts]).count_nonzero(1)
+    for row, count, (k, p) in zip(probs.double(), found, cuts, strict=True):
+        best = row.sort(descending=True).values[:k]
+        assert count == (len(best) if p == 1 else (best.cumsum(0) - best < p * best.sum()).sum())

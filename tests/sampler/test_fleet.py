@@ -1,6 +1,7 @@
 """The fleet's bookkeeping, over in-process samplers that die when told to."""
 
 import asyncio
+import math
 import random
 
 import pytest
@@ -147,3 +148,23 @@ def test_engine_that_ends_nothing_is_given_up():
 
     with pytest.raises(EngineLostError, match=r"no response for 0\.5 s"):
         asyncio.run(Desk(Stuck(), 0.5).generate(0, {0: request(0)}))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "logprobs", "versions", "fault"),
+    [
+        (0, (), 0, "0 tokens for a request of 1 to 6"),
+        (7, (-1.0,) * 7, 7, "7 tokens for a request of 1 to 6"),
+        (2, (-1.0,), 2, "2 tokens with 1 log-probabilities"),
+        (2, (-1.0, -1.0), 1, "and 1 versions"),
+        (2, (-1.0, math.nan), 2, "not finite"),
+        (2, (-1.0, -math.inf), 2, "not finite"),
+    ],
+)
+def test_completion_that_cannot_be_trained_on_is_refused(tokens, logprobs, versions, fault):
+    class Faulty:
+        async def generate(self, _):
+            return Completion((1,) * tokens, logprobs, (0,) * versions, StopReason.LENGTH)
+
+    with pytest.raises(TrainingError, match=fault):
+        asyncio.run(Desk(Faulty(), 10).generate(0, {0: request(0)}))

@@ -1,20 +1,22 @@
 import asyncio
 import copy
+import platform
 import random
 
 import parts
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from parts import request, sample
 
+from baton.device.compiler import compiled
 from baton.device.hardware import get_device
 from baton.errors import ConfigError
 from baton.model import Policy
 from baton.sampler import NativeSampler
-from baton.sampler.fused import can_fuse
+from baton.sampler.fused import fuse
 
 MODEL = tiny.model()
 
@@ -23,6 +25,20 @@ def policy(fast=True):
     made = Policy(copy.deepcopy(MODEL), fast=fast)
     assert made.fast == fast
     return made
+
+
+@pytest.fixture(params=["fused", "tiled"])
+def either_forward(request, monkeypatch):
+    if request.param == "tiled":
+        monkeypatch.setattr("baton.sampler.batched.fuse", lambda _: None)
+
+
+@pytest.fixture
+def compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    compiled.cache_clear()
+    yield lambda command: monkeypatch.setenv("CC", command)
+    compiled.cache_clear()
 
 
 def tokens(completions):
@@ -49,7 +65,7 @@ def test_logprobs_are_the_tempered_ones_before_any_cut(temperature, cut):
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
 def test_llamas_kin_are_fused_and_leave_the_model_as_it_was(kind):
     shared = Policy(tiny.model(kind, rms_norm_eps=0.01))
-    assert can_fuse(shared)
+    assert fuse(shared)
     calls = []
     shared.model.model.layers[0].mlp.register_forward_hook(lambda *_: calls.append(1))
     sample(shared, [request([5, 6])])
@@ -61,8 +77,26 @@ def test_layers_that_cannot_be_fused_run_as_they_are():
     model, requests = tiny.model(hidden_act="gelu"), [request([5, 6], seed) for seed in range(11)]
     shared = Policy(copy.deepcopy(model))
     assert shared.fast
-    assert not can_fuse(shared)
+    assert not fuse(shared)
     parts.assert_sampled_from(model, requests, sample(shared, requests))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
+@pytest.mark.parametrize(("flag", "lanes"), [("-mno-avx512f", 8), ("-mno-avx", 4)])
+def test_narrower_vectors_sample_the_same(compiler, flag, lanes):
+    compiler(f"cc {flag}")
+    model, requests = tiny.model("qwen3", head_dim=20), uneven_requests(40)
+    assert fuse(Policy(copy.deepcopy(model)))._lanes == lanes
+    parts.assert_sampled_from(model, requests, sample(Policy(copy.deepcopy(model)), requests))
+
+
+@pytest.mark.parametrize("command", ["no-such-compiler", "cc --no-such-flag"])
+def test_without_a_compiler_sampling_says_so_once_and_goes_on(compiler, command, caplog):
+    compiler(command)
+    requests = uneven_requests(5)
+    for _ in range(2):
+        parts.assert_sampled_from(MODEL, requests, sample(policy(), requests))
+    assert caplog.text.count("without its compiled kernels") == 1
 
 
 def test_greedy_equals_transformers_generate():
@@ -71,6 +105,7 @@ def test_greedy_equals_transformers_generate():
     assert list(found.token_ids) == expected.tolist()
 
 
+@pytest.mark.usefixtures("either_forward")
 def test_draws_do_not_depend_on_batching(tune):
     requests = uneven_requests()
     together = sample(policy(), requests)
@@ -88,7 +123,8 @@ def test_draws_do_not_depend_on_batching(tune):
     assert tokens(sample(policy(), requests)) == expected
 
 
-@settings(max_examples=40)
+@pytest.mark.usefixtures("either_forward")
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     asks=st.lists(
         st.tuples(st.lists(st.sampled_from([7, 8]), min_size=1, max_size=8), st.integers(1, 6)),
@@ -112,7 +148,7 @@ def test_no_token_is_computed_twice_and_a_finished_response_makes_room(tune):
     sample(counted, requests)
     del passes[:2]  # the probe of the fused layers
     assert sum(passes) == len(system) + 2 + sum(n - 1 for n in lengths)
-    assert len(passes) == 2 + 29  # the short ones all ride along with the long one
+    assert len(passes) == 30  # the short ones all ride along with the long one
 
 
 @pytest.mark.gpu
@@ -180,6 +216,7 @@ def test_cache_does_not_outlive_the_weights(kind, tune):
     assert set(found.policy_versions) == {7}
 
 
+@pytest.mark.usefixtures("either_forward")
 def test_requests_join_and_leave_a_running_batch():
     long, late = request([5, 6, 7], 1, max_tokens=60), request([5, 6], 2, max_tokens=3)
 

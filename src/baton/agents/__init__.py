@@ -1,3 +1,7 @@
-"""Episodes: from a prompt to a scored response."""
+"""Episodes: from a prompt, through an agent's turns and tools, to a scored response."""
 
-from baton.agents.single_turn import Episodes as Episodes
+from baton.agents.chat import Chat
+from baton.agents.episodes import Episodes as Episodes
+from baton.agents.roster import Agents as Agents
+
+__all__ = ["Chat"]

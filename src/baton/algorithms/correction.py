@@ -12,7 +12,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from baton.config.schema import Rejection
+from baton.algorithms.aggregation import per_response
+from baton.config.algorithm import Rejection
 
 Limit = float | tuple[float, float]
 
@@ -29,7 +30,7 @@ class Correction:
         if self.importance == "none":
             return torch.ones_like(log_ratio)
         if self.importance == "sequence":
-            log_ratio = _per_response(log_ratio, lengths, "sum")
+            log_ratio = per_response(log_ratio, lengths, "sum")
         ratio = log_ratio.clamp(-20, 20).exp()
         if isinstance(self.limit, tuple):
             return ratio * ((self.limit[0] <= ratio) & (ratio <= self.limit[1]))
@@ -43,16 +44,10 @@ class Correction:
             level, _, estimator = mode.rpartition("_")
             values = estimates[estimator]
             if level != "token":
-                values = _per_response(values, lengths, level.removeprefix("seq_"))
+                values = per_response(values, lengths, level.removeprefix("seq_"))
             low, high = limit if isinstance(limit, tuple) else (1 / limit, limit)
             if estimator == "k1":
                 kept &= (math.log(low) <= values) & (values <= math.log(high))
             else:
                 kept &= values <= high
         return kept
-
-
-def _per_response(values: Tensor, lengths: Tensor, reduction: str) -> Tensor:
-    """Each token gets its response's sum, mean or max."""
-    reduced = torch.segment_reduce(values, reduction, lengths=lengths)
-    return reduced.repeat_interleave(lengths, output_size=len(values))

@@ -67,8 +67,6 @@ class Pruner:
                     if goes:
                         remove(place)
                         removed.append(place)
-            elif keep:
-                place.remove_if_empty()  # a killed save or removal left it
             else:
                 place.remove_if_empty()  # a save or a removal was killed at its very edge
 

@@ -36,6 +36,13 @@ def shard_name(rank: int) -> str:
     return f"shard_{rank}.safetensors"
 
 
+def header_bytes(header: dict[str, Any]) -> bytes:
+    """What a safetensors file begins with."""
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     name: str  # of the whole tensor
@@ -65,9 +72,7 @@ class Shard:
                 "shape": values.shape,
                 "data_offsets": [self._starts[-1], self.nbytes],
             }
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        self._header = struct.pack("<Q", len(text)) + text
+        self._header = header_bytes(header)
 
     def contents(self) -> list[tuple[str, dict[str, Any]]]:
         """Each chunk's tensor, and where the chunk lies in that tensor and in the file."""

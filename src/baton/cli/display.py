@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -22,9 +23,11 @@ from transformers.utils import logging as transformers_logging
 
 from baton.records import Rollout
 from baton.tracking import StepReport
+from baton.tracking.secrets import hide, hide_known
 
 SAMPLE_EVERY = 10
 _COLUMNS = {
+    "loss": "loss {:.4f}",
     "reward/mean": "reward {:.3f}",
     "response/length/mean": "length {:.0f}",
     "policy/entropy": "entropy {:.2f}",
@@ -32,6 +35,7 @@ _COLUMNS = {
     "logprob_gap/max": "gap {:.0e}",
     "time/step": "{:.1f}s",
     "val/reward/mean": "val reward {:.3f}",
+    "val/loss": "val loss {:.4f}",
 }
 
 
@@ -46,7 +50,13 @@ class Display(logging.Handler):
 
     def __enter__(self) -> Self:
         self._console = _Console(
-            markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
+            markup=False,
+            highlight=False,
+            emoji=False,
+            soft_wrap=True,
+            force_jupyter=False,
+            # Notebooks set FORCE_COLOR, which rich takes for a terminal. They cannot redraw a bar.
+            force_terminal=None if sys.stdout and sys.stdout.isatty() else False,
         )
         self._said: set[str] = set()
         self._bar: Progress | None = None
@@ -67,7 +77,8 @@ class Display(logging.Handler):
         self._exit.close()
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage()
+        text = hide(record.getMessage())
+        record.msg, record.args = text, None  # for the handlers of a user's own, which come later
         if self._bar is None and text in self._said:  # training and validation data warn alike
             return
         if self._bar is None:
@@ -79,7 +90,7 @@ class Display(logging.Handler):
                 print(f"warning: {text}", file=sys.stderr, flush=True)
 
     def say(self, text: str, style: str | None = None) -> None:
-        encoding = self._console.encoding
+        text, encoding = hide_known(text), self._console.encoding
         self._console.print(text.encode(encoding, "replace").decode(encoding), style=style)
 
     def facts(self, facts: Mapping[str, str]) -> None:
@@ -106,6 +117,8 @@ class Display(logging.Handler):
         assert self._bar is not None
         step, metrics = report.step, report.metrics
         parts = [text.format(metrics[key]) for key, text in _COLUMNS.items() if key in metrics]
+        passes = [key for key in metrics if re.fullmatch(r"val/pass@\d+", key)]
+        parts += [f"{key[4:]} {metrics[key]:.3f}" for key in passes[1:][-1:]]  # the largest k
         if self._console.is_terminal and not self._bar.live.is_started:
             self._exit.enter_context(self._bar)  # only now, when transformers' own bars are done
         if step == self._first:

@@ -39,7 +39,7 @@ def _examine(address: str | None, workers: int | None, say: Say) -> Iterator[str
     say("device", here.device)
     for extra, packages in _EXTRAS.items():
         found = {package: installed(package) for package in packages}
-        hint = f" (in a clone of baton: pip install '.[{extra}]')"
+        hint = f" (pip install 'baton-rl[{extra}]')"
         say("extra", _listed(found) + ("" if all(found.values()) else hint))
     if missing := [name for name, number in here.versions.items() if number is None]:
         yield f"This machine lacks {' and '.join(missing)}. In a clone of baton: pip install ."

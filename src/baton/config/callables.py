@@ -52,6 +52,12 @@ def load_callable(name: str, key: str) -> Callable[..., Any]:
     return found
 
 
+def check_file(name: str, key: str) -> None:
+    """If `name` is in a file, raise as `load_callable` would unless that can be read."""
+    if (where := split_name(name)[0]).endswith(".py"):
+        _read(Path(where).expanduser().resolve(), f"{key} is {name}")
+
+
 def callable_name(fn: Callable[..., Any]) -> str | None:
     """Return the name that `load_callable` finds `fn` by in another process, if there is one."""
     module = sys.modules.get(getattr(fn, "__module__", None) or "")
@@ -93,15 +99,19 @@ def _functions(owner: Any) -> list[str]:
     return [n for n, v in public.items() if getattr(v, "__module__", None) == home] or list(public)
 
 
-def _load_file(path: Path, setting: str) -> ModuleType:
+def _read(path: Path, setting: str) -> bytes:
     try:
-        source = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         nearest = suggestion(path.name, (file.name for file in path.parent.glob("*.py")))
         raise ConfigError(
             f"{setting}, but {path} cannot be read: {error.strerror}.{nearest} "
             "Give the path in full, or from the working directory."
         ) from None
+
+
+def _load_file(path: Path, setting: str) -> ModuleType:
+    source = _read(path, setting)
     # The checksums keep files with one stem apart, and make an edited file load again.
     name = f"{_FILE_MODULE}{zlib.crc32(bytes(path)):08x}{zlib.crc32(source):08x}"
     if name in sys.modules:

@@ -5,14 +5,17 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
 from baton.config import yaml_io
+from baton.config.algorithm import Rejection, brought_defaults
 from baton.config.callables import split_name
 from baton.config.checks import check
-from baton.config.schema import Config, Rejection
+from baton.config.commands import Command, command_defaults, missing_keys, why_unused
+from baton.config.recipes import RECIPES, read_recipe
+from baton.config.schema import Config
 from baton.errors import ConfigError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -23,34 +26,66 @@ SECTIONS = {
     if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
 }
 KEYS = [f"{name}.{key}" for name, cls in SECTIONS.items() for key in cls.model_fields]
-KEYS.append("output_dir")
+KEYS += ["recipe", "output_dir"]
 
-_OPEN_KEYS = (  # hold keys of the user's choosing
-    "data.template_kwargs",
-    "reward.kwargs",
-    "rollout.engine_kwargs",
-    "algorithm.rejection",
-    "sync.engine_kwargs",
+_OPEN_KEYS = [  # hold keys of the user's choosing
+    f"{name}.{key}"
+    for name, cls in SECTIONS.items()
+    for key, field in cls.model_fields.items()
+    if get_origin(field.annotation) is dict
+]
+_MODEL_KEYS = (
+    "model.path",
+    "critic.path",
+    "reward_model.path",
+    "algorithm.reference",
+    "algorithm.teacher",
 )
 _TEXT_KEYS = (
     "output_dir",
     "checkpoint.dir",
-    "model.path",
+    *_MODEL_KEYS,
+    "judge.url",
+    "judge.model",
+    "judge.prompt",
     "data.system_prompt",
     "data.chat_template",
     "data.prompt_key",
     "data.answer_key",
+    "data.agent_key",
+    "tracking.project",
+    "tracking.name",
 )
-_PATH_KEYS = ("model.path", "data.train", "data.val", "data.chat_template")
-_CALLABLE_KEYS = ("reward.function", "rollout.engine", "sync.backend")
+_PATH_KEYS = (*_MODEL_KEYS, "data.train", "data.val", "data.chat_template", "judge.prompt")
+_CALLABLE_KEYS = (
+    "reward.function",
+    "algorithm.advantage",
+    "algorithm.loss",
+    "rollout.engine",
+    "rollout.agent",
+    "tools.use",
+    "tools.format",
+    "sync.backend",
+    "tracking.backends",
+)
 _OTHER_NAMES = {  # what TRL and verl call it, where the spelling would lead elsewhere
     "learning_rate": "optim.lr",
     "model.name": "model.path",
     "model_name_or_path": "model.path",
     "batch_size": "train.prompts_per_step",
     "train_batch_size": "train.prompts_per_step",
+    "num_train_epochs": "train.epochs",
+    "total_epochs": "train.epochs",
+    "val_before_train": "train.eval_at_start",
     "num_generations": "rollout.group_size",
     "beta": "algorithm.kl_coef",
+    "adv_estimator": "algorithm.advantage",
+    "loss_type": "algorithm.loss",
+    "ppo_epochs": "train.epochs_per_step",
+    "num_iterations": "train.epochs_per_step",
+    "norm_adv_by_std_in_grpo": "algorithm.divide_by_std",
+    "filter_groups": "algorithm.max_refills",
+    "dynamic_sampling": "algorithm.max_refills",
     "n": "rollout.group_size",
     "max_new_tokens": "rollout.max_response_tokens",
     "max_completion_length": "rollout.max_response_tokens",
@@ -58,7 +93,19 @@ _OTHER_NAMES = {  # what TRL and verl call it, where the spelling would lead els
     "save_steps": "checkpoint.every",
     "save_total_limit": "checkpoint.keep",
     "resume_from_checkpoint": "checkpoint.resume",
+    "eval.n": "eval.samples",
+    "eval.k": "eval.samples",
+    "eval.group_size": "eval.samples",
+    "max_length": "data.max_row_tokens",
+    "max_seq_length": "data.max_row_tokens",
+    "messages_key": "data.prompt_key",
+    "response_key": "data.answer_key",
     "gradient_checkpointing": "train.recompute",
+    "report_to": "tracking.backends",
+    "logger": "tracking.backends",
+    "project_name": "tracking.project",
+    "experiment_name": "tracking.name",
+    "run_name": "tracking.name",
 }
 _HINTS = {
     "model.path": "Name a model folder or a Hub model, such as Qwen/Qwen3-0.6B.",
@@ -71,14 +118,26 @@ _HINTS = {
     "algorithm.importance_limit": "Give a cap such as 2, or a range such as [0.5, 2].",
     "algorithm.rejection": f"Map any of {', '.join(get_args(Rejection))} to a limit above 0.",
     "sync.engine_kwargs": "Give options by back end, as in {nccl: {rebuild_group: true}}.",
+    "algorithm.kl_estimator": "verl's kl, mse and low_var_kl are k1, k2 and k3.",
+    "model.lora_rank": "null turns LoRA off.",
+    "model.lora_targets": "List the names of linear layers, as in [q_proj,v_proj].",
+    "tracking.backends": "List any of tensorboard, wandb, mlflow and your own file.py:name.",
     "rollout.top_k": "null turns it off.",
+    "eval.top_k": "null turns it off.",
     "optim.max_grad_norm": "null turns clipping off.",
 }
 
 
-def load_config(source: ConfigSource | None, overrides: Sequence[str] = ()) -> Config:
-    """Overrides win over `source`. Paths that exist come back absolute."""
+def load_config(
+    source: ConfigSource | None, overrides: Sequence[str] = (), command: Command = "train"
+) -> Config:
+    """Overrides win over `source`, and both over a recipe. Paths that exist come back absolute.
+
+    Keys that `command` has no use for keep their defaults.
+    """
     folders = [Path.cwd()]
+    if source in RECIPES and not Path(str(source)).is_file():
+        source = {"recipe": source}
     if isinstance(source, str | os.PathLike):
         folders.append(Path(_expand(source)).absolute().parent)
         source = _read(Path(_expand(source)))
@@ -92,14 +151,33 @@ def load_config(source: ConfigSource | None, overrides: Sequence[str] = ()) -> C
         if key in values:
             raise ConfigError(f"The key {key} is given twice. Keep one.")
         values[key] = value
-    for key, value in _flatten(dict(map(_split_override, overrides))):
+    typed = list(_flatten(dict(map(_split_override, overrides))))
+    # A training config is meant to be given to eval, so only what is added to it is remarked on.
+    is_for_training = command == "eval" and values.get("data.train") is not None
+    for key, value in typed:
         if key in _OPEN_KEYS:  # a whole mapping replaces what was there
             values = {k: v for k, v in values.items() if not k.startswith(f"{key}.")}
         values[key] = value
+    unused = _unused(dict(typed) if is_for_training else values, command)
+    values = {key: value for key, value in values.items() if not why_unused(command, key)}
+    if values.get("recipe") is not None:
+        values = dict(_flatten(read_recipe(values["recipe"]))) | brought_defaults(values) | values
+    values = brought_defaults(values) | command_defaults(command, values) | values
     _anchor_paths(values, folders)
-    config = _validate(values)
+    config = _validate(values, command).model_copy(update={"command": command, "unused": unused})
     check(config)
     return config
+
+
+def _unused(values: Mapping[str, Any], command: Command) -> tuple[str, ...]:
+    changed = []
+    for path, value in values.items():
+        section, name, *_ = [*path.split("."), ""]
+        field = SECTIONS[section].model_fields[name] if name else Config.model_fields[section]
+        is_default = field.default == (tuple(value) if isinstance(value, list) else value)
+        if why_unused(command, path) and not is_default:
+            changed.append(f"{section}.{name}" if name else section)
+    return tuple(dict.fromkeys(changed))
 
 
 def _read(path: Path) -> Any:
@@ -107,8 +185,8 @@ def _read(path: Path) -> Any:
         return yaml_io.parse(path.read_bytes(), str(path))
     except OSError as error:
         raise ConfigError(
-            f"Cannot read the config file {path}: {error.strerror}. Name a YAML file, or give "
-            "settings as key=value."
+            f"Cannot read the config file {path}: {error.strerror}. Name a YAML file or a recipe "
+            f"({', '.join(RECIPES)}), or give settings as key=value."
         ) from None
 
 
@@ -155,6 +233,8 @@ def _nearest(key: str) -> str:
     if known := _OTHER_NAMES.get(key) or _OTHER_NAMES.get(name):
         return known
     elsewhere = [known for known in KEYS if known.rpartition(".")[2] == name]
+    if "." not in key:  # a bare temperature is more likely the rollouts'
+        elsewhere = [known for known in elsewhere if not known.startswith("eval.")] or elsewhere
     return get_close_matches(key, elsewhere or KEYS, n=1, cutoff=0)[0]
 
 
@@ -176,7 +256,7 @@ def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
         if not isinstance(value, str) or not value:
             return value
         path, name = split_name(value) if is_callable else (value, None)
-        if is_callable and not path.endswith(".py"):
+        if is_callable and not path.endswith((".py", ".yaml", ".yml", ".json")):
             return value
         path = _expand(path)
         for folder in folders:
@@ -204,7 +284,7 @@ def _expand(path: object) -> str:
     return os.path.expanduser(str(path))  # noqa: PTH111 (Path's form raises on "~nobody")
 
 
-def _validate(values: dict[str, Any]) -> Config:
+def _validate(values: dict[str, Any], command: Command) -> Config:
     nested: dict[str, Any] = {name: {} for name in SECTIONS}
     for key, value in values.items():
         *parents, name = key.split(".")
@@ -214,20 +294,25 @@ def _validate(values: dict[str, Any]) -> Config:
             holder[parent] = dict(inner) if isinstance(inner, Mapping) else {}  # never the user's
             holder = holder[parent]
         holder[name] = value
+    problems = {
+        key: f"{key} is required. {_HINTS[key]} {otherwise}".strip()
+        for key, otherwise in missing_keys(command, values).items()
+    }
     try:
-        return Config.model_validate(nested)
+        config = Config.model_validate(nested)
     except ValidationError as error:
-        problems: dict[str, str] = {}
         for problem in error.errors():
             key = ".".join(map(str, problem["loc"][:2]))
             if key in _OPEN_KEYS:
                 text = f"{key} cannot be {nested[key.split('.')[0]][key.split('.')[1]]!r:.80}."
             elif key not in values:
                 text = f"{key} is required."
-            elif key in ("data.train", "data.val", "reward.function"):
+            elif key in ("data.train", "data.val", *_CALLABLE_KEYS):
                 text = f"{key} cannot be {values[key]!r:.80}."
             else:
                 cause = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
                 text = f"{key} is {values[key]!r:.80}, but {cause[:1].lower()}{cause[1:]}."
             problems.setdefault(key, f"{text} {_HINTS.get(key, '')}".strip())
-        raise ConfigError("\n".join(problems.values())) from None
+    if problems:
+        raise ConfigError("\n".join(problems.values()))
+    return config

@@ -1,182 +1,334 @@
-"""Every config key, with its type, range and default."""
+"""Every config key, with its type, range, default and meaning.
 
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+`make docs` writes them into docs/config.md. Where `None` stands for a value that baton works out,
+the key's docstring ends in "Default: ...", which the table shows in its place.
+"""
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from typing import Annotated, Any, Literal
 
-from baton.errors import ConfigError
+from pydantic import BeforeValidator, Field
 
+from baton.config.algorithm import AlgorithmConfig, CriticConfig
+from baton.config.commands import Command
+from baton.config.fields import (
+    Count,
+    CountOrZero,
+    Float,
+    Fraction,
+    Function,
+    Int,
+    Positive,
+    PositiveOrZero,
+    Section,
+    Text,
+)
+from baton.config.scoring import JudgeConfig, RewardConfig, RewardModelConfig
+from baton.config.tools import ToolsConfig
 
-def _refuse_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-Int = Annotated[int, BeforeValidator(_refuse_bool)]
-Float = Annotated[float, BeforeValidator(_refuse_bool)]
-Count = Annotated[Int, Field(ge=1)]
-Positive = Annotated[Float, Field(gt=0)]
-Fraction = Annotated[Float, Field(ge=0, le=1)]
 Beta = Annotated[Float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-
 DataSource = Text | list[Text] | list[dict[str, Any]]
-RewardFunction = Text | Callable[..., Any]
-Aggregation = Literal[
-    "token-mean",
-    "token-sum",
-    "seq-mean-token-mean",
-    "seq-mean-token-sum",
-    "seq-mean-token-sum-norm",
-]
-Limit = Positive | tuple[Positive, Positive]
-Rejection = Literal[
-    "token_k1", "token_k2", "token_k3",
-    "seq_sum_k1", "seq_sum_k2", "seq_sum_k3",
-    "seq_mean_k1", "seq_mean_k2", "seq_mean_k3",
-    "seq_max_k2", "seq_max_k3",
-]  # fmt: skip
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
-    )
 
 
 class ModelConfig(Section):
+    """The model that is trained or evaluated."""
+
     path: Text
+    """A folder or Hub name of a causal language model."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`bfloat16` computes over float32 master weights. `auto` is that on a GPU that has it."""
     trust_remote_code: bool = False
+    """Run code that comes with the model."""
+    lora_rank: Count | None = None
+    """Train a [LoRA](lora.md) adapter of this rank. Default: off."""
+    lora_alpha: Positive | None = None
+    """The adapter is scaled by alpha / rank. Default: twice the rank."""
+    lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
+    """Ends of the adapted layers' names, as in `[q_proj,v_proj]`. Default: all linear layers."""
 
 
 class DataConfig(Section):
-    train: DataSource
+    """The prompts. See [Data](data.md)."""
+
+    train: DataSource | None = None
+    """[Files or a Hub data set](data.md#sources) to train on, or in Python the rows."""
     val: DataSource | None = None
+    """The same for validation and `baton eval`."""
     prompt_key: Text | None = None
+    """The prompt's [column](data.md#columns). Default: by name."""
     answer_key: Text | None = None
+    """The reference's column, or for `baton sft` the reply's. Default: by name."""
+    agent_key: Text | None = None
+    """A column that may name [each row's agent](agents.md#an-agent-for-each-row) as code."""
     system_prompt: str | None = None
+    """The first message, unless a row starts with a system message of its own."""
     max_prompt_tokens: Count | None = None
+    """Longer prompts are dropped and counted. Default: what the context leaves."""
+    max_row_tokens: Count | None = None
+    """[`baton sft`](sft.md) drops and counts longer rows. Default: the model's context."""
     shuffle: bool = True
+    """A new order each epoch."""
     raw_text: bool = False
+    """Apply no [chat template](data.md#templates). Prompts must then be strings."""
     chat_template: Text | None = None
+    """A Jinja file or Jinja text. Default: the tokenizer's."""
     template_kwargs: dict[str, Any] = {}
-
-
-class RewardConfig(Section):
-    function: RewardFunction | Annotated[list[RewardFunction], Field(min_length=1)]
-    weights: list[Float] | None = None
-    kwargs: dict[str, Any] = {}
-    timeout_s: Positive = 30.0
-    workers: Annotated[Int, Field(ge=0)] | None = None
-    max_failure_rate: Fraction = 0.5
-
-    @property
-    def functions(self) -> list[RewardFunction]:
-        return self.function if isinstance(self.function, list) else [self.function]
-
-    @model_validator(mode="after")
-    def _one_weight_each(self) -> Self:
-        if self.weights is not None and len(self.weights) != len(self.functions):
-            raise ConfigError(
-                f"reward.weights has {len(self.weights)} numbers, but reward.function names "
-                f"{len(self.functions)}. Give one weight for each function."
-            )
-        if self.weights is not None and not any(self.weights):
-            raise ConfigError("reward.weights are all 0, so nothing would be learnt. Raise one.")
-        return self
+    """Variables for the template, such as `{enable_thinking: false}`."""
 
 
 class RolloutConfig(Section):
+    """How responses are sampled."""
+
     group_size: Count = 8
+    """Responses to each prompt."""
     max_response_tokens: Count | None = None
-    temperature: Annotated[Float, Field(ge=0)] = 1.0
+    """Counts the end-of-sequence token. Default: 512, or half a short context."""
+    temperature: PositiveOrZero = 1.0
+    """For sampling and for the learner's log-probabilities. Training refuses 0."""
     top_p: Annotated[Float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that reach this probability, after `top_k`'s cut."""
     top_k: Count | None = None
+    """Sample from this many of the likeliest tokens. Default: off."""
     cache_mb: Positive | None = None
+    """The KV cache's budget in MiB; free memory bounds it too. Default: what a full batch needs."""
     engine: Text = "native"
+    """What samples: baton's own code, or an [inference engine](engines.md)."""
     engine_kwargs: dict[str, Any] = {}
+    """Such an engine's own arguments."""
     tensor_parallel: Count = 1
-    max_lag: Annotated[Int, Field(ge=0)] = 0
+    """Devices for each such engine, on one node."""
+    max_lag: CountOrZero = 0
+    """Steps by which sampling may [run ahead](samplers.md#lag)."""
+    agent: Function | None = None
+    """What plays an episode; see [Agents](agents.md). Default: one turn, or `tools` with
+    `tools.use`."""
+    max_turns: Count = 16
+    """The model's turns in an episode."""
+    agent_timeout_s: Positive = 600.0
+    """An agent's time between two turns, tools included."""
 
 
-class AlgorithmConfig(Section):
-    advantage: Literal["grpo"] = "grpo"
-    loss: Literal["ppo"] = "ppo"
-    aggregation: Aggregation = "token-mean"
-    clip_low: Annotated[Float, Field(gt=0, le=1)] = 0.2
-    clip_high: Positive = 0.2
-    dual_clip: Annotated[Float, Field(gt=1)] | None = 3.0
-    kl_coef: Annotated[Float, Field(ge=0)] = 0.0
-    importance: Literal["auto", "none", "token", "sequence"] = "auto"
-    importance_limit: Limit = 2.0
-    importance_normalize: bool = False
-    rejection: dict[Rejection, Limit] = {}
-    bypass: Literal["ppo_clip", "reinforce"] | None = None
+class EvalConfig(Section):
+    """How held-out prompts are sampled, in validation and [`baton eval`](eval.md)."""
+
+    # Up to here, the number of ways to choose among a prompt's responses fits a float.
+    samples: Annotated[Count, Field(le=1024)] = 1
+    """Responses to each prompt."""
+    temperature: PositiveOrZero | None = None
+    """0 is greedy. Default: 0 for one sample, 1 for several."""
+    top_p: Annotated[Float, Field(gt=0, le=1)] = 1.0
+    """As `rollout.top_p`, which does not apply here."""
+    top_k: Count | None = None
+    """As `rollout.top_k`, which does not apply here. Default: off."""
+    pass_reward: Float | None = None
+    """The least reward that [passes](eval.md#what-passes). Default: by the reward."""
+
+    def sampling(self, rollout: RolloutConfig) -> RolloutConfig:
+        """`rollout` as it is for held-out prompts: one response is greedy, and several are not."""
+        temperature = float(self.samples > 1) if self.temperature is None else self.temperature
+        own = {"temperature": temperature, "top_p": self.top_p, "top_k": self.top_k}
+        return rollout.model_copy(update=own | {"group_size": self.samples})
 
 
 class OptimConfig(Section):
+    """The optimizer and its learning rate."""
+
     name: Literal["adamw", "sgd"] = "adamw"
+    """`sgd` has no momentum."""
     lr: Positive = 1e-6
+    """The peak rate. The default is ten times that with LoRA, and [higher](sft.md) for `baton
+    sft`."""
     schedule: Literal["constant", "cosine"] = "constant"
-    warmup_steps: Annotated[Int, Field(ge=0)] = 0
+    """The rate changes once a step, not once an update."""
+    warmup_steps: CountOrZero = 0
+    """Step n of these has n / warmup_steps of the rate."""
+    warmup_ratio: Fraction = 0.0
+    """The same as a share of the run's steps."""
     min_lr_ratio: Fraction = 0.0
+    """The share of the rate that the cosine would reach one step after the last."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    weight_decay: Annotated[Float, Field(ge=0)] = 0.0
+    """AdamW's decay rates."""
+    weight_decay: PositiveOrZero = 0.0
+    """Applies to all weights."""
     max_grad_norm: Positive | None = 1.0
+    """The gradient is clipped to this norm; `null` is off."""
 
 
 class TrainConfig(Section):
+    """The run's length, its batches and its use of memory."""
+
     steps: Count | None = None
+    """The run's length. Default: one epoch's whole steps."""
+    epochs: Count | None = None
+    """The same in passes over the data. With both, the run ends at the first."""
     prompts_per_step: Count | None = None
+    """The batch size, over all trainers. Default: 8, or all of a smaller set."""
     updates_per_step: Count = 1
+    """Optimizer updates that a step is split into. Must divide `prompts_per_step`; groups stay
+    whole."""
+    epochs_per_step: Count = 1
+    """Passes over a step's responses."""
     micro_batch_tokens: Count | None = None
+    """Tokens whose activations exist at once; a longer sequence goes alone. Changes speed, memory
+    and rounding only. Default: from free memory."""
     recompute: bool | None = None
+    """Make activations again in the backward pass. Default: when memory is short."""
     offload: bool = False
+    """[Park](training.md#sharding-and-memory) weights and optimizer state in host memory while
+    sampling."""
+    overlap: bool = True
+    """With separate samplers and no lag, [train on finished
+    groups](samplers.md#overlap-without-a-lag) while others still generate."""
+    replay_routing: bool = False
+    """Train a mixture of experts on [the experts that the sampler
+    chose](large-models.md#routing)."""
     seed: Annotated[Int, Field(ge=0, lt=2**63)] = 0
+    """Decides the data order and every draw."""
     eval_every: Count | None = None
+    """Steps between validations, besides step 0 and the last."""
+    eval_at_start: bool = True
+    """`false` skips the validation at step 0."""
     max_logprob_gap: Positive | None = None
+    """The mean gap that [stops a run](training.md#self-checks). Default: by dtype."""
+
+    def length(self, steps_per_epoch: int) -> int:
+        """Whichever limit comes first. Without either, one epoch."""
+        limits = (self.steps, self.epochs and self.epochs * steps_per_epoch)
+        return min(filter(None, limits), default=steps_per_epoch)
 
 
 class CheckpointConfig(Section):
+    """Saving and resuming. See [Checkpoints](checkpoints.md)."""
+
     every: Count | None = None
+    """Steps between checkpoints. The last step is always saved."""
     minutes: Positive | None = 15.0
+    """The longest time without one; `null` is off."""
     keep: Count | None = None
+    """How many of the newest stay. Default: [all scheduled
+    ones](checkpoints.md#when-a-run-saves)."""
     resume: Text = "auto"
+    """What to [resume from](checkpoints.md#resuming): `auto`, `disable` or a checkpoint's path."""
     dir: Text | None = None
+    """A folder that all nodes share, or a URL. Default: `checkpoints` in `output_dir`."""
 
 
 class ClusterConfig(Section):
+    """Where the trainers and samplers run. See [Clusters](cluster.md)."""
+
     runtime: Literal["local", "ray"] = "local"
+    """One process, or worker processes on Ray."""
     address: Text | None = None
+    """The head node's `HOST:PORT`, or `auto`. Default: `RAY_ADDRESS`, or an embedded cluster."""
     timeout_s: Positive = 1800.0
-    max_restarts: Annotated[Int, Field(ge=0)] = 3
+    """Seconds without progress after which a rank counts as stalled."""
+    max_restarts: CountOrZero = 3
+    """How often the trainers [start again](checkpoints.md#a-lost-trainer) after one is lost. It
+    also bounds [samplers' replacements](samplers.md#routing-and-failures)."""
     trainers: Count = 1
+    """Ranks that train, one for each accelerator."""
     shard_size: Count | None = None
+    """Ranks that hold one copy of the model between them; divides `trainers`. Default: [by the
+    nodes](training.md#sharding-and-memory)."""
+    tensor_parallel: Count = 1
+    """Ranks that split each layer's weights; see [Large models](large-models.md)."""
+    sequence_parallel: Count = 1
+    """Ranks that split a micro-batch's tokens."""
+    expert_parallel: Count = 1
+    """Ranks that split a mixture's experts. The product of these three divides `shard_size` and
+    `trainers`."""
+    device_gb: Positive | None = None
+    """The GiB of each device that `--dry-run` [plans for](large-models.md#planning). Default: this
+    machine's."""
+    devices_per_node: Count | None = None
+    """How many of those a node has. Default: 8 with `device_gb`, and else all the trainers."""
     samplers: Count = 1
+    """How many separate samplers there are. Colocated ones use all the trainers' devices."""
     colocate: bool = True
+    """`false` gives the samplers [their own devices](samplers.md)."""
 
 
 class SyncConfig(Section):
+    """How weights reach separate samplers. See [Weight sync](sync.md)."""
+
     backend: Text = "auto"
+    """The [back end](sync.md#back-ends) that carries them."""
     bucket_mb: Positive | None = None
+    """MiB that travel at a time. Default: 32 on a CPU, 128 on an accelerator."""
     engine_kwargs: dict[str, dict[str, Any]] = {}
+    """Options by back end, as in `{nccl: {rebuild_group: true}}`."""
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) or callable(value) else value
+
+
+class TrackingConfig(Section):
+    """Where metrics go besides the run folder. See [Trackers](tracking.md#trackers)."""
+
+    backends: Annotated[list[Function], BeforeValidator(_listed)] = []
+    """Any of `tensorboard`, `wandb`, `mlflow` and your own."""
+    project: Text | None = None
+    """The project's name in wandb and MLflow. Default: `baton`."""
+    name: Text | None = None
+    """The run's name there. Default: the run folder's name."""
+    samples: CountOrZero = 8
+    """Training rows, and validation rows, in a table of samples; 0 sends none."""
+    timeout_s: Positive = 60.0
+    """The longest wait for the trackers at the end of a run."""
+
+
+class VerlConfig(Section):
+    """What [`baton verl`](verl.md) sets, to log and score as verl does."""
+
+    metrics: bool = False
+    """Log verl's metric names too."""
+    reward_manager: Literal["naive", "batch", "prime"] | None = None
+    """Call `reward.function` as this manager of verl's does. Default: off."""
+    overlong_after: CountOrZero = 0
+    """The length beyond which `overlong_per_token` applies."""
+    overlong_per_token: PositiveOrZero = 0.0
+    """The penalty of verl's `dapo` manager for each such token."""
 
 
 class Config(Section):
     model: ModelConfig
     data: DataConfig
-    reward: RewardConfig
+    reward: RewardConfig = RewardConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
+    judge: JudgeConfig = JudgeConfig()
     rollout: RolloutConfig = RolloutConfig()
+    tools: ToolsConfig = ToolsConfig()
+    eval: EvalConfig = EvalConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    critic: CriticConfig = CriticConfig()
     optim: OptimConfig = OptimConfig()
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     cluster: ClusterConfig = ClusterConfig()
     sync: SyncConfig = SyncConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    verl: VerlConfig = VerlConfig()
+    recipe: Text | None = None
+    """The settings of a [known algorithm](algorithms.md#recipes), under all others. Its name can
+    also stand in for the config file."""
     output_dir: Text | None = None
+    """The [run folder](run-folder.md). Default: `runs/MODEL-DATA`."""
+    # These two are no keys: `load_config` sets them.
+    command: Command = Field("train", exclude=True)
+    unused: tuple[str, ...] = Field((), exclude=True)  # keys that were given, and left out for it
+
+    @property
+    def has_reward(self) -> bool:
+        return bool(self.reward.functions or self.reward_model.path or self.judge.url)
+
+    @property
+    def has_agent(self) -> bool:
+        """One of the user's, which may give its own reward."""
+        return bool(self.rollout.agent or self.data.agent_key)
+
+    @property
+    def is_scored(self) -> bool:
+        return self.has_reward or self.has_agent
 
     @property
     def importance(self) -> Literal["none", "token", "sequence"]:

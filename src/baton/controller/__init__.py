@@ -10,8 +10,10 @@ from baton.controller.dispatch import Dispatch, Execute, register, register_disp
 from baton.controller.group import WorkerGroup
 from baton.controller.local import LocalWorkerGroup
 from baton.controller.worker import Worker
+from baton.errors import ClusterError, WorkerError
 
 __all__ = [
+    "ClusterError",
     "DataProto",
     "DataProtoConfig",
     "DataProtoFuture",
@@ -19,6 +21,7 @@ __all__ = [
     "Execute",
     "LocalWorkerGroup",
     "Worker",
+    "WorkerError",
     "WorkerGroup",
     "make_nd_compute_dataproto_dispatch_fn",
     "pad_dataproto_to_divisor",

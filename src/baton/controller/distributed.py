@@ -38,6 +38,26 @@ def remove_file(init_method: str) -> None:
             Path(urlsplit(init_method).path).unlink()
 
 
+def is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address in ("::1", "localhost")
+
+
+def open_store(host: str, port: int, timeout: timedelta) -> Any:
+    """The server of a `TCPStore`. Given only a port, torch would listen on every interface."""
+    import torch.distributed as dist
+
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=4096)
+    return dist.TCPStore(
+        host,
+        listener.getsockname()[1],
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
 def load_torch() -> None:
     import_module("torch.distributed")
 
@@ -61,23 +81,13 @@ def open_meeting(init_method: str, node_address: str, timeout_s: float) -> str:
         host, port = (node_address, 0) if parts.scheme == "env" else (parts.hostname, parts.port)
         if parts.scheme not in ("env", "tcp") or host is None or port is None:
             raise ValueError("it is none of env://, tcp://HOST:PORT and file:///PATH")
-        # Given only a port, torch would listen on every interface.
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=4096)
+        _server = open_store(host, port, timedelta(seconds=timeout_s))
     except (OSError, ValueError) as error:
         raise ClusterError(
             f"Rank 0 on {node_address} cannot open {VARIABLE}={init_method}: {error}. Change the "
             "variable, or unset it to have a free port chosen."
         ) from error
-    port = listener.getsockname()[1]
-    _server = dist.TCPStore(
-        host,
-        port,
-        is_master=True,
-        timeout=timedelta(seconds=timeout_s),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    port = _server.port
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 

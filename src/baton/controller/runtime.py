@@ -84,8 +84,8 @@ def open_runtime(
             raise ValueError(f"There is no runtime {name!r}. Give local or ray.")
         if find_spec("ray") is None:
             raise ClusterError(
-                "The ray runtime needs Ray, which is not installed. In a clone of baton, run "
-                "`pip install '.[ray]'`, or use the local runtime."
+                "The ray runtime needs Ray, which is not installed. Run "
+                "`pip install 'baton-rl[ray]'`, or use the local runtime."
             )
         from baton.controller.ray.runtime import RayRuntime
 

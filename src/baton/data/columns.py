@@ -12,6 +12,9 @@ from baton.errors import DataError, suggestion
 PROMPT_KEYS = ("prompt", "question", "problem", "messages")
 # verl's comes first: its files often carry the original worked solution along as `answer`.
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
+# For SFT. Chat data sets often repeat their first user turn as `prompt`.
+CONVERSATION_KEYS = ("messages", "prompt", "question", "problem")
+REPLY_KEYS = ("completion", "response", "answer", "solution")
 
 MISSING: Any = object()
 
@@ -19,27 +22,32 @@ MISSING: Any = object()
 class Columns:
     """Where to look for the prompt and the answer, given the user's settings."""
 
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        prompt_keys: tuple[str, ...] = PROMPT_KEYS,
+        answer_keys: tuple[str, ...] = ANSWER_KEYS,
+    ) -> None:
         self._config = config
-        self._prompt_keys = (fold(config.prompt_key),) if config.prompt_key else PROMPT_KEYS
-        self._answer_keys = (fold(config.answer_key),) if config.answer_key else ANSWER_KEYS
+        self.prompt_keys = (fold(config.prompt_key),) if config.prompt_key else prompt_keys
+        self.answer_keys = (fold(config.answer_key),) if config.answer_key else answer_keys
 
     def has_prompt(self, names: Collection[str]) -> bool:
-        return _names_any(names, self._prompt_keys)
+        return _names_any(names, self.prompt_keys)
 
     def has_answer(self, names: Collection[str]) -> bool:
-        return _names_any(names, self._answer_keys)
+        return _names_any(names, self.answer_keys)
 
     def prompt(self, row: Row) -> tuple[str, Any]:
         """Return the prompt column's key and value."""
-        for key in self._prompt_keys:
+        for key in self.prompt_keys:
             if (value := lookup(row, key)) is not MISSING:
                 return key, value
         raise self.no_prompt(row.origin, _paths(row.columns))
 
     def answer(self, row: Row) -> Any:
         """Return the answer, or MISSING. An empty `answer` does not fall back to `solution`."""
-        for key in self._answer_keys:
+        for key in self.answer_keys:
             if (value := lookup(row, key)) is not MISSING:
                 return value
         return MISSING

@@ -28,17 +28,11 @@ class Content(NamedTuple):
     reply: str | None = None  # the assistant turn that was taken off a finished conversation
 
 
-def read_content(row: Row, key: str, value: Any, notes: Notes) -> Content:
-    """Check `value`, which is the row's prompt from the column `key`."""
-    origin = row.origin
+def read_whole(row: Row, key: str, value: Any, notes: Notes) -> Content:
+    """Check `value`, which is the row's prompt from the column `key`, and keep all its turns."""
+    origin, value = row.origin, unpack(row, key, value)
     _refuse_media(row, row.columns)
     tools = _tools(row)
-    if isinstance(value, str) and (
-        _MESSAGES_TEXT.match(value) or (key == "messages" and value.lstrip().startswith("["))
-    ):
-        value = _parse(origin, key, value)
-    if hasattr(value, "tolist"):  # pandas gives list columns as arrays
-        value = value.tolist()
     if value is None or isinstance(value, str):
         _check_length(origin, key, [value or ""])
         return Content(origin, value or "", tools)
@@ -47,9 +41,24 @@ def read_content(row: Row, key: str, value: Any, notes: Notes) -> Content:
             f"{origin}: {key} holds a {type(value).__name__}, but a prompt is a string or a list "
             "of messages. Correct the row, or set data.prompt_key to another column."
         )
-    messages = [_message(row, message, notes) for message in value]
-    reply = None
-    if messages and messages[-1]["role"] == "assistant":
+    messages = [read_message(row, message, notes) for message in value]
+    _check_length(origin, key, [message.get("content", "") for message in messages])
+    return Content(origin, messages, tools)
+
+
+def unpack(row: Row, key: str, value: Any) -> Any:
+    """A list that was kept as text or as an array, as a list. Any other value stays."""
+    if isinstance(value, str) and (
+        _MESSAGES_TEXT.match(value) or (key == "messages" and value.lstrip().startswith("["))
+    ):
+        return _parse(row.origin, key, value)
+    return value.tolist() if hasattr(value, "tolist") else value  # as pandas gives list columns
+
+
+def read_content(row: Row, key: str, value: Any, notes: Notes) -> Content:
+    """The same as `read_whole`, as a prompt to sample from."""
+    origin, messages, tools, reply = read_whole(row, key, value, notes)
+    if not isinstance(messages, str) and messages[-1]["role"] == "assistant":
         if key == "prompt":
             notes.add(
                 origin,
@@ -64,7 +73,7 @@ def read_content(row: Row, key: str, value: Any, notes: Notes) -> Content:
                 "the final assistant turn is taken off the prompt, and is the answer if the row "
                 "has none. To have the model continue that turn, rename the column to prompt.",
             )
-    _check_length(origin, key, [message.get("content", "") for message in messages])
+            _check_length(origin, key, [message.get("content", "") for message in messages])
     return Content(origin, messages, tools, reply)
 
 
@@ -78,7 +87,7 @@ def _check_length(origin: str, key: str, texts: list[str]) -> None:
         )
 
 
-def _message(row: Row, message: Any, notes: Notes) -> Message:
+def read_message(row: Row, message: Any, notes: Notes) -> Message:
     if isinstance(message, dict) and isinstance(message.get("role"), str):
         _refuse_media(row, message)
         # Templates compare roles exactly, and print None or a list of parts as Python does.

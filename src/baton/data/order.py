@@ -1,6 +1,6 @@
 """The order in which training visits prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from xxhash import xxh3_64_intdigest
@@ -11,17 +11,20 @@ from baton.records import Draw, Prompt
 def draws(
     prompts: Sequence[Prompt], start: int, count: int, *, seed: int, shuffle: bool
 ) -> list[Draw]:
-    """Return positions `start` to `start + count` of an endless stream of epochs.
+    order = visits(len(prompts), start, count, seed=seed, shuffle=shuffle)
+    return [Draw(prompts[index], epoch) for epoch, index in order]
+
+
+def visits(
+    size: int, start: int, count: int, *, seed: int, shuffle: bool
+) -> Iterator[tuple[int, int]]:
+    """The epoch and the row at positions `start` to `start + count` of an endless stream.
 
     The result depends on the arguments alone, so a position is all that a resumed run needs.
     """
-    size = len(prompts)
-    drawn = []
     for position in range(start, start + count):
         epoch, offset = divmod(position, size)
-        index = _permutation(size, seed, epoch)[offset] if shuffle else offset
-        drawn.append(Draw(prompts[index], epoch))
-    return drawn
+        yield epoch, _permutation(size, seed, epoch)[offset] if shuffle else offset
 
 
 @lru_cache(maxsize=4)

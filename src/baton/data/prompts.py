@@ -1,8 +1,7 @@
 """Loads a data source as tokenised prompts."""
 
-import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -10,15 +9,16 @@ from typing import Any
 from baton.config import DataConfig, DataSource
 from baton.data.columns import MISSING, Columns, lookup
 from baton.data.content import Content, read_content
-from baton.data.rows import Notes, Row
+from baton.data.rows import Notes, Row, report_lengths
 from baton.data.sources import read_rows
 from baton.data.templates import Encoder
-from baton.errors import DataError
+from baton.errors import ConfigError, DataError
 from baton.records import Prompt
 
 _BATCH_ROWS = 512
 
-log = logging.getLogger(__name__)
+
+ToolsFor = Callable[[Mapping[str, Any]], list[dict[str, Any]]]  # from a row's columns to schemas
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,44 +28,43 @@ class PromptSet:
 
 
 def load_prompts(
-    source: DataSource, config: DataConfig, tokenizer: Any, max_tokens: int | None, key: str
+    source: DataSource,
+    config: DataConfig,
+    tokenizer: Any,
+    max_tokens: int | None,
+    key: str,
+    tools_for: ToolsFor = lambda _: [],
 ) -> PromptSet:
     """Read, check and tokenise `source`, and drop prompts of more than `max_tokens` tokens.
 
     `key` is "data.train" or "data.val". `config.chat_template` is set on `tokenizer`, so that
-    the exported model carries the template that it was trained under.
+    the exported model carries the template that it was trained under. A row without tools of its
+    own shows those that `tools_for` gives.
     """
     notes = Notes()
     prompts: list[Prompt] = []
     too_long: list[tuple[int, str]] = []
-    for prompt in _prompts(source, config, tokenizer, key, notes):
+    for prompt in _prompts(source, config, tokenizer, key, notes, tools_for):
         if max_tokens is None or len(prompt.token_ids) <= max_tokens:
             prompts.append(prompt)
         else:
             too_long.append((len(prompt.token_ids), prompt.origin))
-    total = len(prompts) + len(too_long)
-    notes.warn(key, total)
-    if not total:
-        raise DataError(f"{key} has 0 rows. Give it at least one.")
-    if not prompts:
-        raise DataError(
-            f"{key}: all {total} prompts are longer than {max_tokens} tokens after templating, "
-            f"and the shortest has {min(too_long)[0]}. Raise data.max_prompt_tokens."
-        )
-    if too_long:
-        log.warning(
-            f"{key}: dropped {len(too_long)} of {total} prompts that are longer than "
-            f"{max_tokens} tokens after templating (first: {too_long[0][1]}; the longest has "
-            f"{max(too_long)[0]}). Raise data.max_prompt_tokens to keep them."
-        )
+    notes.warn(key, len(prompts) + len(too_long))
+    fix = "Raise data.max_prompt_tokens to keep them."
+    report_lengths(key, "prompts", len(prompts), too_long, max_tokens, fix)
     return PromptSet(prompts, len(too_long))
 
 
 def _prompts(
-    source: DataSource, config: DataConfig, tokenizer: Any, key: str, notes: Notes
+    source: DataSource,
+    config: DataConfig,
+    tokenizer: Any,
+    key: str,
+    notes: Notes,
+    tools_for: ToolsFor,
 ) -> Iterator[Prompt]:
     encoder = Encoder(config, tokenizer, notes)
-    examples = enumerate(_examples(source, config, key, notes))
+    examples = enumerate(_examples(source, config, key, notes, tools_for))
     while batch := list(islice(examples, _BATCH_ROWS)):
         encoded = encoder.encode([content for _, (_, content, _) in batch])
         for (index, (row, content, answer)), ids in zip(batch, encoded, strict=True):
@@ -74,13 +73,14 @@ def _prompts(
                     f"{row.origin}: the prompt gives no tokens. Check the row, the tokenizer "
                     "and the chat template."
                 )
-            label = lookup(row, "data_source")
-            label = None if _is_blank(label) else str(label)
-            yield Prompt(index, row.origin, content.prompt, ids, answer, label, row.columns)
+            label, columns = source_of(row), row.columns
+            yield Prompt(
+                index, row.origin, content.prompt, ids, answer, label, columns, content.tools
+            )
 
 
 def _examples(
-    source: DataSource, config: DataConfig, key: str, notes: Notes
+    source: DataSource, config: DataConfig, key: str, notes: Notes, tools_for: ToolsFor
 ) -> Iterator[tuple[Row, Content, Any]]:
     """Yield each row with its checked prompt and its answer."""
     columns = Columns(config)
@@ -88,11 +88,15 @@ def _examples(
     has_answers = False
     for row in read_rows(source, columns, key):
         content = read_content(row, *columns.prompt(row), notes)
+        try:
+            content = content._replace(tools=content.tools or tools_for(row.columns) or None)
+        except (ConfigError, DataError) as error:
+            raise type(error)(f"{row.origin}: {error}") from None
         answer = columns.answer(row)
         has_answers |= answer is not MISSING
-        if _is_blank(answer) and content.reply:
+        if is_blank(answer) and content.reply:
             answer = content.reply
-        if _is_blank(answer):
+        if is_blank(answer):
             unanswered.append(row)
             answer = answer if isinstance(answer, str) else None
         yield row, content, answer
@@ -103,7 +107,12 @@ def _examples(
         raise columns.no_answer(unanswered[0])
 
 
-def _is_blank(value: Any) -> bool:
+def source_of(row: Row) -> str | None:
+    label = lookup(row, "data_source")
+    return None if is_blank(label) else str(label)
+
+
+def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     # NaN is how pandas writes a missing value.

@@ -23,14 +23,36 @@ class Notes:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
+        self._last: dict[str, str] = {}
 
     def add(self, origin: str, note: str) -> None:
-        self._counts[note] += 1
+        if self._last.get(note) != origin:  # several turns of one row count once
+            self._counts[note] += 1
+        self._last[note] = origin
         self._first.setdefault(note, origin)
 
     def warn(self, key: str, total: int) -> None:
         for note, count in self._counts.items():
             log.warning(f"{key}: in {count} of {total} rows (first: {self._first[note]}), {note}")
+
+
+def report_lengths(
+    key: str, noun: str, kept: int, too_long: list[tuple[int, str]], limit: int | None, fix: str
+) -> None:
+    """Warn of the rows that were dropped, given as length and origin. None left is an error."""
+    total, longer = kept + len(too_long), f"longer than {limit} tokens after templating"
+    if not total:
+        raise DataError(f"{key} has 0 rows. Give it at least one.")
+    if not kept:
+        raise DataError(
+            f"{key}: all {total} {noun} are {longer}, and the shortest has {min(too_long)[0]}. "
+            f"{fix}"
+        )
+    if too_long:
+        log.warning(
+            f"{key}: dropped {len(too_long)} of {total} {noun} that are {longer} (first: "
+            f"{too_long[0][1]}; the longest has {max(too_long)[0]}). {fix}"
+        )
 
 
 def make_row(origin: str, columns: Any) -> Row:

@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from baton.config import DataSource
@@ -24,27 +25,44 @@ def read_rows(source: DataSource, columns: Columns, key: str) -> Iterator[Row]:
         if not isinstance(entry, str):
             yield make_row(f"{key}, row {number}", entry)
             continue
-        try:
-            yield from _read_entry(entry, columns, key)
-        except OSError as error:
-            raise DataError(
-                f"{key}: cannot read {entry} ({error}). Check the path and its permissions."
-            ) from None
+        with _reading(entry, key):
+            files = _files(entry, key)
+            if not files:
+                yield from _not_empty(entry, read_dataset(entry, key), key)
+            for name, file in files.items():
+                yield from _not_empty(name, _read_file(file, columns), key)
 
 
-def _read_entry(entry: str, columns: Columns, key: str) -> Iterator[Row]:
+def check_exists(source: DataSource, key: str) -> None:
+    """Raise as `read_rows` would for a file that is not there."""
+    for entry in [source] if isinstance(source, str) else source:
+        if isinstance(entry, str):
+            with _reading(entry, key):
+                _files(entry, key)
+
+
+@contextmanager
+def _reading(entry: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"{key}: cannot read {entry} ({error}). Check the path and its permissions."
+        ) from None
+
+
+def _files(entry: str, key: str) -> dict[str, Path]:
+    """By the names that errors give them. A data set has none."""
     path = Path(entry).expanduser()
     if path.exists() and not path.is_dir():
-        yield from _not_empty(entry, _read_file(path, columns), key)
-    elif _is_dataset(entry):
-        yield from _not_empty(entry, read_dataset(entry, key), key)
-    else:
-        # Sorted, because a row's index must not depend on the file system's order.
-        matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
-        if not (files := [Path(match) for match in matches if Path(match).is_file()]):
-            raise _no_such_file(entry, path, key)
-        for file in files:
-            yield from _not_empty(str(file), _read_file(file, columns), key)
+        return {entry: path}
+    if _is_dataset(entry):
+        return {}
+    # Sorted, because a row's index must not depend on the file system's order.
+    matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not (files := {str(match): match for match in matches if match.is_file()}):
+        raise _no_such_file(entry, path, key)
+    return files
 
 
 def _is_dataset(entry: str) -> bool:

@@ -26,52 +26,83 @@ log = logging.getLogger(__name__)
 class Encoder:
     """The one way from a prompt to its ids, for the length filter, training and validation."""
 
-    def __init__(self, config: DataConfig, tokenizer: Any, notes: Notes) -> None:
+    def __init__(
+        self, config: DataConfig, tokenizer: Any, notes: Notes, *, is_checked: bool = False
+    ) -> None:
         self._config, self._tokenizer, self._notes = config, tokenizer, notes
         if config.chat_template:
             tokenizer.chat_template = _load_template(config.chat_template)
-        self._raw = config.raw_text or not tokenizer.chat_template
-        if self._raw:
+        self.is_raw = config.raw_text or not tokenizer.chat_template
+        # Only the leading special ids are wanted: a closing EOS would end the text.
+        self._start = _leading_special_ids(tokenizer) if self.is_raw else []
+        if is_checked:
+            return
+        if self.is_raw:
             self._report_raw_text()
         else:
             self._check_template_kwargs()
             self._check_shown()
 
     def encode(self, batch: Sequence[Content]) -> list[TokenIds]:
-        if self._raw:
-            return self._encode_raw(batch)
+        if self.is_raw:
+            return self.tokenize([self.raw_text(each) for each in batch])
         encoded = []
         for _, alike in groupby(batch, lambda each: (repr(each.tools), _is_prefill(each))):
             encoded += self._encode_chats(list(alike))
         return encoded
 
-    def _encode_raw(self, batch: Sequence[Content]) -> list[TokenIds]:
-        system = f"{self._config.system_prompt}\n\n" if self._config.system_prompt else ""
-        texts = []
-        for origin, prompt, tools, _ in batch:
-            if not isinstance(prompt, str):
-                cause, fix = "the tokenizer has none", "Set data.chat_template to a Jinja file"
-                if self._config.raw_text:
-                    cause, fix = "data.raw_text is true", "Set data.raw_text=false"
-                raise DataError(
-                    f"{origin}: a list of messages needs a chat template, but {cause}. {fix}, "
-                    "or give prompts as strings."
-                )
-            if tools:
-                self._notes.add(origin, "tools have no effect, because prompts are raw text.")
-            texts.append(system + prompt)
-        # Only the leading special ids are wanted: a closing EOS would end the text.
-        start = _leading_special_ids(self._tokenizer)
-        encoded = self._tokenizer(texts, add_special_tokens=False, **_IDS_ONLY)["input_ids"]
-        return self._with_single_bos([start + ids for ids in encoded])
+    def raw_text(self, content: Content) -> str:
+        origin, prompt, tools, _ = content
+        if not isinstance(prompt, str):
+            cause, fix = "the tokenizer has none", "Set data.chat_template to a Jinja file"
+            if self._config.raw_text:
+                cause, fix = "data.raw_text is true", "Set data.raw_text=false"
+            raise DataError(
+                f"{origin}: a list of messages needs a chat template, but {cause}. {fix}, "
+                "or give prompts as strings."
+            )
+        if tools:
+            self._notes.add(origin, "tools have no effect, because prompts are raw text.")
+        system = self._config.system_prompt
+        return f"{system}\n\n{prompt}" if system else prompt
+
+    def render(
+        self, content: Content, chat: list[Message], *, opens_turn: bool, continues: bool = False
+    ) -> str:
+        """The text of `chat`, which is a part of `content`, under the template."""
+        try:
+            return self._tokenizer.apply_chat_template(
+                chat,
+                add_generation_prompt=opens_turn,
+                continue_final_message=continues,
+                tokenize=False,
+                **self._settings(content),
+            )
+        except Exception as error:
+            raise _template_failure(content.origin, error) from error
+
+    def tokenize(self, texts: list[str]) -> list[TokenIds]:
+        """The ids of texts from `raw_text` or `render`."""
+        return self._with_single_bos([self._start + ids for ids in self.bare_ids(texts)])
+
+    def bare_ids(self, texts: list[str]) -> list[list[int]]:
+        return self._tokenizer(texts, add_special_tokens=False, **_IDS_ONLY)["input_ids"]
+
+    def note_unread_tools(self, content: Content) -> None:
+        if content.tools and "tools" not in self._template_names(content.tools):
+            self._notes.add(
+                content.origin,
+                "tools have no effect, because the chat template does not read them. Set "
+                "data.chat_template to one that does.",
+            )
+
+    def _settings(self, content: Content) -> dict[str, Any]:
+        return self._config.template_kwargs | ({"tools": content.tools} if content.tools else {})
 
     def _encode_chats(self, batch: list[Content]) -> list[TokenIds]:
         """Encode prompts that have the same tools and the same kind of last turn."""
         first = batch[0]
-        settings = dict(self._config.template_kwargs)
-        if first.tools:
-            settings["tools"] = first.tools
-        chats = [self._chat(each) for each in batch]
+        chats = [self.chat(each) for each in batch]
 
         def apply(chats: list[list[Message]]) -> list[list[int]]:
             return self._tokenizer.apply_chat_template(
@@ -80,7 +111,7 @@ class Encoder:
                 continue_final_message=_is_prefill(first),
                 return_dict=False,
                 tokenizer_kwargs=dict(_IDS_ONLY),
-                **settings,
+                **self._settings(first),
             )
 
         try:
@@ -92,16 +123,11 @@ class Encoder:
                     encoded += apply([chat])
                 except Exception as error:
                     raise _template_failure(each.origin, error) from error
-        if first.tools and "tools" not in self._template_names(first.tools):
-            for each in batch:
-                self._notes.add(
-                    each.origin,
-                    "tools have no effect, because the chat template does not read them. Set "
-                    "data.chat_template to one that does.",
-                )
+        for each in batch:
+            self.note_unread_tools(each)
         return self._with_single_bos(encoded)
 
-    def _chat(self, content: Content) -> list[Message]:
+    def chat(self, content: Content) -> list[Message]:
         prompt = content.prompt
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not self._config.system_prompt:

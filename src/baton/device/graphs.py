@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.device.upload import upload
+
 logger = logging.getLogger(__name__)
 
 _Recording = tuple[torch.cuda.CUDAGraph, Sequence[Tensor], Tensor]
@@ -36,7 +38,7 @@ class Replayer:
                 self.failed = True
                 cause = str(error).splitlines()[0]
                 logger.warning("Decoding goes on without CUDA graphs, more slowly: %s", cause)
-        return function(*(tensor.to(self._device) for tensor in inputs))
+        return function(*(upload(tensor, self._device) for tensor in inputs))
 
     def clear(self) -> None:
         """Forget the recordings, because memory that they use is about to be freed."""
@@ -58,7 +60,7 @@ class Replayer:
             recording = self._recordings[shapes] = graph, on_device, output
         graph, fixed_inputs, output = recording
         for fixed, tensor in zip(fixed_inputs, inputs, strict=True):
-            fixed.copy_(tensor)
+            fixed.copy_(tensor.pin_memory(), non_blocking=True)
         graph.replay()
         return output
 

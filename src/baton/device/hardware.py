@@ -30,6 +30,12 @@ class Hardware:
         device = get_device()
         return cls(device, _compute_dtype(dtype, device), free_bytes(device))
 
+    @classmethod
+    def given(cls, dtype: str, gib: float) -> Self:
+        """An empty accelerator that need not exist, to plan for."""
+        kind = torch.float32 if dtype == "float32" else torch.bfloat16
+        return cls(torch.device("cuda"), kind, int(gib * 2**30))
+
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')} on {self.device.type}"
 

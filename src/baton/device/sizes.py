@@ -1,5 +1,6 @@
 """Every size that is tuned to a kind of device."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,9 +17,14 @@ class Tuning:
     head_chunk: int  # logits that exist at once
     softmax_block: int  # logits that one pass of element-wise work covers
     decode_rows: int  # responses decoded together
+    draft_rows: int  # rows that cost little more than one, so that drafts may fill them
     replays_decoding: bool  # whether launching kernels costs more than padding to fixed shapes
     transposed_rows: range  # row counts at which W @ x.T beats x @ W.T
     memory_share: float  # of the free memory, what one phase may take
+
+    def head_bytes(self, logits: float = math.inf) -> int:
+        """What the output head holds: a chunk of float32 logits, and two blocks made from it."""
+        return int(4 * min(self.head_chunk, logits) + 8 * min(self.softmax_block, logits))
 
 
 _CPU = Tuning(
@@ -29,6 +35,7 @@ _CPU = Tuning(
     head_chunk=2**25,
     softmax_block=2**19,
     decode_rows=64,
+    draft_rows=8,
     replays_decoding=False,
     transposed_rows=range(2, 129),
     memory_share=0.5,
@@ -41,6 +48,7 @@ _ACCELERATOR = Tuning(
     head_chunk=2**27,
     softmax_block=2**27,
     decode_rows=512,
+    draft_rows=0,  # a pass with drafts is not recorded, and would cost several that are
     replays_decoding=True,
     transposed_rows=range(0),
     memory_share=0.7,

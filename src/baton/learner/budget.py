@@ -18,7 +18,8 @@ class Budget:
         cls, config: TrainConfig, cost: TokenCost, sizes: Tuning, free: int, longest_prompt: int
     ) -> Self:
         """Fit activations into `free` bytes, where the config leaves the choice open."""
-        usable = max(free * sizes.memory_share - 4 * sizes.head_chunk, 0)
+        beside = sizes.head_bytes() + longest_prompt * cost.shared
+        usable = max(free * sizes.memory_share - beside, 0)
         fits = int(usable / cost.activations)
         # Responses need room beside the prompts that they attend to.
         efficient = max(sizes.micro_batch_tokens, 3 * longest_prompt)

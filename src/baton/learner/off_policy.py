@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.algorithms.correction import Correction
+from baton.device.upload import upload
 from baton.learner.tally import Tally
 from baton.model.ranks import Ranks
 from baton.records import Example, Metrics
@@ -14,7 +15,7 @@ from baton.records import Example, Metrics
 
 def sampler_logprobs(examples: Sequence[Example], device: torch.device) -> Tensor:
     values = [p for e in examples for p in compress(e.sampler_logprobs, e.response_mask)]
-    return torch.tensor(values, device=device)
+    return upload(values, device, torch.float32)
 
 
 class OffPolicy:
@@ -35,8 +36,8 @@ class OffPolicy:
             total = tally.totals().get("weight")
             self._scale = 1 / total.mean if total and total.mean > 1e-8 else 1.0
 
-    def factors(self, logprobs: Tensor, examples: Sequence[Example]) -> Tensor:
-        """What each token's loss is multiplied by. `logprobs` carry no gradient."""
+    def factors(self, logprobs: Tensor, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+        """Each token's importance weight, and whether it is kept. `logprobs` carry no gradient."""
         correction, (log_ratio, lengths) = self._correction, _log_ratio(logprobs, examples)
         weights, kept = correction.weights(log_ratio, lengths), correction.kept(log_ratio, lengths)
         # Where no weights are applied, the effective sample size is that of the plain ratios.
@@ -44,7 +45,7 @@ class OffPolicy:
         numbers = {"weight": judged, "square": judged.square(), "rejected": ~kept, "kl": -log_ratio}
         for name, values in numbers.items():
             self._tally.add(name, values)
-        return weights * kept * self._scale
+        return weights * self._scale, kept
 
     def metrics(self) -> Metrics:
         means = {name: total.mean for name, total in self._tally.totals().items()}
@@ -55,5 +56,5 @@ class OffPolicy:
 
 
 def _log_ratio(logprobs: Tensor, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-    lengths = torch.tensor([sum(e.response_mask) for e in examples], device=logprobs.device)
+    lengths = upload([sum(e.response_mask) for e in examples], logprobs.device, torch.long)
     return logprobs - sampler_logprobs(examples, logprobs.device), lengths

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from baton.config import OptimConfig
 from baton.model.ranks import Ranks
-from baton.model.sharded import local
+from baton.model.spread import Spread, local
 
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
@@ -23,13 +23,6 @@ def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     return config.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2)
 
 
-def state_bytes(config: OptimConfig, parameters: int, dtype: torch.dtype, shard_size: int) -> int:
-    """One rank's weights, master weights, gradients and moments together."""
-    float32_copies = 4 if config.name == "adamw" else 2
-    rounded = 0 if dtype == torch.float32 or shard_size > 1 else dtype.itemsize
-    return parameters * (4 * float32_copies + rounded) // shard_size
-
-
 class Optimizer:
     """bfloat16 would round an update of 1e-6 away, so such weights get a float32 master copy."""
 
@@ -40,8 +33,9 @@ class Optimizer:
         steps: int,
         exact_weights: Mapping[str, Tensor] | None = None,
         ranks: Ranks | None = None,
+        spread: Spread | None = None,
     ) -> None:
-        self._config, self._steps = config, steps
+        self._config, self._steps, self._spread = config, steps, spread
         self.ranks = ranks or Ranks()
         self.masters: dict[str, Tensor] = {}
         self._rounded: list[tuple[Tensor, Tensor]] = []
@@ -90,10 +84,12 @@ class Optimizer:
     @torch.no_grad()
     def apply(self, step: int) -> float:
         """Clip and update. Returns the norm before clipping; if it is not finite, nothing moves."""
-        grads = [local(m.grad) for m in self.masters.values() if m.grad is not None]
-        self.ranks.sum_over_copies(grads)
+        named = {name: local(m.grad) for name, m in self.masters.items() if m.grad is not None}
+        grads = list(named.values())
+        self.ranks.sum_over("copies", grads)
+        counted = self._spread.settle(named) if self._spread else grads
         # In pieces, because one float32 sum over a billion squares loses several digits.
-        pieces = [piece for grad in grads for piece in grad.view(-1).split(2**20)]
+        pieces = [piece for grad in counted for piece in grad.view(-1).split(2**20)]
         norm = math.hypot(*self.ranks.gather_in_copy(nn.utils.get_total_norm(pieces).item()))
         if not math.isfinite(norm):
             return norm
@@ -113,13 +109,17 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         """The moments by weight. Rates and betas come from the config, which may have changed."""
-        return {name: dict(self.inner.state.get(m, {})) for name, m in self.masters.items()}
+        whole = self._spread.whole if self._spread else lambda _, own: own
+        return {
+            name: {key: whole(name, own) for key, own in self.inner.state.get(master, {}).items()}
+            for name, master in self.masters.items()
+        }
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
         for name, moments in self.state_dict().items():
             for key, tensor in moments.items():
-                if state[name][key] is not tensor:
+                if not local(tensor).is_set_to(local(state[name][key])):
                     tensor.copy_(state[name][key])
 
     def end(self) -> None:

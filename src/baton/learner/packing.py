@@ -35,7 +35,7 @@ def pack(examples: Sequence[Example], budget: int) -> list[Pack]:
     return packs
 
 
-def spread(packed: Pack, examples: Sequence[Example], count: int) -> Pack:
+def recut(packed: Pack, examples: Sequence[Example], count: int) -> Pack:
     """The same pack in `count` micro-batches, which are even unless that takes more memory."""
     if count == len(packed.micro_batches):
         return packed

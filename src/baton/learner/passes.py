@@ -1,4 +1,4 @@
-"""Forward passes that give the log-probabilities of responses, fast or plain.
+"""Forward passes that give a readout for each trained token, fast or plain.
 
 Both are generators. The caller runs each micro-batch's backward pass before it asks for the next.
 
@@ -8,6 +8,7 @@ runs fillers: passes over a token or two, whose gradient is zero.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import compress, zip_longest
 from typing import NamedTuple
@@ -16,7 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.learner.packing import Pack, pack, spread
+from baton.device.upload import upload
+from baton.learner.packing import Pack, pack, recut
+from baton.learner.readouts import Outputs, Readout
+from baton.learner.routes import Routes
 from baton.model import Policy
 from baton.model.activations import lean, recomputing
 from baton.model.attention import Layout
@@ -29,34 +33,37 @@ class MicroBatch(NamedTuple):
     """The tensors hold the tokens with mask 1, example by example."""
 
     indices: list[int]
-    logprobs: Tensor
-    entropy: Tensor
+    outputs: Outputs
 
 
 def fast_passes(
     policy: Policy,
     examples: Sequence[Example],
-    temperature: float,
+    readout: Readout,
     budget: int,
     recompute: Callable[[int], bool],
     ranks: Ranks,
+    routes: Routes | None = None,
 ) -> Iterator[MicroBatch]:
     filler = Example(policy.probe(), policy.probe()[:1], (1,), (0.0,), 0.0)
     for packed in _in_step(examples, budget, ranks):
         saving = partial(recomputing, policy.model) if recompute(packed.peak_tokens) else lean
         # A prompt's last token predicts the first of a response, so it goes with the responses.
-        stems = {examples[i].prompt_ids[:-1] for batch in packed.micro_batches for i in batch}
+        members = [examples[index] for batch in packed.micro_batches for index in batch]
+        stems = {e.prompt_ids[:-1]: e.routes for e in sorted(members, key=lambda e: bool(e.routes))}
         trunk = None
         if len(packed.micro_batches) > 1 and (any(stems) or policy.is_sharded):
             with saving():
-                trunk = _Trunk(policy, sorted(stems if any(stems) else {(), filler.prompt_ids}))
+                held = stems if any(stems) else dict.fromkeys([(), filler.prompt_ids], b"")
+                trunk = _Trunk(policy, held, routes)
         for indices in packed.micro_batches:
-            if not indices:
-                _end_filler(_tree_logprobs(policy, [filler], None, temperature)[0])
-                continue
+            batch, behind = ([examples[i] for i in indices], trunk) if indices else ([filler], None)
             with saving():
-                result = _tree_logprobs(policy, [examples[i] for i in indices], trunk, temperature)
-            yield MicroBatch(indices, *result)
+                result = _read_tree(policy, batch, behind, readout, routes)
+            if indices:
+                yield MicroBatch(indices, result)
+            else:
+                _end_filler(result[0])
         if trunk:
             trunk.backward()
 
@@ -64,7 +71,7 @@ def fast_passes(
 def plain_passes(
     policy: Policy,
     examples: Sequence[Example],
-    temperature: float,
+    readout: Readout,
     recompute: Callable[[int], bool],
     ranks: Ranks,
 ) -> Iterator[MicroBatch]:
@@ -79,10 +86,8 @@ def plain_passes(
         rows = list(
             compress(range(len(example.prompt_ids) - 1, len(tokens)), example.response_mask)
         )
-        logits = logits[torch.tensor(rows, device=policy.device)]
-        logprobs = (logits.float() / temperature).log_softmax(-1)
-        chosen = logprobs.gather(1, _targets([example], policy.device)[:, None]).squeeze(1)
-        yield MicroBatch([index], chosen, torch.special.entr(logprobs.detach().exp()).sum(-1))
+        logits = logits[upload(rows, policy.device)]
+        yield MicroBatch([index], readout.plain(logits.float(), _targets([example], policy.device)))
     for _ in range(fillers):
         _end_filler(policy.plain_logits(policy.probe()))
 
@@ -90,9 +95,12 @@ def plain_passes(
 def _in_step(examples: Sequence[Example], budget: int, ranks: Ranks) -> Iterator[Pack]:
     """As many packs as on the other ranks, each with as many micro-batches. Some may be empty."""
     packs = sorted(pack(examples, budget), key=lambda packed: -len(packed.micro_batches))
-    shapes = ranks.gather_in_copy([len(packed.micro_batches) for packed in packs])
-    for place, counts in enumerate(zip_longest(*shapes, fillvalue=0)):
-        yield spread(packs[place] if place < len(packs) else Pack([], 0), examples, max(counts))
+    shapes = ranks.gather_in_copy([(len(p.micro_batches), p.peak_tokens) for p in packs])
+    for place, sizes in enumerate(zip_longest(*shapes, fillvalue=(0, 0))):
+        count, peak = map(max, zip(*sizes, strict=True))
+        own = recut(packs[place] if place < len(packs) else Pack([], 0), examples, count)
+        # Ranks that exchange tokens for their experts must all recompute, or none.
+        yield Pack(own.micro_batches, peak) if ranks.parallel.expert > 1 else own
 
 
 def _end_filler(output: Tensor) -> None:
@@ -107,7 +115,11 @@ class _Trunk:
     `backward` sends the sum through the prompts.
     """
 
-    def __init__(self, policy: Policy, stems: list[TokenIds]) -> None:
+    def __init__(
+        self, policy: Policy, stored: dict[TokenIds, bytes], routes: Routes | None
+    ) -> None:
+        """`stored` has each stem's routes."""
+        stems = sorted(stored)
         self._device = policy.device
         self._states: dict[int, tuple[Tensor, Tensor]] = {}
         tree = fold(stems, policy.device)
@@ -119,7 +131,9 @@ class _Trunk:
             states.setdefault(layer, (key, value))  # a recomputed layer comes by again
             return key, value
 
-        output = policy.hidden(tree.tokens, tree.positions, Layout(tree.tiles, record))
+        paths = [(nodes, stored[stem], 0) for stem, nodes in self._paths.items()]
+        route = routes.for_pass(self._size, paths) if routes else None
+        output = policy.hidden(tree.tokens, tree.positions, Layout(tree.tiles, record, route))
         # FSDP2 gathers a layer for backward when its output gets a gradient, if only of zeros.
         self._output = output if policy.is_sharded and output.requires_grad else None
         self._copies = {
@@ -158,9 +172,13 @@ class _Trunk:
         )
 
 
-def _tree_logprobs(
-    policy: Policy, batch: Sequence[Example], trunk: _Trunk | None, temperature: float
-) -> tuple[Tensor, Tensor]:
+def _read_tree(
+    policy: Policy,
+    batch: Sequence[Example],
+    trunk: _Trunk | None,
+    readout: Readout,
+    routes: Routes | None,
+) -> Outputs:
     if trunk:
         tree, layout = trunk.branch(batch)
     else:
@@ -170,11 +188,15 @@ def _tree_logprobs(
         nodes[-len(example.response_ids) :][np.array(example.response_mask, bool)]
         for nodes, example in zip(tree.nodes, batch, strict=True)
     ]
-    rows = torch.as_tensor(np.concatenate(predictors), device=policy.device)
-    hidden = policy.hidden(tree.tokens, tree.positions, layout).index_select(0, rows)
-    return policy.head.logprobs(hidden, _targets(batch, policy.device), temperature)
+    if routes:
+        starts = [len(e.prompt_ids) - 1 if trunk else 0 for e in batch]
+        paths = list(zip(tree.nodes, [e.routes for e in batch], starts, strict=True))
+        layout = replace(layout, route=routes.for_pass(len(tree.tokens), paths))
+    states, read = policy.hidden(tree.tokens, tree.positions, layout), partial(readout.fast, policy)
+    rows, targets = np.concatenate(predictors), _targets(batch, policy.device)
+    return policy.read(read, states, len(tree.tokens), rows, targets)
 
 
 def _targets(batch: Sequence[Example], device: torch.device) -> Tensor:
     tokens = [token for e in batch for token in compress(e.response_ids, e.response_mask)]
-    return torch.tensor(tokens, device=device)
+    return upload(tokens, device)

@@ -15,7 +15,7 @@ def check_gap(gaps: Total, dtype: torch.dtype, limit: float | None, step: int) -
     """Return the gap's metrics, or raise TrainingError if it is more than rounding."""
     limit = limit or _LIMITS[dtype]
     mean, largest = gaps.mean, gaps.max
-    # A NaN passes here, because it makes the gradient NaN as well, and that update is skipped.
+    # A NaN is the learner's, and passes: its gradient is NaN as well, so that update is skipped.
     if mean > limit:
         name = str(dtype).removeprefix("torch.")
         raise TrainingError(

@@ -1,6 +1,6 @@
-"""Per-token numbers, added up over micro-batches and ranks."""
+"""Per-token numbers, added up over micro-batches in any order, and over ranks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import torch
@@ -22,15 +22,22 @@ class Total(NamedTuple):
 class Tally:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._values: dict[str, list[Tensor]] = defaultdict(list)
+        self._parts: dict[str, list[Tensor]] = defaultdict(list)  # each a sum and a maximum
+        self._tokens = Counter[str]()
 
     def add(self, name: str, values: Tensor) -> None:
-        self._values[name].append(values.detach().float())
+        """It does not wait for the device."""
+        if values.numel():  # a user's loss may log a selection of tokens
+            values = values.detach().float()
+            self._parts[name].append(torch.stack([values.sum(), values.max()]))
+            self._tokens[name] += values.numel()
 
     def totals(self) -> dict[str, Total]:
         """The same on every rank. All ranks must call this together."""
-        joined = {name: torch.cat(parts) for name, parts in self._values.items()}
-        own = {name: (v.sum().item(), len(v), v.max().item()) for name, v in joined.items()}
+        own = {}
+        for name, found in self._parts.items():
+            summed, most = torch.stack(found).cpu().double().T
+            own[name] = summed.sort().values.sum().item(), self._tokens[name], most.max().item()
         by_name = defaultdict(list)
         for totals in self._ranks.gather(own):
             for name, total in totals.items():

@@ -38,6 +38,9 @@ def rebuilt_by(recipe: Recipe) -> Tensor:
 def _pack(tensor: Tensor) -> Tensor | Recipe:
     if recipe := tensor.__dict__.get("recipe"):
         return recipe
+    if tensor._base is not None and (whole := tensor._base.__dict__.get("recipe")):
+        view = tensor.shape, tensor.stride(), tensor.storage_offset()  # kernels expand their masks
+        return lambda: whole().as_strided(*view)
     node: Any = tensor.grad_fn
     name = node.name() if node else None
     if name == "SiluBackward0":

@@ -18,7 +18,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from baton.device.hardware import attention_kernels
 from baton.device.sizes import tuning
+from baton.device.upload import upload
 from baton.model.activations import is_recomputing, rebuilt_by
+from baton.model.routing import Route
+from baton.model.sequence_parallel import Dealt
 
 IMPLEMENTATION = "baton"
 KEY_ALIGNMENT = 16  # fused kernels copy a mask whose rows are not aligned
@@ -36,19 +39,29 @@ class Tiles:
     keys: Tensor  # [tiles, keys]
     key_positions: Tensor  # [tiles, keys]
     query_positions: Tensor  # [tiles, queries]
-    visible: Tensor  # [tiles, queries, keys]
+    on_path: Tensor  # [tiles, queries, keys], or with `runs` [tiles, runs, keys]
+    runs: Tensor | None = None  # [queries]: each one's run, whose later keys it does not see
+    keeps_bias: bool = True
     _biases: dict[tuple[int | None, int], Tensor] = field(default_factory=dict, init=False)
 
     def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
-        """The additive mask, made once and shared by all layers."""
+        """The additive mask. In a short pass it is made once, and shared by all layers."""
+        if not self.keeps_bias:
+            return rebuilt_by(partial(self._bias, window, repeats, dtype))
         if (window, repeats) not in self._biases:
-            visible = self.visible
-            if window is not None:
-                oldest = self.query_positions[:, :, None] - window
-                visible = visible & (self.key_positions[:, None, :] > oldest)
-            bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-            self._biases[window, repeats] = bias.repeat(1, repeats, 1)[:, None]
+            self._biases[window, repeats] = self._bias(window, repeats, dtype)
         return self._biases[window, repeats]
+
+    def _bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+        visible, queries = self.on_path, self.query_positions[:, :, None]
+        keys = self.key_positions[:, None, :]
+        if self.runs is not None:
+            visible = visible.index_select(1, self.runs).logical_and_(keys <= queries)
+        if window is not None:
+            visible = visible & (keys > queries - window)
+        visible = visible.repeat(1, repeats, 1) if repeats > 1 else visible
+        bias = torch.full_like(visible[:, None], -torch.inf, dtype=dtype)
+        return bias.masked_fill_(visible[:, None], 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +70,8 @@ class Layout:
 
     tiles: Sequence[Tiles]
     store: KeyStore
+    route: Route | None = None  # of a mixture of experts
+    dealt: Dealt | None = None  # where other ranks have the other tokens
 
 
 def aligned(keys: int) -> int:
@@ -65,7 +80,10 @@ def aligned(keys: int) -> int:
 
 def tile_runs(runs: Sequence[tuple[Path, int]], device: torch.device) -> list[Tiles]:
     """Tile runs of queries. A run is the last so many tokens of a path."""
-    return [_tile(pieces, device) for pieces in _pieces(runs, tuning(device).tile_queries)]
+    # The masks of a sequence of n tokens have n * n / 2 numbers between them.
+    sizes = tuning(device)
+    keeps = sum(len(path) * count for path, count in runs) <= sizes.head_chunk // 2
+    return [_tile(pieces, keeps, device) for pieces in _pieces(runs, sizes.tile_queries)]
 
 
 def _pieces(runs: Sequence[tuple[Path, int]], limit: int) -> Iterator[list[tuple[Path, int]]]:
@@ -84,22 +102,21 @@ def _pieces(runs: Sequence[tuple[Path, int]], limit: int) -> Iterator[list[tuple
         yield pieces
 
 
-def _tile(pieces: list[tuple[Path, int]], device: torch.device) -> Tiles:
+def _tile(pieces: list[tuple[Path, int]], keeps_bias: bool, device: torch.device) -> Tiles:
     keys = np.unique(np.concatenate([path for path, _ in pieces]))
     queries = np.concatenate([np.arange(len(path) - size, len(path)) for path, size in pieces])
     key_positions = np.zeros(aligned(len(keys)), np.int64)
-    on_path = np.zeros((len(queries), len(key_positions)), bool)
-    row = 0
-    for path, size in pieces:
+    on_path = np.zeros((len(pieces), len(key_positions)), bool)
+    for run, (path, _) in enumerate(pieces):
         columns = np.searchsorted(keys, path)
         key_positions[columns] = np.arange(len(path))
-        on_path[row : row + size, columns] = True
-        row += size
-    visible = on_path & (key_positions <= queries[:, None])
+        on_path[run, columns] = True
+    runs = np.repeat(np.arange(len(pieces)), [size for _, size in pieces])
     # Pad with a real key: a masked NaN from unwritten memory would still spread.
     keys = np.pad(keys, (0, len(key_positions) - len(keys)), mode="edge")
-    arrays = (keys, key_positions, queries, visible)
-    return Tiles(*(torch.as_tensor(array, device=device)[None] for array in arrays))
+    to = partial(upload, device=device)
+    rows = to(keys)[None], to(key_positions)[None], to(queries)[None], to(on_path)[None]
+    return Tiles(*rows, to(runs), keeps_bias)
 
 
 def _attention(
@@ -117,7 +134,10 @@ def _attention(
     """transformers' signature: inputs are [1, heads, tokens, size], output [1, tokens, ...]."""
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return attend(baton_layout, id(module), query, key, value, scale, window, softcap)[None], None
+    work = partial(attend, baton_layout, id(module), scale=scale, window=window, softcap=softcap)
+    if baton_layout.dealt:
+        return baton_layout.dealt.attend(work, query, key, value)[None], None
+    return work(query, key, value)[None], None
 
 
 def attend(

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -25,14 +24,3 @@ def separate_layers(model: PreTrainedModel) -> list[Any]:
         for name in (path, first[weight])
     ]
     return [m for prefix, m in layers.items() if not any(p.startswith(prefix) for p in shared)]
-
-
-def gathered_bytes(model: PreTrainedModel, dtype: torch.dtype) -> int:
-    """What a rank holds beside its shards in backward: two layers and the rest, with gradients."""
-    sizes = [_count(layer) for layer in separate_layers(model)]
-    gathered = _count(model) - sum(sizes) + 2 * max(sizes, default=0)
-    return gathered * (2 * dtype.itemsize + 4)
-
-
-def _count(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())

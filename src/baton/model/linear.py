@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from baton.device.products import onednn_linear, prefers_onednn
 from baton.device.sizes import tuning
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, in the order that is faster for this many rows."""
+    """`F.linear`, by the library and in the order that are faster for this many rows."""
+    if prefers_onednn(inputs, weight):
+        return onednn_linear(inputs, weight, bias)
     rows = inputs.numel() // inputs.shape[-1]
     if rows not in tuning(inputs.device).transposed_rows:
         return F.linear(inputs, weight, bias)
@@ -28,23 +31,35 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return output if inputs.ndim == 3 and len(inputs) == 1 else output.view(*inputs.shape[:-1], -1)
 
 
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return (onednn_linear if prefers_onednn(inputs, weight) else F.linear)(inputs, weight, bias)
+
+
+def input_gradient(weight: Tensor, grad: Tensor) -> Tensor:
+    return _linear(grad, weight.T)
+
+
 def weight_gradient(weight: Tensor, grad: Tensor, inputs: Tensor) -> Tensor | None:
     """Add `grad.T @ inputs` straight into `weight.grad` where there is one, or else return it.
 
     That saves a temporary of the weight's size, and a pass over it, for each micro-batch.
     """
-    if weight.is_leaf and weight.grad is not None:
+    if not weight.is_leaf or weight.grad is None:
+        return _linear(grad.T, inputs.T)
+    if prefers_onednn(grad.T, inputs.T):  # it cannot add in place, so it works in small parts
+        for total, part in zip(weight.grad.split(2048), grad.T.split(2048), strict=True):
+            total.add_(onednn_linear(part, inputs.T))
+    else:
         weight.grad.addmm_(grad.T, inputs)
-        return None
-    return grad.T @ inputs
+    return None
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs)
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None)
         ctx.weight = weight  # saved-tensor hooks would give back a copy that has no `.grad`
-        return F.linear(inputs, weight, bias)
+        return _linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -52,7 +67,7 @@ class _Product(torch.autograd.Function):
         for_inputs, for_weight, for_bias = ctx.needs_input_grad
         rows = grad.flatten(0, -2)
         return (
-            grad @ ctx.weight if for_inputs else None,
+            input_gradient(ctx.weight, grad) if for_inputs else None,
             weight_gradient(ctx.weight, rows, inputs.flatten(0, -2)) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )
@@ -60,9 +75,12 @@ class _Product(torch.autograd.Function):
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
+        return self.product(input, self.bias)
+
+    def product(self, input: Tensor, bias: Tensor | None) -> Tensor:
         if torch.is_grad_enabled():
-            return _Product.apply(input, self.weight, self.bias)
-        return product(input, self.weight, self.bias)
+            return _Product.apply(input, self.weight, bias)
+        return product(input, self.weight, bias)
 
 
 def speed_up(model: nn.Module, *, sparse: bool = True) -> None:

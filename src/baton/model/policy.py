@@ -2,19 +2,25 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from baton.device.hardware import attention_kernels
 from baton.device.sizes import Tuning, tuning
+from baton.device.upload import upload
 from baton.errors import ConfigError
 from baton.model.architectures import NOT_CAUSAL, logit_transform, why_not_fast
 from baton.model.attention import IMPLEMENTATION, Layout
 from baton.model.head import Head
 from baton.model.linear import speed_up
 from baton.model.memory import TokenCost
+from baton.model.routing import watch_routers
+from baton.model.sequence_parallel import Read
+from baton.model.spread import Spread
 from baton.model.tree import fold
 
 logger = logging.getLogger(__name__)
@@ -24,20 +30,26 @@ class Policy:
     """Takes the fast path where that is exact, or else the plain one, a sequence at a time."""
 
     is_sharded = False
+    spread: Spread | None = None  # where a sharded one's weights lie
     gathered_bytes = 0  # what a backward pass holds beside weights, gradients and activations
 
-    def __init__(self, model: PreTrainedModel, *, fast: bool = True) -> None:
+    def __init__(
+        self, model: PreTrainedModel, *, fast: bool = True, key: str = "model.path"
+    ) -> None:
+        """`model` may be a critic. Errors speak of the setting `key`."""
         self.model = model.eval()  # for good: dropout would make two passes differ
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.tuning: Tuning = tuning(self.device)
         self.vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
-        self._check_causal()
+        self._is_critic = model.get_output_embeddings() is None
+        self._check_causal(key)
         reason = (why_not_fast(model.config) or self._try_fast_path()) if fast else None
         self.fast = fast and reason is None
         if reason:
             logger.warning("Taking the plain path, which is exact but slow: %s.", reason)
         self.cost = TokenCost.of(model.config, self.dtype, self.fast)
+        self.routers = watch_routers(model) if self.fast else None
 
     @property
     def head(self) -> Head:
@@ -47,6 +59,20 @@ class Policy:
     def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """The fast path: the last layer's states for a flat row of tokens."""
         return self._last_states(tokens, positions, layout).squeeze(0)
+
+    def read(
+        self, read: Read, states: Tensor, tokens: int, rows: np.ndarray, targets: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Apply `read` to some `rows` of what `hidden` gave for so many tokens."""
+        return read(states.index_select(0, upload(rows, self.device)), targets)
+
+    def own_rows(self, rows: Tensor, padding: int) -> Tensor:
+        """Of a pass's tokens, those that this rank's layers see."""
+        return rows
+
+    def whole_weight(self, name: str, own: Tensor) -> Tensor:
+        """A weight or its moments in their full shape, on the memory that this rank has."""
+        return self.spread.whole(name, own) if self.spread else own
 
     @property
     def whole(self) -> "Policy":
@@ -83,11 +109,19 @@ class Policy:
 
     def plain_logits(self, tokens: Sequence[int]) -> Tensor:
         """The plain path: transformers' own forward pass over one sequence."""
-        ids = torch.tensor([tokens], device=self.device)
+        return self._plain(self.model, tokens).logits.squeeze(0)
+
+    def _compared(self, tokens: Sequence[int]) -> Tensor:
+        """What probes look at. A new critic's values are all 0, so its states stand in for them."""
+        if self._is_critic:
+            return self._plain(self.model.base_model, tokens).last_hidden_state.squeeze(0)
+        return self.plain_logits(tokens)
+
+    def _plain(self, model: nn.Module, tokens: Sequence[int]) -> Any:
+        ids = upload([tokens], self.device)
         # Without a mask, some models would guess one from the padding id.
         with attention_kernels():
-            output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        return output.logits.squeeze(0)
+            return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
 
     def probe(self, *tail: int) -> tuple[int, ...]:
         """A short sequence of valid ids, for comparing two ways to the same logits."""
@@ -101,16 +135,16 @@ class Policy:
         return bool(gap.mean() < (1e-4 if self.dtype == torch.float32 else 0.25))
 
     @torch.no_grad()
-    def _check_causal(self) -> None:
-        logits = self.plain_logits(self.probe(3, 11))
+    def _check_causal(self, key: str) -> None:
+        logits = self._compared(self.probe(3, 11))
         if logits.isnan().any():
             raise ConfigError(
-                "The model at model.path gives NaN before any training. Its weights are damaged."
+                f"The model at {key} gives NaN before any training. Its weights are damaged."
             )
-        other = self.plain_logits(self.probe(5, 2, 9))
+        other = self._compared(self.probe(5, 2, 9))
         if self.model.config.model_type in NOT_CAUSAL or not self.agree(logits[:2], other[:2]):
             raise ConfigError(
-                f"The model at model.path ({type(self.model).__name__}) lets a token see later "
+                f"The model at {key} ({type(self.model).__name__}) lets a token see later "
                 "ones, so it cannot be trained to generate. Name a causal language model."
             )
 
@@ -118,12 +152,13 @@ class Policy:
     def _try_fast_path(self) -> str | None:
         """Switch to the fast path if it gives transformers' logits. Otherwise say why not."""
         sequences = [self.probe(3, 11, 4), self.probe(5, 2)]
-        expected = torch.cat([self.plain_logits(sequence) for sequence in sequences])
+        expected = torch.cat([self._compared(sequence) for sequence in sequences])
         plain = self.model.config._attn_implementation
         self.model.set_attn_implementation(IMPLEMENTATION)
         tree = fold(sequences, self.device)
         try:
-            logits = self.head.logits(self.hidden(tree.tokens, tree.positions, tree.layout()))
+            logits = self.hidden(tree.tokens, tree.positions, tree.layout())
+            logits = logits if self._is_critic else self.head.logits(logits)
             found = torch.cat([logits[torch.as_tensor(n, device=self.device)] for n in tree.nodes])
             reason = None if self.agree(found, expected) else "the fast path gave other logits"
         except (TypeError, AttributeError, RuntimeError) as error:

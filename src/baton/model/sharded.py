@@ -3,9 +3,11 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import (
@@ -14,24 +16,27 @@ from torch.distributed.fsdp import (
     fully_shard,
     register_fsdp_forward_method,
 )
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from baton.errors import ConfigError
 from baton.model.attention import IMPLEMENTATION, Layout
-from baton.model.layers import gathered_bytes, separate_layers
+from baton.model.expert_parallel import spread_experts
+from baton.model.footprint import Footprint
+from baton.model.head import Head
+from baton.model.layers import separate_layers
 from baton.model.linear import speed_up
 from baton.model.loading import ModelSource
+from baton.model.memory import TokenCost
 from baton.model.policy import Policy
 from baton.model.ranks import Ranks
+from baton.model.routing import watch_routers
+from baton.model.sequence_parallel import Dealt, Read
 from baton.model.shard_loading import load_shards
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, which shares its memory."""
-    detached = tensor.detach()
-    return detached.to_local() if isinstance(detached, DTensor) else tensor
+from baton.model.splits import Splits
+from baton.model.spread import Spread, local, shard_dim
+from baton.model.tensor_parallel import first_token, split_layers
 
 
 class ShardedPolicy(Policy):
@@ -45,20 +50,42 @@ class ShardedPolicy(Policy):
     def __init__(
         self, source: ModelSource, dtype: torch.dtype, device: torch.device, ranks: Ranks
     ) -> None:
-        index = ranks.rank % ranks.shard_size
-        hollow, shards = load_shards(source, dtype, index, ranks.shard_size)
-        self.model = _rebuilt(hollow, device, lambda w: torch.empty(w.shape, device="meta"))
-        _shard(self.model, shards, dtype, device, ranks)
+        parallel, skeleton = ranks.parallel, source.skeleton()
+        self.spread = spread = Spread(Splits(skeleton, parallel), ranks)
+        hollow, shards = load_shards(source, dtype, spread.shard)
+        names = {weight: name for name, weight in hollow.named_parameters()}
+
+        def stored(weight: Tensor) -> Tensor:  # one that stays as it is needs no float32 master
+            kind = torch.float32 if source.trains_all or weight.requires_grad else dtype
+            return torch.empty(spread.cut(names[weight], weight).shape, dtype=kind, device="meta")
+
+        self.model = _rebuilt(hollow, device, stored)
+        _shard(self.model, shards, dtype, device, spread)
         self._whole = _rebuilt(hollow, device, lambda w: _unallocated(w, device))
         self._names = {weight: name for name, weight in self._whole.named_parameters()}
         # The whole copy answers for both, as a probe that fails would leave FSDP2 in mid-pass.
         with self._layer_by_layer():
-            self._probed = Policy(self._whole)
-        vars(self).update(vars(self._probed), model=self.model)
-        self.gathered_bytes = gathered_bytes(hollow, dtype)
+            self._probed = Policy(self._whole, key=source.key)
+        vars(self).update(vars(self._probed), model=self.model, spread=spread)
+        footprint = Footprint.of(source, skeleton)
+        self.gathered_bytes = footprint.passing(dtype, parallel, ranks.shard_size, device).most
+        self.cost = TokenCost.of(hollow.config, dtype, self.fast, parallel)
+        self._tensor, self._sequence = (
+            ranks.mesh(axis).get_group("cuts") if size > 1 else None
+            for axis, size in (("tensor", parallel.tensor), ("sequence", parallel.sequence))
+        )
+        if not self.fast and (spread.splits.styles or self._sequence):
+            raise ConfigError(
+                f"The model at {source.key} takes the plain path, which only FSDP2 can spread. "
+                "Remove cluster.tensor_parallel, sequence_parallel and expert_parallel."
+            )
         if self.fast:
             self.model.set_attn_implementation(IMPLEMENTATION)
             speed_up(self.model, sparse=False)  # FSDP2 cannot reduce a sparse gradient
+            watch_routers(self.model)
+            split_layers(self.model, spread.splits.styles, self._tensor, self.vocab_size)
+            for layer in _experts(self.model, spread):
+                spread_experts(layer, ranks.mesh("expert").get_group("cuts"), self._tensor)
             self.model.as_forward = lambda work: work()
             register_fsdp_forward_method(self.model, "as_forward")
         else:
@@ -68,7 +95,26 @@ class ShardedPolicy(Policy):
     def whole(self) -> Policy:
         return self._probed
 
+    @property
+    def head(self) -> Head:
+        if not (group := self._tensor):
+            return super().head
+        return replace(super().head, group=group, first=first_token(group, self.vocab_size))
+
+    def read(
+        self, read: Read, states: Tensor, tokens: int, rows: np.ndarray, targets: Tensor
+    ) -> tuple[Tensor, ...]:
+        if self._sequence:
+            return Dealt(self._sequence, tokens).read(read, states, rows, targets)
+        return super().read(read, states, tokens, rows, targets)
+
+    def own_rows(self, rows: Tensor, padding: int) -> Tensor:
+        return Dealt(self._sequence, len(rows)).own(rows, padding) if self._sequence else rows
+
     def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        if self._sequence:
+            layout = replace(layout, dealt=Dealt(self._sequence, len(tokens)))
+            tokens, positions = self.own_rows(tokens, 0), self.own_rows(positions, 0)
         # The root gathers the embedding and the head, and keeps them until backward has ended.
         states = self.model.as_forward(partial(self._last_states, tokens, positions, layout))
         return states.squeeze(0)
@@ -96,7 +142,10 @@ class ShardedPolicy(Policy):
         return model
 
     def _gathered(self, name: str, dtype: torch.dtype) -> Tensor:
-        return self.model.get_parameter(name).detach().to(dtype).full_tensor()
+        own = self.model.get_parameter(name).detach().to(dtype)
+        weight = cast(DTensor, self.whole_weight(name, own))
+        # The shards and then the cuts. Asked for both at once, torch warns of doing just that.
+        return weight.redistribute(placements=[*weight.placements[:-1], Replicate()]).full_tensor()
 
     @torch.no_grad()
     def _fill(self, weights: Iterable[nn.Parameter]) -> None:
@@ -153,7 +202,7 @@ def _shard(
     shards: dict[str, Tensor],
     dtype: torch.dtype,
     device: torch.device,
-    ranks: Ranks,
+    spread: Spread,
 ) -> None:
     if scalar := next((name for name, w in model.named_parameters() if not w.ndim), None):
         raise ConfigError(
@@ -161,10 +210,13 @@ def _shard(
             "cluster.shard_size=1."
         )
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    for unit in [*separate_layers(model), model]:
+    experts = _experts(model, spread)
+    for unit in [*experts, *separate_layers(model), model]:
+        mesh = spread.ranks.mesh("expert" if unit in experts else "tensor")["shards"]
         fully_shard(
             unit,
-            mesh=ranks.shard_mesh,
+            mesh=mesh,
+            shard_placement_fn=partial(_placement, mesh.size()),
             mp_policy=precision,
             reshard_after_forward=unit is not model,
         )
@@ -178,6 +230,15 @@ def _shard(
             model.get_buffer(name).copy_(buffer)
         for name, weight in model.named_parameters():
             local(weight).copy_(shards.pop(name))
+
+
+def _placement(shards: int, weight: Tensor) -> Shard:
+    return Shard(shard_dim(weight.shape, shards))
+
+
+def _experts(model: PreTrainedModel, spread: Spread) -> list[Any]:
+    """Those that lie on other ranks than the rest of their layer."""
+    return [m for path, m in model.named_modules() if spread.splits.styles.get(path) == "experts"]
 
 
 def _count_unused_weights(model: PreTrainedModel) -> None:

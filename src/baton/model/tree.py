@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.device.upload import upload
 from baton.model.attention import Layout, Path, Tiles, tile_runs
 from baton.records import TokenIds
 
@@ -58,9 +59,4 @@ def fold(
         positions += range(len(stem) + len(known), len(stem) + len(sequence))
         runs.append((np.concatenate([stem, nodes[index] + stem_nodes]), new))
         last = index
-    return Tree(
-        torch.tensor(tokens, device=device),
-        torch.tensor(positions, device=device),
-        tile_runs(runs, device),
-        nodes,
-    )
+    return Tree(upload(tokens, device), upload(positions, device), tile_runs(runs, device), nodes)

@@ -1,4 +1,5 @@
-"""Scoring: reward functions, the processes that run them, and their metrics."""
+"""Scoring: reward functions, a reward model, a judge, and their metrics."""
 
 from baton.rewards.metrics import score_metrics as score_metrics
+from baton.rewards.scorer import PartlyScored as PartlyScored
 from baton.rewards.scorer import Scorer as Scorer

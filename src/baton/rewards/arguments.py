@@ -1,14 +1,16 @@
 """Work out a function's arguments from the names in its signature."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from baton.errors import RewardError, suggestion
 from baton.records import Prompt, Rollout
 from baton.rewards.function import LOGGERS, Arguments, Signature
+from baton.rewards.texts import response_messages
 
 # What differs between the responses to one prompt, so that reward.kwargs cannot stand for it.
-PER_RESPONSE = ("response", "solution_str", "completions", "completion_ids")
+PER_RESPONSE = ("response", "solution_str", "response_messages", "completions", "completion_ids")
 
 
 def row_arguments(signature: Signature, prompt: Prompt, kwargs: Collection[str]) -> Arguments:
@@ -41,10 +43,14 @@ def row_arguments(signature: Signature, prompt: Prompt, kwargs: Collection[str])
 
 def single_arguments(signature: Signature, rollout: Rollout, kwargs: Collection[str]) -> Arguments:
     arguments = row_arguments(signature, rollout.prompt, kwargs)
-    named = [name for name in _per_response_names(signature) if name in signature.names]
-    if not named and signature.takes_any:  # nothing tells which form this function has
-        return _verl(rollout.prompt) | arguments | dict.fromkeys(PER_RESPONSE[:2], rollout.response)
-    return arguments | dict.fromkeys(named, rollout.response)
+    own: Arguments = dict.fromkeys(("response", "solution_str"), rollout.response)
+    if signature.takes_any and own.keys().isdisjoint(signature.names):  # its form is unknown
+        arguments = _verl(rollout.prompt) | arguments | own
+    own["response_messages"] = response_messages(rollout)
+    arguments |= {name: value for name, value in own.items() if name in signature.names}
+    if "solution_str" in arguments and isinstance(info := arguments.get("extra_info"), Mapping):
+        arguments["extra_info"] = {**info, **_verl_episode(rollout)}
+    return arguments
 
 
 def batch_arguments(
@@ -57,13 +63,15 @@ def batch_arguments(
         arguments["completions"] = [_completion(rollout) for rollout in group]
     if signature.takes("completion_ids"):
         arguments["completion_ids"] = [list(rollout.response_ids) for rollout in group]
+    if "response_messages" in signature.names:
+        arguments["response_messages"] = [response_messages(rollout) for rollout in group]
     return arguments
 
 
 def _per_response_names(signature: Signature) -> tuple[str, ...]:
     if signature.is_batch:
-        return ("completions", "completion_ids", *LOGGERS)
-    return ("response", "solution_str")
+        return ("completions", "completion_ids", "response_messages", *LOGGERS)
+    return ("response", "solution_str", "response_messages")
 
 
 def _offered(signature: Signature, prompt: Prompt) -> Arguments:
@@ -87,15 +95,25 @@ def _verl(prompt: Prompt) -> Arguments:
     }
 
 
+def _verl_episode(rollout: Rollout) -> Arguments:
+    """verl counts the prompt as a turn, and all that answers one of the model's turns as one."""
+    runs = groupby(message["role"] != "assistant" for message in rollout.messages)
+    return {
+        "num_turns": 1 + rollout.turns + sum(is_answer for is_answer, _ in runs),
+        "tool_rewards": list(rollout.tool_rewards),
+    }
+
+
 def _completion(rollout: Rollout) -> Any:
-    if isinstance(rollout.prompt.content, str):
-        return rollout.response
-    return [{"role": "assistant", "content": rollout.response}]
+    is_text = isinstance(rollout.prompt.content, str)
+    return rollout.response if is_text else response_messages(rollout)
 
 
 def _missing(name: str, prompt: Prompt, known: list[str]) -> RewardError:
     if name in ("answer", "ground_truth"):
         fix = "Fill in the row's reference, or set data.answer_key to the column that holds it."
+    elif name == "messages":
+        fix = "Name prompt for the prompt's messages, or response_messages for those after it."
     else:
         fix = "Rename the argument, add the column, set it in reward.kwargs or give it a default."
     return RewardError(

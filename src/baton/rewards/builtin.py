@@ -4,6 +4,7 @@ import logging
 import re
 import reprlib
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -30,11 +31,11 @@ def gsm8k(response: str, answer: Any) -> float:
 
 def math(response: str, answer: Any) -> float:
     """1 when math-verify finds the response's final answer equal to the reference."""
-    from math_verify import parse, verify
+    from math_verify import verify
 
     reference = _math_reference(_text(answer))
     # math-verify reports its own time-outs as wrong answers, so reward.timeout_s stands in.
-    return float(verify(reference, parse(response, parsing_timeout=None), timeout_seconds=None))
+    return float(verify(reference, _math_answer(response), timeout_seconds=None))
 
 
 def exact(response: str, answer: Any) -> float:
@@ -45,11 +46,33 @@ def exact(response: str, answer: Any) -> float:
 BUILTINS: dict[str, Callable[[str, Any], float]] = {"gsm8k": gsm8k, "math": math, "exact": exact}
 
 
-def load_builtin(name: str) -> Callable[[str, Any], float]:
+def load_builtin(name: str) -> Callable[[str, Any], dict[str, Any]]:
     if name == "math":
         logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns of having no time-out
         math(r"$\frac{2}{2}$", "1")  # the imports take seconds, which no call should pay for
-    return BUILTINS[name]
+    return lambda response, answer: {
+        "score": BUILTINS[name](response, answer),
+        "pred": _given_answer(name, response),
+    }
+
+
+def _given_answer(name: str, response: str) -> str:
+    """The response's answer as the reward reads it, for votes. The reference has no part in it."""
+    if name == "gsm8k":
+        given = _MARKED_NUMBER.findall(response)
+        return f"{_decimal(given[-1]).normalize():f}" if given else ""
+    if name == "math":
+        with suppress(Exception):  # sympy cannot print all that it parses, which fails no reward
+            return str(_math_answer(response)[0])
+        return ""
+    return response
+
+
+@lru_cache(maxsize=1)
+def _math_answer(response: str) -> list[Any]:
+    from math_verify import parse
+
+    return parse(response, parsing_timeout=None)
 
 
 def is_number(text: str) -> bool:

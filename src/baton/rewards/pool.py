@@ -15,10 +15,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from baton.config.pickling import dumps
 from baton.errors import RewardError
 from baton.records import Score
 from baton.rewards.function import Signature, Task
-from baton.rewards.process import Worker, WorkerLost, dumps
+from baton.rewards.process import Worker, WorkerLost
 
 LOAD_TIMEOUT_S = 300.0
 MAX_OVERLAP = 64  # async calls at a time in one worker

@@ -1,7 +1,5 @@
 """One worker process, as its parent sees it: start it, talk to it, and end it."""
 
-import io
-import marshal
 import os
 import signal
 import subprocess
@@ -10,13 +8,9 @@ import time
 from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
-from types import CodeType, FunctionType
 from typing import Any
 
-import cloudpickle
 import psutil
-
-from baton.config.callables import is_importable
 
 IN_WORKER = "BATON_REWARD_WORKER"  # set in a worker's environment
 _POLL_S = 0.2
@@ -90,22 +84,3 @@ class Worker:
         if status >= 0:
             return WorkerLost(f"exited with status {status}")
         return WorkerLost(f"was ended by signal {-status} ({signal.strsignal(-status)})")
-
-
-def dumps(value: Any) -> bytes:
-    """Pickle for a worker, with the code itself wherever the worker could not import it."""
-    file = io.BytesIO()
-    _Pickler(file).dump(value)
-    return file.getvalue()
-
-
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):  # cloudpickle drops the file name, which tracebacks need
-            return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, FunctionType | type):
-            module = sys.modules.get(value.__module__)
-            # cloudpickle takes any module in sys.modules for importable, even one loaded by path.
-            if module and getattr(module, "__file__", None) and not is_importable(module):
-                cloudpickle.register_pickle_by_value(module)
-        return super().reducer_override(value)

@@ -14,7 +14,7 @@ def read_one(returned: Any) -> Score:
     if value is None:
         return _refuse(returned, 'a finite number, or a dict with one under "score"')
     others = {key: each for key, each in returned.items() if key != "score"} if is_dict else {}
-    return Score(value, numbers_in(others))
+    return Score(value, numbers_in(others), pred=_answer(others))
 
 
 def read_batch(returned: Any, rows: int) -> list[Score]:
@@ -39,6 +39,14 @@ def as_number(value: Any) -> float | None:
     except (TypeError, ValueError, OverflowError, RuntimeError):  # such as an array of several
         return None
     return number if math.isfinite(number) else None
+
+
+def _answer(returned: Mapping[Any, Any]) -> str | None:
+    if "pred" not in returned:
+        return None
+    # "[INVALID]" is how verl's rewards say that they found none.
+    text = "" if returned["pred"] is None else str(returned["pred"]).strip()
+    return "" if text == "[INVALID]" else text
 
 
 def _refuse(returned: Any, wanted: str) -> Score:

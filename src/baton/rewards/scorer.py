@@ -1,93 +1,110 @@
-"""Score groups of responses with the configured reward functions."""
+"""The reward: a weighted sum of functions, a judge and a reward model."""
 
+import asyncio
 import logging
 import math
-import os
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from baton.config import RewardConfig
-from baton.config.callables import split_name
-from baton.errors import RewardError, suggestion
+from baton.config import Config, RewardConfig
+from baton.errors import RewardError
 from baton.records import Prompt, Rollout, Score
-from baton.rewards.arguments import PER_RESPONSE, batch_arguments, row_arguments, single_arguments
-from baton.rewards.builtin import BUILTINS, is_number
-from baton.rewards.function import Signature, Task
-from baton.rewards.inline import Inline
-from baton.rewards.pool import Pool
-from baton.rewards.process import IN_WORKER
+from baton.rewards.rules import Rules
+
+if TYPE_CHECKING:
+    from baton.rewards.judge import Judge
+    from baton.rewards.model import RewardModel
 
 logger = logging.getLogger(__name__)
 
+_JUDGE, _MODEL = "judge", "reward_model"
+
+
+class PartlyScored(NamedTuple):
+    rollout: Rollout
+    parts: Mapping[str, Score]  # by name; all but the reward model's
+
 
 class Scorer:
-    """Entering starts the workers, without waiting for them. Leaving ends every one."""
+    """Entering starts the functions' workers, without waiting for them. Leaving ends every one."""
 
-    def __init__(self, config: RewardConfig) -> None:
-        self._config = config
-        self._folder = Path.cwd()
-        self._targets = [_resolve(function) for function in config.functions]
-        self._names = _numbered([_name(target) for target in self._targets])
-        self._weights = config.weights or [1.0] * len(self._targets)
+    def __init__(
+        self, config: RewardConfig, judge: "Judge | None" = None, model: "RewardModel | None" = None
+    ) -> None:
+        self._config, self._judge, self.model = config, judge, model
+        parts = ((_JUDGE, judge), (_MODEL, model))
+        others = {name: part.config.weight for name, part in parts if part}
+        self._rules = Rules(config, list(others)) if config.functions else None
+        names = self._rules.names if self._rules else []
+        # Of the reward's parts, by their names in `Score.extras`.
+        self.weights = dict(zip(names, config.weights or [1.0] * len(names), strict=True)) | others
+        self._is_one_function = len(names) == 1 and not others
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        judge = model = None
+        # Imported here, as reward functions alone need neither an HTTP client nor torch.
+        if config.judge.url:
+            from baton.rewards.judge import Judge
+
+            judge = Judge(config.judge)
+        if config.reward_model.path:
+            from baton.rewards.model import RewardModel
+
+            model = RewardModel(config.reward_model, config.model.trust_remote_code)
+        return cls(config.reward, judge, model)
 
     def __enter__(self) -> Self:
-        if IN_WORKER in os.environ:  # or else each worker would start workers, without end
-            raise RewardError(
-                "The reward file starts training when it is imported. Put that call under "
-                '`if __name__ == "__main__":`, or pass the function itself instead of its name.'
-            )
-        config = self._config
-        self._runner: Pool | Inline
-        if config.workers == 0:
-            self._runner = Inline(self._targets, config.kwargs)
-        else:
-            size = config.workers or _default_workers()
-            self._runner = Pool(self._targets, config.kwargs, self._folder, size, config.timeout_s)
-        try:
-            self._runner.start()
-        except BaseException:
-            self._runner.close()
-            raise
+        with ExitStack() as stack:
+            for part in (self._rules, self._judge):
+                if part:
+                    stack.enter_context(part)
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._runner.close()
+        self._stack.close()
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Raise RewardError unless every function loads and can be called for every prompt."""
-        signatures = self._runner.signatures()
-        self._check_kwargs(signatures)
-        for index, signature in enumerate(signatures):
-            for prompt in prompts:
-                try:
-                    row_arguments(signature, prompt, self._config.kwargs)
-                except RewardError as error:
-                    raise self._cannot_score(index, prompt, error) from None
-            if isinstance(target := self._targets[index], str) and target in BUILTINS:
-                self._check_references(index, target, prompts)
-            elif "ground_truth" in signature.names and all(p.answer is None for p in prompts):
-                logger.warning(
-                    "The reward %s takes ground_truth, but no row has a reference. If it needs "
-                    "one, set data.answer_key.",
-                    self._names[index],
-                )
+        """Raise RewardError unless every part can score a response to every prompt."""
+        for part in (self._rules, self._judge, self.model):
+            if part:
+                part.check(prompts)
 
     async def score(self, group: Sequence[Rollout]) -> list[Score]:
-        """Return a Score for each rollout, in order. A failure is a Score without a value."""
+        """A Score for each rollout, from the parts that need no weights: not the reward model."""
+        return [self._sum(parts, rollout.prompt) for rollout, parts in await self.begin(group)]
+
+    async def begin(self, group: Sequence[Rollout]) -> list[PartlyScored]:
+        """Run the functions and the judge on the responses to one prompt."""
         if not group:
             return []
-        await self._runner.loaded()
-        kwargs, tasks = self._config.kwargs, []
-        for index, signature in enumerate(self._runner.signatures()):
-            if signature.is_batch:
-                tasks.append(Task(index, batch_arguments(signature, group, kwargs), len(group)))
-            else:
-                tasks += [Task(index, single_arguments(signature, r, kwargs)) for r in group]
-        # Function by function, and row by row within each.
-        parts = [score for scores in await self._runner.run(tasks) for score in scores]
-        return [self._sum(parts[row :: len(group)], r.prompt) for row, r in enumerate(group)]
+        columns: dict[str, list[Score]] = {}
+        verdicts = self._judge and asyncio.create_task(self._judge.score(group))
+        try:
+            if self._rules:
+                columns |= zip(self._rules.names, await self._rules.score(group), strict=True)
+            if verdicts:
+                columns[_JUDGE] = await verdicts
+        finally:
+            if verdicts and not verdicts.cancel() and not verdicts.cancelled():
+                verdicts.exception()  # or asyncio would log it
+        return [
+            PartlyScored(rollout, {name: scores[row] for name, scores in columns.items()})
+            for row, rollout in enumerate(group)
+        ]
+
+    async def finish(self, begun: Sequence[PartlyScored]) -> list[Score]:
+        """Add the reward model's part, and sum. A failure is a Score without a value.
+
+        Rounding depends on what shares a batch, so timing must not decide what `begun` holds.
+        """
+        parts = [each.parts for each in begun]
+        if self.model and begun:
+            scores = await self.model.score([each.rollout for each in begun])
+            parts = [{**row, _MODEL: score} for row, score in zip(parts, scores, strict=True)]
+        return [self._sum(row, each.rollout.prompt) for row, each in zip(parts, begun, strict=True)]
 
     def raise_if_failing(self, scores: Sequence[Score]) -> None:
         """Raise RewardError if too many of `scores` failed, and warn if any did."""
@@ -103,104 +120,32 @@ class Scorer:
         if len(errors) / len(scores) > limit:
             raise RewardError(
                 f"{count}, which is more than reward.max_failure_rate ({limit:g}) allows. Fix the "
-                f"function, or raise that limit. The first:\n{errors[0]}"
+                f"cause, or raise that limit. The first:\n{errors[0]}"
             )
         logger.warning("%s and were left out. The first:\n%s", count, errors[0])
 
-    def _sum(self, parts: Sequence[Score], prompt: Prompt) -> Score:
+    def _sum(self, parts: Mapping[str, Score], prompt: Prompt) -> Score:
         terms, extras = [], {}
-        for name, weight, part in zip(self._names, self._weights, parts, strict=True):
+        for name, part in parts.items():
             if part.error is not None:
                 return Score(
                     None, error=f"The reward {name} failed on {prompt.origin}:\n{part.error}"
                 )
             if part.value is None:
                 continue
-            if weight:
+            if weight := self.weights[name]:
                 terms.append(weight * part.value)
-            if len(parts) == 1:
+            if self._is_one_function:
                 extras = dict(part.extras)
             else:
                 extras[name] = part.value
                 extras |= {f"{name}/{key}": value for key, value in part.extras.items()}
         if terms and math.isfinite(total := sum(terms)):
-            return Score(total, extras)
+            pred = next((part.pred for part in parts.values() if part.pred is not None), None)
+            return Score(total, extras, pred=pred)
+        is_to_come = self.weights.get(_MODEL) and self.model and _MODEL not in parts
+        if not terms and (is_to_come or not any(self.weights.values())):
+            return Score(0.0, extras)
         cause = "The weighted sum overflows." if terms else "Every function that counts gave None."
-        names = " + ".join(self._names)
+        names = " + ".join(parts)
         return Score(None, error=f"The reward {names} failed on {prompt.origin}:\n{cause}")
-
-    def _check_kwargs(self, signatures: Sequence[Signature]) -> None:
-        for key in self._config.kwargs:
-            if key in PER_RESPONSE:
-                raise RewardError(
-                    f"reward.kwargs has {key}, which would hide the model's response. Rename it."
-                )
-            if not any(signature.takes(key) for signature in signatures):
-                taken = sorted({name for signature in signatures for name in signature.names})
-                raise RewardError(
-                    f"reward.kwargs has {key}, which no reward function takes."
-                    f"{suggestion(key, taken)} They take: {', '.join(taken) or 'nothing'}. "
-                    "Rename or remove it."
-                )
-
-    def _check_references(self, index: int, builtin: str, prompts: Sequence[Prompt]) -> None:
-        """A built-in reads its reference first, so scoring an empty response tests that."""
-        if "answer" in self._config.kwargs:
-            return
-        if builtin != "math":
-            for prompt in prompts:
-                try:
-                    BUILTINS[builtin]("", prompt.answer)
-                except RewardError as error:
-                    raise self._cannot_score(index, prompt, error) from None
-            return
-        # Parsing LaTeX needs sympy, takes milliseconds and can hang, so the workers do it.
-        distinct: dict[str, Prompt] = {}
-        for prompt in prompts:
-            if not is_number(str(prompt.answer)):
-                distinct.setdefault(repr(prompt.answer), prompt)
-        tasks = [Task(index, {"response": "", "answer": p.answer}) for p in distinct.values()]
-        for prompt, future in zip(distinct.values(), self._runner.submit(tasks), strict=True):
-            if cause := future.result()[0].error:
-                raise self._cannot_score(index, prompt, cause)
-
-    def _cannot_score(self, index: int, prompt: Prompt, cause: object) -> RewardError:
-        return RewardError(f"The reward {self._names[index]} cannot score {prompt.origin}. {cause}")
-
-
-def _resolve(function: str | Callable[..., Any]) -> str | Callable[..., Any]:
-    """Refuse an unknown built-in, and make a file's path independent of the working directory."""
-    if not isinstance(function, str) or function in BUILTINS:
-        return function
-    where, attribute = split_name(function)
-    if where.endswith(".py"):
-        path = Path(where).expanduser().absolute()
-        return f"{path}:{attribute}" if attribute else str(path)
-    if not attribute:
-        raise RewardError(
-            f"reward.function is {function}, which is not a built-in reward."
-            f"{suggestion(function.lower(), BUILTINS)} Choose from {', '.join(BUILTINS)}, or name "
-            "your own as file.py:name or package.module:name."
-        )
-    return function
-
-
-def _name(target: str | Callable[..., Any]) -> str:
-    if isinstance(target, str):
-        where, attribute = split_name(target)
-        return attribute or Path(where).stem
-    if isinstance(target, partial) and not hasattr(target, "__name__"):
-        return _name(target.func)
-    return getattr(target, "__name__", type(target).__name__).strip("<>")
-
-
-def _numbered(names: list[str]) -> list[str]:
-    return [
-        f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)
-    ]
-
-
-def _default_workers() -> int:
-    """At least two, so that one hung call does not hold up the rest."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max((cores or 1) // 2, 2), 8)

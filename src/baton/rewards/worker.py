@@ -122,7 +122,8 @@ async def _overlap(parent: Connection, calls: "dict[int, Call]", tick_s: float |
 
 
 def _reply(parent: Connection, place: int, call: "Call") -> None:
-    parent.send(("scored", (place, [(s.value, s.extras, s.error) for s in call.scores()])))
+    scores = [(s.value, s.extras, s.error, s.pred) for s in call.scores()]
+    parent.send(("scored", (place, scores)))
 
 
 if __name__ == "__main__":

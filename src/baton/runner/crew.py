@@ -6,13 +6,17 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from baton.controller import WorkerGroup
 from baton.controller.runtime import Pool, Runtime, open_runtime
 from baton.errors import BatonError, ClusterError
 from baton.records import Request
+from baton.rewards import Scorer
 from baton.runner.placement import place
 from baton.runner.plan import Plan
+from baton.runner.reward_group import RewardGroup
+from baton.runner.reward_worker import PolicyRewardWorker, RewardJob, RewardWorker
 from baton.runner.sampling import SamplerWorker, SamplingJob
 from baton.runner.worker import PolicyWorker
 from baton.sampler.fleet import Fleet
@@ -41,15 +45,16 @@ class Crew:
 
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self._plan, self._runtime, config = plan, runtime, plan.config
-        pools = self._reserve()
-        classes = [PolicyWorker, *[SamplerWorker] * (len(pools) - 1)]
+        classes, pools = zip(*self._reserve(), strict=True)
         if len(pools) == 1:
-            groups = [self._start(pools[0], PolicyWorker)]
+            groups = [self._start(pools[0], classes[0])]
         else:
             with ThreadPoolExecutor(len(pools)) as threads:
                 groups = list(threads.map(self._start, pools, classes))
         self.trainers = groups[0]
-        self._samplers = dict(zip(groups[1:], pools[1:], strict=True))
+        started = list(zip(classes, groups, pools, strict=True))
+        self._samplers = {group: pool for cls, group, pool in started if cls is SamplerWorker}
+        self._rewarder = next(((g, pool) for cls, g, pool in started if cls is RewardWorker), None)
         self._processes = Counter(node for group in groups for node in group.nodes)
         if config.cluster.runtime != "local":
             for group in groups:
@@ -58,6 +63,22 @@ class Crew:
         self.placement = place(plan, hardware, self.trainers.nodes)
         if self.trainers.world_size > 1:
             self.trainers.init_process_group()
+
+    async def start_reward_model(self, scorer: Scorer) -> None:
+        """Call it before the trainers load, as they size their batches by the memory left."""
+        if (model := scorer.model) is None:
+            return
+        config = self._plan.config
+        job = RewardJob(model.source, config.model.dtype, model.probe)
+        if self._rewarder:
+            group, pool = self._rewarder
+            restart = partial(self._restart, pool, RewardWorker)
+            workers = RewardGroup(group, job, restart, config.cluster.max_restarts)
+        else:
+            workers = RewardGroup(self.trainers, job, None, 0)
+        await workers.load()
+        is_raw = config.data.raw_text or not self._plan.source.tokenizer.chat_template
+        model.connect(workers.classify, is_raw=is_raw)
 
     async def start_samplers(self) -> Fleet:
         """The trainers must be loaded. The fleet is asleep."""
@@ -73,23 +94,32 @@ class Crew:
             with suppress(BatonError):  # the group may have ended
                 group.execute_all_async("finish")
 
-    def _reserve(self) -> list[Pool]:
-        cluster, size = self._plan.config.cluster, self._plan.config.rollout.tensor_parallel
-        pools = [self._runtime.pool(cluster.trainers)]
+    def _reserve(self) -> list[tuple[type, Pool]]:
+        """Each group's class and pool. The trainers come first."""
+        config = self._plan.config
+        size, model = config.rollout.tensor_parallel, config.reward_model
+        wanted = self._plan.devices
+        trainers, rewarders = wanted.pop("cluster.trainers"), wanted["reward_model.workers"]
+        trainer = PolicyRewardWorker if model.path and not rewarders else PolicyWorker
+        pools: list[tuple[type, Pool]] = [(trainer, self._runtime.pool(trainers))]
         try:
-            for _ in range(0 if cluster.colocate else cluster.samplers):
-                pools.append(self._runtime.pool(size))
+            for _ in range(wanted["cluster.samplers"] // size):
+                pools.append((SamplerWorker, self._runtime.pool(size)))
+            if rewarders:
+                pools.append((RewardWorker, self._runtime.pool(rewarders)))
         except ClusterError as error:
+            more = " and ".join(f"{n} more for {key}" for key, n in wanted.items() if n)
             raise ClusterError(
-                f"The run wants {cluster.trainers} devices for cluster.trainers and "
-                f"{cluster.samplers * size} more for cluster.samplers. {error}"
+                f"The run wants {trainers} devices for cluster.trainers and {more}. {error}"
             ) from None
         return pools
 
     def _start(self, pool: Pool, cls: type) -> WorkerGroup:
         group = self._runtime.group(pool, cls, env=_ENVIRONMENT)
         size = self._plan.config.rollout.tensor_parallel
-        samples = cls is SamplerWorker or self._plan.config.cluster.colocate
+        samples = cls is SamplerWorker or (
+            cls is not RewardWorker and self._plan.config.cluster.colocate
+        )
         if samples and any(count % size for count in Counter(group.nodes).values()):
             raise ClusterError(
                 f"rollout.tensor_parallel is {size}, but a sampler's devices would lie on several "
@@ -109,7 +139,7 @@ class Crew:
         settings = EngineSettings(
             model=plan.config.model,
             dtype=self.placement.hardware.dtype,
-            max_tokens=plan.longest_prompt + plan.max_response_tokens,
+            max_tokens=plan.prompt_room + plan.max_response_tokens,
             cache_bytes=self.placement.cache_bytes,
             colocated=group is self.trainers,
             devices=await group.call("visible_device"),
@@ -122,18 +152,21 @@ class Crew:
             ),
         )
 
-    async def _replace(self, lost: WorkerGroup) -> WorkerGroup:
+    async def _restart(self, pool: Pool, cls: type, lost: WorkerGroup) -> WorkerGroup:
         def start() -> WorkerGroup:
             lost.close()
-            group = self._start(self._samplers[lost], SamplerWorker)
+            group = self._start(pool, cls)
             self._share_hosts(group)
             return group
 
         try:
-            group = await asyncio.to_thread(start)
+            return await asyncio.to_thread(start)
         except asyncio.CancelledError:  # the run is ending, and will wait for that thread
             self._runtime.stop_waiting()
             raise
+
+    async def _replace(self, lost: WorkerGroup) -> WorkerGroup:
+        group = await self._restart(self._samplers[lost], SamplerWorker, lost)
         try:
             await self._load(group)
         except BatonError:

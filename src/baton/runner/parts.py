@@ -1,29 +1,35 @@
 """The parts of a run, built from its plan."""
 
+from dataclasses import replace
 from functools import partial
 
-from baton import algorithms
 from baton.agents import Episodes
-from baton.algorithms.correction import Correction
 from baton.controller import WorkerGroup
 from baton.data import draws
-from baton.learner import Objective
 from baton.learner.group import GroupLearner
 from baton.model.memory import attention_span
-from baton.records import Draw
+from baton.model.splits import expert_count
 from baton.rewards import Scorer
+from baton.runner.layouts import parallel_of
+from baton.runner.models import Job
+from baton.runner.overlap import least_part
 from baton.runner.placement import Placement
 from baton.runner.plan import Plan
 from baton.runner.resume import Start
 from baton.runner.saver import Saver
-from baton.runner.worker import Job
 from baton.sampler.fleet import Fleet
+from baton.sampler.route_book import RouteBook
 from baton.tracking import Observer
-from baton.trainer import Pipeline, Stop, Trainer, Validator
+from baton.trainer import Credit, Pipeline, Stop, Trainer, Validator
+from baton.trainer.overlap import Overlap
+from baton.trainer.pipeline import with_greedy
+
+_COMPARED_RESPONSES = 16
 
 
 def make_trainer(
     plan: Plan,
+    placement: Placement,
     start: Start,
     group: WorkerGroup,
     samplers: Fleet,
@@ -32,25 +38,62 @@ def make_trainer(
     saver: Saver,
     stop: Stop,
 ) -> Trainer:
-    config, size = plan.config, plan.prompts_per_step
-
-    def prompts(step: int) -> list[Draw]:
-        first = start.drawn + (step - 1 - start.step) * size
-        return draws(plan.train, first, size, seed=config.train.seed, shuffle=config.data.shuffle)
-
-    episodes = Episodes(samplers, scorer, plan.source, config.rollout, config.train.seed)
+    config, method, seed = plan.config, plan.method, plan.config.train.seed
+    assert plan.agents is not None
+    plain, book = (
+        Episodes(samplers, scorer, plan.agents, config.rollout, seed),
+        _book(plan, samplers),
+    )
+    episodes = replace(plain, sampler=book or samplers)
+    learner = GroupLearner(
+        group,
+        attention_span(plan.source.config),
+        start.step,
+        method.objective.needs_model,
+        team=parallel_of(config).team,
+        prepare=book.attach if book else lambda _, batches: batches,
+    )
+    pipeline = Pipeline(
+        sample=partial(with_greedy, episodes) if method.samples_greedily else episodes.run,
+        draws=partial(draws, plan.train, seed=seed, shuffle=config.data.shuffle),
+        drawn=start.progress.drawn,
+        size=plan.prompts_per_step,
+        steps=plan.steps,
+        max_lag=config.rollout.max_lag,
+        max_refills=config.algorithm.max_refills,
+        refill_metric=config.algorithm.refill_metric,
+    )
+    credit = Credit(
+        method.advantage,
+        config.algorithm,
+        learner.read,
+        plan.max_response_tokens,
+        config.train.updates_per_step,
+    )
+    least = None if placement.no_overlap else least_part(plan, placement.hardware)
+    skips_flat = method.objective.skips_zeros and not (credit.wanted or method.samples_greedily)
     return Trainer(
         steps=plan.steps,
-        updates_per_step=config.train.updates_per_step,
-        pipeline=Pipeline(episodes, prompts, plan.steps, config.rollout.max_lag),
-        advantage=algorithms.grpo,
+        pipeline=pipeline,
+        overlap=Overlap(pipeline, credit, learner, samplers.handing_over, least, skips_flat),
+        credit=credit,
         samplers=samplers,
-        learner=GroupLearner(group, attention_span(plan.source.config), start.step),
-        validator=Validator(episodes, plan.val, config.train.eval_every, plan.steps),
+        learner=learner,
+        validator=Validator(plain, plan.val, config, observe),
         observe=observe,
         save=saver.after,
         stop=stop,
+        progress=start.progress,
     )
+
+
+def _book(plan: Plan, samplers: Fleet) -> RouteBook | None:
+    """A replay needs every response's routes, and the metric only a few."""
+    config = plan.config
+    if config.rollout.engine != "native" or not expert_count(plan.skeleton):
+        return None
+    few = max(plan.prompts_per_step * config.rollout.group_size // _COMPARED_RESPONSES, 1)
+    return RouteBook(samplers, 1 if config.train.replay_routing else few, config.rollout.max_lag)
 
 
 def make_job(plan: Plan, placement: Placement) -> Job:
@@ -60,35 +103,12 @@ def make_job(plan: Plan, placement: Placement) -> Job:
         optim=config.optim,
         train=config.train.model_copy(update={"offload": plan.offloads}),
         steps=plan.steps,
-        objective=_objective(plan),
+        objective=plan.method.objective,
         shard_size=placement.shard_size,
         chat_template=plan.source.tokenizer.chat_template,
-    )
-
-
-def _objective(plan: Plan) -> Objective:
-    algorithm = plan.config.algorithm
-    ppo = partial(
-        algorithms.ppo,
-        clip_low=algorithm.clip_low,
-        clip_high=algorithm.clip_high,
-        dual_clip=algorithm.dual_clip,
-    )
-    correction = Correction(
-        importance=plan.config.importance,
-        limit=algorithm.importance_limit,
-        normalize=algorithm.importance_normalize,
-        rejection=algorithm.rejection,
-        bypass=algorithm.bypass,
-    )
-    is_off_policy = plan.config.rollout.max_lag or correction.importance != "none"
-    return Objective(
-        token_loss=algorithms.reinforce if algorithm.bypass == "reinforce" else ppo,
-        weights=partial(
-            algorithms.response_weights,
-            aggregation=algorithm.aggregation,
-            max_length=plan.max_response_tokens,
-        ),
-        temperature=plan.config.rollout.temperature,
-        correction=correction if is_off_policy or algorithm.rejection or algorithm.bypass else None,
+        companions=plan.companions.models,
+        critic=config.critic,
+        sends_merged=bool(config.model.lora_rank) and config.rollout.engine != "native",
+        parallel=parallel_of(config),
+        source=plan.source if config.cluster.runtime == "local" else None,
     )

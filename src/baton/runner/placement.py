@@ -3,24 +3,57 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from baton.config import Config
 from baton.device.hardware import Hardware
 from baton.device.sizes import tuning
 from baton.errors import ClusterError, ConfigError
-from baton.learner.optimizer import state_bytes
-from baton.model.architectures import why_not_fast
 from baton.model.memory import TokenCost
+from baton.runner.estimate import Estimate, Estimator
+from baton.runner.layouts import parallel_of
+from baton.runner.overlap import sum_bytes, why_no_overlap
 from baton.runner.plan import Plan
+
+_USUAL_DEVICES_PER_NODE = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
     hardware: Hardware  # of the rank with the least memory
     nodes: int
+    node_size: int  # the most trainers that one node could have, as far as is known
     shard_size: int
-    cost: TokenCost
     cache_bytes: int
+    estimate: Estimate
+    no_overlap: str | None  # why not
+
+
+def preview(plan: Plan) -> Placement:
+    """Without a cluster to ask: on the devices that the config gives, or on ones like this."""
+    config, trainers = plan.config, plan.config.cluster.trainers
+    gib, size = config.cluster.device_gb, config.cluster.devices_per_node
+    size = size or (_USUAL_DEVICES_PER_NODE if gib else trainers)
+    dtype, ranks = config.model.dtype, config.rollout.tensor_parallel
+    hardware = Hardware.given(dtype, gib) if gib else Hardware.here(dtype)
+    if hardware.device.type == "cpu":  # a node's workers share its memory
+        workers = sum(plan.devices.values())
+        sharing = min(config.cluster.devices_per_node or workers, workers)
+        hardware = replace(hardware, free=hardware.free // sharing)
+    is_known = gib or config.cluster.devices_per_node
+    if is_known and (
+        ranks > size or (config.cluster.colocate and trainers > size and size % ranks)
+    ):
+        raise ConfigError(
+            f"rollout.tensor_parallel is {ranks}, but a sampler's devices lie on one node, which "
+            f"has {size}. Lower it to a divisor of {size}, or set cluster.devices_per_node."
+        )
+    placement = place(plan, [hardware] * trainers, nodes_of(trainers, size))
+    return replace(placement, node_size=size) if is_known else placement
+
+
+def nodes_of(trainers: int, node_size: int) -> list[int]:
+    return [rank // node_size for rank in range(trainers)]
 
 
 def place(plan: Plan, ranks: Sequence[Hardware], nodes: Sequence[object]) -> Placement:
@@ -33,8 +66,7 @@ def place(plan: Plan, ranks: Sequence[Hardware], nodes: Sequence[object]) -> Pla
                 "same kind of device and build of torch, or set model.dtype. `baton doctor` "
                 "compares them."
             )
-    config = plan.source.config
-    cost = TokenCost.of(config, hardware.dtype, fast=why_not_fast(config) is None)
+    cost = TokenCost.of(plan.source.config, hardware.dtype, fast=True)
     cache = _cache_bytes(plan, cost, tuning(hardware.device).decode_rows)
     needed = (plan.longest_prompt + plan.max_response_tokens) * cost.cache
     if cache < needed:
@@ -43,15 +75,30 @@ def place(plan: Plan, ranks: Sequence[Hardware], nodes: Sequence[object]) -> Pla
             f"prompt with its response. Set it to {math.ceil(needed / 2**20)} or more, or remove "
             "it."
         )
-    shard_size = plan.config.cluster.shard_size or _shard_size(plan, hardware, nodes)
-    return Placement(hardware, len(set(nodes)), shard_size, cost, cache)
+    config, estimator = plan.config, Estimator.of(plan, hardware)
+    shard_size, counts = shard_size_of(estimator, config, nodes), Counter(nodes)
+    estimate = estimator.estimate(config, shard_size, cache)
+    if config.command != "sft" and config.rollout.engine != "native":
+        # An engine takes all that it is given, where the native sampler looks at what is free.
+        cache = min(cache, estimate.sampling.cache * config.rollout.tensor_parallel)
+    if not (why := why_no_overlap(plan, estimate, shard_size, hardware.free)):
+        state = estimate.update.state + sum_bytes(plan, shard_size)
+        estimate = estimate._replace(update=estimate.update._replace(state=state))
+    node_size = max(counts.values())
+    if len(counts) == 1 and hardware.device.type != "cpu":  # they may be a few of its devices
+        node_size = max(node_size, _USUAL_DEVICES_PER_NODE)
+    return Placement(hardware, len(counts), node_size, shard_size, cache, estimate, why)
 
 
-def _shard_size(plan: Plan, hardware: Hardware, nodes: Sequence[object]) -> int:
+def shard_size_of(estimator: Estimator, config: Config, nodes: Sequence[object]) -> int:
     """One node's ranks where that leaves room, so that only gradient sums cross the network."""
+    if config.cluster.shard_size:
+        return config.cluster.shard_size
     size, *others = set(Counter(nodes).values())
-    state = state_bytes(plan.config.optim, plan.parameters, hardware.dtype, size)
-    return len(nodes) if others or size == 1 or state > hardware.free / 2 else size
+    if others or size in (1, len(nodes)) or size % parallel_of(config).size:
+        return len(nodes)
+    within, free = estimator.estimate(config, size, 0), estimator.hardware.free
+    return len(nodes) if within.update.state > free / 2 or within.peak > free else size
 
 
 def _cache_bytes(plan: Plan, cost: TokenCost, most_rows: int) -> int:
@@ -59,13 +106,17 @@ def _cache_bytes(plan: Plan, cost: TokenCost, most_rows: int) -> int:
     rollout, ranks = plan.config.rollout, plan.samplers
     if rollout.cache_mb is not None:
         return int(rollout.cache_mb * 2**20)
-    prompt, response = plan.longest_prompt, plan.max_response_tokens
+    prompt, response = plan.prompt_room, plan.max_response_tokens
     # Shares are even in cost, so one with short prompts has more rows.
     share = 1 if ranks == 1 else 1.5 / ranks
     responses = plan.prompts_per_step * rollout.group_size * (rollout.max_lag + 1)
+    if plan.agents and plan.agents.has_turns:  # an episode stays cached while it waits
+        most_rows = responses
     rows = min(math.ceil(responses * share), most_rows)
     training = (math.ceil(rows / rollout.group_size) + 1) * prompt + rows * response
-    validation = min(math.ceil(len(plan.val) * share), most_rows) * (prompt + response)
-    # Validation shares no prompts. It may use the room that the gradients have left.
+    samples = plan.config.eval.samples
+    rows = min(math.ceil(len(plan.val) * samples * share), most_rows)
+    validation = math.ceil(rows / samples) * prompt + rows * response
+    # Validation shares few prompts. It may use the room that the gradients have left.
     gradients = 4 * plan.parameters // ranks
     return max(training * cost.cache, min(validation * cost.cache, gradients))

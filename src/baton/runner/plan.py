@@ -2,22 +2,25 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from baton.agents import Agents
 from baton.checkpoint.places import Place, place_of
-from baton.config import Config
+from baton.config import Config, DataSource
 from baton.config.checks import idle_settings
 from baton.config.schema import SyncConfig
-from baton.data import load_prompts
+from baton.data import Conversation, PromptSet, load_prompts
 from baton.errors import ConfigError, DataError
 from baton.model import ModelSource
 from baton.model.architectures import context_tokens
 from baton.records import Prompt
 from baton.rewards import Scorer
+from baton.runner.companions import Companions, find_companions
+from baton.runner.method import Method, make_method
 from baton.sampler.engines import check_engine
 from baton.sync.config import Backend, CheckpointEngineConfig
 
@@ -36,14 +39,30 @@ class Plan:
     sync: CheckpointEngineConfig
     source: ModelSource
     skeleton: PreTrainedModel  # for its shapes
-    parameters: int
     train: Sequence[Prompt]
     val: Sequence[Prompt]
     dropped: int
+    method: Method
+    companions: Companions
+    agents: Agents | None = None
+    # `baton sft` has these in place of prompts.
+    train_conversations: Sequence[Conversation] = ()
+    val_conversations: Sequence[Conversation] = ()
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton.parameters())
 
     @property
     def longest_prompt(self) -> int:
+        if self.train_conversations:
+            return max(row.length for row in (*self.train_conversations, *self.val_conversations))
         return max(len(prompt.token_ids) for prompt in (*self.train, *self.val))
+
+    @property
+    def prompt_room(self) -> int:
+        """The longest prompt that a sampler may get, since an agent can write its own."""
+        return self.agents.prompt_room if self.agents else self.longest_prompt
 
     @property
     def offloads(self) -> bool:
@@ -56,6 +75,17 @@ class Plan:
         return colocated if cluster.colocate else cluster.samplers
 
     @property
+    def devices(self) -> dict[str, int]:
+        """How many the run takes, by the key that asks for them."""
+        cluster, model = self.config.cluster, self.config.reward_model
+        samplers = 0 if cluster.colocate else cluster.samplers
+        return {
+            "cluster.trainers": cluster.trainers,
+            "cluster.samplers": samplers * self.config.rollout.tensor_parallel,
+            "reward_model.workers": model.workers if model.path else 0,
+        }
+
+    @property
     def checkpoint_dir(self) -> Place:
         return place_of(self.config.checkpoint.dir or output_dir(self.config) / "checkpoints")
 
@@ -64,21 +94,31 @@ def output_dir(config: Config) -> Path:
     """`output_dir`, or else a name that the same command always gives."""
     if config.output_dir:
         return Path(config.output_dir)
-    first = config.data.train
-    if isinstance(first, list):
-        first = first[0] if first and isinstance(first[0], str) else "rows"
-    name = f"{Path(config.model.path).name}-{Path(first).stem}"
-    return Path("runs", re.sub(r"[^\w.-]+", "_", name)).absolute()
+    if config.command == "eval":
+        return Path("runs").absolute()
+    name = _name(Path(config.model.path).name, config.data.train)
+    return Path("runs", f"{name}-sft" if config.command == "sft" else name).absolute()
 
 
-def make_plan(config: Config, scorer: Scorer) -> Plan:
-    if Path(config.checkpoint.dir or "/").is_relative_to(output_dir(config) / "model"):
-        raise ConfigError(
-            f"checkpoint.dir is {config.checkpoint.dir}, which the final model replaces. Name "
-            "another folder."
-        )
+def eval_dir(config: Config) -> Path:
+    """Below `output_dir`, which may be a run's, or that of a run that has yet to start."""
+    model = Path(config.model.path)
+    name = model.parent.name if model.name == "model" else model.name
+    return output_dir(config) / "eval" / _name(name, config.data.val)
+
+
+def _name(model: str, data: DataSource | None) -> str:
+    first = data[0] if isinstance(data, list) and data else data
+    return re.sub(
+        r"[^\w.-]+", "_", f"{model}-{Path(first).stem if isinstance(first, str) else 'rows'}"
+    )
+
+
+def make_plan(config: Config, scorer: Scorer, agents: Agents) -> Plan:
+    """For `baton train`, and for `baton eval`, whose one step samples all of `data.val`."""
+    check_places(config)
     if config.rollout.engine != "native":
-        check_engine(config.rollout.engine)
+        check_engine(config.rollout.engine, runs_here=not config.cluster.device_gb)
     sync, source = _sync(config.sync), ModelSource.open(config.model)
     context = context_tokens(source.config)
     response = config.rollout.max_response_tokens or min(
@@ -90,27 +130,32 @@ def make_plan(config: Config, scorer: Scorer) -> Plan:
             f"model's context of {context} tokens. Lower it."
         )
     limit = config.data.max_prompt_tokens or (context - response if context else None)
-    train = load_prompts(config.data.train, config.data, source.tokenizer, limit, "data.train")
-    val = None
-    if config.data.val is not None:
-        val = load_prompts(config.data.val, config.data, source.tokenizer, limit, "data.val")
-    prompts = [*train.prompts, *(val.prompts if val else [])]
-    _check_fit(prompts, source, response, context)
+    train, val = (
+        PromptSet([], 0)
+        if files is None
+        else load_prompts(files, config.data, source.tokenizer, limit, key, agents.tools_for)
+        for key, files in (("data.train", config.data.train), ("data.val", config.data.val))
+    )
+    prompts = [*train.prompts, *val.prompts]
+    _check_fit(prompts, response, context)
+    check_embedded(((prompt.origin, prompt.token_ids) for prompt in prompts), source)
     scorer.check(prompts)
+    agents.prepare(source, prompts, context - response if context else None)
 
-    per_step = _prompts_per_step(config, len(train.prompts), train.dropped)
-    steps = config.train.steps or len(train.prompts) // per_step
-    filled = {
-        "rollout": config.rollout.model_copy(update={"max_response_tokens": response}),
-        "train": config.train.model_copy(update={"steps": steps, "prompts_per_step": per_step}),
-        "output_dir": str(output_dir(config)),
-    }
-    config = config.model_copy(update=filled)
-    for sentence in idle_settings(config):
-        logger.warning(sentence)
+    rollout = config.rollout.model_copy(update={"max_response_tokens": response})
+    if config.command == "eval":
+        config, rollout = _unsharded(config), config.eval.sampling(rollout)
+        per_step, steps = len(val.prompts), 1
+    else:
+        rows = len(train.prompts)
+        per_step = prompts_per_step(config, rows, train.dropped, DEFAULT_PROMPTS_PER_STEP)
+        steps = config.train.length(rows // per_step)
+    config = filled_in(config.model_copy(update={"rollout": rollout}), steps, per_step)
     if not source.stop_ids:
         logger.warning("The model names no end-of-sequence id, so every response is cut off.")
     skeleton = source.skeleton()
+    method = make_method(config, scorer.weights)
+    tokens = max(len(prompt.token_ids) for prompt in train.prompts or prompts) + response
     return Plan(
         config=config,
         steps=steps,
@@ -119,11 +164,43 @@ def make_plan(config: Config, scorer: Scorer) -> Plan:
         sync=sync,
         source=source,
         skeleton=skeleton,
-        parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
         train=train.prompts,
-        val=val.prompts if val else [],
-        dropped=train.dropped + (val.dropped if val else 0),
+        val=val.prompts,
+        dropped=train.dropped + val.dropped,
+        method=method,
+        agents=agents,
+        companions=find_companions(config, source, skeleton, method.has_critic, tokens),
     )
+
+
+def check_places(config: Config) -> None:
+    if Path(config.checkpoint.dir or "/").is_relative_to(output_dir(config) / "model"):
+        raise ConfigError(
+            f"checkpoint.dir is {config.checkpoint.dir}, which the final model replaces. Name "
+            "another folder."
+        )
+
+
+def filled_in(config: Config, steps: int, per_step: int) -> Config:
+    """Also warns of the settings that have no effect, which only the filled-in sizes show."""
+    # Epochs and the ratio become steps for good, so that raising train.steps extends a run.
+    sizes = {"steps": steps, "epochs": None, "prompts_per_step": per_step}
+    warmup = config.optim.warmup_steps or int(config.optim.warmup_ratio * steps)
+    train = config.train.model_copy(update=sizes)
+    optim = config.optim.model_copy(update={"warmup_steps": warmup, "warmup_ratio": 0.0})
+    folder = str(output_dir(config))
+    config = config.model_copy(update={"train": train, "optim": optim, "output_dir": folder})
+    for sentence in idle_settings(config):
+        logger.warning(sentence)
+    return config
+
+
+def _unsharded(config: Config) -> Config:
+    """A colocated native sampler needs a whole copy, so shards would only add to it."""
+    cluster = config.cluster
+    if cluster.colocate and config.rollout.engine == "native" and not cluster.shard_size:
+        return config.model_copy(update={"cluster": cluster.model_copy(update={"shard_size": 1})})
+    return config
 
 
 def _sync(config: SyncConfig) -> CheckpointEngineConfig:
@@ -135,10 +212,7 @@ def _sync(config: SyncConfig) -> CheckpointEngineConfig:
     return sync
 
 
-def _check_fit(
-    prompts: Sequence[Prompt], source: ModelSource, response: int, context: int | None
-) -> None:
-    vocab_size = source.config.get_text_config(decoder=True).vocab_size
+def _check_fit(prompts: Sequence[Prompt], response: int, context: int | None) -> None:
     for prompt in prompts:
         if context and len(prompt.token_ids) + response > context:
             raise ConfigError(
@@ -146,16 +220,22 @@ def _check_fit(
                 f"rollout.max_response_tokens ({response}) exceeds the model's context of "
                 f"{context}. Set data.max_prompt_tokens to {context - response} or less."
             )
-        if source.token_count > vocab_size and max(prompt.token_ids) >= vocab_size:
+
+
+def check_embedded(rows: Iterable[tuple[str, Sequence[int]]], source: ModelSource) -> None:
+    """`rows` are origins with their ids."""
+    vocab_size = source.config.get_text_config(decoder=True).vocab_size
+    for origin, ids in rows if source.token_count > vocab_size else ():
+        if max(ids) >= vocab_size:
             raise DataError(
-                f"The prompt at {prompt.origin} has token {max(prompt.token_ids)}, but the model "
-                f"has only {vocab_size} embeddings. Save the model with its own tokenizer."
+                f"The row at {origin} has token {max(ids)}, but the model has only {vocab_size} "
+                "embeddings. Save the model with its own tokenizer."
             )
 
 
-def _prompts_per_step(config: Config, rows: int, dropped: int) -> int:
+def prompts_per_step(config: Config, rows: int, dropped: int, usual: int) -> int:
     updates = config.train.updates_per_step
-    default = updates * max(min(DEFAULT_PROMPTS_PER_STEP, rows) // updates, 1)
+    default = updates * max(min(usual, rows) // updates, 1)
     size = config.train.prompts_per_step or default
     if size > rows:
         key = "prompts_per_step" if config.train.prompts_per_step else "updates_per_step"

@@ -11,6 +11,7 @@ from baton.checkpoint.places import Place, place_of
 from baton.checkpoint.series import STEP_FOLDER, numbered
 from baton.checkpoint.stored import Checkpoint
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
+from baton.records import Progress
 from baton.runner.plan import Plan
 from baton.runner.settings import changes, changes_when_finished, settings_of
 from baton.tracking import RunFolder
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 class Start:
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
     step: int = 0  # the last that is done
-    drawn: int = 0  # prompts so far
+    progress: Progress = field(default_factory=Progress)  # the loop moves it on
     metrics: str = ""  # the text of metrics.jsonl
     checkpoint: Place | None = None
     is_permanent: bool = False  # the checkpoint is this run's own, and no interim one
@@ -207,7 +208,7 @@ class Resume:
         return Start(
             run_id=run["id"] if is_own or is_same_run else secrets.token_hex(8),
             step=step,
-            drawn=run["drawn"],
+            progress=Progress(run["drawn"], run.get("kl_scale", 1.0)),
             metrics=run["metrics"],
             checkpoint=place,
             is_permanent=is_own and not checkpoint.manifest.interim,

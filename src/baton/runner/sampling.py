@@ -7,14 +7,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from torch import Tensor
-from transformers.utils import logging as transformers_logging
 
 from baton.controller import Dispatch, register
 from baton.device import get_device_id, get_device_name, get_visible_devices_keyword
-from baton.device.hardware import Hardware, get_device, is_out_of_memory, reusing_memory, share_host
+from baton.device.hardware import Hardware, get_device, is_out_of_memory, reusing_memory
 from baton.errors import TrainingError
 from baton.model import ModelSource, Policy
 from baton.records import Completion, Request
+from baton.runner.hosts import HostSharer
 from baton.sampler import NativeSampler
 from baton.sampler.desk import Desk
 from baton.sampler.engines import open_engine
@@ -30,7 +30,7 @@ class SamplingJob:
     timeout_s: float
 
 
-class SamplerWorker(WeightReceiver):
+class SamplerWorker(HostSharer, WeightReceiver):
     """The first of each run of `tensor_parallel` ranks has the engine, on all their devices."""
 
     def __init__(self) -> None:
@@ -38,12 +38,6 @@ class SamplerWorker(WeightReceiver):
         self._until_finished = ExitStack()
         self._engine: InferenceEngine | None = None
         self._weights: Mapping[str, Tensor] = {}
-
-    @register(Dispatch.DP_COMPUTE)
-    def own_process(self, ranks_on_node: int, threads: int | None) -> None:
-        """For a worker that is not in the driver's process."""
-        share_host(ranks_on_node, threads)
-        transformers_logging.disable_progress_bar()
 
     @register(Dispatch.ONE_TO_ALL)
     def hardware(self, dtype: str) -> Hardware:
@@ -66,7 +60,8 @@ class SamplerWorker(WeightReceiver):
                 self._engine, self._weights = self._native(settings)
             else:
                 skeleton = ModelSource.open(settings.model).skeleton().to(settings.dtype)
-                own = replace(settings, devices=settings.devices[self.rank :][:size])
+                plain = settings.model.model_copy(update={"lora_rank": None})  # it comes merged
+                own = replace(settings, model=plain, devices=settings.devices[self.rank :][:size])
                 self._engine = await open_engine(job.engine, own)
                 self._weights = dict(skeleton.named_parameters())
         self._until_finished.callback(self._engine.close)

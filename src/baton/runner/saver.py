@@ -3,6 +3,7 @@
 import logging
 import secrets
 from contextlib import suppress
+from dataclasses import asdict
 from time import monotonic
 
 from baton.checkpoint import should_save_ckpt_esi
@@ -24,7 +25,12 @@ _SPARE_S = 60.0  # before the capacity ends, for a step or a save that is slower
 
 class Saver:
     def __init__(
-        self, plan: Plan, group: WorkerGroup, sampler: Sampler, folder: RunFolder, start: Start
+        self,
+        plan: Plan,
+        group: WorkerGroup,
+        sampler: Sampler | None,
+        folder: RunFolder,
+        start: Start,
     ) -> None:
         self._plan, self._config, self._start = plan, plan.config.checkpoint, start
         self._group, self._sampler, self._folder = group, sampler, folder
@@ -49,7 +55,7 @@ class Saver:
             if is_expiring:
                 logger.info("The capacity block is about to end, so step %d is saved.", step)
             await self._save(step, interim=not self._is_scheduled(step), blocking=is_expiring)
-            if self._plan.offloads:
+            if self._sampler and self._plan.offloads:
                 await self._sampler.wake(step)
             self._stepped_at = monotonic()
 
@@ -84,11 +90,11 @@ class Saver:
         start = self._start
         run = {
             "id": start.run_id,
-            "drawn": start.drawn + (step - start.step) * self._plan.prompts_per_step,
+            **asdict(start.progress),
             "settings": self._folder.info["settings"],
             "metrics": self._folder.metrics_text,
         }
-        if self._plan.offloads:  # the state comes back to the device
+        if self._sampler and self._plan.offloads:  # the state comes back to the device
             await self._sampler.sleep()
         await self._group.call(
             "begin_save",

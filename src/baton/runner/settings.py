@@ -2,26 +2,31 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64
 
+from baton.data import Conversation
 from baton.errors import ConfigError
+from baton.model.fingerprint import fingerprint
 from baton.records import Prompt
 from baton.runner.plan import Plan
 from baton.tracking.lines import plain
+from baton.tracking.secrets import redact
 
-Settings = dict[str, Any]  # by dotted key, as JSON gives them back
+Settings = dict[str, Any]  # by dotted key, as JSON gives them back, without secrets
 
 # These are told by their contents, so that files may move.
 _MODEL, _PROMPTS = "fingerprint.model", "fingerprint.prompts"
-_FIXED = ("optim.name", "train.seed", "data.shuffle")
+_CRITIC = "fingerprint.critic"
+_LORA = ("model.lora_rank", "model.lora_alpha", "model.lora_targets")
+_FIXED = ("optim.name", "train.seed", "data.shuffle", *_LORA)
 _DECIDE_PROMPTS = (
     "data.train",
     "data.prompt_key",
     "data.answer_key",
     "data.max_prompt_tokens",
+    "data.max_row_tokens",
     "data.system_prompt",
     "rollout.max_response_tokens",
 )
@@ -29,35 +34,57 @@ _NOT_SHAPING = (
     "model.path",
     "data.train",
     "data.val",
+    "eval.",
     "checkpoint.",
     "cluster.",
     "sync.",
+    "tracking.",
+    "verl.metrics",
     "output",
 )
-_SAMPLES, _SAMPLE_BYTES = 16, 2**16
 
 
 def settings_of(plan: Plan) -> Settings:
     config = plan.config
     nested = plain(config.model_dump(exclude={"data": {"train", "val"}}))
-    flat = {"output_dir": nested.pop("output_dir")}
+    flat = {key: nested.pop(key) for key in ("output_dir", "recipe")}
     flat |= {f"{name}.{key}": v for name, section in nested.items() for key, v in section.items()}
+    flat["command"], train = config.command, plan.train or plan.train_conversations
     for key, source, prompts in (
-        ("data.train", config.data.train, plan.train),
-        ("data.val", config.data.val, plan.val),
+        ("data.train", config.data.train, train),
+        ("data.val", config.data.val, plan.val or plan.val_conversations),
     ):
         is_rows = isinstance(source, list) and source and isinstance(source[0], dict)
         flat[key] = f"rows from Python ({_of_prompts(prompts)[:8]})" if is_rows else source
-    return flat | {_MODEL: _of_model(config.model.path), _PROMPTS: _of_prompts(plan.train)}
+    models = plan.companions.models
+    flat[_CRITIC] = fingerprint(models["critic"].path) if "critic" in models else None
+    for role in ("reference", "teacher"):
+        if path := getattr(config.algorithm, role):
+            flat[f"fingerprint.{role}"] = fingerprint(path)
+    return redact(flat) | {_MODEL: fingerprint(config.model.path), _PROMPTS: _of_prompts(train)}
 
 
 def changes(before: Mapping[str, Any], now: Settings, run: object) -> list[str]:
     """A line for each setting that differs. One that would make it another run is refused."""
+    if (command := before.get("command", "train")) != now["command"]:
+        raise ConfigError(
+            f"{run} is of a run of `baton {command}`, which `baton {now['command']}` cannot "
+            "continue. Set another output_dir. To start from that run's weights, name its model "
+            "folder, or what `baton export` makes of a checkpoint, as model.path."
+        )
+    before = {**dict.fromkeys((*_LORA, _CRITIC)), **redact(before)}  # absent, it had none
     keys = [key for key in now if key in before and before[key] != now[key]]
     lines = {key: f"{key} was {_show(before[key])} and is now {_show(now[key])}" for key in keys}
+    for role in ("reference", "teacher"):
+        if lines.pop(f"fingerprint.{role}", None):
+            lines.setdefault(f"algorithm.{role}", f"algorithm.{role} holds other weights now")
     refused = [lines[key] for key in _FIXED if key in lines]
     if _MODEL in lines:
         refused.append(lines.get("model.path", "the files at model.path have changed"))
+    if _CRITIC in lines:
+        causes = ", ".join(lines[k] for k in ("algorithm.advantage", "critic.path") if k in lines)
+        if causes or _MODEL not in lines:
+            refused.append(f"the critic is not the same ({causes or 'its files have changed'})")
     if _PROMPTS in lines:
         causes = ", ".join(lines[key] for key in _DECIDE_PROMPTS if key in lines)
         refused.append(f"data.train gives other prompts ({causes or 'its files have changed'})")
@@ -87,28 +114,16 @@ def _show(value: Any) -> str:
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
-def _of_prompts(prompts: Sequence[Prompt]) -> str:
+def _of_prompts(prompts: Sequence[Prompt | Conversation]) -> str:
     def stand_in(value: Any) -> Any:  # an object's text may hold its address
         return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
     digest, encoder = xxh3_64(), json.JSONEncoder(default=stand_in, skipkeys=True)
     for prompt in prompts:
-        row = [prompt.index, prompt.content, prompt.answer, prompt.source]
+        row: object
+        if isinstance(prompt, Conversation):
+            row = [prompt.digest]
+        else:
+            row = [prompt.index, prompt.content, prompt.answer, prompt.source]
         digest.update(encoder.encode(row).encode())
-    return digest.hexdigest()
-
-
-def _of_model(path: str) -> str:
-    """A Hub model's name, or a hash of samples from a folder's config and weights."""
-    folder = Path(path)
-    if not folder.is_dir():
-        return path
-    weights = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    digest = xxh3_64()
-    for name in (folder / "config.json", *weights):
-        size = name.stat().st_size
-        with name.open("rb") as file:
-            for sample in range(_SAMPLES):
-                file.seek(size * sample // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()

@@ -1,6 +1,7 @@
 """What one rank saves and loads."""
 
 import time
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ from baton.checkpoint import CheckpointManager
 from baton.checkpoint.description import describe
 from baton.checkpoint.places import place_of
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
-from baton.learner import Learner, Optimizer
-from baton.model import Policy
+from baton.learner.descent import Descent
+from baton.model.lora import ADAPTER_CONFIG, adapter_config, has_adapter
 
 _SEE_TIMEOUT_S = 10.0  # a network file system may be slow to show a new file
 
@@ -22,12 +23,21 @@ class Saved(NamedTuple):
 
 
 class _Weights:
-    """The model's state, with each rounded weight's float32 master in its place."""
+    """The model's state with float32 masters in place of rounded weights, or its adapter alone."""
 
-    def __init__(self, policy: Policy, optimizer: Optimizer) -> None:
-        self._model, self._optimizer = policy.model, optimizer
+    def __init__(self, learner: Descent) -> None:
+        self._model, self._optimizer = learner.policy.model, learner.optimizer
+        self._whole = learner.policy.whole_weight
 
     def state_dict(self) -> dict[str, Tensor]:
+        state = self._own()
+        first = {own: name for name, own in reversed(state.items())}  # tied ones stay one tensor
+        views = {own: self._whole(name, own) for own, name in first.items()}
+        return {name: views[own] for name, own in state.items()}
+
+    def _own(self) -> dict[str, Tensor]:
+        if has_adapter(self._model):
+            return dict(self._optimizer.masters)
         state, masters = self._model.state_dict(keep_vars=True), self._optimizer.masters
         exact = {w: masters[name] for name, w in self._model.named_parameters() if name in masters}
         return {name: exact.get(tensor, tensor) for name, tensor in state.items()}
@@ -49,18 +59,25 @@ class _Run(dict[str, Any]):
 class RankState(CheckpointManager):
     """Failures that all ranks share are returned, as the group is fit to go on after them."""
 
-    def __init__(
-        self, policy: Policy, optimizer: Optimizer, learner: Learner, tokenizer: Any
-    ) -> None:
-        super().__init__(_Weights(policy, optimizer), optimizer, processing_class=tokenizer)
-        self._whole, self._run = policy.whole.model, _Run()
+    def __init__(self, learners: Sequence[Descent], tokenizer: Any) -> None:
+        learner, *critics = learners
+        super().__init__(_Weights(learner), learner.optimizer, processing_class=tokenizer)
+        self._whole, self._run = learner.policy.whole.model, _Run()
         self._blocking = Saved(0.0, None)
         self.register("learner", learner)
         self.register("run", self._run)
+        for critic in critics:
+            self.register("critic", _Weights(critic))
+            self.register("critic_optimizer", critic.optimizer)
+            self.register("critic_learner", critic)
 
     @cached_property
     def _description(self) -> dict[str, bytes]:
-        return describe(self._whole, self.processing_class) if self.rank == 0 else {}
+        if self.rank:
+            return {}
+        model = self._whole
+        adapter = {ADAPTER_CONFIG: adapter_config(model)} if has_adapter(model) else {}
+        return describe(model, self.processing_class) | adapter
 
     def begin_save(self, run: dict[str, Any], *, blocking: bool, **arguments: Any) -> None:
         self._run.update(run)

@@ -3,22 +3,24 @@
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.nn.modules.module import (
+    register_module_forward_pre_hook,
+    register_module_parameter_registration_hook,
+)
 
 from baton.checkpoint.places import Place
-from baton.config import ModelConfig, OptimConfig, TrainConfig
 from baton.controller import Dispatch, register
 from baton.device.hardware import Hardware, release_memory, reusing_memory
 from baton.device.parking import Parking
-from baton.learner import Learner, Objective, Optimizer
-from baton.model import ModelSource, Policy
+from baton.model import ModelSource
+from baton.model.lora import merged_weights
 from baton.model.ranks import Ranks
-from baton.model.sharded import ShardedPolicy
-from baton.records import Example, Metrics
+from baton.records import Example, Metrics, Reading
+from baton.runner.models import Job, Models
 from baton.runner.sampling import SamplerWorker, SamplingJob, explaining_memory
 from baton.runner.state import RankState, Saved, check_shared
 from baton.sampler import NativeSampler
@@ -26,49 +28,58 @@ from baton.sampler.interface import EngineSettings
 from baton.sync import WeightSender
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
-    model: ModelConfig
-    optim: OptimConfig
-    train: TrainConfig
-    steps: int
-    objective: Objective
-    shard_size: int
-    chat_template: Any = None  # the one that the prompts were made with, for the export
-
-
 class PolicyWorker(SamplerWorker, WeightSender):
     @register(Dispatch.ONE_TO_ALL)
     def load(self, job: Job) -> None:
         here = Hardware.here(job.model.dtype)
-        self._source = source = ModelSource.open(job.model)
+        self._source = source = job.source or ModelSource.open(job.model)
         source.tokenizer.chat_template = job.chat_template
-        ranks = Ranks(self.world_size, job.shard_size, here.device.type)
-        with explaining_memory():
-            if job.shard_size > 1:
-                policy: Policy = ShardedPolicy(source, here.dtype, here.device, ranks)
-                exact_weights = None
-            else:
-                policy = Policy(source.load(here.dtype, here.device))
-                exact_weights = source.exact_weights(here.dtype)
-            optimizer = Optimizer(policy.model, job.optim, job.steps, exact_weights, ranks)
-            self._policy = policy
-            self._learner = Learner(policy, optimizer, job.objective, job.train)
-            idle = optimizer.state(with_weights=policy.is_sharded) if job.train.offload else []
-            self._parking = Parking(idle)
-        self._state = RankState(policy, optimizer, self._learner, source.tokenizer)
-        self._until_finished.callback(self._state.abandon)
-        embedding = policy.model.get_input_embeddings()
-        embedding.register_forward_pre_hook(lambda *_: self.report_progress())
+        ranks = Ranks(self.world_size, job.shard_size, here.device.type, job.parallel)
+        # Reading and probing a large model can take longer than cluster.timeout_s.
+        with (
+            explaining_memory(),
+            register_module_parameter_registration_hook(_note_progress),
+            register_module_forward_pre_hook(_note_progress),
+        ):
+            self._models = Models(job, source, here, ranks)
+            self._parking = Parking(self._models.idle_while_sampling() if job.train.offload else [])
+        self._policy = self._models.policy
+        self._sends_merged = job.sends_merged
+        if self._models.learners:
+            self._state = RankState(self._models.learners, source.tokenizer)
+            self._until_finished.callback(self._state.abandon)
+        for model in self._models.all:
+            model.get_input_embeddings().register_forward_pre_hook(_note_progress)
         self._until_finished.enter_context(reusing_memory(here.device))
 
     @register(Dispatch.DP_COMPUTE)
     def update(
-        self, step: int, batches: Sequence[Sequence[Example]], witnesses: Sequence[Example]
+        self,
+        step: int,
+        batches: Sequence[Sequence[Example]],
+        witnesses: Sequence[Example],
+        kl_coef: float,
     ) -> Metrics:
         with explaining_memory():
             self._parking.fetch()
-            return self._learner.step(step, batches, witnesses)
+            return self._models.update(step, batches, witnesses, kl_coef)
+
+    @register(Dispatch.DP_COMPUTE)
+    def add_part(self, examples: Sequence[Example], kl_coef: float) -> None:
+        with explaining_memory():
+            self._models.learner.add_part(examples, kl_coef)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def drop_parts(self) -> None:
+        self._models.learner.drop_parts()
+
+    @register(Dispatch.DP_COMPUTE)
+    def read_tokens(
+        self, examples: Sequence[Example], readings: Sequence[Reading]
+    ) -> dict[Reading, Tensor]:
+        with explaining_memory():
+            self._parking.fetch()
+            return {reading: self._models.read(examples, reading) for reading in readings}
 
     @register(Dispatch.ONE_TO_ALL)
     async def start_sampler(self, job: SamplingJob) -> None:
@@ -80,7 +91,10 @@ class PolicyWorker(SamplerWorker, WeightSender):
     def weights_to_send(self) -> Mapping[str, Tensor]:
         self._parking.fetch()
         self._policy.settle()
-        return dict(self._policy.model.named_parameters())
+        model = self._policy.model
+        with explaining_memory():
+            own = merged_weights(model) if self._sends_merged else dict(model.named_parameters())
+        return {name: self._policy.whole_weight(name, weight) for name, weight in own.items()}
 
     async def sleep(self) -> None:
         await super().sleep()
@@ -149,3 +163,7 @@ class PolicyWorker(SamplerWorker, WeightSender):
         sampler = NativeSampler(policy.whole, settings.cache_bytes, weights_move=policy.is_sharded)
         policy.scatter()
         return sampler, dict(policy.whole.model.named_parameters())
+
+
+def _note_progress(*_: Any) -> None:
+    PolicyWorker.report_progress()

@@ -1,28 +1,30 @@
 """A run from start to end. It is the same on every runtime, which only places the workers."""
 
-import itertools
 import logging
-from collections.abc import Mapping
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from baton.controller import WorkerGroup
-from baton.controller.runtime import open_runtime
-from baton.errors import BatonError, ClusterError, DivergedError, TrainingError, WorkerError
+from baton.agents import Agents
+from baton.config import Config
+from baton.errors import DivergedError, TrainingError, WorkerError
 from baton.rewards import Scorer
-from baton.runner.crew import Crew, start_crew
-from baton.runner.events import complete
+from baton.runner.crew import Crew
 from baton.runner.export import export
 from baton.runner.parts import make_job, make_trainer
-from baton.runner.plan import Plan
+from baton.runner.plan import Plan, make_plan
 from baton.runner.resume import Resume, Start
 from baton.runner.saver import Saver, check_can_save
+from baton.runner.sft import make_sft_plan, make_sft_trainer, tracked_rows
 from baton.runner.signals import Signals
 from baton.runner.summary import summarise
+from baton.runner.supervision import supervise
 from baton.sampler.fleet import Fleet
-from baton.tracking import RunFolder, StepReport, warn_if_not_learning
-from baton.trainer import StoppedError
+from baton.tracking import RunFolder, StepReport, health
+from baton.tracking.files import config_copy
+from baton.tracking.trackers import Trackers, check_trackers
+from baton.trainer import SftTrainer, StoppedError, Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -35,84 +37,116 @@ class Watcher(Protocol):
     def show(self, report: StepReport) -> None: ...
 
 
+@contextmanager
+def planned(
+    config: Config, make_scorer: Callable[[Config], Scorer] = Scorer.of
+) -> Iterator[tuple[Plan, Scorer | None]]:
+    """The rewards' workers and the tools' servers run for as long as this is entered."""
+    check_trackers(config)
+    if config.command == "sft":
+        yield make_sft_plan(config), None
+        return
+    with make_scorer(config) as scorer, Agents(config) as agents:
+        yield make_plan(config, scorer, agents), scorer
+
+
 def train(
-    plan: Plan, scorer: Scorer, folder: RunFolder, watcher: Watcher, signals: Signals
+    plan: Plan,
+    scorer: Scorer | None,
+    folder: RunFolder,
+    watcher: Watcher,
+    signals: Signals,
+    add_metrics: Callable[[StepReport], StepReport] | None = None,
 ) -> None:
-    """Start or continue the run, and start the workers again when one is lost."""
-    cluster, resume = plan.config.cluster, Resume(plan, folder)
-    start, lost = resume.start(), None
+    """Start or continue the run. That of `baton sft` has no scorer, and no samplers."""
+    resume = Resume(plan, folder)
+    start = resume.start()
     if start.is_finished:
         folder.read_history()
-        logger.info("The run has done its %d steps. Raise train.steps to extend it.", start.step)
+        text = "The run has done its %d steps. Raise train.steps or train.epochs to extend it."
+        logger.info(text, start.step)
         for note in start.notes:
-            logger.warning("%s, to no effect.", note)
-        return
-    attempt = _Attempt(plan, scorer, folder, watcher, signals, resume)
-    # The cluster outlives each set of workers. Ray replaces SIGTERM's handler as it starts.
-    with open_runtime(cluster.runtime, address=cluster.address), signals.handled():
-        for restart in itertools.count(1):
-            try:
-                with start_crew(plan) as crew:
-                    return complete(attempt.run(crew, start))
-            except ClusterError as error:
-                if lost is None:
-                    raise
-                raise TrainingError(f"{lost}\nThe trainers cannot start again. {error}") from None
-            except WorkerError as error:
-                if signals.stop.is_asked:
-                    logger.warning("The workers ended before they could save. %s", error)
-                    raise signals.ending() from None
-                if not error.is_loss or restart > cluster.max_restarts:
-                    if isinstance(error.cause, BatonError):  # the same as on the local runtime
-                        raise type(error.cause)(str(error)) from None
-                    raise
-                lost = error
-            logger.warning(
-                "%s\nStarting the trainers again (%d of cluster.max_restarts=%d).",
-                *(lost, restart, cluster.max_restarts),
-            )
-            start = resume.after_restart()
+            if not note.startswith("tracking."):
+                logger.warning("%s, to no effect.", note)
+        with Trackers(plan.config, folder):  # one that is new, or has failed, catches up
+            return
+    attempt = _Attempt(plan, scorer, folder, watcher, signals, resume, start, add_metrics)
+    supervise(plan, signals, attempt.run, attempt.restart)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Attempt:
     """What one set of workers does."""
 
     plan: Plan
-    scorer: Scorer
+    scorer: Scorer | None
     folder: RunFolder
     watcher: Watcher
     signals: Signals
     resume: Resume
+    start: Start
+    add_metrics: Callable[[StepReport], StepReport] | None
+    config: Mapping[str, Any] = field(init=False)  # as in config.yaml
+    trackers: Trackers = field(init=False)
 
-    async def run(self, crew: Crew, start: Start) -> None:
+    def __post_init__(self) -> None:
+        self.config = config_copy(self.plan.config)
+
+    def restart(self) -> None:
+        self.start = self.resume.after_restart()
+
+    async def run(self, crew: Crew) -> None:
+        start, samplers = self.start, None
         plan, folder, group, placement = self.plan, self.folder, crew.trainers, crew.placement
         self.watcher.facts(summarise(plan, placement))
         folder.claim()
         check_can_save(plan.checkpoint_dir, group)
+        if self.scorer:
+            await crew.start_reward_model(self.scorer)
         await group.call("load", make_job(plan, placement))
         while start.checkpoint and (damage := (await group.call("restore", start.checkpoint))[0]):
             start = self.resume.instead(start.checkpoint, damage)
-        samplers = await crew.start_samplers()
-        await samplers.wake(start.step)
-        settings = self.resume.settings
-        folder.start(plan.config, start.step, start.metrics, id=start.run_id, settings=settings)
+        if self.scorer:
+            samplers = await crew.start_samplers()
+            await samplers.wake(start.step)
+        warned = folder.info.get("warned", []) if folder.info.get("id") == start.run_id else []
+        info = {"id": start.run_id, "settings": self.resume.settings, "warned": warned}
+        folder.start(plan.config, start.step, start.metrics, **info)
+        if self.scorer:
+            folder.keep_tokenizer(plan.source.tokenizer)
         for note in start.notes:
             logger.info("%s", note)
         self.watcher.begin(start.step, plan.steps)
-        with self.signals.deferred(), closing(samplers):
-            await self._train(group, samplers, start)
+        with (
+            Trackers(plan.config, folder, tracked_rows(plan)) as self.trackers,
+            self.signals.deferred(),
+            closing(samplers) if samplers else nullcontext(),
+        ):
+            await self._train(crew, samplers, start)
 
-    async def _train(self, group: WorkerGroup, samplers: Fleet, start: Start) -> None:
-        plan, folder, stop = self.plan, self.folder, self.signals.stop
+    async def _train(self, crew: Crew, samplers: Fleet | None, start: Start) -> None:
+        plan, folder, stop, group = self.plan, self.folder, self.signals.stop, crew.trainers
         saver = Saver(plan, group, samplers, folder, start)
-        trainer = make_trainer(
-            plan, start, group, samplers, self.scorer, self._observe, saver, stop
-        )
+        trainer: Trainer | SftTrainer
+        if samplers and self.scorer:
+            trainer = make_trainer(
+                plan,
+                crew.placement,
+                start,
+                group,
+                samplers,
+                self.scorer,
+                self._observe,
+                saver,
+                stop,
+            )
+        else:
+            trainer = make_sft_trainer(plan, start, group, self._observe, saver, stop)
         try:
             await trainer.run(start.step, is_validated=folder.is_validated)
         except Exception as error:
-            if isinstance(error, WorkerError) and (error.is_loss or error is not samplers.failure):
+            is_samplers = samplers is not None and error is samplers.failure
+            if isinstance(error, WorkerError) and (error.is_loss or not is_samplers):
                 raise  # the other ranks may be waiting in a collective
             # The finished steps have been paid for. But weights that have diverged, or that hold
             # part of an update, must not take a good checkpoint's place.
@@ -126,7 +160,8 @@ class _Attempt:
                 raise self.signals.ending() from None
             raise
         await saver.at_end()
-        await samplers.sleep()
+        if samplers:
+            await samplers.sleep()
         export(group, folder.path / "model")
         folder.note(finished_step=plan.steps)
         group.execute_rank_zero_sync("finish")  # it may have a copy of the model to remove
@@ -137,6 +172,16 @@ class _Attempt:
             )
 
     def _observe(self, report: StepReport) -> None:
+        report = self.add_metrics(report) if self.add_metrics else report
         self.folder.record(report)
-        self.watcher.show(report)
-        warn_if_not_learning(self.folder.history, self.plan.steps)
+        if report.metrics:
+            self.watcher.show(report)
+            self.trackers.send(report)
+            self._warn()
+
+    def _warn(self) -> None:
+        """The folder keeps the names, so that a step that is done again does not warn again."""
+        folder = self.folder
+        for finding in health.newest(folder.history, self.config, known=folder.info["warned"]):
+            logger.warning("%s", finding.text)
+            folder.note(warned=[*folder.info["warned"], finding.name])

@@ -1,33 +1,30 @@
 """The fast engine: all running responses advance in one forward pass over a shared KV cache."""
 
 import math
-from functools import cached_property, partial
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from baton.device.graphs import Replayer
 from baton.device.hardware import free_bytes
 from baton.errors import ConfigError
 from baton.model import Policy
-from baton.model.attention import Layout, Path, Tiles, tile_runs
+from baton.model.attention import Path
 from baton.records import TokenIds
 from baton.sampler.cache import KVCache
-from baton.sampler.engine import Job
-from baton.sampler.fused import Forward, FusedForward, can_fuse
-from baton.sampler.tiling import describe, padded_call, sibling_tiles, tight_calls, to_tiles
+from baton.sampler.drafts import Drafter
+from baton.sampler.engine import Job, last_token
+from baton.sampler.fused import fuse
+from baton.sampler.tiled import TiledForward
 
 
 class BatchedEngine:
     def __init__(self, policy: Policy, cache_bytes: int, weights_move: bool) -> None:
         self._policy, self._cache_bytes = policy, cache_bytes
-        self._keeps_recordings = policy.tuning.replays_decoding and not weights_move
         self._cache = KVCache(0)
-        self._replayer = Replayer(policy.device)
-        self._forward_type = FusedForward if can_fuse(policy) else Forward
-        self._model: Forward | None = None
+        self._model = fuse(policy) or TiledForward(policy, weights_move)
         self._paths: dict[Job, Path] = {}
+        self._drafter = Drafter()
         self._unfilled: dict[Job, int] = {}  # newly admitted, with the length of its known prefix
         # The last hidden state of each running prompt, for late siblings to start from.
         self._starts: dict[TokenIds, Tensor] = {}
@@ -58,25 +55,36 @@ class BatchedEngine:
         return reserved is not None
 
     def advance(self) -> tuple[list[Job], Tensor]:
-        self._model = self._model or self._forward_type(self._policy)
         jobs, hidden = self._fill() if self._unfilled else self._decode()
         return jobs, self._model.logits(hidden)
 
+    def routes(self, job: Job) -> bytes:
+        passed = len(job.request.prompt_ids) + len(job.tokens) - 1
+        return self._cache.routes(self._paths[job][:passed])
+
     def release(self, job: Job) -> None:
-        self._cache.release(self._paths.pop(job), len(job.request.prompt_ids))
+        kept = job.tokens[:-1] if job.request.may_continue else []
+        self._cache.release(self._paths.pop(job), len(job.request.prompt_ids), kept)
+        if self._policy.tuning.draft_rows:
+            self._drafter.end(job, self._paths)
 
     def reset(self) -> None:
-        self._paths, self._unfilled, self._starts, self._model = {}, {}, {}, None
+        self._paths, self._unfilled, self._starts = {}, {}, {}
+        self._drafter = Drafter()
         # Recorded passes point into the cache, so a small one is worth keeping for their sake.
         size, device = self._cache.slots * self._policy.cost.cache, self._policy.device
-        if self._keeps_recordings and size < free_bytes(device) / 20:
+        if self._model.keeps_cache and size < free_bytes(device) / 20:
             self._cache.clear()
         else:
-            self._replayer.clear()
+            self._model.reset()
             self._cache = KVCache(0)
 
     def _fill(self) -> tuple[list[Job], Tensor]:
-        """Put the new prompts' unknown tokens through the model, in passes of bounded size."""
+        """Put the new prompts' unknown tokens through the model, in passes of bounded size.
+
+        The running responses advance in the last pass, as a small one costs what a step of theirs
+        does, and episodes come back from their tools one by one.
+        """
         unfilled, self._unfilled = self._unfilled, {}
         running = {job.request.prompt_ids for job in self._paths}
         self._starts = {ids: state for ids, state in self._starts.items() if ids in running}
@@ -95,51 +103,28 @@ class BatchedEngine:
                 end = min(length, start + room)
                 passes[-1].append((job, start, end))
                 start, room = end, room - (end - start)
+        decoded: dict[Job, Tensor] = {}
+        running_paths = {job: path for job, path in self._paths.items() if job not in unfilled}
         for spans in passes:
-            self._fill_spans(spans)
-        starts = [self._starts[job.request.prompt_ids] for job in unfilled]
-        return list(unfilled), torch.stack(starts)
+            decoded = self._fill_spans(spans, running_paths if spans is passes[-1] else {})
+        states = {job: self._starts[job.request.prompt_ids] for job in unfilled} | decoded
+        return list(states), torch.stack(list(states.values()))
 
-    def _fill_spans(self, spans: list[tuple[Job, int, int]]) -> None:
-        runs = [(self._paths[job][:end], end - start) for job, start, end in spans]
-        rows = [
-            [token for job, start, end in spans for token in job.request.prompt_ids[start:end]],
-            [position for _, start, end in spans for position in range(start, end)],
-            [slot for path, count in runs for slot in path[-count:].tolist()],
-        ]
-        device = self._policy.device
-        hidden = self._forward(torch.tensor(rows, device=device), tile_runs(runs, device))
+    def _fill_spans(
+        self, spans: list[tuple[Job, int, int]], running: dict[Job, Path]
+    ) -> dict[Job, Tensor]:
+        runs = [(job.request.prompt_ids[a:b], self._paths[job][:b]) for job, a, b in spans]
+        jobs, hidden = self._model.hidden(self._cache, runs, running)
         row = 0
         for job, start, end in spans:
             row += end - start
             if end == len(job.request.prompt_ids):
                 self._starts[job.request.prompt_ids] = hidden[row - 1].clone()
+        return dict(zip(jobs, hidden[row:], strict=True))
 
     def _decode(self) -> tuple[list[Job], Tensor]:
-        sizes, device = self._policy.tuning, self._policy.device
-        tiles = sibling_tiles(self._paths, sizes)
-        replays = sizes.replays_decoding and not self._replayer.failed
-        padded = padded_call(tiles, sizes) if replays else None
-        calls = [padded] if padded else tight_calls(tiles, sizes)
-        arrays = [
-            torch.from_numpy(array)
-            for call in calls
-            for array in describe(call, self._paths, self._cache.spare_slot)
-        ]
-        jobs = [job for call in calls for tile in call.tiles for job in tile]
-        if not padded:
-            return jobs, self._decode_pass(*(array.to(device) for array in arrays))
-        real = np.flatnonzero(arrays[0][2].numpy() != self._cache.spare_slot)
-        rows = torch.as_tensor(real, device=device)
-        return jobs, self._replayer(self._decode_pass, *arrays).index_select(0, rows)
-
-    def _decode_pass(self, *arrays: Tensor) -> Tensor:
-        queries, keys = arrays[::2], arrays[1::2]
-        rows = torch.cat([part.flatten(1) for part in queries], dim=1)
-        return self._forward(rows, list(map(to_tiles, queries, keys)))
-
-    def _forward(self, rows: Tensor, tiles: list[Tiles]) -> Tensor:
-        """`rows` holds the tokens, their positions and their slots."""
-        layout = Layout(tiles, partial(self._cache.write, rows[2]))
-        assert self._model is not None
-        return self._model.hidden(rows[0], rows[1], layout)
+        self._drafter.propose(self._paths, self._policy.tuning.draft_rows)
+        if not any(job.draft for job in self._paths):
+            return self._model.hidden(self._cache, [], self._paths)
+        runs = [last_token(job, path) for job, path in self._paths.items()]
+        return list(self._paths), self._model.hidden(self._cache, runs, {})[1]

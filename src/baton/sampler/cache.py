@@ -1,9 +1,13 @@
 """The KV cache: a fixed number of one-token slots, in which prompts share their prefixes."""
 
+from collections.abc import Sequence
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from baton.model.attention import Path
+from baton.model.routing import DTYPE
 from baton.records import TokenIds
 
 _ROOT = -1
@@ -14,6 +18,7 @@ class KVCache:
         # The last slot takes what padding writes.
         self.slots = self.spare_slot = max(slots - 1, 0)
         self._states: dict[int, tuple[Tensor, Tensor]] = {}
+        self._routes: Tensor | None = None  # [slots, routers, k]
         self.clear()
 
     def clear(self) -> None:
@@ -47,20 +52,46 @@ class KVCache:
             self._children[parent, prompt[position]] = path[position]
         return np.array(path), len(known)
 
-    def release(self, path: Path, prompt_length: int) -> None:
-        """End one request. Its prompt stays for later ones, until the room is needed."""
+    def release(self, path: Path, prompt_length: int, kept: Sequence[int] = ()) -> None:
+        """End one request. Its prompt stays for later ones, until the room is needed.
+
+        So do the tokens `kept`, which follow the prompt and have passed through the model.
+        """
         self._users[path] -= 1
-        self._freed += path[prompt_length:].tolist()
+        parent, *own = path[prompt_length - 1 :].tolist()
+        for token, slot in zip(kept, own, strict=False):
+            parent = self._children.setdefault((parent, token), slot)
+            if parent != slot:  # a sibling has sampled the same
+                self._freed.append(slot)
+        self._freed += own[len(kept) :]
 
     def write(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's new keys and values, and return all that it has."""
+        keys, values = self.states(layer, key, value)
+        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+    def states(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's keys and values by slot, each like one of those given."""
         if layer not in self._states:
             self._states[layer] = (
                 key.new_empty(self.slots + 1, *key.shape[1:]),
                 value.new_empty(self.slots + 1, *value.shape[1:]),
             )
-        keys, values = self._states[layer]
-        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+        return self._states[layer]
+
+    def write_route(
+        self, slots: Tensor, shape: tuple[int, int], router: int, choices: Tensor
+    ) -> Tensor:
+        if self._routes is None:
+            self._routes = choices.new_empty(self.slots + 1, *shape, dtype=DTYPE)
+        self._routes[:, router].index_copy_(0, slots, choices.to(DTYPE))
+        return choices
+
+    def routes(self, path: Path) -> bytes:
+        if self._routes is None:
+            return b""
+        own = self._routes.index_select(0, torch.as_tensor(path, device=self._routes.device))
+        return own.cpu().numpy().tobytes()
 
     def _take(self, count: int) -> list[int] | None:
         if count > len(self._freed) + self.slots - self._untouched:

@@ -1,12 +1,13 @@
 """A sampler's side of the calls that a `Router` makes to its worker."""
 
 import asyncio
+import math
 from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from baton.errors import EngineLostError
-from baton.records import Completion, Request
+from baton.errors import EngineLostError, TrainingError
+from baton.records import Completion, Request, StopReason
 from baton.sampler.interface import InferenceEngine
 
 _POLL_S = 1.0
@@ -58,7 +59,7 @@ class _Batch:
     def __init__(self, sampler: InferenceEngine, requests: dict[int, Request]) -> None:
         self.news = asyncio.Event()
         self.ended: list[int] = []
-        self.tasks = {t: asyncio.create_task(sampler.generate(r)) for t, r in requests.items()}
+        self.tasks = {t: asyncio.create_task(_checked(sampler, r)) for t, r in requests.items()}
         for ticket, task in self.tasks.items():
             task.add_done_callback(partial(self._end, ticket))
 
@@ -67,3 +68,24 @@ class _Batch:
             task.exception()  # one failure fails them all, and asyncio would log each
         self.ended.append(ticket)
         self.news.set()
+
+
+async def _checked(sampler: InferenceEngine, request: Request) -> Completion:
+    """A NaN would pass the learner's check of the gap, and an empty reply never end a turn."""
+    completion = await sampler.generate(request)
+    tokens, least = len(completion.token_ids), completion.stop_reason != StopReason.ABORT
+    if not least <= tokens <= request.max_tokens:
+        fault = f"{tokens} tokens for a request of 1 to {request.max_tokens}"
+    elif not tokens == len(completion.logprobs) == len(completion.policy_versions):
+        fault = (
+            f"{tokens} tokens with {len(completion.logprobs)} log-probabilities and "
+            f"{len(completion.policy_versions)} versions"
+        )
+    elif not math.isfinite(sum(completion.logprobs)):
+        fault = "a log-probability that is not finite"
+    else:
+        return completion
+    raise TrainingError(
+        f"The engine gave {fault}, which baton cannot train on. Check rollout.engine and "
+        "rollout.engine_kwargs, or set rollout.engine=native."
+    )

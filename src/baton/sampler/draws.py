@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.device.upload import upload
 from baton.errors import DivergedError
 from baton.records import Request
 
 _BLOCK = 256
+_FEW = 256  # tokens among which most cuts by top_p end
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
@@ -21,7 +23,7 @@ def choose(
     device = logits.device
     temperatures = [request.temperature or 1.0 for request in requests]
     if any(temperature != 1 for temperature in temperatures):
-        logits = logits / torch.tensor(temperatures, device=device)[:, None]
+        logits = logits / upload(temperatures, device)[:, None]
     probs = logits.softmax(-1)
     greedy = [request.temperature == 0 for request in requests]
     if all(greedy):
@@ -30,14 +32,15 @@ def choose(
         seeds = [request.seed for request in requests]
         tokens = _draw(_cut(probs, requests), seeds, positions)
         if any(greedy):
-            tokens = torch.where(torch.tensor(greedy, device=device), logits.argmax(-1), tokens)
-    chosen = probs.gather(1, tokens[:, None]).squeeze(1).log().tolist()
+            tokens = torch.where(upload(greedy, device), logits.argmax(-1), tokens)
+    logprobs = probs.gather(1, tokens[:, None]).squeeze(1).log()
+    ids, chosen = torch.stack([tokens.double(), logprobs.double()]).tolist()  # one wait for both
     if not all(map(math.isfinite, chosen)):
         raise DivergedError(
             "The model's logits are not finite, so nothing can be sampled. Training has probably "
             "diverged: lower optim.lr, or set optim.max_grad_norm."
         )
-    return tokens.tolist(), chosen
+    return list(map(int, ids)), chosen
 
 
 def _cut(probs: Tensor, requests: Sequence[Request]) -> Tensor:
@@ -47,13 +50,26 @@ def _cut(probs: Tensor, requests: Sequence[Request]) -> Tensor:
     top_p = [request.top_p if request.top_p < 1 else torch.inf for request in requests]
     if min(top_k) == width and min(top_p) == torch.inf:
         return probs
-    best = probs.topk(max(top_k)).values
-    in_k = torch.arange(max(top_k), device=device) < torch.tensor(top_k, device=device)[:, None]
-    mass = best * in_k
-    mass /= mass.sum(-1, keepdim=True)
-    kept = in_k & (mass.cumsum(-1) - mass < torch.tensor(top_p, device=device)[:, None])
-    lowest = best.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
+    k, p = upload(top_k, device)[:, None], upload(top_p, device)[:, None]
+    count = min(max(k if k < width else _FEW for k in top_k), width)
+    # A sort of the vocabulary takes longer than a small model does, and few rows need one.
+    lowest, is_open = _lowest_kept(probs, k, p, count)
+    while max(top_k) == width > count and len(rows := is_open.nonzero()[:, 0]):
+        count = min(16 * count, width)
+        lowest[rows], is_open[rows] = _lowest_kept(probs[rows], k[rows], p[rows], count)
     return probs.masked_fill(probs < lowest, 0)
+
+
+def _lowest_kept(probs: Tensor, k: Tensor, p: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Judged by each row's `count` best tokens. Also says for which rows those are too few."""
+    best, has_k = probs.topk(count).values, k < probs.shape[1]
+    in_k = torch.arange(count, device=probs.device) < k
+    mass = best * in_k
+    mass /= torch.where(has_k, mass.sum(-1, keepdim=True), 1)
+    kept = (in_k & (mass.cumsum(-1) - mass < p)).sum(-1, keepdim=True)
+    is_cut = has_k | p.isfinite()
+    lowest = best.gather(1, (kept - 1).clamp(min=0)) * is_cut
+    return lowest, (is_cut & ~has_k & (kept == count)).squeeze(1)
 
 
 def _draw(weights: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
@@ -66,7 +82,7 @@ def _draw(weights: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Te
     rows, width = weights.shape
     blocks = F.pad(weights, (0, -width % _BLOCK)) if width % _BLOCK else weights
     blocks = blocks.view(rows, -1, _BLOCK)
-    keys = torch.tensor([list(map(_signed, seeds)), positions], device=weights.device)
+    keys = upload([list(map(_signed, seeds)), positions], weights.device)
     waits = _exponentials(keys[0], keys[1], _BLOCK + blocks.shape[1])
     block = (blocks.sum(-1) / waits[:, _BLOCK:]).argmax(-1)
     inside = blocks[torch.arange(rows, device=weights.device), block]

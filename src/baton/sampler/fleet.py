@@ -32,7 +32,7 @@ class Fleet:
         self._spares, self._probe = spares, probe
         self._router, self._size = Router(self._survives), len(self._servers())
         self._version: int | None = None  # the trainers' and the samplers'; None while it changes
-        self._handing_over = asyncio.Lock()
+        self.handing_over = asyncio.Lock()
         self._witness: asyncio.Future[Completion] | None = None
         self._lost: dict[WorkerGroup, WorkerError] = {}
         self._rescues: set[asyncio.Task[None]] = set()
@@ -50,7 +50,7 @@ class Fleet:
 
     async def sleep(self) -> None:
         """Separate samplers go on with the weights that they have."""
-        async with self._handing_over:
+        async with self.handing_over:
             self._version = None
             if self._spares is None:
                 await self._router.pause()
@@ -59,12 +59,12 @@ class Fleet:
     async def wake(self, version: int, waiting: Waiting = asyncio.ensure_future) -> None:
         """A wait for a replacement goes through `waiting`, which may cut it short."""
         if version == self._version:
-            async with self._handing_over:
+            async with self.handing_over:
                 return await self._router.drop_caches()
         if self._spares:
             self._spares.next_step()
         while True:
-            async with self._handing_over:
+            async with self.handing_over:
                 if await self._hand_over(version):
                     return
             if self._spares and (starting := set(self._spares.starting)):
@@ -146,7 +146,7 @@ class Fleet:
     async def _rescue(self) -> None:
         """With no sampler serving, no step would end, and so no hand-over would come."""
         try:
-            async with self._handing_over:
+            async with self.handing_over:
                 if not self._router.servers and self._version is not None:
                     await self._hand_over(self._version)
         except Exception as error:

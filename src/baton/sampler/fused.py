@@ -1,141 +1,177 @@
-"""Sampling on a CPU: the layers of Llama and its kin in a quarter of the operations.
+"""Sampling on a CPU: all layers of Llama and its kin in one call of `fused.c`.
 
-Between two matrix products the processor's caches hold nothing but weights, so every small
-operation starts cold, and together they take as long as the products. The learner keeps
+Between two matrix products the processor's caches hold nothing but weights, so each of torch's
+small operations starts cold, and together they take as long as the products. The learner keeps
 transformers' layers, so each step's self-check compares the two.
 """
 
+import ctypes
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
+from pathlib import Path as FilePath
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedConfig
 
-from baton.device.hardware import free_bytes
-from baton.device.packed import PackedLinear, can_pack
+from baton.device.compiler import compiled
 from baton.model import Policy
-from baton.model.activations import replaced_forwards
-from baton.model.attention import Layout, attend
+from baton.model.attention import Path
 from baton.model.linear import Linear
+from baton.model.lora import merged_weight, unwrapped
 from baton.model.tree import fold
+from baton.sampler.cache import KVCache
+from baton.sampler.engine import Job, Run, last_token
 
 logger = logging.getLogger(__name__)
 
 _MODEL_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
+_CALL_TOKENS = 96  # whose states stay in a core's own cache
 
 
-class Forward:
-    """The model's own forward pass, for the batched engine."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-
-    def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        with self._layers():
-            return self._policy.hidden(tokens, positions, layout)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._policy.head.logits(hidden)
-
-    def _layers(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-class FusedForward(Forward):
-    """Works on a copy of the present weights, which takes the room of the freed gradients."""
-
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy)
-        self._fused = {layer: _Layer(layer) for layer in policy.model.base_model.layers}
-        self._head = PackedLinear(policy.head.weight, policy.head.bias)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden)
-
-    def _layers(self) -> AbstractContextManager[None]:
-        return replaced_forwards(self._fused)
+def may_fuse(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    """As far as can be told without the model."""
+    return device.type == "cpu" and dtype == torch.float32 and config.model_type in _MODEL_TYPES
 
 
 @torch.no_grad()
-def can_fuse(policy: Policy) -> bool:
+def fuse(policy: Policy) -> "FusedForward | None":
+    """None unless it gives the logits of the model's own layers."""
     model = policy.model
-    if not (
-        can_pack(policy.device, policy.dtype)
-        and model.config.model_type in _MODEL_TYPES
-        and all(type(m) is Linear for name, m in model.named_modules() if name.endswith("_proj"))
-        and 2 * sum(weight.nbytes for weight in model.parameters()) < free_bytes(policy.device)
-    ):
-        return False
-    tree = fold([policy.probe(3, 11, 4)], policy.device)
-    try:
-        own, fused = (
-            forward.logits(forward.hidden(tree.tokens, tree.positions, tree.layout()))
-            for forward in (Forward(policy), FusedForward(policy))
+    if policy.tuning.replays_decoding or not may_fuse(model.config, policy.device, policy.dtype):
+        return None
+    if not (library := compiled(FilePath(__file__).with_name("fused.c"))):
+        return None
+    probe, windows = policy.probe(3, 11, 4), []
+    tree = fold([probe], policy.device)
+    hooks = [
+        layer.register_forward_pre_hook(
+            lambda _, __, given: windows.append(given["attention_mask"]), with_kwargs=True
         )
-    except (TypeError, AttributeError, RuntimeError) as error:
+        for layer in model.base_model.layers
+    ]
+    try:
+        own = policy.head.logits(policy.hidden(tree.tokens, tree.positions, tree.layout()))
+        fused = FusedForward(policy, library, windows)
+        _, hidden = fused.hidden(KVCache(len(probe) + 1), [(probe, np.arange(len(probe)))], {})
+        found = fused.logits(hidden)
+    except (TypeError, AttributeError, KeyError) as error:
         logger.info("Sampling goes on without fused layers: %r", error)
-        return False
-    return policy.agree(own, fused)
+        return None
+    finally:
+        for hook in hooks:
+            hook.remove()
+    fused.reset()
+    return fused if policy.agree(own, found) else None
 
 
-class _Norm:
-    """RMSNorm over n numbers, as x / hypot(|x|, sqrt(n eps)) * sqrt(n) weight."""
+class FusedForward:
+    """Reads the weights in place. An adapter is merged into a copy of those that it changes."""
 
-    def __init__(self, norm: Any, weight: Tensor | None = None) -> None:
-        count = len(norm.weight)
-        self.weight = (norm.weight if weight is None else weight) * count**0.5
-        self.floor = self.weight.new_tensor((count * norm.variance_epsilon) ** 0.5)
+    keeps_cache = False
 
-    def __call__(self, states: Tensor) -> Tensor:
-        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True).hypot_(self.floor)
-        return torch.div(states, length).mul_(self.weight)
+    def __init__(self, policy: Policy, library: Any, windows: Sequence[int | None]) -> None:
+        self._policy, self._library, self._windows = policy, library, windows
+        self._lanes: int = library.lanes()
+        self._size: int = policy.model.base_model.layers[0].self_attn.head_dim
+        self.reset()
 
+    def reset(self) -> None:
+        self._layers: np.ndarray | None = None  # an array of C's `Layer`
+        self._held: list[Tensor] = []  # all that it points to
 
-class _Layer:
-    def __init__(self, layer: Any) -> None:
+    def hidden(
+        self, cache: KVCache, runs: Sequence[Run], running: Mapping[Job, Path]
+    ) -> tuple[list[Job], Tensor]:
+        base, jobs = (
+            self._policy.model.base_model,
+            sorted(running, key=lambda job: running[job][job.stem - 1]),
+        )
+        if self._layers is None:
+            pairs = zip(base.layers, self._windows, strict=True)
+            self._layers = np.array([self._layer(*pair, cache) for pair in pairs], np.int64)
+        runs = [*runs, *(last_token(job, running[job]) for job in jobs)]
+        paths = [np.ascontiguousarray(path, np.int64) for _, path in runs]
+        tokens = np.array(
+            [
+                (path.ctypes.data, position)
+                for (new, _), path in zip(runs, paths, strict=True)
+                for position in range(len(path) - len(new), len(path))
+            ],
+            np.int64,
+        )
+        ids = torch.tensor([[token for new, _ in runs for token in new]], device="cpu")
+        states = base.embed_tokens(ids)
+        turns = base.rotary_emb(states, torch.from_numpy(tokens[None, :, 1]))
+        # A token attends to earlier ones only, so a long pass can be cut anywhere.
+        for start in range(0, len(tokens), _CALL_TOKENS):
+            own = slice(start, start + _CALL_TOKENS)
+            states[0, own] = self._run(tokens[own], *(part[0, own] for part in (states, *turns)))
+        return jobs, base.norm(states[0])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = self._policy.model.get_output_embeddings()
+        logits, held = hidden.new_empty(len(hidden), len(head.weight)), len(self._held)
+        self._call(
+            "run_head", np.array(self._linear(head)), self._panels(hidden), len(hidden), logits
+        )
+        del self._held[held:]
+        return logits
+
+    def _run(self, tokens: np.ndarray, *parts: Tensor) -> Tensor:
+        assert self._layers is not None
+        hidden, cos, sin = map(self._panels, parts)
+        outputs = self._layers[:, 2:28:4]  # of the seven products
+        room = hidden.shape[1] + int(max(outputs[:, :3].sum(1).max(), outputs[:, 4].max()))
+        spare = hidden.new_empty(len(hidden), room, self._lanes)
+        sizes = len(self._layers), tokens, len(tokens), self._size
+        self._call("run_layers", self._layers, *sizes, hidden, cos, sin, spare)
+        return hidden.mT.flatten(0, 1)[: len(tokens)]
+
+    def _panels(self, rows: Tensor) -> Tensor:
+        padded = F.pad(rows, (0, 0, 0, -len(rows) % self._lanes))
+        return padded.reshape(-1, self._lanes, rows.shape[1]).mT.contiguous()
+
+    def _call(self, name: str, *arguments: int | np.ndarray | Tensor) -> None:
+        words = (
+            each if isinstance(each, int) else torch.as_tensor(each, device="cpu").data_ptr()
+            for each in (*arguments, torch.get_num_threads())
+        )
+        getattr(self._library, name)(*map(ctypes.c_int64, words))
+
+    def _layer(self, layer: Any, window: int | None, cache: KVCache) -> list[int]:
         attention, mlp = layer.self_attn, layer.mlp
         if type(mlp.act_fn).__name__ not in ("SiLU", "SiLUActivation"):
             raise TypeError(f"the activation is {mlp.act_fn}")
-        parts = attention.q_proj, attention.k_proj, attention.v_proj
-        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
-        self.qkv = PackedLinear(torch.cat([part.weight for part in parts]), bias)
-        self.out, self.gate, self.up, self.down = (
-            PackedLinear(part.weight, part.bias)
-            for part in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+        linears = [getattr(attention, f"{name}_proj") for name in "qkvo"]
+        linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+        words = [word for linear in linears for word in self._linear(linear)]
+        of_heads = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
+        for norm in (layer.input_layernorm, layer.post_attention_layernorm, *of_heads):
+            words += [self._address(norm.weight), _word(norm.variance_epsilon)] if norm else [0, 0]
+        like = layer.input_layernorm.weight.new_empty(
+            0, linears[1].out_features // self._size, self._size
         )
-        self.first, self.second = (
-            _Norm(layer.input_layernorm),
-            _Norm(layer.post_attention_layernorm),
-        )
-        self.name, self.scale, self.size = id(attention), attention.scaling, attention.head_dim
-        self.heads = [part.out_features // self.size for part in parts[:2]]
-        self.signs = parts[0].weight.new_ones(self.size)
-        self.signs[: self.size // 2] = -1
-        self.head_norm = None
-        if hasattr(attention, "q_norm"):
-            norms = zip((attention.q_norm, attention.k_norm), self.heads, strict=True)
-            weights = torch.cat([norm.weight.expand(count, -1) for norm, count in norms])
-            self.head_norm = _Norm(attention.q_norm, weights)
+        words += map(self._address, cache.states(id(attention), like, like))
+        return [*words, window or 2**62, _word(attention.scaling)]
 
-    def __call__(
-        self,
-        hidden: Tensor,
-        *,
-        attention_mask: int | None,  # the sliding window
-        position_embeddings: tuple[Tensor, Tensor],
-        baton_layout: Layout,
-        **_: Any,
-    ) -> Tensor:
-        tokens = hidden.shape[1]
-        states = self.qkv(self.first(hidden))
-        turned, value = states.view(tokens, -1, self.size).tensor_split([sum(self.heads)], dim=1)
-        if self.head_norm:
-            turned = self.head_norm(turned)
-        cos, sin = (part.view(tokens, 1, self.size) for part in position_embeddings)
-        turned = turned.roll(self.size // 2, -1).mul_(sin * self.signs).addcmul_(turned, cos)
-        query, key = turned.split_with_sizes(self.heads, dim=1)
-        mixed = attend(baton_layout, self.name, query, key, value, self.scale, attention_mask)
-        hidden = self.out.plus(mixed.reshape(1, tokens, -1), hidden)
-        normed = self.second(hidden)
-        return self.down.plus(self.up.times(normed, self.gate.silu(normed)), hidden)
+    def _linear(self, layer: Any) -> list[int]:
+        if type(unwrapped(layer)) is not Linear:
+            raise TypeError(f"a layer is {layer}")
+        weight = merged_weight(layer)
+        return [self._address(weight), self._address(layer.bias), *weight.shape]
+
+    def _address(self, tensor: Tensor | None) -> int:
+        if tensor is None:
+            return 0
+        if tensor.dtype != torch.float32:
+            raise TypeError(f"a weight is in {tensor.dtype}")
+        self._held.append(tensor.detach().contiguous())
+        return self._held[-1].data_ptr()
+
+
+def _word(number: float) -> int:
+    return int(np.float64(number).view(np.int64))

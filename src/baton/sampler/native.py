@@ -15,6 +15,9 @@ from baton.sampler.draws import choose
 from baton.sampler.engine import Engine, Job
 from baton.sampler.plain import PlainEngine, cache_is_exact
 
+# Of the event loop between two tokens. A tool's call or an HTTP request takes dozens.
+_AGENTS_PASSES = 32
+
 
 class NativeSampler:
     """Runs on the event loop, which gets a turn after each token."""
@@ -80,6 +83,9 @@ class NativeSampler:
         try:
             while self._results:
                 # Callers that start together are batched together, however deep their tasks nest.
+                has_turns = any(job.request.may_continue for job in self._results)
+                for _ in range(_AGENTS_PASSES if has_turns else 0):
+                    await asyncio.sleep(0)
                 waiting = -1
                 while waiting != (waiting := len(self._waiting)):
                     await asyncio.sleep(0)
@@ -110,19 +116,29 @@ class NativeSampler:
         if not self._results:
             return
         jobs, logits = engine.advance()
-        positions = [job.request.sampled + len(job.tokens) for job in jobs]
-        chosen = choose(logits, [job.request for job in jobs], positions)
-        for job, token, logprob in zip(jobs, *chosen, strict=True):
-            job.tokens.append(token)
-            job.logprobs.append(logprob)
-            stopped = token in job.request.stop_ids
-            cancelled = self._results[job].cancelled()
-            if stopped or cancelled or len(job.tokens) == job.request.max_tokens:
-                engine.release(job)
-                result = self._results.pop(job)
-                if not cancelled:
-                    reason = StopReason.STOP if stopped else StopReason.LENGTH
-                    result.set_result(self._completion(job, reason))
+        rows = [(job, job.branch + ahead) for job in jobs for ahead in range(len(job.draft) + 1)]
+        requests, positions = [job.request for job, _ in rows], [position for _, position in rows]
+        chosen = zip(*choose(logits, requests, positions), strict=True)
+        for job in jobs:
+            draft, job.draft = job.draft, []
+            # A draw counts only if all before it came out as drafted, so drafts change no token.
+            for guess, (token, logprob) in [(guess, next(chosen)) for guess in [*draft, None]]:
+                if not self._extend(job, token, logprob) or token != guess:
+                    break
+
+    def _extend(self, job: Job, token: int, logprob: float) -> bool:
+        """Returns whether the job goes on."""
+        job.tokens.append(token)
+        job.logprobs.append(logprob)
+        stopped, cancelled = token in job.request.stop_ids, self._results[job].cancelled()
+        if not (stopped or cancelled or len(job.tokens) == job.request.max_tokens):
+            return True
+        result = self._results.pop(job)
+        if not cancelled:
+            reason = StopReason.STOP if stopped else StopReason.LENGTH
+            result.set_result(self._completion(job, reason))
+        self._engine.release(job)
+        return False
 
     def _completion(self, job: Job, reason: StopReason) -> Completion:
         assert self._version is not None
@@ -131,4 +147,5 @@ class NativeSampler:
             tuple(job.logprobs),
             (self._version,) * len(job.tokens),
             reason,
+            self._engine.routes(job) if job.request.wants_routes and job.tokens else b"",
         )

@@ -37,6 +37,9 @@ class PlainEngine:
             logits = self._policy.plain_logits(tokens)[-1]
         return [self._job], logits.float()[None]
 
+    def routes(self, job: Job) -> bytes:
+        return b""
+
     def release(self, job: Job) -> None:
         self.reset()
 

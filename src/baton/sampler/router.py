@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from baton.controller import WorkerGroup
 from baton.errors import WorkerError
 from baton.records import Completion, Request, StopReason
-from baton.sampler.routing import cost, route
+from baton.sampler.assignment import assign, cost
 
 _NOTHING = Completion((), (), (), StopReason.ABORT)
 
@@ -33,6 +33,7 @@ class _Ticket:
             old.logprobs + more.logprobs,
             old.policy_versions + more.policy_versions,
             more.stop_reason,
+            old.routes + more.routes[len(old.routes) :],  # as sampled, not as read again
         )
         self.request = replace(
             request,
@@ -82,8 +83,12 @@ class Router:
         if self._unsent or self._sent:
             return
         calls = [self._watched(s, s.group.call_rank(s.rank, "drop_cache")) for s in self.servers]
-        await asyncio.gather(*calls)
-        self._homes = {}
+        self._is_sending = True  # an episode may come back from its tool meanwhile
+        try:
+            await asyncio.gather(*calls)
+        finally:
+            self._is_sending, self._homes = False, {}
+        self._send_soon()
 
     def resume(self, servers: Sequence[Server]) -> None:
         """The servers' caches are empty."""
@@ -133,7 +138,7 @@ class Router:
         loads = {s: sum(map(cost, self._sent.get(s, {}).values())) for s in self.servers}
         self._unsent = set()
         self.busy_seconds()
-        for server, numbers in route(requests, loads, self._homes).items():
+        for server, numbers in assign(requests, loads, self._homes).items():
             share = {number: requests[number] for number in numbers}
             self._sent.setdefault(server, {}).update(share)
             self._start(self._serve(server, share))

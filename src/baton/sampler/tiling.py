@@ -29,12 +29,12 @@ class Call(NamedTuple):
 def sibling_tiles(paths: Mapping[Job, Path], sizes: Tuning) -> list[Tile]:
     groups: dict[int, Tile] = defaultdict(list)
     for job, path in paths.items():
-        groups[path[len(job.request.prompt_ids) - 1]].append(job)
+        groups[path[job.stem - 1]].append(job)
     tiles = []
     for group in groups.values():
         # Each row also attends, in vain, to its siblings' tokens. With n rows, a prompt of P and
         # responses of t, a row costs (P / n + t) * (key_read_cost + n), which is least at this n.
-        prompt, own = len(group[0].request.prompt_ids), len(group[0].tokens)
+        prompt, own = group[0].stem, max(job.branch for job in group)
         best = min(math.sqrt(sizes.key_read_cost * prompt / own), _MAX_TILE_ROWS)
         tiles += _split(group, math.ceil(len(group) / max(round(len(group) / max(best, 1)), 1)))
     return tiles
@@ -75,10 +75,10 @@ def describe(
     queries[2] = spare_slot
     keys[0], keys[2], keys[2, :, 0] = paths[call.tiles[0][0]][0], _PADDING, _SHARED
     for index, tile in enumerate(call.tiles):
-        prompt = len(tile[0].request.prompt_ids)
+        prompt = tile[0].stem
         spans = [(_SHARED, paths[tile[0]], 0, prompt)]
         for row, job in enumerate(tile):
-            end = prompt + len(job.tokens)
+            end = prompt + job.branch
             queries[:, index, row] = job.tokens[-1], end - 1, paths[job][end - 1]
             spans.append((row, paths[job], prompt, end))
         column = 0
@@ -101,7 +101,7 @@ def _split(jobs: Tile, rows: int) -> list[Tile]:
 
 
 def _keys(tile: Tile) -> int:
-    return len(tile[0].request.prompt_ids) + sum(len(job.tokens) for job in tile)
+    return tile[0].stem + sum(job.branch for job in tile)
 
 
 def _power_of_two(least: int) -> int:

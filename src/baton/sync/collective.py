@@ -1,7 +1,6 @@
 """A broadcast on a process group of its own: NCCL, HCCL or gloo, by the buffers' device."""
 
 import os
-import socket
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -12,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from baton.controller.distributed import is_loopback, open_store
 from baton.device.groups import accelerator_group
-from baton.sync.addresses import is_loopback, own_address
+from baton.sync.addresses import own_address
 from baton.sync.engine import CheckpointEngine
 
 # Joining cannot be interrupted, and every member has answered just before.
@@ -35,19 +35,8 @@ class CollectiveEngine(CheckpointEngine):
         if is_loopback(self.address):  # a TCPStore would ask the name server about each peer
             folder = tempfile.TemporaryDirectory(prefix="baton-sync-", ignore_cleanup_errors=True)
             return f"{self._cleanup.enter_context(folder)}/store"
-        # Given only a port, torch would listen on every interface.
-        family = socket.AF_INET6 if ":" in self.address else socket.AF_INET
-        listener = socket.create_server((self.address, 0), family=family, backlog=4096)
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            self.address,
-            port,
-            is_master=True,
-            timeout=_JOIN_TIMEOUT,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        return port
+        self._store = open_store(self.address, 0, _JOIN_TIMEOUT)
+        return self._store.port
 
     def connect(self, members: Sequence[Any]) -> None:
         if isinstance(place := members[0], str):

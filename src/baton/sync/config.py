@@ -73,8 +73,8 @@ class Backend:
         self._engine = _ENGINES.get(self.name) or _absolute(self.name)
         if self.name == "nixl" and find_spec("nixl") is None:
             raise ConfigError(
-                "The sync back end nixl needs the package nixl, which is not installed. In a "
-                "clone of baton, run `pip install '.[nixl]'`, or use the back end auto."
+                "The sync back end nixl needs the package nixl, which is not installed. Run "
+                "`pip install 'baton-rl[nixl]'`, or use the back end auto."
             )
         self._options: dict[str, Any] = {}
         for name, options in config.engine_kwargs.items():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from baton.sync.addresses import is_loopback
+from baton.controller.distributed import is_loopback
 from baton.sync.engine import CheckpointEngine
 
 _SHORTEST_NAP_S = 2e-5

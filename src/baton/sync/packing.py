@@ -1,12 +1,13 @@
 """Fill buckets from a trainer's tensors, gathering no more of a sharded one than a bucket holds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from baton.controller import Worker
@@ -41,12 +42,13 @@ class Packer:
         Worker.report_progress()
 
     def _gather(self, tensor: DTensor, piece: Piece, flat: Tensor) -> list[Any]:
-        split = {axis: how for axis, how in enumerate(tensor.placements) if not how.is_replicate()}
+        mesh, placements = tensor.device_mesh, tensor.placements
+        split = {axis: how for axis, how in enumerate(placements) if not how.is_replicate()}
         if not split:
             read(tensor.to_local(), piece.start, flat)
-        elif [(type(how), getattr(how, "dim", None)) for how in split.values()] == [(Shard, 0)]:
-            return self._gather_rows(tensor, tensor.device_mesh.get_group(*split), piece, flat)
-        elif self._on_all or 0 in tensor.device_mesh.mesh:
+        elif all(type(how) is Shard and how.dim == 0 for how in split.values()):
+            return self._gather_rows(tensor, list(split), piece, flat)
+        elif self._on_all or 0 in _holders(mesh, list(split)):
             if self._whole is None:
                 self._whole = tensor.full_tensor()
             read(self._whole, piece.start, flat)
@@ -54,25 +56,51 @@ class Packer:
                 self._whole = None
         return []
 
-    def _gather_rows(self, tensor: DTensor, group: Any, piece: Piece, flat: Tensor) -> list[Any]:
-        """FSDP2's layout: each rank has one run of elements, which goes straight to its place."""
-        owners, me = dist.get_process_group_ranks(group), dist.get_rank()
-        if not self._on_all and 0 not in owners:
+    def _gather_rows(
+        self, tensor: DTensor, axes: list[int], piece: Piece, flat: Tensor
+    ) -> list[Any]:
+        """Each rank has one run of elements, as under FSDP2, which goes straight to its place."""
+        mesh, me, width = tensor.device_mesh, dist.get_rank(), prod(tensor.shape[1:])
+        holders = _holders(mesh, axes)
+        if not self._on_all and 0 not in holders:
             return []  # another copy of the model
-        share = -(-tensor.shape[0] // len(owners)) * prod(tensor.shape[1:])
-        transfers = []
-        for index, owner in enumerate(owners):
-            start, stop = max(piece.start, index * share), min(piece.stop, (index + 1) * share)
+        group = mesh.get_group(*axes) if len(axes) == 1 else None
+        own = tuple(mesh.get_local_rank(axis) for axis in axes)
+        transfers: list[Any] = []
+        for place, first, end in _runs(holders.shape, 0, tensor.shape[0]):
+            start, stop = max(piece.start, first * width), min(piece.stop, end * width)
             if start >= stop:
                 continue
-            part = flat[start - piece.start : stop - piece.start]
+            part, owner = flat[start - piece.start : stop - piece.start], int(holders[place])
             if owner == me:
-                read(tensor.to_local(), start - index * share, part)
+                read(tensor.to_local(), start - first * width, part)
             data = part.view(torch.uint8)
-            if self._on_all:
-                transfers.append(dist.broadcast(data, owner, group, async_op=True))
-            elif me == owner != 0:
-                transfers.append(dist.isend(data, 0, group))
-            elif me == 0 != owner:
-                transfers.append(dist.irecv(data, owner, group))
-        return transfers
+            if not self._on_all:
+                if me == owner != 0:
+                    transfers.append(dist.isend(data, 0, group))
+                elif me == 0 != owner:
+                    transfers.append(dist.irecv(data, owner, group))
+                continue
+            for level in reversed(range(len(axes))):  # along one axis after the other
+                if own[:level] == place[:level]:
+                    source = int(holders[(*place[: level + 1], *own[level + 1 :])])
+                    along = mesh.get_group(axes[level])
+                    transfers.append(dist.broadcast(data, source, along, async_op=not level))
+        return [transfer for transfer in transfers if transfer is not None]
+
+
+def _holders(mesh: DeviceMesh, axes: list[int]) -> Tensor:
+    """The ranks that have one copy between them, this one among them."""
+    at = [slice(None) if axis in axes else mesh.get_local_rank(axis) for axis in range(mesh.ndim)]
+    return mesh.mesh[tuple(at)]
+
+
+def _runs(sizes: Sequence[int], first: int, end: int) -> Iterator[tuple[tuple[int, ...], int, int]]:
+    """Each place's rows, where every axis cuts what the one before it has left."""
+    if not sizes:
+        yield (), first, end
+        return
+    share = -(-(end - first) // sizes[0])
+    for index in range(sizes[0]):
+        start, stop = (min(first + n * share, end) for n in (index, index + 1))
+        yield from (((index, *place), a, b) for place, a, b in _runs(sizes[1:], start, stop))

@@ -6,6 +6,7 @@ from typing import Any
 
 from baton.config.callables import callable_name
 from baton.records import Rollout
+from baton.tracking.secrets import hide
 
 
 def rollout_line(rollout: Rollout) -> dict[str, Any]:
@@ -16,7 +17,7 @@ def rollout_line(rollout: Rollout) -> dict[str, Any]:
         "response": rollout.response,
         "reward": rollout.score.value,
         "reward_extras": dict(rollout.score.extras),
-        "reward_error": rollout.score.error,
+        "reward_error": rollout.score.error and hide(rollout.score.error),
         "advantage": rollout.advantage,
         "stop_reason": rollout.stop_reason,
         "prompt_ids": rollout.prompt.token_ids,
@@ -24,7 +25,11 @@ def rollout_line(rollout: Rollout) -> dict[str, Any]:
         "response_mask": rollout.response_mask,
         "logprobs": rollout.logprobs,
         "policy_versions": rollout.policy_versions,
-    }
+    } | (_of_episode(rollout) if rollout.messages else {})
+
+
+def _of_episode(rollout: Rollout) -> dict[str, Any]:
+    return {"messages": rollout.messages, "turns": rollout.turns, "restarts": rollout.restarts}
 
 
 def plain(value: Any) -> Any:

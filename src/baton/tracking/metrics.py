@@ -26,5 +26,19 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> Metrics:
         "response/length/mean": fmean(lengths),
         "response/length/max": max(lengths),
         "response/cut_off": fmean(r.stop_reason is StopReason.LENGTH for r in rollouts),
-        "tokens/response": sum(lengths),
-    }
+        "tokens/response": (sampled := sum(sum(r.response_mask) for r in rollouts)),
+    } | _of_episodes(rollouts, sum(lengths) - sampled)
+
+
+def _of_episodes(rollouts: Sequence[Rollout], observed: int) -> Metrics:
+    if not any(rollout.messages for rollout in rollouts):
+        return {}
+    counted = sorted({name for rollout in rollouts for name in rollout.counts})
+    return {
+        "tokens/observed": observed,
+        "turns/mean": fmean(r.turns for r in rollouts),
+        "turns/max": max(r.turns for r in rollouts),
+        "turns/cut_off": fmean(r.stop_reason is StopReason.TURNS for r in rollouts),
+        "agent/failed": fmean(r.stop_reason is StopReason.ERROR for r in rollouts),
+        "agent/restarts": fmean(len(r.restarts) for r in rollouts),
+    } | {f"tools/{name}": fmean(r.counts.get(name, 0) for r in rollouts) for name in counted}

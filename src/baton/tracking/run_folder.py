@@ -2,8 +2,7 @@
 
 import json
 import math
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -11,14 +10,46 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from baton.config import Config, yaml_io
+from baton.config import Config
 from baton.errors import ConfigError, TrainingError
 from baton.records import Metrics
-from baton.tracking.lines import describe, plain, rollout_line
-from baton.tracking.report import StepReport
+from baton.tracking.files import (
+    metrics_line,
+    replace_file,
+    write_config,
+    write_lines,
+    write_tokenizer,
+)
+from baton.tracking.lines import rollout_line
+from baton.tracking.observer import StepReport
 
 FORMAT = 1
-_FILES = ("rollouts", "model", "config.yaml", "metrics.jsonl", "validation", "rows", "run.json")
+_FILES = (
+    "rollouts",
+    "model",
+    "config.yaml",
+    "metrics.jsonl",
+    "validation",
+    "rows",
+    "tokenizer.json",
+    "run.json",
+)
+
+
+def read_info(folder: Path) -> dict[str, Any]:
+    """run.json, or nothing where the folder has none of baton's."""
+    try:
+        info = json.loads((folder / "run.json").read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    if not (isinstance(info, dict) and "baton" in info and isinstance(info.get("format"), int)):
+        return {}
+    if info["format"] > FORMAT:
+        raise ConfigError(
+            f"The run in {folder} has format {info['format']}, and this baton reads up to "
+            f"{FORMAT}. Upgrade baton."
+        )
+    return info
 
 
 class RunFolder:
@@ -29,6 +60,7 @@ class RunFolder:
         self.info: dict[str, Any] = {}  # run.json, or nothing where there is no run
         self.history: list[Metrics] = []
         self._lines: list[str] = []  # the same, as in metrics.jsonl
+        self._unfinished = path / "validation" / ".partial"  # the batches so far
         self._lock = FileLock(path / ".lock", blocking=False, thread_local=False)
 
     def __enter__(self) -> Self:
@@ -82,38 +114,42 @@ class RunFolder:
         self.note(format=FORMAT, baton=version("baton-rl"), **info)
         with self._writing():
             self._set_history(metrics)
-            _replace(self.path / "metrics.jsonl", self._lines)
+            replace_file(self.path / "metrics.jsonl", self._lines)
             for path in (*self.path.glob("rollouts/step_*"), *self.path.glob("validation/step_*")):
                 number = path.name.removeprefix("step_").removesuffix(".jsonl")
                 if number.isdecimal() and (int(number) > step or not step):
                     path.unlink()
-            # Rows and functions that were passed from Python get a name, where they can have one.
-            settings = config.model_dump(exclude={"data": {"train", "val"}})
-            sources = {"train": config.data.train, "val": config.data.val}
-            for key, rows in sources.items():
-                if isinstance(rows, list) and rows and isinstance(rows[0], dict):
-                    sources[key] = str(_write(self.path / "rows" / f"{key}.jsonl", rows))
-            settings["data"] = sources | settings["data"]
-            _replace(self.path / "config.yaml", [yaml_io.dump(plain(settings))])
+            self._unfinished.unlink(missing_ok=True)
+            write_config(self.path, config)
+
+    def keep_tokenizer(self, tokenizer: Any) -> None:
+        with self._writing():
+            write_tokenizer(self.path, tokenizer)
 
     def note(self, **info: Any) -> None:
         with self._writing():
-            _replace(self.path / "run.json", [json.dumps(self.info | info, indent=1), "\n"])
+            replace_file(self.path / "run.json", [json.dumps(self.info | info, indent=1), "\n"])
         self.info |= info
 
     def record(self, report: StepReport) -> None:
         """A second report of the last step brings a validation that a stop had cut short."""
+        with self._writing():
+            if report.validation:
+                write_lines(self._unfinished, map(rollout_line, report.validation), append=True)
+        if not report.metrics:
+            return
         is_second = bool(self.history) and self.step == report.step
         metrics = {"step": report.step, **(self.history[-1] if is_second else {}), **report.metrics}
-        finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-        line, kept = json.dumps(finite) + "\n", len(self.history) - is_second
+        line, kept = metrics_line(metrics), len(self.history) - is_second
+        name = f"step_{report.step}.jsonl"
         with self._writing():
-            for name, rows in (("rollouts", report.rollouts), ("validation", report.validation)):
-                if rows:
-                    _write(self.path / name / f"step_{report.step}.jsonl", map(rollout_line, rows))
+            if report.rollouts:
+                write_lines(self.path / "rollouts" / name, map(rollout_line, report.rollouts))
+            if report.validation:
+                self._unfinished.replace(self._unfinished.with_name(name))
             # Last, so that a step with a line here has all its files.
             if is_second:
-                _replace(self.path / "metrics.jsonl", [*self._lines[:kept], line])
+                replace_file(self.path / "metrics.jsonl", [*self._lines[:kept], line])
             else:
                 with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
                     file.write(line)
@@ -128,16 +164,7 @@ class RunFolder:
 
     def _read_info(self) -> dict[str, Any]:
         """Refuses a folder in which a run would write over files that are not its own."""
-        try:
-            info = json.loads((self.path / "run.json").read_bytes())
-        except (FileNotFoundError, ValueError):
-            info = None
-        if isinstance(info, dict) and "baton" in info and isinstance(info.get("format"), int):
-            if info["format"] > FORMAT:
-                raise ConfigError(
-                    f"The run in {self.path} has format {info['format']}, and this baton reads up "
-                    f"to {FORMAT}. Upgrade baton."
-                )
+        if info := read_info(self.path):
             return info
         if name := next((name for name in _FILES if (self.path / name).exists()), None):
             raise ConfigError(
@@ -169,20 +196,3 @@ class RunFolder:
                 f"Cannot write to the run folder {self.path}: {error}. Once that is mended, the "
                 "same command continues from the last checkpoint."
             ) from error
-
-
-def _write(path: Path, lines: Iterable[Any]) -> Path:
-    path.parent.mkdir(exist_ok=True)
-    with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(line, default=describe) + "\n" for line in lines)
-    return path
-
-
-def _replace(path: Path, texts: Iterable[str]) -> None:
-    """A kill leaves the old file or the new one."""
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("w", encoding="utf-8") as file:
-        file.writelines(texts)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

@@ -5,11 +5,12 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from baton.learner.group import GroupLearner
-from baton.records import Metrics, Rollout
+from baton.records import Metrics, Progress, Rollout
 from baton.rewards import score_metrics
 from baton.sampler.fleet import Fleet
 from baton.tracking import Clock, Observer, StepReport, rollout_metrics
-from baton.trainer.batches import Advantage, split_updates, with_advantages
+from baton.trainer.credit import Credit
+from baton.trainer.overlap import Overlap
 from baton.trainer.pipeline import Pipeline
 from baton.trainer.stop import Stop
 from baton.trainer.validation import Validator
@@ -18,15 +19,16 @@ from baton.trainer.validation import Validator
 @dataclass(frozen=True, slots=True)
 class Trainer:
     steps: int
-    updates_per_step: int
     pipeline: Pipeline
-    advantage: Advantage
+    overlap: Overlap
+    credit: Credit
     samplers: Fleet
     learner: GroupLearner
     validator: Validator
     observe: Observer
     save: Callable[[int], Awaitable[None]]  # decides for itself whether a step is due
     stop: Stop
+    progress: Progress
 
     async def run(self, done: int, *, is_validated: bool) -> None:
         """Go on after step `done`."""
@@ -34,19 +36,26 @@ class Trainer:
             if not is_validated:
                 await self._conclude(done, {}, [])
             for step in range(done + 1, self.steps + 1):
-                clock = Clock()
+                clock, kl_scale = Clock(), self.progress.kl_scale
                 self.samplers.metrics()  # they count from here
-                with clock("rollout"):
-                    groups, metrics = await self.stop.may_drop(self.pipeline.take(step))
-                    witnesses = await self.stop.may_drop(self.samplers.witnesses())
-                with clock("update"):
-                    groups = [with_advantages(group, self.advantage) for group in groups]
-                    batches = split_updates(groups, self.updates_per_step, version=step - 1)
-                    await self.samplers.sleep()
-                    metrics |= await self.learner.step(step, batches, witnesses)
-                rollouts = [rollout for group in groups for rollout in group]
+                async with self.overlap.step(step, kl_scale) as early:
+                    with clock("rollout"):
+                        groups, metrics = await self.stop.may_drop(early.take())
+                        witnesses = await self.stop.may_drop(self.samplers.witnesses())
+                    with clock("update"):
+                        await early.finish(groups)
+                        await self.samplers.sleep()
+                        credit = await self.credit.assign(
+                            groups, step - 1, kl_scale, early.readings
+                        )
+                        metrics |= await self.learner.step(
+                            step, credit.batches, witnesses, credit.kl_coef
+                        )
+                self.progress.drawn = self.pipeline.drawn
+                self.progress.kl_scale = credit.next_kl_scale
+                rollouts = credit.rollouts
                 metrics |= score_metrics([r.score for r in rollouts]) | rollout_metrics(rollouts)
-                await self._conclude(step, metrics, rollouts, clock)
+                await self._conclude(step, metrics | credit.metrics, rollouts, clock)
                 await self.save(step)
 
     async def _conclude(
@@ -64,7 +73,7 @@ class Trainer:
         finally:
             if clock:
                 whole = sum(clock.metrics.values())
-                idle = clock.metrics["time/rollout"] / whole
+                idle = (clock.metrics["time/rollout"] - metrics.get("time/overlap", 0)) / whole
                 metrics |= clock.metrics | {"time/step": whole, "time/trainers_idle": idle}
             if metrics:
                 self.observe(StepReport(step, metrics, rollouts, validation))

@@ -1,42 +1,155 @@
-"""Sample ahead of the learner, by at most `max_lag` steps."""
+"""Sample ahead of the learner, by at most `max_lag` steps, and replace groups without spread."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import logging
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
 from statistics import fmean
+from typing import Any
 
 from baton.agents import Episodes
-from baton.errors import SyncError
+from baton.agents.episodes import Ended
+from baton.errors import RewardError, SyncError, TrainingError, suggestion
 from baton.records import Draw, Metrics, Rollout
 
+logger = logging.getLogger(__name__)
+
 Groups = list[list[Rollout]]
+Watch = Callable[[Sequence[Draw]], Ended]
 
 
+@dataclass(kw_only=True)
 class Pipeline:
-    """A step's prompts are the same at any lag, so none is starved, dropped or drawn twice."""
+    """Steps take prompts in the order drawn, so at any lag none is starved or trained on twice."""
 
-    def __init__(
-        self, episodes: Episodes, draws: Callable[[int], Sequence[Draw]], steps: int, max_lag: int
-    ) -> None:
-        self._episodes, self._draws, self._steps, self._max_lag = episodes, draws, steps, max_lag
-        self._ahead: dict[int, asyncio.Task[Groups]] = {}
+    sample: Callable[[Sequence[Draw], int, Ended | None], Coroutine[Any, Any, Groups]]
+    draws: Callable[[int, int], Sequence[Draw]]  # from a position, so many
+    drawn: int  # the position after the prompts that steps have taken or dropped
+    size: int
+    steps: int
+    max_lag: int
+    max_refills: int = 0
+    refill_metric: str | None = None
 
-    async def take(self, step: int) -> tuple[Groups, Metrics]:
-        """The samplers must have the weights of the step before."""
-        for coming in range(step, min(step + self._max_lag, self._steps) + 1):
-            if coming not in self._ahead:
-                work = self._episodes.run(self._draws(coming), coming)
-                self._ahead[coming] = asyncio.create_task(work)
-        groups = await self._ahead.pop(step)
-        lags = [step - 1 - v for group in groups for r in group for v in r.policy_versions]
-        if not 0 <= min(lags) <= max(lags) <= self._max_lag:
+    def __post_init__(self) -> None:
+        self._ahead: deque[tuple[asyncio.Task[Groups], int]] = deque()
+
+    async def take(self, step: int, watch: Watch | None = None) -> tuple[Groups, Metrics]:
+        """The samplers must have the weights of the step before.
+
+        Without a lag, `watch` gets the step's first draws. What it returns then hears of each
+        one's group, which is empty unless the step is sure to have it.
+        """
+        window = self.size * (min(self.max_lag, self.steps - step) + 1)
+        while (missing := window - len(self._ahead)) > 0:
+            self._start(min(missing, self.size), step + len(self._ahead) // self.size, watch)
+        if self.max_refills:
+            groups, metrics = await self._with_spread(step)
+        else:
+            groups, metrics = [await self._next() for _ in range(self.size)], {}
+        if not self.max_lag:
+            self._ahead.clear()  # spare groups would be stale, so their prompts come again
+        versions = (compress(r.policy_versions, r.response_mask) for g in groups for r in g)
+        lags = [step - 1 - version for each in versions for version in each] or [0]
+        if not 0 <= min(lags) <= max(lags) <= self.max_lag:
             raise SyncError(
                 f"Step {step} got tokens from the weights of steps {step - 1 - max(lags)} to "
-                f"{step - 1 - min(lags)}, but rollout.max_lag is {self._max_lag}. A sampler has "
+                f"{step - 1 - min(lags)}, but rollout.max_lag is {self.max_lag}. A sampler has "
                 "missed a hand-over, or gives wrong policy versions."
             )
-        return groups, {"lag/mean": fmean(lags), "lag/max": max(lags)}
+        return groups, metrics | {"lag/mean": fmean(lags), "lag/max": max(lags)}
 
     def close(self) -> None:
-        for task in self._ahead.values():
+        for task in {task for task, _ in self._ahead}:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # or asyncio would log it
+
+    def _start(self, count: int, step: int, watch: Watch | None = None) -> None:
+        draws = self.draws(self.drawn + len(self._ahead), count)
+        ended = partial(self._tell, watch(draws)) if watch else None
+        task = asyncio.create_task(self.sample(draws, step, ended))
+        self._ahead.extend((task, index) for index in range(count))
+
+    def _tell(self, ended: Ended, index: int, group: list[Rollout]) -> None:
+        ended(index, group if not self.max_refills or self._has_spread(group) else [])
+
+    async def _next(self) -> list[Rollout]:
+        task, index = self._ahead[0]
+        groups = await task
+        self._ahead.popleft()
+        self.drawn += 1
+        return groups[index]
+
+    async def _with_spread(self, step: int) -> tuple[Groups, Metrics]:
+        """DAPO's dynamic sampling."""
+        kept: Groups = []
+        dropped: Groups = []
+        most = self.size * (1 + self.max_refills)
+        while len(kept) < self.size and (left := most - len(kept) - len(dropped)):
+            if not self._ahead:  # twice the gap, since a round takes long however small it is
+                self._start(min(2 * (self.size - len(kept)), self.size, left), step)
+            group = await self._next()
+            (kept if self._has_spread(group) else dropped).append(group)
+        rewards = [r.score.value for g in kept + dropped for r in g if r.score.value is not None]
+        if len(kept) < self.size:
+            self._explain(step, len(kept), most, fmean(rewards))
+        metrics = {"refill/dropped_groups": len(dropped), "refill/reward_mean": fmean(rewards)}
+        return (kept + dropped)[: self.size], metrics
+
+    def _has_spread(self, group: list[Rollout]) -> bool:
+        return len(set(self._judged(group))) > 1
+
+    def _judged(self, group: list[Rollout]) -> list[float]:
+        scores = [r.score for r in group if r.score.value is not None]
+        if (name := self.refill_metric) in (None, "score"):
+            return [score.value for score in scores if score.value is not None]
+        assert name is not None
+        if lacking := next((score for score in scores if name not in score.extras), None):
+            raise RewardError(
+                f"algorithm.refill_metric is {name}, which the reward of {group[0].prompt.origin} "
+                f"lacks.{suggestion(name, lacking.extras)} Name one of "
+                f"{', '.join(['score', *lacking.extras])}."
+            )
+        return [score.extras[name] for score in scores]
+
+    def _explain(self, step: int, kept: int, tried: int, reward: float) -> None:
+        text = (
+            f"Step {step} tried {tried} prompts, and {kept or 'none'} gave a group whose "
+            f"{self.refill_metric or 'reward'} differs. The mean reward is {reward:.3g}."
+        )
+        if not kept:
+            raise TrainingError(
+                f"{text} The prompts are too easy or too hard, or the reward cannot tell responses "
+                "apart. Raise rollout.group_size or algorithm.max_refills, or set that to 0."
+            )
+        logger.warning("%s Dropped groups fill the step; raise algorithm.max_refills.", text)
+
+
+async def with_greedy(
+    episodes: Episodes, draws: Sequence[Draw], step: int, ended: Ended | None = None
+) -> Groups:
+    """Groups whose rollouts each know their prompt's greedy response."""
+    halves: tuple[dict[int, list[Rollout]], ...] = {}, {}
+
+    def pair(half: dict[int, list[Rollout]], index: int, group: list[Rollout]) -> None:
+        half[index] = group
+        if ended and all(index in each for each in halves):
+            ended(index, _knowing(*(each[index] for each in halves)))
+
+    tasks = [
+        asyncio.create_task(each.run(draws, step, partial(pair, half) if ended else None))
+        for each, half in zip((episodes, episodes.greedy()), halves, strict=True)
+    ]
+    try:
+        groups, greedy = await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return list(map(_knowing, groups, greedy))
+
+
+def _knowing(group: list[Rollout], greedy: list[Rollout]) -> list[Rollout]:
+    return [replace(rollout, greedy=greedy[0]) for rollout in group]

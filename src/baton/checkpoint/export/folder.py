@@ -3,7 +3,6 @@
 import json
 import secrets
 import shutil
-import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 
+from baton.checkpoint.export.adapter import with_base, write_adapter
 from baton.checkpoint.export.layout import Layout, plan
 from baton.checkpoint.export.search import find
 from baton.checkpoint.export.skeleton import DTYPES
@@ -19,6 +19,7 @@ from baton.checkpoint.export.source import CONFIG, Weight, from_checkpoint
 from baton.checkpoint.manifest import PIECE_BYTES
 from baton.checkpoint.places import Place, place_of
 from baton.checkpoint.shards import DTYPES as CODES
+from baton.checkpoint.shards import header_bytes
 from baton.checkpoint.stored import Checkpoint
 from baton.controller import Worker
 from baton.errors import CheckpointError
@@ -26,14 +27,19 @@ from baton.errors import CheckpointError
 FILE_BYTES = 50 * 10**9  # as save_pretrained
 
 
-def export_model(checkpoint: str, out: Path, *, dtype: str | None, trust_remote_code: bool) -> str:
+def export_model(
+    checkpoint: str, out: Path, *, dtype: str | None, trust_remote_code: bool, adapter: bool = False
+) -> str:
     """Write the model to the new or empty folder `out`, and return the checkpoint's path."""
     if dtype is not None and dtype not in DTYPES:
         raise CheckpointError(f"--dtype is {dtype}. Choose one of {', '.join(DTYPES)}.")
     try:
         with _whole_or_nothing(out) as folder:
             source = find(place_of(checkpoint))
-            _write(plan(source, dtype, trust_remote_code), folder)
+            if adapter:
+                write_adapter(source, dtype, Path(str(folder)))
+            else:
+                _write(plan(with_base(source, trust_remote_code), dtype, trust_remote_code), folder)
     except OSError as error:
         raise CheckpointError(f"Cannot export {checkpoint} to {out}: {error}.") from error
     return str(source.place)
@@ -101,9 +107,7 @@ def _safetensors(weights: Mapping[str, Weight]) -> Iterator[bytes | memoryview]:
         dtype, shape = weights[name].dtype, weights[name].shape
         start, end = end, end + shape.numel() * dtype.itemsize
         header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    yield struct.pack("<Q", len(text)) + text
+    yield header_bytes(header)
     for name in names:
         yield from _bytes_of(weights[name])
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from baton.checkpoint.places import Place
 from baton.checkpoint.stored import Checkpoint, StoredTensor
 from baton.errors import CheckpointError
+from baton.model.lora import ADAPTER_CONFIG
 
 CONFIG = "config.json"
 
@@ -31,6 +32,7 @@ class Source:
     weights: Mapping[str, Weight]  # names that are known to be tied have the same object
     dtype: str | None = None  # what to export in, if not the config's
     lora_scale: Callable[[int], float] | None = None  # from an adapter's rank
+    base_fingerprint: str | None = None  # of the model that a run began with
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> Source:
@@ -52,4 +54,10 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
         )
     state = {n: t for n, t in checkpoint.part("model").items() if isinstance(t, StoredTensor)}
     weights = {t: Weight(t.dtype, t.shape, partial(read, t)) for t in state.values()}
-    return Source(place=place, files=files, weights={n: weights[t] for n, t in state.items()})
+    run = checkpoint.part("run") if ADAPTER_CONFIG in files and "run" in checkpoint.parts else {}
+    return Source(
+        place=place,
+        files=files,
+        weights={name: weights[stored] for name, stored in state.items()},
+        base_fingerprint=run.get("settings", {}).get("fingerprint.model"),
+    )

@@ -70,7 +70,7 @@ def open_meeting(timeout_s: float) -> str:
     """On rank 0: open the meeting point of `init_process_group`, and return its URL."""
     address = ray.util.get_node_ip_address()
     init_method = os.environ.get(distributed.VARIABLE) or "env://"
-    if init_method == "env://" and _is_loopback(address):
+    if init_method == "env://" and distributed.is_loopback(address):
         # A TCPStore asks the name server about each peer, and this cluster contacts nobody.
         folder = ray._private.worker.global_worker.node.get_session_dir_path()
         init_method = f"file://{folder}/rendezvous.{secrets.token_hex(8)}"
@@ -81,11 +81,7 @@ def interface_of(address: str) -> str | None:
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return name
-    return socket.if_nameindex()[0][1] if _is_loopback(address) else None
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address in ("::1", "localhost")
+    return socket.if_nameindex()[0][1] if distributed.is_loopback(address) else None
 
 
 def _device_variables() -> dict[str, str]:

@@ -71,7 +71,7 @@ class RayWorkerGroup(WorkerGroup):
                 "worker_handles of living workers."
             )
         else:
-            slots = resource_pool.slots("STRICT_PACK" if bin_pack else "PACK")
+            slots = resource_pool._reserved("STRICT_PACK" if bin_pack else "PACK")
             ranks.occupy(slots, resource_pool.max_colocate_count)
             share = math.floor(1e4 / resource_pool.max_colocate_count) / 1e4  # Ray's precision
             master = (master_addr, master_port) if master_addr and master_port else None

@@ -64,7 +64,7 @@ class RayResourcePool:
         self, strategy: str = "STRICT_PACK", name: str | None = None, device_name: str | None = None
     ) -> list[Any]:
         """One for each node entry. The cluster decides the kind of device, not `device_name`."""
-        return list(_placement_groups(self.slots(strategy, name)))
+        return list(_placement_groups(self._reserved(strategy, name)))
 
     def release(self) -> None:
         """Free the reservation, which ends the workers on it. A later use reserves again."""
@@ -76,7 +76,7 @@ class RayResourcePool:
             )
         reservation.release(list(groups))
 
-    def slots(self, strategy: str = "STRICT_PACK", name: str | None = None) -> list[Slot]:
+    def _reserved(self, strategy: str = "STRICT_PACK", name: str | None = None) -> list[Slot]:
         """The slot of each rank."""
         ensure_connected()
         tables = map(ray.util.placement_group_table, _placement_groups(self._slots))
@@ -145,7 +145,7 @@ def split_resource_pool(
             f"A pool of {total} cannot be split by {split_size}. Give a size that divides "
             f"{total}, or a list of positive sizes that add up to it."
         )
-    slots = resource_pool.slots()
+    slots = resource_pool._reserved()
     parts = zip(sizes, accumulate(sizes), strict=True)
     return [resource_pool._view(slots[end - size : end]) for size, end in parts]
 
@@ -158,7 +158,7 @@ def merge_resource_pool(rp1: RayResourcePool, rp2: RayResourcePool) -> RayResour
                 f"Pools with {setting}={getattr(rp1, setting)} and {setting}="
                 f"{getattr(rp2, setting)} cannot be merged. Give both the same."
             )
-    slots = rp1.slots() + rp2.slots()
+    slots = rp1._reserved() + rp2._reserved()
     if len(set(slots)) < len(slots):
         raise ValueError("These pools overlap, so two ranks would share a slot. Merge others.")
     return rp1._view(_node_by_node(slots))

@@ -9,14 +9,14 @@ from baton.sampler.interface import EngineSettings, InferenceEngine
 
 _KEY = "rollout.engine"
 _PACKAGES = {  # what to import, and what to install
-    "vllm": ("vllm", "'.[vllm]' in baton's folder"),
-    "sglang": ("sglang", "'.[sglang]' in baton's folder"),
+    "vllm": ("vllm", "'baton-rl[vllm]'"),
+    "sglang": ("sglang", "'baton-rl[sglang]'"),
     "trtllm": ("tensorrt_llm", "--pre 'tensorrt-llm>=1.3.0rc26' ray"),
 }
 _METHODS = ("generate", "abort", "sleep", "begin", "load", "wake", "close")
 
 
-def check_engine(name: str) -> None:
+def check_engine(name: str, *, runs_here: bool = True) -> None:
     """Raise `ConfigError` unless the engine is there. A built-in one is not imported."""
     if _is_users(name):
         load_callable(name, _KEY)
@@ -26,7 +26,7 @@ def check_engine(name: str) -> None:
             f"{_KEY} is {name}, which is no engine.{suggestion(name, known)} Set it to "
             f"{', '.join(known)}, or your own as file.py:name."
         )
-    elif find_spec(_PACKAGES[name][0]) is None:
+    elif runs_here and find_spec(_PACKAGES[name][0]) is None:
         raise ConfigError(
             f"{_KEY} is {name}, but {_PACKAGES[name][0]} is not installed. Run pip install "
             f"{_PACKAGES[name][1]}, or set {_KEY}=native."

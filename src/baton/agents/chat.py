@@ -1,0 +1,79 @@
+"""What an agent talks to, and the built-in agents."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from baton.agents.template import Tools
+from baton.agents.tools import Session
+from baton.agents.transcript import Transcript
+from baton.errors import AgentError
+from baton.records import Message, Reply
+
+
+class Chat:
+    """One episode's conversation. `messages` and `tools` start as the row's, and may be edited."""
+
+    def __init__(
+        self, transcript: Transcript, session: Session, messages: list[Message], tools: Tools
+    ) -> None:
+        self._transcript, self._session = transcript, session
+        self.messages, self.tools = messages, tools
+
+    def add(self, *messages: Message) -> None:
+        """The model sees them before its next turn, and is not trained on them."""
+        self.messages += map(_checked, messages)
+
+    async def generate(
+        self, max_tokens: int | None = None, *, stop: str | Sequence[str] = ()
+    ) -> Reply:
+        """The model's next turn. It is empty once the episode's tokens or turns are used up."""
+        if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
+            raise AgentError(f"max_tokens is {max_tokens!r}. Give a whole number from 1, or None.")
+        strings = (stop,) if isinstance(stop, str) else tuple(stop)
+        if not all(isinstance(string, str) and string for string in strings):
+            raise AgentError(f"stop is {stop!r}. Give strings that are not empty.")
+        if not self.messages:
+            raise AgentError("chat.messages is empty. Add a message before generate().")
+        messages = list(map(_checked, self.messages))
+        reply = await self._transcript.complete(messages, self.tools, max_tokens, strings)
+        if reply.token_ids:
+            self.messages.append(reply.message)
+        return reply
+
+    async def call_tools(self) -> list[Message]:
+        """Run the last message's calls, if it has any. The results are added, and returned."""
+        results = await self._session.call(self.messages[-1])
+        self.messages += results
+        return results
+
+
+async def single_turn(chat: Chat) -> None:
+    await chat.generate()
+
+
+async def tools(chat: Chat) -> None:
+    """Until a turn has no call."""
+    while (await chat.generate()).token_ids and await chat.call_tools():
+        pass
+
+
+def readable(messages: Any) -> list[Message]:
+    """What an agent has left in `chat.messages`, up to the first thing that is no message."""
+    found: list[Message] = []
+    with suppress(AgentError, TypeError):
+        for message in messages:
+            found.append(_checked(message))
+    return found
+
+
+def _checked(message: Any) -> Message:
+    if isinstance(message, dict) and isinstance(message.get("role"), str):
+        if message.get("content") is None and message.get("tool_calls"):
+            return message | {"content": ""}
+        if isinstance(message.get("content"), str):
+            return message
+    raise AgentError(
+        f"{message!r:.80} is not a message. Write each one like "
+        '{"role": "user", "content": "..."}, with text as its content.'
+    )

@@ -1,0 +1,145 @@
+"""Play one episode: call its agent, bound its time, and read its result."""
+
+import asyncio
+import traceback
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from baton.agents.chat import Chat, readable, single_turn
+from baton.agents.function import Agent
+from baton.agents.roster import Agents
+from baton.agents.transcript import Setting, Transcript
+from baton.errors import AgentError
+from baton.records import Draw, Rollout, Score, StopReason
+from baton.rewards.returns import read_one
+
+_TICKS = 100  # the time-out is counted in these, so a stall of the loop costs an agent only one
+_GRACE_S = 10.0  # for a cancelled agent's `finally`
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+async def play(
+    agents: Agents, setting: Setting, draw: Draw, step: int, key: str, name: str
+) -> tuple[Rollout, Any]:
+    """The rollout and what the agent returned. A failed one's score has the error."""
+    prompt = draw.prompt
+    agent = agents.of(prompt.columns)
+    transcript = Transcript(setting, draw, step, key, agent.function is not single_turn)
+    if agent.function is single_turn:  # it cannot fail or hang, so it needs none of the below
+        await transcript.complete(setting.template.messages(prompt), prompt.tools, None, ())
+        return transcript.rollout(name, []), None
+
+    session = agents.toolbox.session(prompt)
+    chat = Chat(transcript, session, *deepcopy((setting.template.messages(prompt), prompt.tools)))
+    started: list[bool] = []
+
+    async def act() -> Any:
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(session)
+            own: dict[str, Any] = {"chat": chat}
+            if "endpoint" in agent.names:
+                opened = agents.endpoints.open(transcript.complete)
+                own["endpoint"] = await stack.enter_async_context(opened)
+            return await _call(agents, agent, agent.arguments(prompt, own), started)
+
+    task = asyncio.create_task(act())
+    try:
+        error = await _watch(task, transcript, setting.config.agent_timeout_s, started)
+    finally:
+        left = {each for each in (task, *transcript.close()) if not each.done()}
+        for each in left:
+            if not each.cancelling():
+                each.cancel()
+        if left:
+            await asyncio.wait(left, timeout=_GRACE_S)
+        if task.done() and not task.cancelled():
+            task.exception()  # or asyncio would log it
+    rollout = replace(
+        transcript.rollout(name, readable(chat.messages)),
+        counts=dict(session.counts) if agents.has_tools else {},
+        tool_rewards=tuple(session.rewards),
+    )
+    if error is None and not rollout.response_ids:
+        error = "It ended without asking the model for a turn."
+    if error is not None:
+        score = Score(None, error=f"The agent {agent.name} failed on {prompt.origin}:\n{error}")
+        return replace(rollout, stop_reason=StopReason.ERROR, score=score), None
+    return rollout, None if transcript.over.done() else task.result()
+
+
+def own_score(returned: Any, rollout: Rollout, is_only_source: bool) -> Score | None:
+    """None leaves the episode to the reward functions, as does an agent's text or other object."""
+    if hasattr(returned, "__float__") or (isinstance(returned, Mapping) and "score" in returned):
+        score = read_one(returned)
+    elif is_only_source:
+        score = Score(None, error=f"{read_one(returned).error} Or else set reward.function.")
+    else:
+        return None
+    if score.error:
+        return Score(None, error=f"The agent failed on {rollout.prompt.origin}:\n{score.error}")
+    return score
+
+
+async def _call(
+    agents: Agents, agent: Agent, arguments: dict[str, Any], started: list[bool]
+) -> Any:
+    def begin() -> Any:
+        started.append(True)
+        try:
+            return agent.function(**arguments)
+        except (SystemExit, StopIteration) as error:  # a future cannot carry these
+            raise RuntimeError(f"It raised {error!r}.") from error
+
+    async def run() -> Any:
+        try:
+            return await begin()
+        except SystemExit as error:
+            if not _is_users(error):  # from baton's handler of SIGTERM
+                raise
+            raise RuntimeError(f"It raised {error!r}.") from error
+
+    if "chat" in agent.names:
+        return await run()
+    return await (agents.aside.run(run()) if agent.is_async else agents.aside.call(begin))
+
+
+async def _watch(
+    task: asyncio.Task[Any], transcript: Transcript, timeout_s: float, started: list[bool]
+) -> str | None:
+    """Wait for the episode's end, and say why it failed. The sampler's errors are the run's."""
+    ticks, activity = 0, transcript.activity
+    while not (task.done() or transcript.over.done()):
+        await asyncio.wait(
+            [task, transcript.over], timeout=timeout_s / _TICKS, return_when=asyncio.FIRST_COMPLETED
+        )
+        is_idle = started and activity == transcript.activity and not transcript.is_generating
+        ticks, activity = ticks + 1 if is_idle else 0, transcript.activity
+        if ticks > _TICKS:
+            return (
+                f"It neither asked the model nor ended for {timeout_s:g} s. If it is only slow, "
+                "raise rollout.agent_timeout_s."
+            )
+    if transcript.over.done():
+        error = transcript.over.result()
+        if error is None or isinstance(error, AgentError):
+            return None if error is None else str(error)
+        raise error
+    if task.cancelled():
+        return "It raised CancelledError."
+    failure = task.exception()
+    return None if failure is None else _traceback(failure)
+
+
+def _is_users(error: BaseException) -> bool:
+    return not traceback.extract_tb(error.__traceback__)[-1].filename.startswith(_PACKAGE)
+
+
+def _traceback(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
+    lines = traceback.format_list(own[:4]) + traceback.format_exception_only(error)
+    return "".join(lines).rstrip()[-4000:]

@@ -1,0 +1,1 @@
+"""Read the tool calls in a sampled turn."""

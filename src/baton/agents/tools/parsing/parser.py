@@ -1,0 +1,157 @@
+"""Turn one sampled turn into an assistant's message, whatever the model wrote."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from baton.agents.tools.calls import checked, malformed
+from baton.agents.tools.parsing.bodies import Schemas
+from baton.agents.tools.parsing.formats import FORMATS
+from baton.agents.tools.parsing.guessing import format_of, written_call
+from baton.agents.tools.results import describe
+from baton.config.callables import load_callable
+from baton.errors import AgentError, ConfigError, suggestion
+from baton.records import Message
+
+logger = logging.getLogger(__name__)
+_THOUGHTS = {
+    "<think>": "</think>",
+    "<seed:think>": "</seed:think>",
+    "<|channel>": "<channel|>",
+    "[THINK]": "[/THINK]",
+}
+_HEADER_TOKENS = 64  # enough of the context to hold the start of the turn
+_GIVEN = ("text", "token_ids", "context_ids", "schemas", "tokenizer")
+
+
+class Parser:
+    def __init__(self, tokenizer: Any, format: str) -> None:
+        self._tokenizer = tokenizer
+        self._doubt: str | None = None
+        self._own: Callable[..., Any] | None = None
+        self._template: Any = None
+        self.format = self._guessed() if format == "auto" else format
+        if self.format not in FORMATS and self._template is None:
+            self._own = _loaded(format)
+
+    def _guessed(self) -> str:
+        template = getattr(self._tokenizer, "response_template", None)
+        if isinstance(template, dict) and "tool_calls" in (template.get("fields") or {}):
+            try:
+                self._template = load_response_template(template)
+            except ValueError as error:
+                raise ConfigError(
+                    f"transformers cannot read the tokenizer's response_template: {error}\n"
+                    f"Upgrade it, or set tools.format to one of {', '.join(FORMATS)}."
+                ) from None
+            return "response_template"
+        turn = written_call(self._tokenizer)
+        name = format_of(turn, self._tokenizer.eos_token) if turn else None
+        if turn and not name:
+            self._doubt = (
+                f"The chat template writes a tool call as {turn!r:.300}, which is no format that "
+                "baton reads. It looks for Hermes calls. Set tools.format to a function of yours."
+            )
+        return name or "hermes"
+
+    def parse(
+        self,
+        text: str,
+        *,
+        token_ids: Sequence[int],
+        context_ids: Sequence[int],
+        schemas: Schemas,
+        call_prefix: str,
+    ) -> Message:
+        """A call that cannot be read becomes one to `malformed_call`: see `calls.MALFORMED`."""
+        if self._doubt and schemas:
+            logger.warning(self._doubt)
+            self._doubt = None
+        if self._own or self._template:
+            given = (text, token_ids, context_ids, schemas, self._tokenizer)
+            fields = self._by_others(dict(zip(_GIVEN, given, strict=True)))
+        else:
+            thought = self._thought(text, context_ids)
+            fields = FORMATS[self.format](text[len(thought) :], schemas)
+            fields["content"] = thought + fields["content"]
+        message = {"role": "assistant", **fields, "content": fields.get("content") or ""}
+        if calls := message.pop("tool_calls", None):
+            message["content"] = message["content"].rstrip()
+            message["tool_calls"] = [
+                {"id": f"{call_prefix}{n}", "type": "function", "function": checked(call, text)}
+                for n, call in enumerate(calls if isinstance(calls, list | tuple) else [calls])
+            ]
+        return message
+
+    def _thought(self, text: str, context_ids: Sequence[int]) -> str:
+        """The reasoning that `text` starts with. A call in it is only being considered."""
+        for start, end in _THOUGHTS.items():
+            if end in text and (
+                text.lstrip().startswith(start) or self._tail(context_ids).rstrip().endswith(start)
+            ):
+                return "".join(text.partition(end)[:2])
+        return ""
+
+    def _tail(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids[-_HEADER_TOKENS:])) if len(ids) else ""
+
+    def _by_others(self, given: dict[str, Any]) -> Message:
+        text = given["text"]
+        try:
+            if self._own:
+                named = inspect.signature(self._own).parameters
+                fields = self._own(**{name: given[name] for name in given if name in named})
+            else:
+                fields = self._by_transformers(**given)
+        except Exception as error:  # which is how they say that a call is broken
+            if not given["schemas"]:
+                return {"content": text}
+            return {"tool_calls": [malformed(text, describe(error).partition("\n")[0][:200])]}
+        if not isinstance(fields, Mapping) or not isinstance(fields.get("content") or "", str):
+            raise AgentError(
+                f"tools.format is {self.format}, which gave {fields!r:.80}. It must give a dict "
+                "with the text `content` and the list `tool_calls`."
+            )
+        return dict(fields)
+
+    def _by_transformers(
+        self,
+        text: str,
+        token_ids: Sequence[int],
+        context_ids: Sequence[int],
+        schemas: Schemas,
+        tokenizer: Any,
+    ) -> Message:
+        # It reads all of a prefix in which it finds no start of a turn, and takes long over one.
+        has_start = self._template.start_anchor_re.search(self._tail(context_ids))
+        prefix = list(context_ids[-_HEADER_TOKENS:]) if has_start else []
+        # The ids have the closing token, on which some templates end a call. They have more than
+        # that where `text` was cut at a stop string.
+        is_cut = len(tokenizer.decode(list(token_ids[:-1]))) > len(text)
+        turn = text if is_cut or not token_ids else list(token_ids)
+        fields = tokenizer.parse_response(turn, prefix=prefix, tools=list(schemas))
+        last = self._tail(token_ids[-1:])
+        if isinstance(fields.get("content"), str) and not text.endswith(last):
+            fields["content"] = fields["content"].removesuffix(last)
+        return fields
+
+
+def _loaded(name: str) -> Callable[..., Any]:
+    if ":" not in name:
+        known = ["auto", *FORMATS]
+        raise ConfigError(
+            f"tools.format is {name}, which baton does not read.{suggestion(name, known)} Use one "
+            f"of {', '.join(known)}, or a function of yours as file.py:name."
+        )
+    fn = load_callable(name, "tools.format")
+    parameters = inspect.signature(fn).parameters.values()
+    unknown = [p.name for p in parameters if p.name not in _GIVEN and p.default is p.empty]
+    if unknown or inspect.iscoroutinefunction(fn):
+        raise ConfigError(
+            f"tools.format is {name}, which {f'takes {unknown[0]}' if unknown else 'is async'}. "
+            f"Make it a plain function that takes some of {', '.join(_GIVEN)}."
+        )
+    return fn

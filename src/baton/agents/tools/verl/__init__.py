@@ -1,0 +1,1 @@
+"""verl's tool files, classes and functions, which load unchanged."""

@@ -1,0 +1,219 @@
+"""One episode's tokens. They are only appended to, so each keeps the context it was sampled in."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate, chain
+from typing import Any
+
+import xxhash
+
+from baton.agents.stops import Generate, generate_until
+from baton.agents.template import Template, Tools
+from baton.agents.tools import Parser
+from baton.config import RolloutConfig
+from baton.errors import AgentError
+from baton.records import Completion, Draw, Message, Reply, Request, Rollout, StopReason, TokenIds
+
+
+@dataclass(slots=True)
+class _Sequence:
+    """A conversation whose every request has extended the one before."""
+
+    tools: Tools
+    start: TokenIds
+    seed: int
+    messages: list[Message] = field(default_factory=list)
+    opening: int = 0  # how many of the messages `start` holds
+    ids: list[int] = field(default_factory=list)  # after `start`, as are the next three
+    mask: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def add(self, given: TokenIds, turn: Completion) -> None:
+        self.ids += given + turn.token_ids
+        self.mask += [0] * len(given) + [1] * len(turn.token_ids)
+        self.logprobs += (0.0,) * len(given) + turn.logprobs
+        self.versions += turn.policy_versions[:1] * len(given) + turn.policy_versions
+
+    def is_extended_by(self, messages: Sequence[Message], tools: Tools) -> bool:
+        return (
+            tools == self.tools
+            and len(messages) >= len(self.messages)
+            and all(a == b or _gist(a) == _gist(b) for a, b in zip(self.messages, messages))  # noqa: B905
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Setting:
+    """What a run's episodes have in common."""
+
+    generate: Generate
+    template: Template
+    parser: Callable[[], Parser]
+    config: RolloutConfig
+    prompt_room: int
+
+
+class Transcript:
+    """`complete` is the one way to the model, for `Chat` and for the endpoint."""
+
+    def __init__(self, setting: Setting, draw: Draw, step: int, key: str, has_turns: bool) -> None:
+        """`key` decides the draws."""
+        assert setting.config.max_response_tokens is not None
+        self._setting, self._draw, self._key, self._has_turns = setting, draw, key, has_turns
+        self._group, self._left = f"{step}/{draw.group}", setting.config.max_response_tokens
+        self._sequences: list[_Sequence] = []
+        self._turn, self._is_closed = asyncio.Lock(), False
+        self._askers: set[asyncio.Task[Any]] = set()
+        self._text, self._turns, self._refusals = "", 0, 0
+        self._stop_reason = StopReason.STOP
+        self.activity = 0  # changes with every request
+        # Set to end the episode: with the sampler's error or an AgentError, or else with None.
+        self.over: asyncio.Future[Exception | None] = asyncio.Future()
+
+    @property
+    def is_generating(self) -> bool:
+        return self._turn.locked()
+
+    def close(self) -> list[asyncio.Task[Any]]:
+        """Take no more requests. Returns the tasks that still wait for one, to be cancelled."""
+        self._is_closed = True
+        return list(self._askers)
+
+    async def complete(
+        self, messages: list[Message], tools: Tools, max_tokens: int | None, stop: tuple[str, ...]
+    ) -> Reply:
+        asker = asyncio.current_task()
+        assert asker is not None
+        if self._is_closed:
+            await asyncio.sleep(0)  # an agent that retries for ever must not hold the loop
+            raise asyncio.CancelledError
+        self.activity += 1
+        self._askers.add(asker)
+        try:
+            async with self._turn:
+                reply = await self._complete(messages, tools or None, max_tokens, stop)
+        except Exception as error:  # an agent that catches it must not go on to a reward
+            self._end(error)
+            raise
+        finally:
+            self._askers.remove(asker)
+        if reply is None:
+            self._refusals += 1
+            if self._refusals > self._setting.config.max_turns:
+                self._end(None)
+                await asyncio.Future()  # until the agent is cancelled
+            empty = {"role": "assistant", "content": ""}
+            return Reply("", empty, (), (), self._stop_reason, 0)
+        return reply
+
+    def rollout(self, name: str, latest: Sequence[Message]) -> Rollout:
+        """`latest` is the agent's own list, whose last messages the model may not have seen."""
+        prompt, parts = self._draw.prompt, self._sequences
+        if parts:
+            prompt = replace(prompt, token_ids=parts[0].start)
+        starts = [(), *(part.start for part in parts[1:])][: len(parts)]
+        pairs = list(zip(starts, parts, strict=True))
+        messages = [m for n, p in enumerate(parts) for m in p.messages[0 if n else p.opening :]]
+        if parts and parts[-1].is_extended_by(latest, parts[-1].tools):
+            messages += latest[len(parts[-1].messages) :]
+        return Rollout(
+            id=name,
+            group=self._draw.group,
+            prompt=prompt,
+            response=self._text,
+            response_ids=tuple(chain(*([*s, *p.ids] for s, p in pairs))),
+            response_mask=tuple(chain(*([0] * len(s) + p.mask for s, p in pairs))),
+            logprobs=tuple(chain(*([0.0] * len(s) + p.logprobs for s, p in pairs))),
+            policy_versions=tuple(chain(*(p.versions[:1] * len(s) + p.versions for s, p in pairs))),
+            stop_reason=self._stop_reason,
+            turns=self._turns,
+            messages=tuple(messages) if self._has_turns else (),
+            restarts=tuple(accumulate(len(s) + len(p.ids) for s, p in pairs[:-1])),
+        )
+
+    async def _complete(
+        self, messages: list[Message], tools: Tools, max_tokens: int | None, stop: tuple[str, ...]
+    ) -> Reply | None:
+        config, source = self._setting.config, self._setting.template.source
+        if self._refusals:
+            return None
+        if self._turns == config.max_turns:
+            self._stop_reason = StopReason.TURNS
+            return None
+        sequence, given, cost = self._place(messages, tools)
+        if cost >= self._left:
+            self._stop_reason = StopReason.LENGTH
+            return None
+        request = Request(
+            prompt_ids=(*sequence.start, *sequence.ids, *given),
+            max_tokens=min(self._left - cost, max_tokens or self._left),
+            temperature=config.temperature,
+            top_p=config.top_p,
+            top_k=config.top_k,
+            stop_ids=source.stop_ids,
+            seed=sequence.seed,
+            sampled=len(sequence.ids) + len(given),
+            group=self._group,
+            may_continue=self._has_turns,
+        )
+        is_same_turn = bool(sequence.ids) and not given
+        decode = partial(
+            self._setting.template.text, request.prompt_ids[-1:] if is_same_turn else ()
+        )
+        turn, whole, text = await generate_until(self._setting.generate, request, stop, decode)
+        message: Message = {"role": "assistant", "content": text}
+        if tools and self._has_turns:
+            message = self._setting.parser().parse(
+                text,
+                token_ids=turn.token_ids,
+                context_ids=request.prompt_ids,
+                schemas=tools,
+                call_prefix=f"call{self._turns:04d}",  # Mistral wants nine letters and digits
+            )
+        self._text += whole if is_same_turn or not self._turns else f"\n{whole}"
+        if not sequence.ids:
+            sequence.opening = len(messages)
+            self._sequences.append(sequence)
+        sequence.add(given, turn)
+        sequence.messages += deepcopy([*messages[len(sequence.messages) :], message])
+        self._left -= cost + len(turn.token_ids)
+        self._turns, self._stop_reason = self._turns + 1, turn.stop_reason
+        context = len(request.prompt_ids)
+        return Reply(text, message, turn.token_ids, turn.logprobs, turn.stop_reason, context)
+
+    def _place(self, messages: list[Message], tools: Tools) -> tuple[_Sequence, TokenIds, int]:
+        """The sequence that the turn goes on, the ids to add first, and what the budget loses."""
+        template, prompt, count = self._setting.template, self._draw.prompt, len(self._sequences)
+        extended = [each for each in self._sequences if each.is_extended_by(messages, tools)]
+        if extended:
+            sequence = max(reversed(extended), key=lambda each: len(each.messages))
+            new = messages[len(sequence.messages) :]
+            given = template.join(sequence.messages, new, tools, sequence.ids[-1])
+            return sequence, given, len(given)
+        is_rows = (messages, tools) == (template.messages(prompt), prompt.tools)
+        start = prompt.token_ids if is_rows else template.start(messages, tools)
+        if not count and len(start) > self._setting.prompt_room:
+            raise AgentError(
+                f"The agent's first request has {len(start)} tokens, but there is room for "
+                f"{self._setting.prompt_room}. Raise data.max_prompt_tokens, or shorten it."
+            )
+        if not start:
+            raise AgentError("The agent's messages give no tokens. Add one with some text.")
+        key = f"{self._key}/{count}" if count else self._key
+        sequence = _Sequence(deepcopy(tools), start, xxhash.xxh64_intdigest(key.encode()))
+        return sequence, (), len(start) if count else 0
+
+    def _end(self, error: Exception | None) -> None:
+        if not self.over.done():
+            self.over.set_result(error)
+
+
+def _gist(message: Message) -> object:
+    """What is left of a message when an agent has copied it by hand."""
+    calls = [call.get("function", {}) for call in message.get("tool_calls") or ()]
+    named = [(call.get("name"), call.get("arguments")) for call in calls]
+    return message["role"], message["content"].strip(), named

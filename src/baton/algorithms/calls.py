@@ -1,0 +1,41 @@
+"""Call an advantage or a loss, built in or a user's, with the arguments that it names."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from baton.errors import BatonError, ConfigError
+
+Offer = Mapping[str, Callable[[], Any]]  # only what a function names is worked out
+
+
+def names(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
+def call(function: Callable[..., Any], offer: Offer, key: str) -> Any:
+    """Errors speak of the setting `key`."""
+    arguments = {name: offer[name]() for name in names(function) if name in offer}
+    try:
+        return function(**arguments)
+    except (BatonError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        place = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
+        shapes = [f"{n} {list(v.shape)}" for n, v in arguments.items() if torch.is_tensor(v)]
+        raise ConfigError(
+            f"The function of {key} failed{place}: {type(error).__name__}: {error}\n"
+            f"Fix that line. It got the tensors {', '.join(shapes)}."
+        ) from error
+
+
+def described(value: Any) -> str:
+    """What a function has returned, for an error."""
+    if torch.is_tensor(value):
+        return f"a tensor of shape {list(value.shape)}"
+    return f"a value of type {type(value).__name__}"

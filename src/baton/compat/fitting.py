@@ -1,0 +1,58 @@
+"""What a translation cannot know without the model's and the run's files."""
+
+import logging
+from pathlib import Path
+
+from baton.compat.layout import AXES
+from baton.compat.translate import Translation
+from baton.config import Config
+from baton.errors import ConfigError
+from baton.model import ModelSource
+from baton.model.ranks import PLAIN
+from baton.runner.companions import Role, open_companion
+from baton.runner.layouts import layouts, parallel_of, spelt
+
+logger = logging.getLogger(__name__)
+
+
+def fitted(translation: Translation) -> Config:
+    folder = translation.resumes_from
+    if folder and (Path(folder).expanduser() / "latest_checkpointed_iteration.txt").exists():
+        raise ConfigError(
+            f"With trainer.val_only, verl would measure the checkpoint in {folder}. For that, "
+            "give baton export the folder, and name its output as the model. Then, or to "
+            "measure the model as it is, set trainer.resume_mode=disable."
+        )
+    config = translation.config()
+    is_settled = translation.has_own_layout or parallel_of(config) == PLAIN
+    return config if is_settled else _nearest_layout(config)
+
+
+def _nearest_layout(config: Config) -> Config:
+    """Megatron splits what baton cannot, such as fewer key-value heads than ranks."""
+    skeletons = {"model.path": ModelSource.open(config.model).skeleton()}
+    others: dict[Role, str | None] = {
+        "critic": config.critic.path,
+        "reference": config.algorithm.reference,
+        "teacher": config.algorithm.teacher,
+    }
+    for role, path in others.items():
+        if path:
+            source = open_companion(role, config.model.model_copy(update={"path": path}))
+            skeletons[source.key] = source.skeleton()
+    wanted = parallel_of(config)
+    # Tensor ranks that have no use may split the sequence, which spares as many activations.
+    within = [
+        each
+        for each in layouts(skeletons, wanted.size)
+        if each.tensor <= wanted.tensor and wanted.team % each.team == 0
+        if wanted.expert % each.expert == 0
+    ]
+    best = max(within, key=lambda each: (each.size, each.tensor))
+    if best != wanted:
+        logger.warning(
+            "The model cannot be split by %s, so the run has %s. The result is the same.",
+            *map(spelt, (wanted, best)),
+        )
+    sizes = {key.removeprefix("cluster."): getattr(best, axis) for key, axis in AXES.items()}
+    return config.model_copy(update={"cluster": config.cluster.model_copy(update=sizes)})

@@ -1,0 +1,84 @@
+"""What verl's reward managers do around a reward function."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
+
+from baton.compat.calls import ByPosition, WithLists
+from baton.compat.scorers import BUILT_IN, scorer_for
+from baton.config import Config
+from baton.errors import RewardError
+from baton.model import ModelSource
+from baton.records import Prompt, Rollout, Score
+from baton.rewards import PartlyScored, Scorer
+
+_CALLS = {"batch": WithLists, "prime": ByPosition}
+
+
+def make_scorer(config: Config) -> Scorer:
+    functions = config.reward.functions
+    is_verls = functions and (config.verl.reward_manager or BUILT_IN in functions)
+    return (_Manager if is_verls else Scorer).of(config)
+
+
+class _Manager(Scorer):
+    _run: Config
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        reward = config.reward
+        if call := _CALLS.get(config.verl.reward_manager or ""):
+            calls = [call(function, reward.kwargs) for function in reward.functions]
+            reward = reward.model_copy(update={"function": calls, "kwargs": {}})
+        scorer = super().of(config.model_copy(update={"reward": reward}))
+        scorer._run = config
+        return scorer
+
+    @cached_property
+    def _source(self) -> ModelSource:
+        return ModelSource.open(self._run.model)
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        for prompt in prompts if BUILT_IN in self._run.reward.functions else ():
+            try:
+                scorer_for(prompt.source or "", prompt.answer)
+            except RewardError as error:
+                raise RewardError(f"Cannot score {prompt.origin}. {error}") from None
+        super().check(prompts)
+
+    async def begin(self, group: Sequence[Rollout]) -> list[PartlyScored]:
+        if not self._run.verl.reward_manager:
+            return await super().begin(group)
+        begun = await super().begin([self._as_verl_shows(rollout) for rollout in group])
+        return [
+            PartlyScored(rollout, self._managed(each.parts, rollout))
+            for rollout, each in zip(group, begun, strict=True)
+        ]
+
+    def _as_verl_shows(self, rollout: Rollout) -> Rollout:
+        """All that follows the prompt, with the tools' output and without special tokens."""
+        source, prompt = self._source, rollout.prompt
+        ids = [token for token in rollout.response_ids if token < source.token_count]
+        text = source.tokenizer.decode(ids, skip_special_tokens=True)
+        info = prompt.columns.get("extra_info") or {}
+        info = {**info, "rollout_reward_scores": {}} if isinstance(info, Mapping) else info
+        columns = {**prompt.columns, "extra_info": info}
+        if self._run.verl.reward_manager == "batch":
+            columns["verl_row"] = text, prompt.answer, info
+        return replace(rollout, response=text, prompt=replace(prompt, columns=columns))
+
+    def _managed(self, parts: Mapping[str, Score], rollout: Rollout) -> Mapping[str, Score]:
+        """verl has one function, so the first part stands for it."""
+        name, score = next(iter(parts.items()), ("", Score(None)))
+        if score.value is None:
+            return parts
+        value, extras, config = score.value, dict(score.extras), self._run.verl
+        if not extras and score.pred is None:  # it returned a bare number
+            extras["acc"] = value
+        if config.overlong_per_token:
+            excess = max(len(rollout.response_ids) - config.overlong_after, 0)
+            penalty = excess * config.overlong_per_token
+            extras |= {"raw_score": value, "overlong_reward": -penalty, "overlong": excess > 0}
+            value -= penalty
+        return {**parts, name: replace(score, value=value, extras=extras)}

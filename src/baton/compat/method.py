@@ -1,0 +1,211 @@
+"""The rules for the advantage, the loss and the terms beside them."""
+
+import math
+from typing import Any, get_args
+
+from baton.compat.given import Given
+from baton.compat.keys import ACTOR
+from baton.compat.optimizer import critic
+from baton.compat.run import Keys, own_weights, tokens
+from baton.config.algorithm import ADVANTAGES, LOSSES, Aggregation, Rejection
+
+_LOSS_MODE, _CORRECTION = f"{ACTOR}.policy_loss.loss_mode", "algorithm.rollout_correction"
+_DISTILLING = "distillation.distillation_loss"
+_ADVANTAGES = {name: name for name in ADVANTAGES}
+_ADVANTAGES |= {"grpo_vectorized": "grpo", "rloo_vectorized": "rloo"}
+_LOSSES = {"vanilla": "ppo", "bypass_mode": "ppo"} | {n: n for n in LOSSES if n != "ppo"}
+_LOSS_OPTIONS = {
+    "sapo": {"tau_pos": "tau_pos", "tau_neg": "tau_neg"},
+    "dro": {"beta": "policy_loss.dro_beta"},
+    "kl_cov": {"share": "policy_loss.kl_cov_ratio", "coef": "policy_loss.ppo_kl_coef"},
+    "clip_cov": {
+        "share": "policy_loss.clip_cov_ratio",
+        "cov_low": "policy_loss.clip_cov_lb",
+        "cov_high": "policy_loss.clip_cov_ub",
+    },
+}
+_PLAIN_KL = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"} | {
+    n: n for n in ("k1", "abs", "k2", "k3")
+}
+_KL = {f"{name}{plus}": f"{own}{plus}" for plus in ("", "+") for name, own in _PLAIN_KL.items()}
+_MOST_REFILLS = 99  # stands for verl's "no limit"
+
+
+def is_without_task(given: Given) -> bool:
+    """Whether the teacher alone counts."""
+    return given.flag("distillation.enabled") and not given.flag(f"{_DISTILLING}.use_task_rewards")
+
+
+def advantage(given: Given) -> Keys:
+    if is_without_task(given):  # every reward weighs 0, and this one takes a group of any size
+        return {"algorithm.advantage": "reinforce_plus_plus"} | critic(given, has_critic=False)
+    name = given.choice("algorithm.adv_estimator", _ADVANTAGES)
+    keys: Keys = {"algorithm.advantage": name}
+    if name in ("grpo", "grpo_passk", "gdpo"):
+        keys["algorithm.divide_by_std"] = given.flag("algorithm.norm_adv_by_std_in_grpo")
+    if name in ("gae", "reinforce_plus_plus"):
+        keys["algorithm.gamma"] = given.number("algorithm.gamma")
+    if name == "gae":
+        keys["algorithm.lam"] = given.number("algorithm.lam")
+    if name == "gdpo" and (parts := given["algorithm.gdpo_reward_keys"]):
+        parts = parts if isinstance(parts, list) else [parts]
+        weights = given["algorithm.gdpo_reward_weights"] or [1.0] * len(parts)
+        if isinstance(weights, list) and len(weights) == len(parts):
+            named = dict(zip(map(str, parts), weights, strict=True))
+            keys["algorithm.advantage_kwargs"] = {"weights": named}
+        else:
+            given.refuse("algorithm.gdpo_reward_weights", "give a list, with one for each key")
+    return keys | critic(given, has_critic=name == "gae")
+
+
+def loss(given: Given) -> Keys:
+    name, key = given.choice(_LOSS_MODE, _LOSSES), f"{ACTOR}.loss_agg_mode"
+    is_by_response = name in ("gspo", "sapo", "geo_mean")  # whatever loss_agg_mode says
+    modes = {mode: mode for mode in get_args(Aggregation)}
+    aggregation = "seq-mean-token-mean" if is_by_response else given.choice(key, modes)
+    # Without a task verl drops the actor's whole loss, and so its entropy and KL terms.
+    entropy = 0 if is_without_task(given) else given.number(f"{ACTOR}.entropy_coeff")
+    if is_by_response and (entropy or _has_other_terms(given)) and given[key] != aggregation:
+        reason = f"baton sums the KL, entropy and value terms as {name} does. Set {aggregation}"
+        given.refuse(key, reason)
+    if aggregation == "seq-mean-token-sum-norm":
+        key, width = f"{ACTOR}.loss_scale_factor", tokens(given, "response")
+        if given.number(key) not in (None, width):
+            given.refuse(key, f"baton divides by data.max_response_length ({width})")
+    options = {
+        own: given.number(f"{ACTOR}.{key}") for own, key in _LOSS_OPTIONS.get(name, {}).items()
+    }
+    keys = {
+        "algorithm.loss": name,
+        "algorithm.loss_kwargs": {k: v for k, v in options.items() if v is not None} or None,
+        "algorithm.aggregation": aggregation,
+        "algorithm.entropy_coef": entropy,
+    }
+    if name not in ("sapo", "gpg", "dro", "kl_cov"):
+        keys |= {f"algorithm.clip_{side}": _clip(given, ACTOR, side) for side in ("low", "high")}
+    if name in ("ppo", "dppo_tv", "dppo_kl"):
+        keys["algorithm.dual_clip"] = given.number(f"{ACTOR}.clip_ratio_c")
+    return keys
+
+
+def _has_other_terms(given: Given) -> bool:
+    has_kl = given.flag(f"{ACTOR}.use_kl_loss") and given.number(f"{ACTOR}.kl_loss_coef")
+    return not is_without_task(given) and (has_kl or given["algorithm.adv_estimator"] == "gae")
+
+
+def _clip(given: Given, section: str, side: str) -> Any:
+    both, own = f"{section}.clip_ratio", f"{section}.clip_ratio_{side}"
+    if own in given or not (given.is_changed(both) or given[own] is None):
+        return given.number(own)
+    if given[own] is not None:
+        given.notes.append(f"{both} counts here. verl ignores it unless the two sides are null.")
+    return given.number(both)
+
+
+def kl(given: Given) -> Keys:
+    """verl can hold the policy to three models at once. baton has one reference and one teacher."""
+    terms: dict[str, Keys] = {}
+    keys: Keys = {"algorithm.kl_coef": 0.0}
+    has_task = not is_without_task(given)
+    if has_task and given.flag(key := f"{ACTOR}.use_kl_loss"):
+        terms[key] = _kl_term(given, f"{ACTOR}.kl_loss_coef", "loss", f"{ACTOR}.kl_loss_type")
+    if has_task and given.flag(key := "algorithm.use_kl_in_reward"):
+        terms[key] = _kl_term(given, "algorithm.kl_ctrl.kl_coef", "reward", "algorithm.kl_penalty")
+        if given.choice("algorithm.kl_ctrl.type", {"fixed": False, "adaptive": True}):
+            terms[key]["algorithm.kl_target"] = given.number("algorithm.kl_ctrl.target_kl")
+            terms[key]["algorithm.kl_horizon"] = given.count("algorithm.kl_ctrl.horizon")
+    if not given.flag(key := "distillation.enabled"):
+        given.turn_off("distillation.")
+    elif given.flag(f"{_DISTILLING}.use_policy_gradient"):
+        keys |= _teacher(given)
+    else:
+        coef = f"{_DISTILLING}.distillation_loss_coef"
+        terms[key] = _kl_term(given, coef, "loss", f"{_DISTILLING}.loss_mode")
+        terms[key]["algorithm.reference"] = _teacher_path(given)
+        if not has_task:
+            given.refuse(key, "baton's KL in the loss needs a reward. Set use_policy_gradient=true")
+    first, *others = [key for key, term in terms.items() if term["algorithm.kl_coef"]] or [""]
+    for key in others:
+        given.refuse(key, f"baton has one KL term, and {first} is another")
+        given.refuse(first, f"baton has one KL term, and {key} is another")
+    if first:
+        own_weights(given, "actor_rollout_ref.ref")
+    return keys | terms.get(first, {})
+
+
+def _kl_term(given: Given, coef: str, place: str, estimator: str) -> Keys:
+    return {
+        "algorithm.kl_coef": given.number(coef),
+        "algorithm.kl_in": place,
+        "algorithm.kl_estimator": given.choice(estimator, _KL),
+        "algorithm.reference": given["actor_rollout_ref.ref.model.path"],
+    }
+
+
+def _teacher(given: Given) -> Keys:
+    given.choice(f"{_DISTILLING}.loss_mode", {"k1": None, "kl": None})
+    pairs = [(_LOSS_MODE, f"{_DISTILLING}.policy_loss_mode")]
+    pairs += [(f"{ACTOR}.clip_ratio_{s}", f"{_DISTILLING}.clip_ratio_{s}") for s in ("low", "high")]
+    for actors, own in pairs:
+        if given[own] != given[actors]:
+            given.refuse(own, f"the teacher's term follows {actors}. Set both alike")
+    coef = 1.0 if is_without_task(given) else given.number(f"{_DISTILLING}.distillation_loss_coef")
+    return {"algorithm.teacher": _teacher_path(given), "algorithm.teacher_coef": coef}
+
+
+def _teacher_path(given: Given) -> Any:
+    if not given[key := "distillation.teacher_models.teacher_model.model_path"]:
+        given.refuse("distillation.enabled", f"it needs {key}")
+    return given[key]
+
+
+def refills(given: Given) -> Keys:
+    if not given.flag("algorithm.filter_groups.enable"):
+        return {}
+    size = given.count("data.train_batch_size")
+    batches = given.count("algorithm.filter_groups.max_num_gen_batches", least=-1)
+    most = batches and batches * (given.count("data.gen_batch_size") or size)
+    metric = given["algorithm.filter_groups.metric"]
+    is_reward = metric in (None, "reward", "seq_reward", "seq_final_reward")
+    return {
+        "algorithm.max_refills": max(math.ceil(most / size) - 1, 1) if most else _MOST_REFILLS,
+        "algorithm.refill_metric": None if is_reward else metric,
+    }
+
+
+def correction(given: Given) -> Keys:
+    keys: Keys = {}
+    if given.flag(f"{_CORRECTION}.bypass_mode") or given[_LOSS_MODE] == "bypass_mode":
+        kinds = {"ppo_clip": "ppo_clip", "reinforce": "reinforce"}
+        keys["algorithm.bypass"] = given.choice(f"{_CORRECTION}.loss_type", kinds)
+    if keys.get("algorithm.bypass") != "ppo_clip":  # whose ratio is the weight
+        levels = {None: None, "token": "token", "sequence": "sequence"}
+        level = given.choice(f"{_CORRECTION}.rollout_is", levels)
+        keys["algorithm.importance"] = level or ("none" if keys else None)
+        if level:
+            keys["algorithm.importance_limit"] = _limits(given, "rollout_is_threshold", 1)[0]
+            is_normalized = given.flag(f"{_CORRECTION}.rollout_is_batch_normalize")
+            keys["algorithm.importance_normalize"] = is_normalized
+    if tests := _listed(given[f"{_CORRECTION}.rollout_rs"]):
+        if not set(tests) <= set(get_args(Rejection)):
+            given.refuse(f"{_CORRECTION}.rollout_rs", f"baton has {', '.join(get_args(Rejection))}")
+        limits = _limits(given, "rollout_rs_threshold", len(tests))
+        keys["algorithm.rejection"] = dict(zip(tests, limits, strict=True))
+    return keys
+
+
+def _limits(given: Given, name: str, count: int) -> list[Any]:
+    key = f"{_CORRECTION}.{name}"
+    try:
+        limits = [[float(bound) for bound in text.split("_")] for text in _listed(given[key])]
+    except ValueError:
+        limits = []
+    if len(limits) not in (1, count) or any(len(limit) > 2 for limit in limits):
+        given.refuse(key, "give a number or LOW_HIGH, once or for each test")
+        return [None] * count
+    return [limit if limit[1:] else limit[0] for limit in limits] * (count // len(limits))
+
+
+def _listed(value: Any) -> list[str]:
+    parts = value if isinstance(value, list) else [] if value is None else str(value).split(",")
+    return [str(part).strip() for part in parts]

@@ -1,0 +1,102 @@
+"""From the arguments of a verl command to baton's config."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from baton.compat import layout, method, run, scoring
+from baton.compat.command import read_command
+from baton.compat.entries import nest
+from baton.compat.given import Given
+from baton.compat.keys import ACTOR, MODEL, ROLLOUT, sft_name
+from baton.compat.optimizer import optimizer
+from baton.config import Command, Config, load_config, yaml_io
+from baton.config.commands import why_unused
+
+_OF_ANY_RUN = (
+    *(run.model, run.data, run.validation, optimizer),
+    *(run.cluster, layout.layout, run.checkpoints, run.trackers),
+)
+_OF_RL = (
+    *(run.updates, run.samplers, layout.routing, scoring.reward, scoring.agent),
+    *(method.advantage, method.loss, method.kl, method.refills, method.correction),
+)
+# For the keys that baton's errors tell people to change.
+_VERL_NAMES = {
+    "output_dir": "trainer.default_local_dir (or trainer.experiment_name)",
+    "checkpoint.resume": "trainer.resume_mode",
+    "model.path": f"{MODEL}.path",
+    "critic.path": "critic.model.path",
+    "data.train": "data.train_files",
+    "data.val": "data.val_files",
+    "data.max_prompt_tokens": "data.max_prompt_length",
+    "data.max_row_tokens": "data.max_length",
+    "train.steps": "trainer.total_epochs or trainer.total_training_steps",
+    "train.prompts_per_step": "data.train_batch_size",
+    "reward.function": "reward.custom_reward_function.path",
+    "reward.kwargs": "reward.custom_reward_function.reward_kwargs",
+    "rollout.group_size": f"{ROLLOUT}.n",
+    "rollout.max_response_tokens": "data.max_response_length",
+    "rollout.engine": f"{ROLLOUT}.name (hf is baton's own sampler)",
+    "rollout.tensor_parallel": f"{ROLLOUT}.tensor_model_parallel_size",
+    "cluster.trainers": "trainer.nnodes x trainer.n_gpus_per_node",
+    "train.replay_routing": f"{ACTOR}.megatron.router_replay.mode=R3",
+    "optim.lr": f"{ACTOR}.optim.lr",
+    "optim.max_grad_norm": f"{ACTOR}.optim.clip_grad",
+    "algorithm.clip_low": f"{ACTOR}.clip_ratio_low",
+    "algorithm.dual_clip": f"{ACTOR}.clip_ratio_c",
+    "tracking.backends": "trainer.logger",
+    "tools.format": f"{ROLLOUT}.multi_turn.format",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Translation:
+    command: Command
+    settings: dict[str, Any]  # baton's, nested
+    unneeded: dict[str, list[str]]  # verl's keys, by reason
+    notes: list[str]
+    has_own_layout: bool  # given in baton's keys, and so never adjusted
+    resumes_from: str | None  # for val_only, where verl would look for a checkpoint
+
+    def config(self) -> Config:
+        return load_config(self.settings, command=self.command)
+
+    def yaml(self) -> str:
+        return f"# For `baton {self.command}`.\n{yaml_io.dump(self.settings)}"
+
+    def remarks(self) -> Iterator[str]:
+        for reason, keys in self.unneeded.items():
+            yield f"not needed ({reason}): {', '.join(keys)}"
+        yield from (f"note: {note}" for note in self.notes)
+
+    def in_verls_terms(self, message: str) -> str:
+        """A line to put below a message of baton's, or nothing."""
+        words = {word.rstrip(".") for word in re.findall(r"[\w.]+", message)}
+        pairs = [(own, name) for own, name in _VERL_NAMES.items() if own in words]
+        pairs = [(own, sft_name(name) if self.command == "sft" else name) for own, name in pairs]
+        names = "; ".join(f"{own} is {name}" for own, name in pairs if own != name)
+        return names and f"\nIn a verl command, {names}."
+
+
+def translate(arguments: Sequence[str]) -> Translation:
+    """It reads no file but the configs that `arguments` name."""
+    given = Given(read_command(arguments))
+    keys: run.Keys = {}
+    for rule in _OF_ANY_RUN if given.is_sft else (*_OF_ANY_RUN, *_OF_RL):
+        keys |= rule(given)
+    if "verl.overlong_after" in keys and keys.get("algorithm.refill_metric") == "score":
+        keys["algorithm.refill_metric"] = "raw_score"  # baton's score has the penalty in it
+    command: Command = "sft" if given.is_sft else "eval" if run.only_validates(given) else "train"
+    resumes = command == "eval" and keys["checkpoint.resume"] == "auto"
+    folder = keys["checkpoint.dir"] if resumes else None
+    keys = {k: v for k, v in keys.items() if v is not None and not why_unused(command, k)}
+    for name, value in given.below("baton").items():
+        inner = value.items() if isinstance(value, dict) else ()
+        keys |= {f"{name}.{key}": each for key, each in inner} or {name: value}
+    unneeded, settings = given.conclude(), nest(keys)
+    order = [*Config.model_fields, *settings]
+    settings = {name: settings[name] for name in sorted(settings, key=order.index)}
+    notes = list(dict.fromkeys(given.notes))
+    return Translation(command, settings, unneeded, notes, layout.is_users_own(given), folder)

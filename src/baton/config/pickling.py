@@ -1,0 +1,30 @@
+"""Send a user's function to another process, which may not have the user's files."""
+
+import io
+import marshal
+import sys
+from types import CodeType, FunctionType
+from typing import Any
+
+import cloudpickle
+
+from baton.config.callables import is_importable
+
+
+def dumps(value: Any) -> bytes:
+    """Pickle for a worker, with the code itself wherever the worker could not import it."""
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, FunctionType | type):
+            module = sys.modules.get(value.__module__)
+            # cloudpickle takes any module in sys.modules for importable, even one loaded by path.
+            if module and getattr(module, "__file__", None) and not is_importable(module):
+                cloudpickle.register_pickle_by_value(module)
+        return super().reducer_override(value)

@@ -1,0 +1,23 @@
+"""Tell a model by its contents, so that its folder may move."""
+
+from pathlib import Path
+
+from xxhash import xxh3_64
+
+_SAMPLES, _SAMPLE_BYTES = 16, 2**16
+
+
+def fingerprint(path: str) -> str:
+    """A Hub model's name, or a hash of samples from a folder's config and weights."""
+    folder = Path(path)
+    if not folder.is_dir():
+        return path
+    weights = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    digest = xxh3_64()
+    for name in (folder / "config.json", *weights):
+        size = name.stat().st_size
+        with name.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(size * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

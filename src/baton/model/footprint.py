@@ -1,0 +1,160 @@
+"""What a model's weights take on one rank, from their shapes alone."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from baton.model import lora
+from baton.model.critic import CriticSource
+from baton.model.layers import separate_layers
+from baton.model.loading import ModelSource
+from baton.model.ranks import Parallel
+from baton.model.splits import Cut, Splits
+from baton.model.spread import shard_dim
+
+Use = Literal["trained", "frozen", "adapted"]  # the last is frozen too, beneath an adapter
+
+
+class _Weight(NamedTuple):
+    shape: tuple[int, ...]
+    cut: Cut
+    use: Use
+
+    def own(self, parallel: Parallel, shard_size: int) -> tuple[int, int]:
+        """The numbers that a rank keeps and gathers. FSDP2 pads the rows to equal shares."""
+        shape, cuts = list(self.shape or (1,)), getattr(parallel, self.cut.axis)
+        if self.cut.dim is not None:
+            shape[self.cut.dim] = -(-shape[self.cut.dim] // cuts)
+        shards = shard_size // cuts
+        dim = shard_dim(torch.Size(shape), shards)
+        shape[dim] = -(-shape[dim] // shards)
+        return math.prod(shape), math.prod(shape) * shards
+
+
+_Unit = tuple[_Weight, ...]
+
+
+class Passing(NamedTuple):
+    """The bytes of weights and gradients that a pass holds for a while, beside a rank's own."""
+
+    at_head: int
+    in_layers: int
+    at_end: int  # when the activations are gone
+
+    @property
+    def most(self) -> int:
+        """While there are activations."""
+        return max(self.at_head, self.in_layers)
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    config: PreTrainedConfig
+    _layers: Counter[_Unit]
+    _rest: _Unit
+    _head: _Unit  # the part of the rest that gives logits; a critic has none
+
+    @classmethod
+    def of(cls, source: ModelSource, skeleton: PreTrainedModel) -> Self:
+        # A cut over one rank changes nothing, so these serve every layout.
+        splits, settings = Splits(skeleton, Parallel(tensor=2, expert=2)), source.settings
+        adapted = lora.targets(skeleton, settings) if settings.lora_rank else {}
+        layers = separate_layers(skeleton)
+        places = {weight: n for n, layer in enumerate(layers) for weight in layer.parameters()}
+        units: list[list[_Weight]] = [[] for _ in range(len(layers) + 1)]
+        output, head = skeleton.get_output_embeddings(), []
+        for name, tensor in skeleton.named_parameters():
+            path, unit = name.removesuffix(".weight"), units[places.get(tensor, -1)]
+            use: Use = "trained" if source.trains_all else "frozen"
+            if path in adapted:
+                use, rank, (rows, columns) = "adapted", settings.lora_rank or 0, tensor.shape
+                for part, shape in (("lora_A", (rank, columns)), ("lora_B", (rows, rank))):
+                    unit.append(_Weight(shape, splits.cut(f"{path}.{part}.weight"), "trained"))
+            weight = _Weight(tuple(tensor.shape), splits.cut(name), use)
+            if tensor is getattr(output, "weight", None):
+                if not isinstance(source, CriticSource):
+                    head.append(weight)
+                elif tensor is not skeleton.get_input_embeddings().weight:
+                    continue
+            unit.append(weight)
+        rest = tuple(units.pop())
+        return cls(source.config, Counter(map(tuple, units)), rest, tuple(head))
+
+    @property
+    def has_head(self) -> bool:
+        return bool(self._head)
+
+    @property
+    def largest(self) -> int:
+        """The numbers in one weight."""
+        return max(math.prod(w.shape) for unit in (*self._layers, self._rest) for w in unit)
+
+    def kept(self, parallel: Parallel, shard_size: int) -> Counter[Use]:
+        """How many numbers the first rank has, of each use."""
+        numbers: Counter[Use] = Counter()
+        for unit, count in (*self._layers.items(), (self._rest, 1)):
+            for weight in unit:
+                numbers[weight.use] += count * weight.own(parallel, shard_size)[0]
+        return numbers
+
+    def passing(
+        self, dtype: torch.dtype, parallel: Parallel, shard_size: int, device: torch.device
+    ) -> Passing:
+        size = dtype.itemsize
+
+        def count(unit: _Unit, where: Callable[[_Weight], bool] = lambda _: True) -> _Count:
+            owned = [(w.use == "trained", *w.own(parallel, shard_size)) for w in unit if where(w)]
+            trained = [(kept, gathered) for is_trained, kept, gathered in owned if is_trained]
+            return _Count(
+                weights=size * sum(gathered for _, _, gathered in owned),
+                gradients=sum(gathered for _, gathered in trained),
+                own_gradients=sum(kept for kept, _ in trained),
+            )
+
+        # The head sums its chunks' gradients in float32.
+        head = count(self._head).gradients
+        if shard_size == 1:  # in float32, only experts' gradients are not added in place
+            experts = max((count(u, _is_expert).gradients for u in self._layers), default=0)
+            is_rounded = size < 4
+            return Passing(head * (4 + size) * is_rounded, (experts + head * is_rounded) * size, 0)
+
+        def reducing(unit: _Count) -> int:
+            """Gradients are copied to one float32 buffer, which gloo copies once more."""
+            after = unit.gradients * (device.type == "cpu") + unit.own_gradients
+            return 4 * unit.gradients + max(size * unit.gradients, 4 * after)
+
+        def in_layer(layer: _Unit) -> int:
+            is_apart = parallel.tensor * parallel.expert > 1 and any(map(_is_expert, layer))
+            dense = count(layer, lambda weight: not (is_apart and _is_expert(weight)))
+            experts = count(layer, lambda weight: is_apart and _is_expert(weight))
+            # The next unit has been fetched, and the last one's buffer stays until this one's.
+            working = 2 * dense.weights + (size + 4) * dense.gradients
+            return max(
+                working + max(2 * experts.weights, 4 * experts.gradients),
+                2 * dense.weights + reducing(experts),
+                dense.weights + reducing(dense),
+            )
+
+        rest = count(self._rest)
+        return Passing(
+            at_head=rest.weights + head * (4 + size),
+            in_layers=rest.weights + head * size + max(map(in_layer, self._layers), default=0),
+            at_end=max(2 * rest.weights, reducing(rest)),
+        )
+
+
+class _Count(NamedTuple):
+    """Of the weights that FSDP2 gathers together."""
+
+    weights: int  # bytes
+    gradients: int  # numbers
+    own_gradients: int
+
+
+def _is_expert(weight: _Weight) -> bool:
+    return weight.cut.axis == "expert"

@@ -1,0 +1,187 @@
+"""The advantage and the loss that a config names, with their settings bound to them."""
+
+import inspect
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from baton import algorithms
+from baton.algorithms.advantages import ADVANTAGES, gdpo
+from baton.algorithms.calls import names
+from baton.algorithms.correction import Correction
+from baton.algorithms.losses import LOSSES, PICKERS
+from baton.config import AlgorithmConfig, Config
+from baton.config.algorithm import CriticConfig
+from baton.config.callables import load_callable
+from baton.config.checks import is_changed
+from baton.errors import ConfigError, suggestion
+from baton.learner import Objective
+from baton.learner.objective import LOSS_ARGUMENTS
+from baton.trainer.table import ADVANTAGE_ARGUMENTS
+
+logger = logging.getLogger(__name__)
+
+Function = Callable[..., Any]
+_SETTINGS = {
+    "advantage": ("gamma", "lam", "divide_by_std"),
+    "loss": ("clip_low", "clip_high", "dual_clip"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    advantage: Function
+    objective: Objective
+
+    @property
+    def has_critic(self) -> bool:
+        return "values" in names(self.advantage)
+
+    @property
+    def samples_greedily(self) -> bool:
+        return "greedy_rewards" in names(self.advantage)
+
+
+def make_method(config: Config, reward_weights: Mapping[str, float]) -> Method:
+    """`config` has its sizes filled in. `reward_weights` are those of the reward's parts."""
+    method = Method(_advantage(config, reward_weights), _objective(config))
+    algorithm, steps = config.algorithm, config.train.steps or 0
+    for key in () if method.has_critic else CriticConfig.model_fields:
+        if is_changed(config, f"critic.{key}"):
+            logger.warning("critic.%s has no effect, because algorithm.advantage is not gae.", key)
+    if method.has_critic and config.critic.warmup_steps >= steps:
+        logger.warning("The policy never learns, because critic.warmup_steps covers train.steps.")
+    if algorithm.loss == "gspo" and (clip := max(algorithm.clip_low, algorithm.clip_high)) >= 0.1:
+        logger.warning(
+            "A clip of %g suits a token's ratio, but gspo clips a response's mean, which hardly "
+            "ever moves so far. Set algorithm.clip_low=3e-4 and algorithm.clip_high=4e-4.",
+            clip,
+        )
+    if method.objective.kl_estimator == "k1":
+        logger.warning(
+            "In the loss, k1 has a gradient of 0 on average, so the KL holds nothing back. Set "
+            "algorithm.kl_estimator to k3 or k1+, or algorithm.kl_in=reward."
+        )
+    responses = (config.train.prompts_per_step or 0) * config.rollout.group_size
+    if algorithm.kl_target and responses >= 5 * algorithm.kl_horizon:
+        raise ConfigError(
+            f"algorithm.kl_horizon is {algorithm.kl_horizon}, so one step of {responses} responses "
+            f"could turn the coefficient's sign. Set it to {responses} or more."
+        )
+    return method
+
+
+def _advantage(config: Config, reward_weights: Mapping[str, float]) -> Function:
+    algorithm = config.algorithm
+    function, options = _load(algorithm, "advantage", ADVANTAGES), dict(algorithm.advantage_kwargs)
+    if function is gdpo:
+        parts = dict(reward_weights) if len(reward_weights) > 1 else {"score": 1.0}
+        options.setdefault("weights", parts | ({"overlong": 1} if algorithm.overlong_share else {}))
+        weights = options["weights"]
+        if not (
+            isinstance(weights, Mapping) and weights and all(map(_is_number, weights.values()))
+        ):
+            raise ConfigError(
+                f"algorithm.advantage_kwargs.weights is {weights!r}. Map the reward's parts to "
+                "numbers, as in {correct: 1, brief: 0.5}."
+            )
+        if algorithm.overlong_share and "overlong" not in weights:
+            raise ConfigError(
+                "algorithm.overlong_share is set, but algorithm.advantage_kwargs.weights lacks "
+                "overlong, so the penalty would feed nothing. Add it there, as in {overlong: 1}."
+            )
+    (bound,) = _bind([function], config, "advantage", options, ADVANTAGE_ARGUMENTS)
+    sees_rewards = {"rewards", "token_rewards"} & set(names(bound))
+    if algorithm.kl_coef and algorithm.kl_in == "reward" and not sees_rewards:
+        raise ConfigError(
+            "algorithm.kl_in is reward, but algorithm.advantage takes neither rewards nor "
+            "token_rewards, so the KL would feed nothing. Set algorithm.kl_in=loss."
+        )
+    return bound
+
+
+def _objective(config: Config) -> Objective:
+    algorithm, options = config.algorithm, config.algorithm.loss_kwargs
+    loss = algorithms.reinforce if algorithm.bypass == "reinforce" else None
+    loss = loss or _load(algorithm, "loss", LOSSES)
+    pickers = [picker for known, picker in PICKERS.items() if known is loss]
+    offered = (*LOSS_ARGUMENTS, *(("picked", "generator") if pickers else ()))
+    bound, *picks = _bind([loss, *pickers], config, "loss", options, offered)
+    for name, value in options.items() if loss in LOSSES.values() else ():
+        if not (_is_number(value) and value > 0):
+            raise ConfigError(f"algorithm.loss_kwargs.{name} is {value!r}. Give a number above 0.")
+    correction = Correction(
+        importance=config.importance,
+        limit=algorithm.importance_limit,
+        normalize=algorithm.importance_normalize,
+        rejection=algorithm.rejection,
+        bypass=algorithm.bypass,
+    )
+    is_off_policy = config.rollout.max_lag or correction.importance != "none"
+    assert config.rollout.max_response_tokens
+    return Objective(
+        loss=bound,
+        weights=partial(
+            algorithms.response_weights,
+            aggregation=algorithm.aggregation,
+            max_length=config.rollout.max_response_tokens,
+        ),
+        temperature=config.rollout.temperature,
+        correction=correction if is_off_policy or algorithm.rejection or algorithm.bypass else None,
+        entropy_coef=algorithm.entropy_coef,
+        kl_estimator=(
+            algorithm.kl_estimator if algorithm.kl_coef and algorithm.kl_in == "loss" else None
+        ),
+        pick=picks[0] if picks else None,
+    )
+
+
+def _load(algorithm: AlgorithmConfig, key: str, built_in: Mapping[str, Function]) -> Function:
+    choice = getattr(algorithm, key)
+    if isinstance(choice, str):
+        return built_in.get(choice) or load_callable(choice, f"algorithm.{key}")
+    return choice
+
+
+def _bind(
+    functions: list[Function],
+    config: Config,
+    key: str,
+    options: Mapping[str, Any],
+    offered: Collection[str],
+) -> list[Function]:
+    """Give each function the settings that it names. All its other arguments must be on offer."""
+    settings = {name: getattr(config.algorithm, name) for name in _SETTINGS[key]}
+    taken = [name for function in functions for name in names(function)]
+    own = [name for name in taken if name not in offered and name not in settings]
+    for name in options:
+        if name not in own:
+            place = f" Set algorithm.{name}." if name in settings else suggestion(name, own)
+            raise ConfigError(
+                f"algorithm.{key}_kwargs has {name}, which is no option of algorithm.{key}.{place} "
+                f"Its options are: {', '.join(own) or 'none'}."
+            )
+    for name in settings:
+        if name not in taken and is_changed(config, f"algorithm.{name}"):
+            logger.warning("algorithm.%s has no effect, because the %s does not use it.", name, key)
+    bound: list[Function] = []
+    for function in functions:
+        fixed = getattr(function, "keywords", {})  # of a user's partial
+        values = {n: v for n, v in settings.items() if n not in fixed} | dict(options)
+        for name, parameter in inspect.signature(function).parameters.items():
+            is_needed = parameter.default is parameter.empty and name not in (*offered, *values)
+            if parameter.kind is parameter.POSITIONAL_ONLY or (is_needed and name in taken):
+                raise ConfigError(
+                    f"The function of algorithm.{key} requires the argument {name}, which baton "
+                    f"cannot give by that name.{suggestion(name, offered)} Name any of "
+                    f"{', '.join((*offered, *settings))}, or set it in algorithm.{key}_kwargs."
+                )
+        bound.append(partial(function, **{n: values[n] for n in names(function) if n in values}))
+    return bound
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

@@ -1,0 +1,104 @@
+"""The plan and the loop of `baton sft`. The rest of its workflow is that of any run."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from baton import algorithms
+from baton.config import Config
+from baton.controller import WorkerGroup
+from baton.data import Conversation, load_conversations
+from baton.errors import ConfigError
+from baton.learner import Objective
+from baton.learner.group import GroupLearner
+from baton.model import ModelSource
+from baton.model.architectures import context_tokens
+from baton.model.memory import attention_span
+from baton.runner.companions import find_companions
+from baton.runner.layouts import parallel_of
+from baton.runner.method import Method
+from baton.runner.plan import Plan, check_embedded, check_places, filled_in, prompts_per_step
+from baton.runner.resume import Start
+from baton.runner.saver import Saver
+from baton.sync.config import CheckpointEngineConfig
+from baton.tracking import Observer
+from baton.trainer import SftTrainer, Stop
+
+DEFAULT_ROWS_PER_STEP = 32
+
+# With an advantage of 1 for every token, the policy gradient is that of the cross-entropy.
+_MEAN = partial(algorithms.response_weights, aggregation="token-mean", max_length=1)
+_METHOD = Method(lambda: 1.0, Objective(algorithms.reinforce, _MEAN, temperature=1.0))
+
+
+def make_sft_plan(config: Config) -> Plan:
+    check_places(config)
+    source = ModelSource.open(config.model)
+    context = context_tokens(source.config)
+    limit = config.data.max_row_tokens or context
+    if context and limit and limit > context:
+        raise ConfigError(
+            f"data.max_row_tokens is {limit}, which exceeds the model's context of {context}. "
+            "Lower it, or remove it."
+        )
+    train, dropped = _load(config, source, limit, "train")
+    val, dropped_val = _load(config, source, limit, "val")
+    per_step = prompts_per_step(config, len(train), dropped, DEFAULT_ROWS_PER_STEP)
+    # Rounded up, so that every row is learnt from.
+    steps = config.train.length(math.ceil(len(train) / per_step))
+    config, skeleton = filled_in(config, steps, per_step), source.skeleton()
+    return Plan(
+        config=config,
+        steps=steps,
+        prompts_per_step=per_step,
+        max_response_tokens=0,
+        sync=CheckpointEngineConfig(),
+        source=source,
+        skeleton=skeleton,
+        train=[],
+        val=[],
+        dropped=dropped + dropped_val,
+        method=_METHOD,
+        companions=find_companions(config, source, skeleton, has_critic=False, tokens=0),
+        train_conversations=train,
+        val_conversations=val,
+    )
+
+
+def make_sft_trainer(
+    plan: Plan, start: Start, group: WorkerGroup, observe: Observer, saver: Saver, stop: Stop
+) -> SftTrainer:
+    return SftTrainer(
+        config=plan.config,
+        train=plan.train_conversations,
+        val=plan.val_conversations,
+        learner=GroupLearner(
+            group,
+            attention_span(plan.source.config),
+            start.step,
+            team=parallel_of(plan.config).team,
+        ),
+        observe=observe,
+        save=saver.after,
+        stop=stop,
+        progress=start.progress,
+    )
+
+
+def tracked_rows(plan: Plan) -> list[tuple[str, str]]:
+    """For the trackers' table: the text before the first loss token, and from there on."""
+    rows = plan.train_conversations[: plan.config.tracking.samples]
+    examples, decode = [row.examples()[-1] for row in rows], plan.source.decode
+    return [(decode(each.prompt_ids), decode(each.response_ids)) for each in examples]
+
+
+def _load(
+    config: Config, source: ModelSource, limit: int | None, name: str
+) -> tuple[Sequence[Conversation], int]:
+    if (files := getattr(config.data, name)) is None:
+        return [], 0
+    rows, dropped = load_conversations(
+        files, config.data, source.tokenizer, source.stop_ids, limit, f"data.{name}"
+    )
+    check_embedded(((row.origin, ids) for row in rows for ids, _ in row.sequences), source)
+    return rows, dropped

@@ -1,0 +1,123 @@
+"""Sum up responses to held-out prompts, a batch at a time, without keeping their tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from baton.records import Metrics, Rollout, Score
+from baton.rewards import score_metrics
+from baton.rewards.builtin import BUILTINS
+from baton.tracking import rollout_metrics
+from baton.tracking.estimates import Estimate, majority_at, mean_of_shares, mean_of_values, pass_at
+
+
+@dataclass(frozen=True, slots=True)
+class PassRule:
+    weights: Mapping[str, float]  # of the reward's parts, by name
+    least_reward: float | None
+
+    def __call__(self, score: Score) -> bool | None:
+        """Whether a scored response is right, or None where its reward does not say."""
+        assert score.value is not None
+        if self.least_reward is not None:
+            return score.value >= self.least_reward
+        if len(self.weights) <= 1:  # an agent's own reward has no parts
+            if "acc" in score.extras:
+                return score.extras["acc"] >= 1
+            own = score.value / next(iter(self.weights.values()), 1)
+            return own == 1 if own in (-1, 0, 1) else None
+        # A sum says nothing: a point for the format looks like one for the answer.
+        names = [f"{name}/acc" for name in self.weights]
+        names += [name for name in self.weights if name in BUILTINS]
+        return next((score.extras[name] >= 1 for name in names if name in score.extras), None)
+
+
+@dataclass(frozen=True, slots=True)
+class _Outcome:
+    """One prompt's. The lists have a number for each k, and are empty if none was scored."""
+
+    source: str | None
+    scores: list[Score]
+    passes: list[float]
+    majorities: list[float]
+
+
+class Results:
+    def __init__(self, samples: int, rule: PassRule) -> None:
+        self._ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+        self._rule = rule
+        self._outcomes: list[_Outcome] = []
+        self._batches: list[Metrics] = []
+        self._is_binary = True
+        self.has_verdicts = True  # for every scored response
+        self.has_answers = False  # for any
+
+    @property
+    def prompts(self) -> int:
+        return len(self._outcomes)
+
+    def add(self, groups: Sequence[Sequence[Rollout]]) -> None:
+        self._batches.append(rollout_metrics([rollout for group in groups for rollout in group]))
+        self._outcomes += map(self._outcome, groups)
+
+    def estimates(self) -> dict[str | None, tuple[int, dict[str, Estimate]]]:
+        """For all prompts (None) and each source: how many were scored, and the estimates."""
+        found = {}
+        for source, outcomes in self._by_source().items():
+            scored = [outcome for outcome in outcomes if outcome.passes]
+            found[source] = len(scored), self._estimate(scored) if scored else {}
+        return found
+
+    def metrics(self) -> Metrics:
+        metrics, by_source = self._of_responses(), self._by_source()
+        for source, (_, estimates) in self.estimates().items():
+            own = score_metrics([s for outcome in by_source[source] for s in outcome.scores])
+            for name, (value, interval) in estimates.items():
+                own[name] = value
+                own |= zip((f"{name}/low", f"{name}/high"), interval or (), strict=False)
+            metrics |= own if source is None else {f"{source}/{k}": v for k, v in own.items()}
+        return {f"val/{key}": value for key, value in metrics.items()}
+
+    def _outcome(self, group: Sequence[Rollout]) -> _Outcome:
+        scored = [rollout.score for rollout in group if rollout.score.value is not None]
+        verdicts, answers = list(map(self._rule, scored)), [score.pred for score in scored]
+        self._is_binary &= all(score.value in (0, 1) for score in scored)
+        self.has_verdicts &= None not in verdicts
+        self.has_answers |= any(answer is not None for answer in answers)
+        passed = list(map(bool, verdicts))
+        # Where rewards have failed, a prompt has fewer than k responses, and gives what it has.
+        ks = [min(k, len(scored)) for k in self._ks if scored]
+        majorities = majority_at(answers, passed)
+        return _Outcome(
+            source=group[0].prompt.source,
+            scores=[Score(rollout.score.value, rollout.score.extras) for rollout in group],
+            passes=[pass_at(k, len(scored), sum(passed)) for k in ks],
+            majorities=[majorities[k] for k in ks],
+        )
+
+    def _estimate(self, outcomes: Sequence[_Outcome]) -> dict[str, Estimate]:
+        means = [fmean(s.value for s in o.scores if s.value is not None) for o in outcomes]
+        found = {"reward/mean": (mean_of_shares if self._is_binary else mean_of_values)(means)}
+        places = list(enumerate(self._ks)) if self.has_verdicts else []
+        for place, k in places:
+            found[f"pass@{k}"] = mean_of_shares([o.passes[place] for o in outcomes])
+        for place, k in places[1:] if self.has_answers else []:
+            found[f"majority@{k}"] = mean_of_shares([o.majorities[place] for o in outcomes])
+        return found
+
+    def _by_source(self) -> dict[str | None, list[_Outcome]]:
+        found: dict[str | None, list[_Outcome]] = {None: self._outcomes}
+        for outcome in self._outcomes:
+            if outcome.source is not None:
+                found.setdefault(outcome.source, []).append(outcome)
+        return found
+
+    def _of_responses(self) -> Metrics:
+        counts, merged = [batch["response/count"] for batch in self._batches], {}
+        for key in dict.fromkeys(key for batch in self._batches for key in batch):
+            values = [batch.get(key, 0) for batch in self._batches]
+            if key in ("response/count", "tokens/response", "tokens/observed"):
+                merged[key] = sum(values)
+            else:
+                merged[key] = max(values) if key.endswith("/max") else fmean(values, counts)
+        return merged

@@ -1,0 +1,126 @@
+"""Updates with every term at work, for comparing layouts. Ranks import this too."""
+
+import random
+from dataclasses import replace
+from itertools import product
+from typing import get_args
+
+import methods
+import parts
+import torch
+from on_ranks import whole
+
+from baton.config import Aggregation, ModelConfig, OptimConfig, TrainConfig
+from baton.config.algorithm import LOSSES, CriticConfig
+from baton.device import get_device_name
+from baton.device.hardware import Hardware
+from baton.learner import Learner
+from baton.model import ModelSource
+from baton.model.ranks import Ranks
+from baton.model.spread import local
+from baton.runner.models import Job, Models
+
+KL_COEF = 0.3
+CASES = list(product(LOSSES, get_args(Aggregation)))
+_OPTIONS = {"clip_cov": {"share": 0.2, "cov_low": 0.01}, "kl_cov": {"share": 0.2, "coef": 2}}
+
+
+def objective(loss="ppo", aggregation="token-mean"):
+    """In bypass the old log-probabilities are the sampler's, so that one update meets the clips."""
+    return methods.objective(
+        loss=loss, aggregation=aggregation, loss_kwargs=_OPTIONS.get(loss, {}), bypass="ppo_clip",
+        entropy_coef=0.2, kl_coef=KL_COEF,
+    )  # fmt: skip
+
+
+def batch(model):
+    rng = random.Random(1)
+
+    def filled(example):
+        def numbers():
+            return tuple(rng.gauss(0, 1) for _ in range(sum(example.response_mask)))
+
+        return example._replace(
+            sampler_logprobs=tuple(p + rng.gauss(0, 0.3) for p in example.sampler_logprobs),
+            advantage=example.advantage
+            and (numbers() if rng.random() < 0.5 else example.advantage),
+            is_stale=True,
+            reference_logprobs=tuple(value - 6 for value in numbers()),
+            values=numbers(),
+            returns=numbers(),
+        )
+
+    examples = list(map(filled, parts.batch(model)))
+    return [*examples, filled(examples[0]._replace(response_mask=(0,) * len(examples[0][1])))]
+
+
+def load(
+    size, path, shard_size=None, tokens=None, companions=None, dtype="float32", job=None, **model
+):
+    """`job` replaces fields of the `Job`."""
+    settings = ModelConfig(path=path, **model)
+    usual = Job(
+        settings, OptimConfig(name="sgd", lr=0.1, max_grad_norm=None),
+        TrainConfig(micro_batch_tokens=tokens), 9, objective(), shard_size or size,
+        companions={role: ModelConfig(path=each) for role, each in (companions or {}).items()},
+        critic=CriticConfig(lr=0.1),
+    )  # fmt: skip
+    job = replace(usual, **job or {})
+    ranks = Ranks(size, job.shard_size, get_device_name(), job.parallel)
+    return Models(job, ModelSource.open(settings), Hardware.here(dtype), ranks), ranks
+
+
+def watch(learner, keep_weights=False):
+    """A list that gets the gradient of each update."""
+    gradients, masters = [], learner.optimizer.masters.items()
+
+    def keep(*_):
+        gradients.append({n: whole(learner.policy.whole_weight(n, w.grad)) for n, w in masters})
+        for _, weight in masters if keep_weights else ():
+            local(weight.grad).zero_()
+
+    learner.optimizer.inner.register_step_pre_hook(keep)
+    return gradients
+
+
+def share_of(examples, ranks):
+    return examples[ranks.team :: ranks.size // ranks.parallel.team]
+
+
+def every_gradient(size, path, examples, cases=CASES, **layout):
+    models, ranks = load(size, path, **layout)
+    (first,) = models.learners
+    gradients = watch(first, keep_weights=True)
+    config = TrainConfig(micro_batch_tokens=layout.get("tokens"))
+    for case in cases:
+        learner = Learner(first.policy, first.optimizer, objective(*case), config)
+        learner.step(1, [share_of(examples, ranks)], kl_coef=KL_COEF)
+    return gradients
+
+
+def two_steps(size, path, examples, readings, **layout):
+    """What each model reads before, between and after them, and how each learner moved."""
+    models, ranks = load(size, path, **layout)
+    gradients, share = list(map(watch, models.learners)), share_of(examples, ranks)
+    present = [example for example in examples if any(example.response_mask)]
+    read = [{name: models.read(present, name) for name in readings}]
+    for step in (1, 2):
+        metrics = models.update(step, [share], [], KL_COEF)
+        read.append({name: models.read(present, name) for name in readings})
+    weights = [
+        {name: whole(policy.whole_weight(name, w)) for name, w in policy.model.named_parameters()}
+        for policy in (learner.policy for learner in models.learners)
+    ]
+    fast = [learner.policy.fast for learner in models.learners]
+    return {
+        "read": read,
+        "gradients": gradients,
+        "weights": weights,
+        "metrics": metrics,
+        "fast": fast,
+    }
+
+
+def on_mask(rows, examples):
+    masks = [torch.tensor(example.response_mask, dtype=torch.bool) for example in examples]
+    return torch.cat([row[mask] for row, mask in zip(rows, masks, strict=True)])

@@ -1,0 +1,145 @@
+"""A run with an adapter: what samples, what is stored and what is exported."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import reference
+import tiny
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+from baton.cli.commands import app
+from baton.config import ModelConfig
+from baton.errors import ConfigError
+from baton.model import ModelSource
+from baton.runner.worker import PolicyWorker
+
+LORA = {"model.lora_rank": 3, "model.lora_alpha": 7, "optim.lr": 0.03, "train.steps": 3}
+ENGINE = f"{Path(__file__).with_name('own_engine.py')}:Engine"
+OWN = {"rollout.engine": ENGINE, "rollout.engine_kwargs.devices": 1}
+RAY = {"cluster.runtime": "ray", "cluster.address": "local", "cluster.trainers": 2}
+SGD = {"optim.name": "sgd", "optim.lr": 0.3}
+
+
+def export(*arguments):
+    return CliRunner().invoke(app, ["export", *map(str, arguments)])
+
+
+def assert_sampled_by(model, lines, agrees=True):
+    with torch.no_grad():
+        found = [reference.logprobs(model, x["prompt_ids"], x["response_ids"]) for x in lines]
+    gap = (torch.cat(found) - torch.tensor([p for x in lines for p in x["logprobs"]])).abs().max()
+    assert gap < 1e-4 if agrees else gap > 0.05
+
+
+@pytest.mark.parametrize("engine", [{}, OWN], ids=["native", "engine"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        tiny.model(tie_word_embeddings=True),  # on a CPU it samples through fused layers
+        tiny.model("gpt2", head_dim=...),  # its weights are transposed
+        tiny.model("stablelm"),  # the plain path
+    ],
+    ids=lambda model: model.config.model_type,
+)
+def test_sampler_runs_the_adapter_that_each_export_holds(run, tmp_path, model, engine):
+    base = tiny.save(tmp_path / "base", model)
+    result = run(LORA | engine | {"model.path": base, "data.val": [{"prompt": "Check."}] * 2})
+    sampled = result.lines("validation/step_3.jsonl")
+    assert_sampled_by(model, sampled, agrees=False)
+    assert export(result.path, tmp_path / "merged").exit_code == 0
+    assert export(result.path, tmp_path / "adapter", "--adapter").exit_code == 0
+    for folder in (result.path / "model", tmp_path / "merged"):
+        merged, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values())
+        assert_sampled_by(merged, sampled)
+    for folder in (result.path / "model/adapter", tmp_path / "adapter"):
+        adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
+        assert_sampled_by(adapted.get_base_model(), sampled)
+
+
+def test_checkpoint_holds_the_adapter_alone(run):
+    (shard,) = run(LORA).path.glob("checkpoints/*/*/shard_0.safetensors")
+    numbers = sum(t.numel() for t in load_file(shard).values() if t.is_floating_point() and t.ndim)
+    adapter = 2 * 3 * (2 * (32 + 32) + 2 * (32 + 16) + 3 * (32 + 48))
+    assert numbers == 3 * adapter  # with its two moments
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_fifty_merged_hand_overs_leave_the_base_as_it_was(run, model_path, monkeypatch, dtype):
+    seen, send = [], PolicyWorker.weights_to_send
+
+    def watched(self):
+        weights = send(self)
+        seen.append({n: w.clone() for n, w in self._policy.model.named_parameters()})
+        return weights
+
+    monkeypatch.setattr(PolicyWorker, "weights_to_send", watched)
+    short = {"rollout.max_response_tokens": 2, "rollout.group_size": 2, "train.prompts_per_step": 1}
+    run(LORA | OWN | short | {"train.steps": 50, "model.dtype": dtype, "optim.lr": 1e-3})
+    assert len(seen) == 51
+    assert all(seen[0][n].equal(weight) == (".lora_" not in n) for n, weight in seen[-1].items())
+
+
+def test_export_names_a_base_that_is_gone_or_changed(run, tmp_path):
+    base = tiny.save(tmp_path / "base")
+    result = run(LORA | {"model.path": base, "train.steps": 1})
+    for change in (lambda: tiny.save(base, tiny.model(seed=1)), lambda: shutil.rmtree(base)):
+        change()
+        failed = export(result.path, tmp_path / "out")
+        assert (failed.exit_code, "gone or have changed" in failed.stderr) == (2, True)
+        assert not (tmp_path / "out").exists()
+    assert export(result.path, tmp_path / "out", "--adapter").exit_code == 0
+    assert "Leave --adapter out" in export(run().path, tmp_path / "none", "--adapter").stderr
+
+
+def test_unknown_target_is_refused_with_the_known_ones(run):
+    with pytest.raises(ConfigError, match="Did you mean q_proj"):
+        run(LORA | {"model.lora_targets": ["qproj"]})
+
+
+def test_model_with_nothing_to_adapt_is_refused(run, tmp_path):
+    path = tiny.save(tmp_path, tiny.model("falcon", head_dim=...))
+    with pytest.raises(ConfigError, match="FalconForCausalLM has no plain linear layer"):
+        run(LORA | {"model.path": path})
+
+
+def test_folder_with_an_adapter_is_no_model_to_start_from(run, monkeypatch):
+    model = run(LORA | {"train.steps": 1}).path / "model"
+    shutil.copytree(model / "adapter", model, dirs_exist_ok=True)
+    for path in (model / "adapter", model):
+        with pytest.raises(ConfigError, match=r"model\.path is .* holds a LoRA adapter"):
+            run({"model.path": path})
+    monkeypatch.chdir(model.parent)
+    source = ModelSource.open(ModelConfig(path="model"))  # a bare name, as on the Hub
+    with pytest.raises(ConfigError, match="holds a LoRA adapter"):
+        source.load(torch.float32, torch.device("cpu"))
+
+
+EVERYTHING = LORA | SGD | {"recipe": "ppo", "critic.lr": 0.01, "checkpoint.every": 1}
+APART = {"cluster.colocate": False, "cluster.samplers": 1}
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    "layout",
+    [{"train.offload": True}, APART, OWN, APART | OWN],
+    ids=["colocated", "apart", "engine", "engine apart"],
+)
+def test_sharded_run_with_a_critic_is_the_local_one_and_resumes_there(run, tmp_path, layout):
+    (tmp_path / "own.py").write_text(
+        "def loss(logprobs, advantages):\n    return -advantages * logprobs\n"
+    )
+    settings = EVERYTHING | {"algorithm.loss": f"{tmp_path}/own.py:loss"}
+    local, sharded = run(settings), run(settings | RAY | layout)
+    resumed = run(settings | {"checkpoint.resume": sharded.path / "checkpoints/global_step_2"})
+    for result in (sharded, resumed):
+        for name in ("response_ids", "reward"):
+            assert [r[name] for r in result.rollouts(3)] == [r[name] for r in local.rollouts(3)]
+        torch.testing.assert_close(result.weights, local.weights, atol=1e-4, rtol=0)
+        for name in ("critic/loss", "critic/grad_norm", "kl/mean"):
+            assert result.metrics[-1][name] == pytest.approx(local.metrics[-1][name], rel=1e-3)

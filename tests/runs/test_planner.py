@@ -1,0 +1,280 @@
+"""What a dry run says of memory, and that it is true."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import parts
+import pytest
+import tiny
+import torch
+from transformers import AutoConfig
+from typer.testing import CliRunner
+
+import baton
+from baton.cli.commands import app
+from baton.config import load_config
+from baton.device.hardware import Hardware
+from baton.errors import ConfigError
+from baton.learner.group import share_out
+from baton.model import ModelSource
+from baton.model.ranks import Ranks
+from baton.model.spread import local
+from baton.records import Example
+from baton.runner import planned, preview, summarise
+from baton.runner.advice import advise
+from baton.runner.layouts import parallel_of
+from baton.runner.models import Models
+from baton.runner.parts import make_job
+from baton.runner.placement import place
+
+GIB = 2**30
+QWEN = {"vocab_size": 151936, "num_attention_heads": 64, "head_dim": 128}
+QWEN |= {"max_position_embeddings": 40960, "tie_word_embeddings": False}
+LARGE = {
+    "Qwen3-32B": {
+        "model_type": "qwen3",
+        "hidden_size": 5120,
+        "intermediate_size": 25600,
+        "num_hidden_layers": 64,
+        "num_key_value_heads": 8,
+    },
+    "Qwen3-235B-A22B": {
+        "model_type": "qwen3_moe",
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 94,
+        "num_key_value_heads": 4,
+        "moe_intermediate_size": 1536,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+    },
+}
+DENSE, MIXTURE = LARGE
+RAY = {"cluster.runtime": "ray"}
+VLLM = {"rollout.engine": "vllm", "rollout.tensor_parallel": 8}
+
+
+def rows(count, tokens):
+    """The tiny tokenizer has a token for each byte, and its template adds 6."""
+    return [{"prompt": f"{n:03}".ljust(tokens - 6, "x"), "answer": "1"} for n in range(count)]
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    """Folders with a config and a tokenizer, and no weights."""
+    root = tmp_path_factory.mktemp("hub")
+    for name, sizes in LARGE.items():
+        AutoConfig.for_model(**QWEN | sizes).save_pretrained(root / "Qwen" / name)
+        tiny.tokenizer().save_pretrained(root / "Qwen" / name)
+    return root
+
+
+def plan_of(settings, command="train"):
+    with planned(load_config(settings, command=command)) as (plan, _):
+        return plan
+
+
+@pytest.fixture(scope="module")
+def large(hub, base):
+    def plan(name, trainers, settings=None, command="train"):
+        own = {"model.path": str(hub / "Qwen" / name), "model.dtype": "auto", **RAY}
+        own |= {"cluster.trainers": trainers, "cluster.device_gb": 80, "data.train": rows(64, 1024)}
+        own |= {"rollout.max_response_tokens": 7168, "train.prompts_per_step": 64}
+        return plan_of(base | own | (settings or {}), command)
+
+    return plan
+
+
+def test_the_docs_show_what_the_command_prints(hub, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/large-models.md").read_text()
+    page = page.partition("## Planning")[2].partition("\n## ")[0]
+    monkeypatch.chdir(hub)
+    (hub / "plan.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
+    (hub / "questions.json").write_text(json.dumps(rows(256, 1024)))
+    (hub / "reward.py").write_text("def compute_score(response):\n    return 0\n")
+    shown = re.findall(r"^\$ baton (.*?)\n(memory .*?)```", page.replace("\\\n", ""), re.S | re.M)
+    assert len(shown) == 4
+    for command, memory in shown:
+        done = CliRunner().invoke(app, [*shlex.split(command), "reward.workers=0"])
+        assert done.exit_code == 0, done.output
+        assert f"{memory}reward " in done.output
+        assert "bfloat16 on" in done.output
+
+
+@pytest.mark.parametrize(
+    ("name", "trainers", "settings", "expected"),
+    [
+        (DENSE, 1, {"cluster.runtime": "local", "cluster.device_gb": 40}, "cluster.runtime"),
+        (DENSE, 16, VLLM | {"cluster.shard_size": 2}, "cluster.shard_size"),
+        (DENSE, 16, VLLM | {"train.recompute": False}, "train.recompute"),
+        (DENSE, 16, VLLM | {"rollout.cache_mb": 2**20}, "rollout.cache_mb"),
+        (DENSE, 16, VLLM | {"train.micro_batch_tokens": 2**17}, "train.micro_batch_tokens"),
+        (DENSE, 16, VLLM | {"rollout.max_response_tokens": 39000}, "cluster.sequence_parallel"),
+        (DENSE, 16, {"cluster.device_gb": 86}, "rollout.tensor_parallel"),
+        (DENSE, 64, {"cluster.device_gb": 68, "rollout.max_response_tokens": 64}, "rollout.engine"),
+    ],
+)
+def test_advice_fits_when_it_is_followed(large, name, trainers, settings, expected):
+    plan = large(name, trainers, settings)
+    placement = preview(plan)
+    assert placement.estimate.peak > placement.hardware.free
+    changes = advise(plan, placement)
+    assert expected in changes, changes
+    followed = preview(large(name, trainers, settings | changes))
+    assert followed.estimate.peak < followed.hardware.free
+
+
+def test_a_model_that_no_layout_fits_says_so(large):
+    plan = large(DENSE, 1024, {"cluster.device_gb": 4})
+    assert "No layout leaves room on up to 1,024" in summarise(plan, preview(plan))["memory"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "each"),
+    [
+        ({}, 16),
+        ({"optim.name": "sgd"}, 8),
+        ({"cluster.shard_size": 4}, 32),
+        ({"cluster.tensor_parallel": 4, "cluster.sequence_parallel": 2}, 16),
+        ({"algorithm.kl_coef": 0.1}, 16 + 2),
+        ({"model.lora_rank": 1, "algorithm.kl_coef": 0.1}, 2),
+        # A critic has no head, which is 2.4% of this model, and their gradients take turns.
+        ({"algorithm.advantage": "gae"}, 16 + 12 * 0.976),
+    ],
+)
+def test_state_in_bytes_a_parameter(large, settings, each):
+    plan = large(DENSE, 8, settings)
+    state = preview(plan).estimate.update.state
+    assert state * 8 / plan.parameters == pytest.approx(each, rel=0.015)
+
+
+@pytest.mark.parametrize(("trainers", "sharing_experts"), [(256, 256), (160, 128)])
+def test_more_ranks_than_experts_share_their_rows_if_those_divide(large, trainers, sharing_experts):
+    plan, experts = large(MIXTURE, trainers), 94 * 128 * 3 * 4096 * 1536
+    expected = 16 * (experts / sharing_experts + (plan.parameters - experts) / trainers)
+    assert preview(plan).estimate.update.state == pytest.approx(expected, rel=0.005)
+
+
+def test_advice_for_one_real_device_reckons_with_nodes_of_several(large):
+    plan = large(DENSE, 1, {"cluster.runtime": "local"})
+    changes = advise(plan, place(plan, [Hardware.given("auto", 40)], "a"))
+    assert changes["rollout.tensor_parallel"] > 1
+
+
+def test_model_that_also_sees_images_is_planned_by_its_text_part(large, hub):
+    text = {k: v for k, v in (QWEN | LARGE[DENSE]).items() if k != "model_type"}
+    AutoConfig.for_model("gemma3", text_config=text).save_pretrained(hub / "Qwen/sees")
+    tiny.tokenizer().save_pretrained(hub / "Qwen/sees")
+    plan = large("sees", 16, {"rollout.max_response_tokens": 256})
+    placement = preview(plan)
+    # It takes the plain path, whose cache holds one sequence.
+    assert placement.estimate.sampling.cache == (1024 + 256) * 64 * 2 * 8 * 128 * 2
+    assert advise(plan, placement)["rollout.tensor_parallel"] > 1
+
+
+def test_separate_samplers_take_their_share_of_a_hosts_memory(base, on_cpu, monkeypatch):
+    monkeypatch.setattr("baton.device.hardware.free_bytes", lambda _: 12 * GIB)
+    apart = {"cluster.trainers": 2, "cluster.colocate": False, "cluster.samplers": 4}
+    assert preview(plan_of(base | RAY | apart)).hardware.free == 2 * GIB
+
+
+def test_hand_over_and_sampling(large):
+    whole, settings = 2 * 32.76e9, VLLM | {"model.lora_rank": 1}
+    native, offloaded, merged = (
+        preview(large(DENSE, 32, each)) for each in ({}, {"train.offload": True}, settings)
+    )
+    assert native.estimate.sampling[:2] == pytest.approx((6 * whole / 32, whole), rel=0.01)
+    assert offloaded.estimate.sampling.resting == 0
+    assert offloaded.estimate.hand_over == native.estimate.hand_over > whole * (1 + 6 / 32)
+    # One node holds a copy: its shards, those with the adapter merged, and the engine's.
+    copy, embeddings = native.estimate.hand_over - whole * (1 + 6 / 32), 2 * 2 * 151936 * 5120
+    assert merged.estimate.hand_over == pytest.approx((3 * whole - embeddings) / 8 + copy, rel=0.01)
+
+
+def test_an_engines_cache_is_bounded_by_the_room(large):
+    """It is allocated at once, and a full batch would need about 1 TiB."""
+    placement = preview(large(DENSE, 8, VLLM | {"model.lora_rank": 1}))
+    assert 40 * GIB < placement.cache_bytes / 8 < 80 * GIB - 2 * 2 * 32.76e9 / 8
+
+
+def test_nodes_are_as_given(large):
+    settings = {"model.lora_rank": 1, "cluster.devices_per_node": 4}
+    placement = preview(large(DENSE, 16, settings | VLLM | {"rollout.tensor_parallel": 4}))
+    assert (placement.nodes, placement.shard_size) == (4, 4)
+    with pytest.raises(ConfigError, match="lie on one node, which has 4"):
+        preview(large(DENSE, 16, settings | VLLM))
+
+
+def test_a_real_run_says_that_it_ignores_the_given_devices(base, tmp_path, capsys):
+    given = {"cluster.device_gb": 1e-6, "cluster.devices_per_node": 2}
+    baton.train(base | given | {"train.steps": 1, "output_dir": tmp_path})
+    printed = capsys.readouterr()
+    assert all(f"{key} has no effect, because only --dry-run" in printed.err for key in given)
+    assert "does not fit" not in printed.out
+
+
+SMALL = {"hidden_size": 96, "intermediate_size": 336, "num_hidden_layers": 4, "head_dim": 24}
+SMALL |= {"vocab_size": 1024, "initializer_range": 0.02}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+def estimated_and_measured(call, base, folder, kind, settings):
+    path = tiny.save(folder, tiny.model(kind, **SMALL, **(EXPERTS if "moe" in kind else {})))
+    own = {"model.path": path, "data.train": rows(2, 96), "rollout.max_response_tokens": 64}
+    plan = plan_of(base | own | {"train.max_logprob_gap": 1e9} | settings)
+    placement, parallel = preview(plan), parallel_of(plan.config)
+    job, trainers = make_job(plan, placement), plan.config.cluster.trainers
+    batch = [
+        Example(prompt.token_ids, tuple(range(n, n + 64)), (1,) * 64, (0.0,) * 64, n - 9.5)
+        for prompt in plan.train
+        for n in range(8, 12)
+    ]
+    shares = share_out(batch, trainers // parallel.team, 600, lambda _: True)
+
+    def peak(size):
+        ranks, here = Ranks(size, job.shard_size, "cpu", parallel), Hardware.here(job.model.dtype)
+        models = Models(job, ModelSource.open(job.model), here, ranks)
+        held = [local(weight) for model in models.all for weight in model.parameters()]
+        held += models.learners[0].optimizer.state(with_weights=False)
+        used = parts.peak_bytes(lambda: models.update(1, [shares[ranks.team]], [], 0.0))
+        return used + sum(tensor.nbytes for tensor in held)
+
+    return placement.estimate.update.total, max(call(trainers, peak))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {}),
+        ("qwen3", {"train.recompute": True}),
+        ("qwen2", {"model.dtype": "bfloat16", "train.micro_batch_tokens": 224}),
+        ("llama", {"model.lora_rank": 4}),
+        ("qwen3_moe", {}),
+    ],
+)
+def test_estimate_is_near_the_measured_peak(base, tmp_path, on_cpu, kind, settings):
+    estimated, measured = estimated_and_measured(
+        lambda size, peak: [peak(size)], base, tmp_path, kind, settings
+    )
+    print("RATIO", estimated / measured)
+    assert estimated == pytest.approx(measured, rel=0.2)
+
+
+@pytest.mark.cluster
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="it reads the host's allocations")
+@pytest.mark.parametrize(
+    ("kind", "trainers", "axes"),
+    [
+        ("llama", 2, ["sequence"]),
+        ("qwen3", 4, ["tensor", "sequence"]),
+        ("qwen3_moe", 2, ["expert"]),
+        ("qwen3_moe", 4, ["tensor", "expert"]),
+    ],
+)
+def test_estimate_is_near_the_measured_peak_on_ranks(on, base, tmp_path, kind, trainers, axes):
+    settings = RAY | {"cluster.trainers": trainers} | {f"cluster.{a}_parallel": 2 for a in axes}
+    estimated, measured = estimated_and_measured(on, base, tmp_path, kind, settings)
+    print("RATIO", estimated / measured)
+    assert estimated == pytest.approx(measured, rel=0.2)

@@ -1,0 +1,51 @@
+"""Short ways to open a toolbox and to call its tools as a model would."""
+
+import asyncio
+import time
+
+from baton.agents.tools import Toolbox
+from baton.config.tools import ToolsConfig
+from baton.records import Prompt
+
+
+def box(use, **settings):
+    return Toolbox(ToolsConfig(use=use, **settings))
+
+
+def row(answer=None, **columns):
+    return Prompt(0, "train.jsonl, line 1", "question", (), answer=answer, columns=columns)
+
+
+def turn(*calls):
+    """Each call is a tool's name, or its name and its arguments."""
+    pairs = [(call, {}) if isinstance(call, str) else call for call in calls]
+    tool_calls = [
+        {"id": f"c{n}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for n, (name, arguments) in enumerate(pairs)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": tool_calls}
+
+
+async def ask(session, *calls):
+    return [message["content"] for message in await session.call(turn(*calls))]
+
+
+async def episode(toolbox, *calls, prompt=None):
+    """One turn's observations, and the session."""
+    async with toolbox.session(prompt or row()) as session:
+        return await ask(session, *calls), session
+
+
+def results(toolbox, *calls, prompt=None):
+    return asyncio.run(episode(toolbox, *calls, prompt=prompt))[0]
+
+
+def counted(session):
+    return {name: count for name, count in session.counts.items() if count}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -1,0 +1,240 @@
+"""What `baton report` reads, keeps and refuses. tests/runs/test_report_page.py opens the page."""
+
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tracemalloc
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reports import (
+    TOKENIZER,
+    command,
+    groups,
+    ids,
+    line,
+    report,
+    responses,
+    runs_in,
+    text,
+    write_lines,
+    write_run,
+)
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from baton.tracking.page import document
+from baton.tracking.page.responses import MOST_TOKENS
+from baton.tracking.page.sample import spread
+from baton.tracking.page.vocabulary import Vocabulary
+
+STORED = Path(__file__).parents[1] / "stored/format-1/run"
+VOCABULARY = Vocabulary(TOKENIZER.backend_tokenizer)
+
+
+def step_of(rows, size=2, response="ok"):
+    return [line(row, sample, response) for row in rows for sample in range(size)]
+
+
+def test_command_imports_no_model_library(tmp_path):
+    code = (
+        "import sys; from baton.cli.commands import app; app(standalone_mode=False); "
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    arguments = ["report", STORED, "--output", tmp_path / "new/page.html"]
+    subprocess.run([sys.executable, "-c", code, *arguments], check=True)
+    assert len(responses(runs_in(tmp_path / "new/page.html")[0])) == 16
+
+
+@pytest.mark.parametrize("lacks", [["model"], ["checkpoints"], ["model", "checkpoints"]])
+def test_older_folder_is_shaded_while_it_holds_any_tokenizer(tmp_path, lacks):
+    folder = shutil.copytree(STORED, tmp_path / "run", ignore=lambda *_: lacks)
+    done, [run] = command(folder), runs_in(folder / "report.html")
+    is_bare = len(lacks) == 2
+    assert {"tokens" in response["turns"][0] for response in responses(run)} == {not is_bare}
+    assert ("no readable tokenizer.json" in done.stderr) == is_bare == bool(run["notes"])
+    first = json.loads((folder / "rollouts/step_1.jsonl").read_text().splitlines()[0])
+    shown = next(response for response in responses(run) if response["id"] == first["id"])
+    assert text(shown["turns"][0]) == first["response"]
+
+
+def test_wrong_tokenizer_changes_no_text(tmp_path):
+    [run] = runs_in(report(write_run(tmp_path, [[line(response_ids=ids("no"))]])))
+    assert responses(run)[0]["turns"] == [{"role": "assistant", "text": "ok"}]
+    assert "does not give back the text of 1 of 1" in run["notes"][0]
+
+
+def test_tokens_that_share_a_character_share_their_log_probability(tmp_path):
+    [run] = runs_in(report(write_run(tmp_path, [[line(response="ab€ ")]])))
+    [turn] = responses(run)[0]["turns"]
+    assert (turn["tokens"], turn["surprisals"]) == (["ab", "€", " "], [0, 600, 400])
+
+
+@given(st.lists(st.integers(0, 270), max_size=40))
+def test_pieces_of_any_ids_join_to_their_text(tokens):
+    pieces = list(VOCABULARY.pieces(tokens))
+    assert "".join(piece for piece, _ in pieces) == VOCABULARY.text(tokens)
+    assert sum(count for _, count in pieces) == len(tokens)
+
+
+def test_pieces_keep_the_spaces_that_a_tokenizer_drops_at_a_start():
+    tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "▁cat": 1, "s": 2}, "s"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    pieces = Vocabulary(tokenizer).pieces([1, 2, 1])
+    assert [piece for piece, _ in pieces] == [" cat", "s", " cat"]
+
+
+def test_live_run_shows_its_whole_steps_and_no_complaint(tmp_path):
+    write_run(tmp_path, [step_of([0]), step_of([1]), step_of([2])])
+    for name in ("metrics.jsonl", "rollouts/step_3.jsonl", "rollouts/step_2.jsonl"):
+        os.truncate(tmp_path / name, (tmp_path / name).stat().st_size - 9)
+    [run] = runs_in(report(tmp_path))
+    assert (run["step"], run["finished"], run["notes"]) == (2, False, [])
+    assert [response["id"] for response in responses(run)] == ["0-0-1", "0-0-0", "0-1-0"]
+
+
+@pytest.mark.parametrize("junk", [b'{"step": 2, "rew', b"[1]", b"\xff\x00", b'{"step": null}'])
+def test_damaged_lines_are_left_out_and_named(tmp_path, junk):
+    write_run(tmp_path, [step_of([0]), step_of([1])])
+    for name in ("metrics.jsonl", "rollouts/step_2.jsonl"):
+        first, second = (tmp_path / name).read_bytes().splitlines()
+        (tmp_path / name).write_bytes(b"\n".join([first, junk, second, b""]))
+    [run] = runs_in(report(tmp_path))
+    assert (run["series"]["reward/mean"]["y"], len(responses(run))) == ([0.1, 0.2], 4)
+    assert "line 2 of metrics.jsonl" in run["notes"][0] and "step_2.jsonl" in run["notes"][1]
+
+
+def test_numbers_that_are_not_finite_are_gaps(tmp_path):
+    values = [1.5, None, math.inf, math.nan, 2]
+    metrics = [{"step": step, "loss": value} for step, value in enumerate(values, 1)]
+    odd = line(logprobs=[-math.inf, math.nan], advantage=math.nan, reward_extras={"x": math.inf})
+    [run] = runs_in(report(write_run(tmp_path, [[odd]], metrics, {"clip": math.inf})))
+    loss, [response] = run["series"]["loss"], responses(run)
+    assert (loss["y"], loss["gaps"], loss["first_gap"]) == ([1.5, None, None, None, 2], 3, 2)
+    assert (response["turns"][0]["surprisals"], response["advantage"]) == ([None, None], None)
+
+
+def test_no_secret_of_an_older_config_reaches_the_page(tmp_path):
+    config = {"judge": {"api_key": "hunter2hunter2", "url": "http://me:swordfish@localhost/v1"}}
+    failed = line(reward=None, reward_error=f"No answer from {config['judge']['url']}")
+    page = report(write_run(tmp_path, [[failed]], config=config)).read_text()
+    assert "judge.api_key" in page and "hunter2" not in page and "swordfish" not in page
+
+
+def test_large_run_gives_an_even_sample_within_the_bounds(tmp_path, monkeypatch):
+    """A fortieth of the real room, for 2,000 steps of 512 responses in 1.3 GB of linked files."""
+    assert document.RESPONSE_BYTES + document.METRIC_BYTES + 1_000_000 < 20_000_000
+    monkeypatch.setattr(document, "RESPONSE_BYTES", room := document.RESPONSE_BYTES // 40)
+    monkeypatch.setattr(document, "METRIC_BYTES", metric_room := document.METRIC_BYTES // 40)
+    metrics = [
+        {"step": step, "lag/max": 99 * (step == 1234)} | {f"m{n}": step / 7 for n in range(20)}
+        for step in range(1, 2001)
+    ]
+    steps = [step_of(range(64 * n, 64 * n + 64), 8, "word " * 12) for n in range(3)]
+    folder = write_run(tmp_path / "run", steps, metrics) / "rollouts"
+    for step in range(4, 2001):
+        (folder / f"step_{step}.jsonl").hardlink_to(folder / f"step_{step % 3 + 1}.jsonl")
+    frame = report(write_run(tmp_path / "empty", [])).stat().st_size
+    tracemalloc.start()
+    try:
+        page = report(folder.parent)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert room * 0.9 < page.stat().st_size - frame < room + metric_room and peak < 20e6
+    [run] = runs_in(page)
+    kept = [step["step"] for step in run["training"]["steps"]]
+    assert (kept[0], kept[-1], run["training"]["size"]) == (1, 2000, 2000)
+    assert max(b - a for a, b in pairwise(kept)) <= 125
+    assert len({group["row"] for group in groups(run)}) <= 6  # the same prompts, early and late
+    assert max(run["series"]["lag/max"]["y"]) == 99 and "mean of" in run["notes"][0]
+
+
+def test_large_group_keeps_its_best_and_worst_and_long_text_its_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(document, "RESPONSE_BYTES", 400_000)
+    long = line(1, response="A" + "x" * MOST_TOKENS * 2 + "Z", prompt="P" + "x" * 10**5 + "Q")
+    [run] = runs_in(report(write_run(tmp_path, [[*step_of([0], 500), long]])))
+    many, single = groups(run)
+    rewards = [response["reward"] for response in many["responses"]]
+    assert (rewards[0], rewards[-1], many["size"], many["mean"]) == (499, 0, 500, 249.5)
+    assert len(rewards) < 500
+    for turn, ends in [(single["responses"][0]["turns"][0], "AZ"), (single["prompt"][0], "PQ")]:
+        assert text(turn)[0] + text(turn)[-1] == ends and "the report leaves out" in text(turn)
+
+
+def test_group_without_room_and_missing_files_are_named(tmp_path, monkeypatch):
+    write_run(tmp_path, [step_of([0])])
+    (tmp_path / "metrics.jsonl").unlink()
+    (tmp_path / "config.yaml").write_text("a: [")
+    [run] = runs_in(report(tmp_path))
+    assert len(responses(run)) == 2
+    assert "config.yaml is missing or damaged" in run["notes"][0]
+    assert "no metrics.jsonl" in run["notes"][1]
+    monkeypatch.setattr(document, "RESPONSE_BYTES", 100)
+    assert "Report on fewer runs" in command(tmp_path).stderr
+
+
+def test_edited_config_costs_only_the_warnings(tmp_path):
+    [run] = runs_in(report(write_run(tmp_path, [step_of([0])], config={"train": {"steps": "9"}})))
+    assert (run["step"], "wrong type" in run["notes"][0]) == (1, True)
+
+
+def test_episode_shows_all_that_the_model_was_given(tmp_path):
+    parts = ["one", '</s>t:say \\"hi\\"</s>a:', "two", "<s>u:anew</s>a:", "three", "?", "four"]
+    mask = [1 - n % 2 for n, part in enumerate(parts) for _ in ids(part)]
+    said = [{"role": "assistant", "content": part} for part in parts[::2]]
+    episode = line(response="".join(parts), response_mask=mask) | {
+        "response": "\n".join(parts[::2]),
+        "messages": [said[0], {"role": "tool", "content": 'say "hi"'}, *said[1:]],
+        "restarts": [len(ids("".join(parts[:3])))],
+    }
+    turns = responses(runs_in(report(write_run(tmp_path, [[episode]])))[0])[0]["turns"]
+    assert [turn.get("before", "") + text(turn) + turn.get("after", "") for turn in turns] == parts
+    assert [turn["role"] for turn in turns[1::2]] == ["tool", "new sequence", "context"]
+
+
+def test_many_short_lines_leave_a_long_one_whole(tmp_path):
+    metrics = [{"step": step, "loss": 1 / step} for step in range(1, 2001)]
+    metrics[-1] |= {f"val/{n}/loss": 1 for n in range(3000)}
+    [run] = runs_in(report(write_run(tmp_path, [], metrics)))
+    assert (len(run["series"]["loss"]["x"]), run["notes"]) == (2000, [])
+
+
+@given(st.integers(0, 200))
+def test_spread_visits_each_place_once(count):
+    assert sorted(spread(count)) == list(range(count))
+
+
+def test_runs_are_named_by_what_tells_them_apart(tmp_path):
+    folders = [write_run(tmp_path / name, []) for name in ("a/run", "b/run", "c/other")]
+    names = [run["name"] for run in runs_in(report(*folders, folders[0]))]
+    assert names == ["a/run", "b/run", "other"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere"], "nowhere does not exist"),
+        (["runs"], "Try: baton report runs/one"),
+        (["runs/one/metrics.jsonl"], "Try: baton report runs/one"),
+        (["runs/one", "empty"], "empty is not a run folder"),
+        (["foreign"], "run.json is damaged, or is not baton's"),
+        (["newer"], "Upgrade baton"),
+        (["runs/one", "--output", "runs/one/config.yaml"], "ends in .html"),
+        (["runs/one", "--output", "runs/one/run.json/page.html"], "Set another --output"),
+    ],
+)
+def test_mistakes_are_explained(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    write_run(tmp_path / "runs/one", [])
+    Path("empty").mkdir()
+    write_lines(Path("foreign/run.json"), [{"name": "mine"}])
+    write_lines(Path("newer/run.json"), [{"format": 2, "baton": "9"}])
+    done = command(*arguments)
+    assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
+    assert not list(tmp_path.rglob("*.html"))
