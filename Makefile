@@ -5,16 +5,18 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 RCLONE := $(VENV)/rclone/bin/rclone
 
-.PHONY: install demo test test-slow test-cluster test-vllm lint format
-.PHONY: bench bench-cluster bench-checkpoints bench-sync bench-lag
+.PHONY: install browser demo test test-slow test-cluster test-vllm lint format docs
+.PHONY: bench bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel
+.PHONY: bench-overlap bench-report bench-gpu
 
 install: $(VENV)/.installed
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/sums/demo.py $(ARGS)
 
-test: lint $(RCLONE)
-	$(BIN)/python -m pytest $(ARGS)
+# A file's tests share their Ray cluster, so files are what the processes divide.
+test: lint $(RCLONE) browser
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-slow: $(VENV)/.installed-dev $(RCLONE)
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -35,10 +37,16 @@ format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
+docs: $(VENV)/.installed
+	$(BIN)/python scripts/config_reference.py
+
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
-bench-cluster bench-checkpoints bench-sync bench-lag: bench-%: $(VENV)/.installed-dev
+bench-gpu: $(VENV)/.installed-dev $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel bench-overlap bench-report: bench-%: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
@@ -57,6 +65,18 @@ $(RCLONE): | $(VENV)/.installed
 	@rclone serve --help 2>/dev/null | grep -q '^  s3 ' \
 		|| micromamba create --quiet --yes --prefix $(abspath $(VENV))/rclone --channel conda-forge 'rclone>=1.65' \
 		|| echo "The tests on S3 will be skipped: install rclone 1.65 or later, or micromamba."
+
+# For the report's tests, which are skipped without one. Only root, as in CI, has it installed.
+browser:
+	@for name in "$$CHROMIUM" chromium-headless-shell chromium chromium-browser google-chrome; do \
+		command -v "$$name" >/dev/null && exit 0; \
+	done; \
+	test "$$(id -u)" = 0 && command -v apt-get >/dev/null \
+		&& echo "Installing Debian's chromium-headless-shell, for the report's tests." \
+		&& apt-get update -qq \
+		&& DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+			chromium-headless-shell fonts-dejavu-core >/dev/null \
+		|| echo "The report's browser tests will be skipped: install Chromium, or set CHROMIUM to Chrome's path."
 
 # vLLM on a CPU is a third party's build with pins of its own, so it gets its own environment.
 .venv-vllm/.installed: pyproject.toml constraints.txt tests/engines/vllm_needs.py

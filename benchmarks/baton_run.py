@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 from floor import peak_device_gib
-from workloads import MODEL, WORKLOADS
+from workloads import WORKLOADS
 
 import baton
 
@@ -52,6 +52,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the prompts a step")
     parser.add_argument("--runtime", default="local")
+    parser.add_argument("--engine", default="native")
+    parser.add_argument("--model", help="in place of the workload's")
+    parser.add_argument("--dtype", help="likewise")
     args = parser.parse_args()
     work = WORKLOADS[args.workload]
     per_step = work.prompts_per_step * args.scale
@@ -60,20 +63,22 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
         run = baton.train(
             {
-                "model.path": MODEL,
-                "model.dtype": "float32",
+                "model.path": args.model or work.model,
+                "model.dtype": args.dtype or work.dtype,
                 "data.train": [{"prompt": p} for p in work.conversations(per_step * args.steps)],
                 "data.shuffle": False,
                 "reward.function": f"{Path(__file__).with_name('workloads.py')}:compute_score",
                 "rollout.group_size": work.group_size,
                 "rollout.max_response_tokens": work.max_response_tokens,
+                "rollout.engine": args.engine,
                 "train.prompts_per_step": per_step,
                 "train.steps": args.steps,
                 "cluster.runtime": args.runtime,
                 "output_dir": out,
             }
         )
-        timed = run.metrics[1:]
+        first, *timed = run.metrics
+        begun = Path(out, "rollouts/step_1.jsonl").stat().st_mtime - first["time/step"]
         shapes = [shape(Path(out, f"rollouts/step_{line['step']}.jsonl")) for line in timed]
     tokens, seconds, generating = (
         sum(line[key] for line in timed) for key in ("tokens/response", "time/step", "time/rollout")
@@ -87,6 +92,7 @@ def main() -> None:
         "step_seconds": [round(line["time/step"], 2) for line in timed],
         "generate_seconds": round(generating, 2),
         "tokens_per_second": round(tokens / seconds, 2),
+        "start_seconds": round(begun - psutil.Process().create_time(), 1),
         "peak_rss_gib": round(peak / 2**30, 2),
         "peak_device_gib": peak_device_gib(),
         "steps": shapes,

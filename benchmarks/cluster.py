@@ -22,7 +22,8 @@ from baton.controller.runtime import open_runtime
 from baton.device import get_device_name, get_torch_device
 from baton.learner import Objective
 from baton.records import Example
-from baton.runner.worker import Job, PolicyWorker
+from baton.runner.models import Job
+from baton.runner.worker import PolicyWorker
 
 CALLS = 200
 
@@ -105,7 +106,7 @@ def memory(_: int) -> None:
             group.init_process_group()
             before = group.held()
             group.load(job)
-            group.update([1] * size, [[[example]]] * size, [[]] * size)
+            group.update([1] * size, [[[example]]] * size, [[]] * size, [0.0] * size)
             after = group.held()
         state = max(now - start for (now, _), (start, _) in zip(after, before, strict=True))
         if size == 1:

@@ -12,12 +12,13 @@ import resource
 import tempfile
 import time
 
+import psutil
 import torch
 import trl
 from datasets import Dataset
 from floor import peak_device_gib
 from transformers import TrainerCallback
-from workloads import MODEL, WORKLOADS, compute_score
+from workloads import WORKLOADS, compute_score
 
 parser = argparse.ArgumentParser()
 parser.add_argument("workload", choices=WORKLOADS)
@@ -25,9 +26,12 @@ parser.add_argument("--steps", type=int, default=3)
 parser.add_argument("--micro-batch", type=int, default=4)
 parser.add_argument("--continuous-batching", action="store_true")
 parser.add_argument("--gradient-checkpointing", action="store_true")
+parser.add_argument("--model", help="in place of the workload's")
+parser.add_argument("--dtype", help="likewise; bfloat16 is over float32 weights")
 args = parser.parse_args()
 work = WORKLOADS[args.workload]
 step_tokens: list[int] = []
+step_starts: list[float] = []
 step_ends: list[float] = []
 generate_ends: list[float] = []
 
@@ -39,6 +43,9 @@ def reward(completions, completion_ids, **_):
 
 
 class Clock(TrainerCallback):
+    def on_step_begin(self, *_, **__):
+        step_starts.append(time.time())
+
     def on_step_end(self, *_, **__):
         step_ends.append(time.perf_counter())
 
@@ -48,7 +55,7 @@ with tempfile.TemporaryDirectory() as out:
         output_dir=out,
         model_init_kwargs={"dtype": torch.float32},
         use_cpu=not torch.cuda.is_available(),
-        bf16=False,
+        bf16=(args.dtype or work.dtype) == "bfloat16",
         gradient_checkpointing=args.gradient_checkpointing,
         use_transformers_continuous_batching=args.continuous_batching,
         per_device_train_batch_size=args.micro_batch,
@@ -63,7 +70,7 @@ with tempfile.TemporaryDirectory() as out:
     )
     prompts = work.conversations(work.prompts_per_step * args.steps)
     trl.GRPOTrainer(
-        model=MODEL,
+        model=args.model or work.model,
         reward_funcs=reward,
         args=config,
         train_dataset=Dataset.from_dict({"prompt": prompts}),
@@ -82,6 +89,7 @@ print(
                 sum(g - s for g, s in zip(generate_ends[1:], step_ends, strict=False)), 2
             ),
             "tokens_per_second": round(tokens / seconds, 2),
+            "start_seconds": round(step_starts[0] - psutil.Process().create_time(), 1),
             "peak_rss_gib": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2),
             "peak_device_gib": peak_device_gib(),
         }

@@ -1,9 +1,9 @@
 """The fixed workloads behind every speed figure, the same for this project and for a peer.
 
-All use SmolLM2-135M-Instruct in float32, temperature 1, no top-p or top-k, AdamW at 1e-6, no KL
-term, one optimizer step per batch. The reward is a hash of the response, so every group has a
-gradient and no work can be skipped. The figure is response tokens per second of whole steps
-(generate, score, update, hand over weights), first step left out.
+Unless it says otherwise, each uses SmolLM2-135M-Instruct in float32, temperature 1, no top-p or
+top-k, AdamW at 1e-6, no KL term, one optimizer step per batch. The reward is a hash of the
+response, so every group has a gradient and no work can be skipped. The figure is response tokens
+per second of whole steps (generate, score, update, hand over weights), first step left out.
 """
 
 import json
@@ -21,9 +21,19 @@ class Workload:
     prompts_per_step: int
     group_size: int
     max_response_tokens: int
+    model: str = MODEL
+    dtype: str = "float32"
+    trl_micro_batch: int = 8  # TRL's fastest, on the machines of docs/performance.md
+    uneven: bool = False  # every other prompt asks for a word, and the rest for a story
 
     def conversations(self, count: int) -> list[list[dict[str, str]]]:
         rows = [json.loads(line) for line in GSM8K.read_text().splitlines()]
+        if self.uneven:
+            asks = ("Is this about money? Say yes or no.", "Make a long story of this.")
+            return [
+                [{"role": "user", "content": f"{row['question']}\n\n{asks[n % 2]}"}]
+                for n, row in enumerate(rows[100 : 100 + count])
+            ]
         examples = [f"Q: {row['question']}\nA: {row['answer']}" for row in rows[: self.shots]]
         system = "\n\n".join(["Solve the problem. End with #### and the number.", *examples])
         return [
@@ -35,6 +45,12 @@ class Workload:
 WORKLOADS = {
     "reasoning": Workload(shots=0, prompts_per_step=2, group_size=8, max_response_tokens=128),
     "long-prompt": Workload(shots=2, prompts_per_step=2, group_size=8, max_response_tokens=24),
+    # Nothing is tuned on these three.
+    "larger": Workload(0, 2, 8, 48, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "wide": Workload(0, 8, 8, 48),
+    "uneven": Workload(0, 2, 8, 320, uneven=True, trl_micro_batch=4),
+    # For gpu.py, which gives it a model.
+    "gpu": Workload(0, 16, 8, 256, dtype="bfloat16", trl_micro_batch=32),
 }
 
 
