@@ -6,6 +6,7 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "offline"
 
 import itertools
+import signal
 import sys
 from pathlib import Path
 
@@ -19,6 +20,11 @@ from baton.device.hardware import get_device
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # A background job ignores Ctrl-C, as then do its children. Tests send it to both.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

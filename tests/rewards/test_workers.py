@@ -220,8 +220,6 @@ def test_an_unguarded_script_runs_once_and_its_workers_end_quietly_with_it(
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
-        # A test run in the background inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as script:
         started = []
         try:

@@ -158,7 +158,6 @@ def test_terminal_gets_a_bar_and_ctrl_c_leaves_nothing_behind(folder):
         stdout=theirs,
         stderr=theirs,
         env=os.environ | {"TERM": "xterm"},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     os.close(theirs)
     seen = b""

@@ -106,12 +106,8 @@ def test_exit_statuses(monkeypatch):
         "a lost worker": status(errors.WorkerError),
         "a failed hand-over": status(errors.SyncError),
         "SIGTERM": status(signal.SIGTERM),
+        "Ctrl-C": status(signal.SIGINT),
     }
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    try:
-        causes["Ctrl-C"] = status(signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGINT, before)
     check(("exit",), (f"exit after {cause}: {number}" for cause, number in causes.items()))
 
 

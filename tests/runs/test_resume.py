@@ -113,14 +113,10 @@ def test_ctrl_c_lets_the_update_end_and_a_second_does_not(run, here, monkeypatch
 
     plain, unbroken = Optimizer.apply, run({"train.steps": 4})
     out = result_at(unbroken.path.with_name("interrupted"))
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        interrupted(1, step=1)
-        assert out.saved_steps == [1]
-        interrupted(2, step=3)
-        assert out.saved_steps == [1]
-    finally:
-        signal.signal(signal.SIGINT, before)
+    interrupted(1, step=1)
+    assert out.saved_steps == [1]
+    interrupted(2, step=3)
+    assert out.saved_steps == [1]
     here({"train.steps": 4, "output_dir": out.path}).assert_is(unbroken)
 
 
