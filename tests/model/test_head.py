@@ -3,6 +3,7 @@ import reference
 import torch
 from parts import peak_bytes
 
+from baton.learner.readouts import LogProbs
 from baton.model.head import Head
 
 
@@ -30,6 +31,23 @@ def test_chunks_give_the_plain_formula(tune, softcap, rows_a_chunk, shares):
         return dict(enumerate(torch.autograd.grad(sum(terms), [hidden, weight, bias])))
 
     reference.assert_same(gradients(found), gradients(expected))
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_small_probabilities_count_in_a_large_vocabulary(offset):
+    torch.manual_seed(0)
+    logits = torch.randn(8, 262_144) * 3 + offset
+    weight = logits.T.contiguous().requires_grad_()
+    plain = logits.double().log_softmax(-1)
+    targets = logits.argmax(-1)
+    chosen, entropy = Head(weight).logprobs(torch.eye(8), targets, 1.0)
+    chosen.sum().backward()
+    found = chosen, entropy, weight.grad.T[range(8), targets]
+    best = plain.amax(-1)
+    expected = best, -(plain.exp() * plain).sum(-1), 1 - best.exp()
+    torch.testing.assert_close(found, expected, atol=3e-6, rtol=0, check_dtype=False)
+    found = LogProbs(1.0).plain(logits, targets)
+    torch.testing.assert_close(found, expected[:2], atol=3e-6, rtol=0, check_dtype=False)
 
 
 def test_peak_memory_follows_the_chunk_and_not_the_tokens(tune):

@@ -39,6 +39,13 @@ def test_tokens_follow_the_distribution(varied, settings, expected):
     assert found == pytest.approx((expected / expected.sum()).tolist(), abs=0.02)
 
 
+def test_small_probabilities_count_in_a_large_vocabulary():
+    rows = torch.randn(8, 262_144, generator=torch.Generator().manual_seed(0)) * 3
+    tokens, found = choose(rows, [request([1], seed) for seed in range(8)], [0] * 8)
+    expected = rows.double().log_softmax(-1)[range(8), tokens]
+    assert found == pytest.approx(expected.tolist(), abs=3e-6)
+
+
 def test_draws_of_a_seed_never_change():
     """Stored runs are continued and compared by them."""
     requests = [request([1], seed) for seed in (0, 1, 2**63, 2**64 - 1)]

@@ -35,7 +35,10 @@ class LogProbs:
         logprobs = (logits / self.temperature).log_softmax(-1)
         every = logprobs if self.trains_entropy else logprobs.detach()
         every = every.clamp(min=-1e4)  # a token that is ruled out would give 0 times infinity
-        return logprobs.gather(1, targets[:, None]).squeeze(1), -(every.exp() * every).sum(-1)
+        probs = every.exp()
+        total = probs.detach().sum(-1)  # over 1 on a CPU, whose softmax loses small terms
+        chosen, entropy = logprobs.gather(1, targets[:, None]).squeeze(1), -(probs * every).sum(-1)
+        return chosen - total.log(), entropy / total + total.log()
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +54,7 @@ class Energies:
 
     def plain(self, logits: Tensor, targets: Tensor) -> Outputs:
         errors = (logits / self.temperature).softmax(-1)
+        errors /= errors.sum(-1, keepdim=True).detach()
         errors[torch.arange(len(targets), device=targets.device), targets] -= 1
         return (errors.square_().sum(-1),)
 

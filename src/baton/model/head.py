@@ -56,6 +56,21 @@ def _slices(rows: int, width: int, elements: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
+def _summary(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's log p of its target, its entropy, its top logit and log sum exp(logit - top).
+
+    On a CPU, torch's softmax loses small terms as it adds up a vocabulary, which moves an entropy
+    by up to 2e-4. `sum` keeps them.
+    """
+    top = logits.amax(-1)
+    shifted = logits - top[:, None]
+    weights = shifted.exp()
+    total = weights.sum(-1)
+    log_sum = total.log()
+    chosen = shifted.gather(1, targets[:, None]).squeeze(1) - log_sum
+    return chosen, log_sum - weights.mul_(shifted).sum(-1) / total, top, log_sum
+
+
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -68,7 +83,7 @@ class _LogProbs(torch.autograd.Function):
         head: Head,
     ) -> tuple[Tensor, Tensor]:
         sizes, width = tuning(hidden.device), len(weight)
-        chosen, entropy, mass = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in "123")
+        found = [hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(4)]
         rows = (targets - head.first).clamp(0, width - 1)
         is_own = rows == targets - head.first
         ctx.chunks = _slices(len(hidden), width, sizes.head_chunk)
@@ -76,18 +91,18 @@ class _LogProbs(torch.autograd.Function):
             ctx.kept = None  # free one chunk before the next is made
             ctx.kept = head.logits(hidden[chunk], temperature)
             for block in _slices(len(ctx.kept), width, sizes.softmax_block):
-                logprobs = ctx.kept[block].log_softmax(-1)
-                chosen[chunk][block] = logprobs.gather(1, rows[chunk][block, None]).squeeze(1)
-                entropy[chunk][block] = -logprobs.exp().mul_(logprobs).sum(-1)
-                if head.group:
-                    mass[chunk][block] = ctx.kept[block].logsumexp(-1)
+                parts = _summary(ctx.kept[block], rows[chunk][block])
+                for whole, part in zip(found, parts, strict=True):
+                    whole[chunk][block] = part
+        chosen, entropy, top, log_sum = found
         if head.group:  # so far, all is within this rank's part of the vocabulary
-            own = torch.stack([chosen, entropy, mass, is_own.float()])
+            own = torch.stack([chosen, entropy, top + log_sum, is_own.float()])
             chosen, entropy, mass, has = exchanges.stacked(own, head.group).unbind(1)
             shares = mass.log_softmax(0)
             chosen = (has * (chosen + shares)).sum(0)
-            entropy, mass = (shares.exp() * (entropy - shares)).sum(0), shares[head.group.rank()]
-        ctx.save_for_backward(hidden, rows, is_own, mass, entropy)
+            entropy = (shares.exp() * (entropy - shares)).sum(0)
+            log_sum = log_sum - shares[head.group.rank()]
+        ctx.save_for_backward(hidden, rows, is_own, top, log_sum, entropy)
         ctx.set_materialize_grads(False)
         ctx.head, ctx.temperature = head, temperature
         return chosen, entropy
@@ -96,7 +111,7 @@ class _LogProbs(torch.autograd.Function):
     def backward(
         ctx: Any, d_chosen: Tensor | None, d_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, targets, is_own, log_share, entropy = ctx.saved_tensors
+        hidden, targets, is_own, top, log_sum, entropy = ctx.saved_tensors
         head, temperature = ctx.head, ctx.temperature
         _, for_weight, for_bias, *_ = ctx.needs_input_grad
         if d_chosen is None:
@@ -105,7 +120,7 @@ class _LogProbs(torch.autograd.Function):
         d_bias = torch.zeros_like(head.bias, dtype=torch.float32) if for_bias else None
         factor, cap = head.scale / temperature, head.softcap and head.softcap / temperature
         d_entropy = None if d_entropy is None else d_entropy * factor
-        known: Any = targets, is_own, log_share, entropy, d_chosen * factor, d_entropy
+        known: Any = targets, is_own, top, log_sum, entropy, d_chosen * factor, d_entropy
         # Backwards, because the last chunk's logits are still there. The others are made again.
         for chunk in reversed(ctx.chunks):
             grad, ctx.kept = ctx.kept, None
@@ -113,7 +128,7 @@ class _LogProbs(torch.autograd.Function):
                 grad = head.logits(hidden[chunk], temperature)
             for block in _slices(len(grad), grad.shape[1], tuning(grad.device).softmax_block):
                 rows: Any = [None if part is None else part[chunk][block, None] for part in known]
-                grad[block] = _logit_gradient(grad[block], _Rows(*rows), cap)
+                _turn_into_gradient(grad[block], _Rows(*rows), cap)
             if d_bias is not None:
                 d_bias += grad.sum(0)
             grad = grad.to(hidden.dtype)
@@ -127,19 +142,22 @@ class _LogProbs(torch.autograd.Function):
 class _Rows(NamedTuple):
     targets: Tensor
     is_own: Tensor  # whether the target is in this rank's part of the vocabulary
-    log_share: Tensor  # of the probability, which that part has
+    top: Tensor  # log p = logit - top - log_sum. Added up, a large top would round log_sum.
+    log_sum: Tensor
     entropy: Tensor
     d_chosen: Tensor
     d_entropy: Tensor | None
 
 
-def _logit_gradient(logits: Tensor, rows: _Rows, cap: float | None) -> Tensor:
+def _turn_into_gradient(logits: Tensor, rows: _Rows, cap: float | None) -> None:
     """That of the target's log p is one-hot minus p. That of the entropy H is -p (log p + H)."""
+    slope = (logits / cap).square_().neg_().add_(1) if cap else None
+    grad = logits.sub_(rows.top)
     if rows.d_entropy is None:
-        grad = logits.softmax(-1).mul_(-rows.d_chosen * rows.log_share.exp())
+        grad.exp_().mul_(-rows.d_chosen / rows.log_sum.exp())
     else:
-        logprobs = logits.log_softmax(-1).add_(rows.log_share)
-        probs = logprobs.exp()
-        grad = logprobs.add_(rows.entropy).mul_(-rows.d_entropy).sub_(rows.d_chosen).mul_(probs)
+        probs = grad.sub_(rows.log_sum).exp()
+        grad.add_(rows.entropy).mul_(-rows.d_entropy).sub_(rows.d_chosen).mul_(probs)
     grad.scatter_add_(1, rows.targets, rows.d_chosen * rows.is_own)
-    return grad.mul_(1 - (logits / cap).square_()) if cap else grad
+    if slope is not None:
+        grad.mul_(slope)

@@ -1,5 +1,6 @@
 """Matrix products as the fast path does them."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 
 from baton.device.products import onednn_linear, prefers_onednn
 from baton.device.sizes import tuning
+
+_LONG_SUM = 2**14
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -36,7 +39,15 @@ def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 def input_gradient(weight: Tensor, grad: Tensor) -> Tensor:
-    return _linear(grad, weight.T)
+    """`grad @ weight`. A long sum goes in parts where it would lose its small terms.
+
+    For thin matrices MKL adds terms one by one, and errs by up to 1e-4 over a vocabulary.
+    """
+    is_blas = grad.is_cpu and grad.dtype == torch.float32 and not prefers_onednn(grad, weight.T)
+    if not is_blas or len(weight) <= _LONG_SUM:
+        return _linear(grad, weight.T)
+    parts = zip(grad.split(_LONG_SUM, -1), weight.split(_LONG_SUM), strict=True)
+    return reduce(Tensor.add_, (left @ right for left, right in parts))
 
 
 def weight_gradient(weight: Tensor, grad: Tensor, inputs: Tensor) -> Tensor | None:

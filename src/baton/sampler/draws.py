@@ -33,7 +33,8 @@ def choose(
         tokens = _draw(_cut(probs, requests), seeds, positions)
         if any(greedy):
             tokens = torch.where(upload(greedy, device), logits.argmax(-1), tokens)
-    logprobs = probs.gather(1, tokens[:, None]).squeeze(1).log()
+    # On a CPU, softmax loses small terms of a vocabulary's sum, and its result adds up to over 1.
+    logprobs = (probs.gather(1, tokens[:, None]).squeeze(1) / probs.sum(-1)).log()
     ids, chosen = torch.stack([tokens.double(), logprobs.double()]).tolist()  # one wait for both
     if not all(map(math.isfinite, chosen)):
         raise DivergedError(
