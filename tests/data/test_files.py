@@ -31,7 +31,7 @@ SAVED = {
     "clean.csv": table(),
     "bom.csv": table().encode("utf-8-sig"),
     "utf16.txt": table("\t").encode("utf-16"),
-    "utf16-no-mark.csv": table().encode("utf-16-be"),
+    "utf16-big-endian.csv": ("\ufeff" + table()).encode("utf-16-be"),
     "utf32.csv": table().encode("utf-32"),
     "windows.csv": table().encode("cp1252"),
     "crlf.csv": table().replace("\n", "\r\n"),
@@ -91,6 +91,43 @@ def test_any_cells_come_back_as_typed(load_file, body, delimiter, encoding):
     assert pairs(load_file("t.csv", saved)) == body
 
 
+ODD = [
+    "∑∫√≤≥",
+    "😀🎉",
+    "一加一",
+    "Ã©Ã¨ â€™ Â£",
+    "ÃƒÂ©",
+    "\x1b[0m\x01\x7f",
+    "# coding: cp1252 é",
+    "é",
+]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("repeats", [1, 2000])
+def test_unicode_is_read_as_written_however_odd_it_looks(tmp_path, caplog, encoding, repeats):
+    for odd in ODD:
+        (tmp_path / "t").write_bytes((odd * repeats).encode(encoding))
+        assert text.read_text(tmp_path / "t") == odd * repeats
+    assert not caplog.text
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff`")))
+def test_any_utf8_is_read_as_utf8(tmp_path_factory, written):
+    path = tmp_path_factory.getbasetemp() / "any.txt"
+    path.write_bytes(written.encode())
+    assert text.read_text(path) == written
+
+
+@pytest.mark.parametrize("prompt", ["Café?", "Größe in m²?", "½ + ¼ = ?", "£5 or “€3”", "6÷2?"])
+@pytest.mark.parametrize("above", [0, 500])
+def test_windows_1252_is_read_with_a_warning_that_shows_the_text(load_file, caplog, prompt, above):
+    saved = table(body=[("1+1?", "2")] * above + [(prompt, "3")]).encode("cp1252")
+    assert pairs(load_file("t.csv", saved))[-1] == (prompt, "3")
+    assert f"read as Windows-1252. Line {above + 2} then has" in caplog.text
+    assert prompt in caplog.text
+
+
 def test_a_single_column_keeps_its_commas(load_file):
     prompts = load_file("t.csv", 'Question\nAdd 1, 2; then 3\n"Add 4, 5"\nNext, problem, please\n')
     assert pairs(prompts) == [
@@ -138,7 +175,11 @@ BROKEN = [
     ("t.csv", "Title\nqestion,answer\na,1\n", "line 2: .* no prompt column.*mean qestion"),
     ("t.csv", "text,kind\na,question\nb,c\n", "line 1: there is no prompt column"),
     ("t.csv", 'messages\n"[{""role"": ""user"""\n', "line 2: .* not valid JSON"),
-    ("t.csv", "prompt\né\n".encode() + b"\xe9\n", "line 3: the text is not valid UTF-8"),
+    ("t.csv", "prompt\n“a”\n".encode() + b"\xe9\n", "line 3: the text is not valid UTF-8"),
+    ("t.csv", b"prompt\n" + "一加一等于几".encode("gbk"), "line 2: the text is not valid UTF-8"),
+    ("t.csv", b"prompt\n" + "はい、二".encode("cp932"), "line 2: the text is not valid UTF-8"),
+    ("t.csv", table().encode("utf-16-be"), "line 2: .* UTF-16 or UTF-32 with a byte-order mark"),
+    ("t.csv", "prompt\na\n".encode("utf-16-le"), "line 1: .* UTF-16 without a byte-order mark"),
     ("t.csv", b"prompt\n" + "сколько".encode("cp1251"), "line 2: the text is not valid UTF-8"),
     ("t.csv", "prompt\na\0\n", "line 2: found a NUL"),
     ("t.jsonl", GOOD + '\n{"prompt": "b"\n' + GOOD, "line 3: the row is not valid JSON"),

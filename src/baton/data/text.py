@@ -1,24 +1,21 @@
 """Reads a text file in whichever encoding and line ending it was saved."""
 
-import codecs
 import gzip
 import logging
+import math
 import re
 import zlib
 from pathlib import Path
+
+import charset_normalizer
 
 from baton.errors import DataError
 
 MAX_FILE_BYTES = 2 * 2**30
 
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# Nearly any bytes decode as Windows-1252. Other scripts' code pages then tend to score above this.
+_MAX_CHAOS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +26,13 @@ def read_text(path: Path) -> str:
     if "\r" in text:
         # "\r\r\n" is what a CSV writer leaves on Windows in a file opened as text.
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    # Files joined end to end keep their marks, and DOS tools end a file with Ctrl-Z.
-    text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+    # Files joined end to end keep their marks.
+    text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise DataError(
-            f"{path}, line {line}: found a NUL byte, so the file is damaged or is not text. "
-            "Save it again as UTF-8."
+            f"{path}, line {line}: found a NUL byte, so the file is damaged, is not text, or is "
+            "UTF-16 without a byte-order mark. Save it again as UTF-8."
         )
     return _without_fence(text)
 
@@ -68,40 +65,27 @@ def _read_bytes(path: Path) -> bytearray:
 
 
 def _decode(path: Path, data: bytearray) -> str:
-    declared = _declared_encoding(data)
-    encoding = declared or "utf-8"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        start = error.start
-    line = data[:start].decode(encoding).count("\n") + 1
-    if not declared and _looks_like_windows_1252(data):
-        near = data[max(0, start - 20) : start + 20].decode("cp1252")
-        log.warning(
-            f"{path} is not UTF-8, so it is read as Windows-1252. Line {line} then has {near!r}. "
-            "If that is wrong, save the file as UTF-8."
-        )
-        return data.decode("cp1252")
-    raise DataError(
-        f"{path}, line {line}: the text is not valid {encoding.upper()}. Save the file as UTF-8."
+    # Under any finite threshold the library drops valid UTF-8 that looks odd, such as a file of
+    # symbols. Its preemptive mode would obey a "charset=" that is part of a prompt.
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
-
-
-def _declared_encoding(data: bytearray) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of each ASCII character.
-    if re.match(rb"([^\0]\0){2}", data):
-        return "utf-16-le"
-    if re.match(rb"(\0[^\0]){2}", data):
-        return "utf-16-be"
-    return None
-
-
-def _looks_like_windows_1252(data: bytearray) -> bool:
-    # Any valid UTF-8 beyond ASCII means a damaged or mixed file. Long runs of high bytes mean
-    # another script's code page, and five bytes have no meaning in Windows-1252.
-    if not data.decode("utf-8", "ignore").isascii():
-        return False
-    return not re.search(rb"[\x80-\xff]{5}|[\x81\x8d\x8f\x90\x9d]", data)
+    match = next((each for each in matches if each.encoding == "utf_8"), matches.best())
+    if match is not None and match.encoding != "cp1252":
+        return str(match)
+    start = re.search("[\udc80-\udcff]", text := data.decode("utf-8", "surrogateescape"))
+    assert start
+    line = text.count("\n", 0, start.start()) + 1
+    if match is None or match.chaos > _MAX_CHAOS:
+        raise DataError(
+            f"{path}, line {line}: the text is not valid UTF-8, nor does it read as Windows-1252 "
+            "or as UTF-16 or UTF-32 with a byte-order mark. Save the file as UTF-8, or unpack it "
+            "if it is compressed."
+        )
+    offset = len(text[: start.start()].encode())
+    log.warning(
+        f"{path} is not UTF-8, so it is read as Windows-1252. Line {line} then has "
+        f"{str(match)[max(0, offset - 20) : offset + 20]!r}. If that is wrong, the file is damaged "
+        "or in another encoding: save it as UTF-8."
+    )
+    return str(match)
