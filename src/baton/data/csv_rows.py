@@ -13,9 +13,15 @@ from baton.errors import DataError
 
 MAX_TITLE_LINES = 50
 
-_DELIMITERS = ",\t;|"
+DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\0"  # read_text refuses this character, so it splits nothing
 _SEP_LINE = re.compile(r'"?sep=([^ "])"?[,;\t]*', re.IGNORECASE)
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+_FIGURE = re.compile(r"[-\u2212($€£]*\d[\d.,\s]*[-)%€]?")
+# 7,5 may be a pair, (3) an option and 1.250.000 a version, so none of them can be converted.
+_REGIONAL = re.compile(
+    r"-?[\d.]*\d,\d\d?|-?\d{1,3}((\.\d{3}){2,}|([\xa0\u202f]\d{3})+)(,\d+)?|\(\d+(\.\d+)?\)|\d[\d.]*-"
+)
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +33,30 @@ class _Header(NamedTuple):
 
 
 def read_csv(name: str, text: str, columns: Columns) -> Iterator[Row]:
+    rows = list(_rows(name, text, columns))
+    if len(rows) > 1 and _is_total(rows[-1]):
+        log.warning(f"{rows.pop().origin} is a row of totals, and is skipped.")
+    answers = [column for column in rows[0].columns if columns.has_answer([column])] if rows else []
+    cells = ((row.origin, row.columns[column].strip()) for row in rows for column in answers)
+    if regional := [(origin, cell) for origin, cell in cells if _REGIONAL.fullmatch(cell)]:
+        log.warning(
+            f"{regional[0][0]}: the answer {regional[0][1]!r} may be a number in a regional or "
+            f"accounting format ({len(regional)} in this file). Rewards get it as typed, so if it "
+            "is one, write it like -1234.5."
+        )
+    return iter(rows)
+
+
+def _is_total(row: Row) -> bool:
+    cells = [cell.strip() for cell in row.columns.values() if cell.strip()]
+    return (
+        len(cells) > 1
+        and bool(_TOTAL.fullmatch(cells[0]))
+        and all(map(_FIGURE.fullmatch, cells[1:]))
+    )
+
+
+def _rows(name: str, text: str, columns: Columns) -> Iterator[Row]:
     # The limit is the whole process's, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     lines = text.split("\n")
@@ -54,7 +84,7 @@ def read_csv(name: str, text: str, columns: Columns) -> Iterator[Row]:
 
 def _find_header(name: str, lines: list[str], columns: Columns) -> _Header:
     """Find the line that names the prompt column, and with it the delimiter."""
-    delimiters = _DELIMITERS
+    delimiters = DELIMITERS
     if declared := _SEP_LINE.fullmatch(lines[0]):
         delimiters, lines = declared[1], ["", *lines[1:]]
 

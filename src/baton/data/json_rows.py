@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from baton.data.rows import Row, check_names, make_row, too_deep
@@ -10,6 +11,10 @@ from baton.errors import DataError
 
 _GAP = re.compile(r"[\s,]*")
 _WRAPPER = re.compile(r'\s*\{\s*"(?:data|rows|records|examples|items)"\s*:\s*(?=\[\s*\{)')
+# Strings are matched too, so that nothing inside one is taken for a comment or a last comma.
+_BY_HAND = re.compile(
+    r'("[^"\\\n]*(?:\\.[^"\\\n]*)*"?)|^[ \t]*//.*|,(?=(?:\s*\n[ \t]*//.*$)*\s*[}\]])', re.MULTILINE
+)
 
 
 class _RepeatedKey(Exception):
@@ -26,7 +31,36 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
-def read_json(name: str, text: str) -> Iterator[Row]:
+def read_json(name: str, text: str, field: str | None = None) -> Iterator[Row]:
+    """Read the rows, which are under the key `field` if one is given."""
+
+    def rows(text: str) -> list[Row]:
+        return list(_under(name, text, field) if field else _objects(name, text))
+
+    try:
+        return iter(rows(text))
+    except DataError:  # only now, because strict JSON should not pay for the extra pass
+        return iter(rows(_BY_HAND.sub(r"\1", text)))
+
+
+def _under(name: str, text: str, field: str) -> Iterator[Row]:
+    whole, end = _decode(name, text, _skip_gap(text, 0))
+    rows = whole.get(field) if isinstance(whole, dict) and not text[end:].strip() else None
+    if isinstance(rows, dict) and all(isinstance(column, list) for column in rows.values()):
+        with suppress(ValueError):  # columns of unequal length
+            rows = [
+                dict(zip(rows, cells, strict=True)) for cells in zip(*rows.values(), strict=True)
+            ]
+    if not isinstance(rows, list):
+        raise DataError(
+            f"{name} is not one object with rows under {field!r}. Correct `field` in the data "
+            "set's README."
+        )
+    for number, row in enumerate(rows, 1):
+        yield make_row(f"{name}, row {number}", row)
+
+
+def _objects(name: str, text: str) -> Iterator[Row]:
     """Read objects one after another, each alone or in an array, and keep their line numbers."""
     position = 0
     if (wrapper := _WRAPPER.match(text)) and _is_whole_file(text, wrapper.end()):
