@@ -61,6 +61,13 @@ SAVED = {
     "array.json": json.dumps(ROWS, indent=2),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped.json": json.dumps({"data": ROWS}, indent=2),
+    "commented.txt": "// exported today\n" + LINES.replace("}\n", "}\n  // checked, twice\n"),
+    "last-commas.jsonl": LINES.replace("}", ",}"),
+    "by-hand.json": '// sums\n{"data": [\n' + LINES.replace("}", ", },") + "// end\n],\n}",
+    "totals.csv": table(body=[*PAIRS, ("Total", "8.5")]),
+    "totals-by-id.csv": table(
+        header=("id", "question", "answer"), body=[*((1, *p) for p in PAIRS), ("TOTAL:", "", "8,5")]
+    ),
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
 }
 
@@ -145,6 +152,28 @@ def test_a_unicode_line_separator_does_not_end_a_json_line(load_file):
     ]
 
 
+def test_commas_and_slashes_inside_json_strings_stay(load_file):
+    prompt = 'a = [1,] // "b",}\n// c\\'
+    row = f'{{"prompt": {json.dumps(prompt)}, "answer": [1, 2,],}}'
+    [read] = load_file("t.jsonl", f"// note\n{row}")
+    assert (read.content, read.answer) == (prompt, [1, 2])
+
+
+@pytest.mark.parametrize(
+    "body", [[("Total", "3"), ("a", "1")], [("a", "1"), ("Total", "Gesamt")], [("Sum", "3")]]
+)
+def test_only_a_last_row_of_figures_is_taken_for_totals(load_file, body):
+    assert pairs(load_file("t.csv", table(body=body))) == body
+
+
+@pytest.mark.parametrize("answer", ["7,5", "1.234,50", "1.250.000", "1\xa0250", "(3)", "3-"])
+def test_an_answer_in_a_regional_format_stays_and_is_reported(load_file, caplog, answer):
+    body = [("a", "1,200"), ("b", "(1, 2)"), ("c", "-1.250"), ("d", answer)]
+    assert pairs(load_file("t.csv", table(";", body=body))) == body
+    assert f"line 5: the answer {answer!r} may be a number in a regional" in caplog.text
+    assert "(1 in this file)" in caplog.text
+
+
 def test_a_first_column_called_data_is_not_taken_for_a_wrapper(load_file):
     [prompt] = load_file("t.json", '{"data": [{"prompt": "inner"}], "prompt": "outer"}')
     assert prompt.content == "outer"
@@ -156,7 +185,8 @@ def test_origins_count_the_lines_that_an_editor_shows(load_file):
 
 
 def test_guesses_are_reported(load_file, caplog):
-    load_file("t.csv", ("Title\n" + table()).encode("cp1252"))
+    load_file("t.csv", ("Title\n" + table() + "Total,8.5").encode("cp1252"))
+    assert "line 6 is a row of totals" in caplog.text
     assert "read as Windows-1252" in caplog.text
     assert "header is on line 2" in caplog.text
 
@@ -183,6 +213,7 @@ BROKEN = [
     ("t.csv", b"prompt\n" + "сколько".encode("cp1251"), "line 2: the text is not valid UTF-8"),
     ("t.csv", "prompt\na\0\n", "line 2: found a NUL"),
     ("t.jsonl", GOOD + '\n{"prompt": "b"\n' + GOOD, "line 3: the row is not valid JSON"),
+    ("t.jsonl", "// a\n" + GOOD + '{"prompt": "b",,}', "line 3: the row is not valid JSON"),
     ("t.jsonl", GOOD + '{"answer": 1}', "line 2: there is no prompt column"),
     ("t.jsonl", GOOD + '{"prompt": null, "question": "q"}', "line 2: the prompt .* is empty"),
     ("t.jsonl", GOOD + '{"prompt": 7}', "line 2: prompt holds .*int"),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.data.rows import Row, check_names, make_row
-from baton.errors import DataError, suggestion
+from baton.errors import DataError
 
 _BATCH_ROWS = 1024
 
@@ -25,34 +25,8 @@ def read_parquet(path: Path) -> Iterator[Row]:
         ) from None
 
 
-def read_dataset(spec: str, key: str) -> Iterator[Row]:
-    """Read `name`, `name:split` or `name:config:split`, where name is on the Hub or a folder."""
-    name, *parts = spec.split(":", 2)
-    config, split = ["", "", *parts][-2:]
-    try:
-        import datasets
-    except ImportError:
-        raise DataError(
-            f"{key}: {name} is not a file. To read it as a Hub data set or a data set folder, "
-            "run: pip install 'baton-rl[datasets]'. To read a folder's files, use a pattern "
-            f"such as {name}/*.parquet."
-        ) from None
-    try:
-        splits = datasets.load_dataset(str(Path(name).expanduser()), config or None)
-    except Exception as error:  # the library's failures share no base class
-        raise DataError(
-            f"{key}: {name} is not a file, and loading it as a data set failed: {error}\n"
-            "Check the name. The forms are owner/name, owner/name:split and "
-            "owner/name:config:split."
-        ) from error
-    wanted = [split] if split else ["validation", "test"] if key == "data.val" else ["train"]
-    if not (found := next((each for each in wanted if each in splits), None)):
-        raise DataError(
-            f"{key}: {name} has no split {' or '.join(wanted)}, only {', '.join(splits)}. Name "
-            f"one as in {name}:split or {name}:config:split.{suggestion(wanted[0], splits)}"
-        )
-    label = ":".join(part for part in (name, config, found) if part)
-    yield from _rows(label, splits[found].with_format("arrow").iter(_BATCH_ROWS))
+def read_split(name: str, split: Any) -> Iterator[Row]:
+    return _rows(name, split.with_format("arrow").iter(_BATCH_ROWS))
 
 
 def _rows(name: str, batches: Iterable[Any]) -> Iterator[Row]:

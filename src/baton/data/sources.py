@@ -7,12 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from baton.config import DataSource
-from baton.data.arrow_rows import read_dataset, read_parquet
 from baton.data.columns import Columns
-from baton.data.csv_rows import read_csv
-from baton.data.json_rows import read_json
+from baton.data.dataset_rows import read_dataset
+from baton.data.file_rows import read_file
 from baton.data.rows import Row, make_row
-from baton.data.text import read_text
 from baton.errors import DataError, suggestion
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -28,9 +26,9 @@ def read_rows(source: DataSource, columns: Columns, key: str) -> Iterator[Row]:
         with _reading(entry, key):
             files = _files(entry, key)
             if not files:
-                yield from _not_empty(entry, read_dataset(entry, key), key)
+                yield from _not_empty(entry, read_dataset(entry, columns, key), key)
             for name, file in files.items():
-                yield from _not_empty(name, _read_file(file, columns), key)
+                yield from _not_empty(name, read_file(str(file), file, columns), key)
 
 
 def check_exists(source: DataSource, key: str) -> None:
@@ -73,20 +71,6 @@ def _is_dataset(entry: str) -> bool:
     if not _HUB_NAME.fullmatch(name):
         return False
     return bool(colon) or not (_FILE_ENDING.search(name) or path.parent.is_dir())
-
-
-def _read_file(path: Path, columns: Columns) -> Iterator[Row]:
-    with path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1"
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if is_parquet or suffix == ".parquet":
-        return read_parquet(path)
-    text = read_text(path)
-    if not text or text.isspace():
-        return iter(())
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'[\s\[]*\{\s*"', text):
-        return read_json(str(path), text)
-    return read_csv(str(path), text, columns)
 
 
 def _not_empty(name: str, rows: Iterator[Row], key: str) -> Iterator[Row]:

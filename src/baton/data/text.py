@@ -20,9 +20,9 @@ _MAX_CHAOS = 0.5
 log = logging.getLogger(__name__)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
     """Return the file's text, with "\\n" for every line ending and no byte-order mark."""
-    text = _decode(path, _read_bytes(path))
+    text = _read_bytes(path).decode(encoding) if encoding else _decode(path, _read_bytes(path))
     if "\r" in text:
         # "\r\r\n" is what a CSV writer leaves on Windows in a file opened as text.
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

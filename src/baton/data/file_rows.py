@@ -1,0 +1,34 @@
+"""Chooses the reader for one file. Every route to a text file ends here."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from baton.data.arrow_rows import read_parquet
+from baton.data.columns import Columns
+from baton.data.csv_rows import read_csv
+from baton.data.json_rows import read_json
+from baton.data.rows import Row
+from baton.data.text import read_text
+from baton.errors import DataError
+
+_JSON_START = re.compile(r'(?:\s*//.*\n)*[\s\[]*\{\s*"')
+
+
+def read_file(
+    name: str, path: Path, columns: Columns, encoding: str | None = None, field: str | None = None
+) -> Iterator[Row]:
+    """`name` has the file's ending, which a downloaded or unpacked `path` may lack."""
+    with path.open("rb") as file:
+        is_parquet = file.read(4) == b"PAR1"
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if is_parquet or suffix == ".parquet":
+        return read_parquet(path)
+    if suffix == ".arrow":
+        raise DataError(f"{name} is an Arrow file. Name the data set's folder in its place.")
+    text = read_text(path, encoding)
+    if not text or text.isspace():
+        return iter(())
+    if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
+        return read_json(name, text, field)
+    return read_csv(name, text, columns)
