@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
+
+from baton.reasoning import reply_of
 
 __all__ = ["Completion", "StopReason"]  # what a user's own engine returns
 
@@ -20,12 +22,15 @@ class Prompt:
 
     index: int  # among the data set's rows, from 0, counted before long prompts are dropped
     origin: str  # where a person finds the row, such as "train.csv, line 7"
-    content: str | list[Message]  # as the row gives it, without `data.system_prompt`
+    content: str | list[Message]  # the row's task, without `system` or `data.system_prompt`
     token_ids: TokenIds
     answer: Any = None
     source: str | None = None  # the row's `data_source`
     columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row
     tools: list[dict[str, Any]] | None = None  # the schemas that it shows
+    system: str | None = None  # from the row's column
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # the row's own
+    read: frozenset[str] = frozenset()  # the columns that all of the above came from
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,12 +98,26 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """A response's reward. A failed reward has no value, and `error` says why."""
+    """A response's reward. If that failed, `error` says why. Without a value it is left out."""
 
     value: float | None
     extras: Mapping[str, float] = field(default_factory=dict)  # further numbers to log
     error: str | None = None
     pred: str | None = None  # the answer that the reward read in the response; "" if it found none
+
+    @classmethod
+    def failure(cls, error: str) -> Self:
+        """The response may have caused it, so it counts. `rewards.floored` settles its value."""
+        return cls(0.0, error=error)
+
+    @classmethod
+    def outage(cls, error: str) -> Self:
+        """The response had no part in it."""
+        return cls(None, error=error)
+
+    @property
+    def is_failure(self) -> bool:
+        return self.value is not None and self.error is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +142,21 @@ class Rollout:
     restarts: tuple[int, ...] = ()  # places in `response_ids` where a sequence starts from nothing
     counts: Mapping[str, float] = field(default_factory=dict)  # of what its tools did
     tool_rewards: tuple[float, ...] = ()
+    # The last turn's text, after the mark of any thought that was open. None is `response`.
+    final_text: str | None = None
+
+    @property
+    def last_turn(self) -> str:
+        return self.response if self.final_text is None else self.final_text
+
+    @property
+    def has_ended(self) -> bool:
+        return self.stop_reason is StopReason.STOP
+
+    @property
+    def reply(self) -> str:
+        """The last turn without its reasoning."""
+        return reply_of(self.last_turn, self.has_ended).text
 
 
 class Example(NamedTuple):

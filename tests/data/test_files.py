@@ -205,6 +205,8 @@ BROKEN = [
     ("t.csv", "Title\nqestion,answer\na,1\n", "line 2: .* no prompt column.*mean qestion"),
     ("t.csv", "text,kind\na,question\nb,c\n", "line 1: there is no prompt column"),
     ("t.csv", 'messages\n"[{""role"": ""user"""\n', "line 2: .* not valid JSON"),
+    ("t.csv", "prompt\né\n".encode() + b"\xe9\n", "line 3: the text is not valid UTF-8"),
+    ("t.csv", "prompt,answer\nWhat is привет?,hello".encode("cp1251"), "line 2: the text is not"),
     ("t.csv", "prompt\n“a”\n".encode() + b"\xe9\n", "line 3: the text is not valid UTF-8"),
     ("t.csv", b"prompt\n" + "一加一等于几".encode("gbk"), "line 2: the text is not valid UTF-8"),
     ("t.csv", b"prompt\n" + "はい、二".encode("cp932"), "line 2: the text is not valid UTF-8"),

@@ -14,6 +14,7 @@ from baton.agents.function import Agent
 from baton.agents.roster import Agents
 from baton.agents.transcript import Setting, Transcript
 from baton.errors import AgentError
+from baton.outages import is_outage
 from baton.records import Draw, Rollout, Score, StopReason
 from baton.rewards.returns import read_one
 
@@ -48,7 +49,7 @@ async def play(
 
     task = asyncio.create_task(act())
     try:
-        error = await _watch(task, transcript, setting.config.agent_timeout_s, started)
+        failed = await _watch(task, transcript, setting.config.agent_timeout_s, started)
     finally:
         left = {each for each in (task, *transcript.close()) if not each.done()}
         for each in left:
@@ -63,10 +64,14 @@ async def play(
         counts=dict(session.counts) if agents.has_tools else {},
         tool_rewards=tuple(session.rewards),
     )
-    if error is None and not rollout.response_ids:
-        error = "It ended without asking the model for a turn."
-    if error is not None:
-        score = Score(None, error=f"The agent {agent.name} failed on {prompt.origin}:\n{error}")
+    if not rollout.response_ids:  # so the model has no part in it
+        failed = Score.outage(
+            (failed and failed.error) or "It ended without asking the model for a turn."
+        )
+    if failed:
+        score = replace(
+            failed, error=f"The agent {agent.name} failed on {prompt.origin}:\n{failed.error}"
+        )
         return replace(rollout, stop_reason=StopReason.ERROR, score=score), None
     return rollout, None if transcript.over.done() else task.result()
 
@@ -76,11 +81,11 @@ def own_score(returned: Any, rollout: Rollout, is_only_source: bool) -> Score | 
     if hasattr(returned, "__float__") or (isinstance(returned, Mapping) and "score" in returned):
         score = read_one(returned)
     elif is_only_source:
-        score = Score(None, error=f"{read_one(returned).error} Or else set reward.function.")
+        score = Score.failure(f"{read_one(returned).error} Or else set reward.function.")
     else:
         return None
     if score.error:
-        return Score(None, error=f"The agent failed on {rollout.prompt.origin}:\n{score.error}")
+        return Score.failure(f"The agent failed on {rollout.prompt.origin}:\n{score.error}")
     return score
 
 
@@ -109,7 +114,7 @@ async def _call(
 
 async def _watch(
     task: asyncio.Task[Any], transcript: Transcript, timeout_s: float, started: list[bool]
-) -> str | None:
+) -> Score | None:
     """Wait for the episode's end, and say why it failed. The sampler's errors are the run's."""
     ticks, activity = 0, transcript.activity
     while not (task.done() or transcript.over.done()):
@@ -119,19 +124,20 @@ async def _watch(
         is_idle = started and activity == transcript.activity and not transcript.is_generating
         ticks, activity = ticks + 1 if is_idle else 0, transcript.activity
         if ticks > _TICKS:
-            return (
+            return Score.failure(
                 f"It neither asked the model nor ended for {timeout_s:g} s. If it is only slow, "
                 "raise rollout.agent_timeout_s."
             )
     if transcript.over.done():
         error = transcript.over.result()
         if error is None or isinstance(error, AgentError):
-            return None if error is None else str(error)
+            return None if error is None else Score.failure(str(error))
         raise error
     if task.cancelled():
-        return "It raised CancelledError."
-    failure = task.exception()
-    return None if failure is None else _traceback(failure)
+        return Score.failure("It raised CancelledError.")
+    if (raised := task.exception()) is None:
+        return None
+    return (Score.outage if is_outage(raised) else Score.failure)(_traceback(raised))
 
 
 def _is_users(error: BaseException) -> bool:

@@ -9,7 +9,7 @@ from baton.agents.episode import own_score, play
 from baton.agents.roster import Agents
 from baton.config import RolloutConfig
 from baton.records import Draw, Rollout, Score
-from baton.rewards import PartlyScored, Scorer
+from baton.rewards import PartlyScored, Scorer, floored
 from baton.sampler import Sampler
 
 T = TypeVar("T")
@@ -38,13 +38,15 @@ class Episodes:
         """A scored group for each draw. Scoring begins as each ends, while others generate.
 
         `ended` hears of each at once, and so cannot go with a reward model, which waits for all.
+        A group with a failure is empty there, since its score depends on the other groups.
         """
 
         async def one(index: int) -> _Begun:
             begun = await self._group(draws[index], step)
             if ended:
                 assert not self.scorer.model
-                ended(index, *await self._scored([begun]))
+                [group] = await self._scored([begun])
+                ended(index, [] if any(r.score.is_failure for r in group) else group)
             return begun
 
         groups = await self._scored(await _all(map(one, range(len(draws)))))
@@ -52,11 +54,10 @@ class Episodes:
         return groups
 
     async def _scored(self, begun: Sequence[_Begun]) -> list[list[Rollout]]:
-        scores = iter(await self.scorer.finish([each for _, parts in begun for each in parts]))
-        return [
-            [r if _is_scored(r) else replace(r, score=next(scores)) for r in group]
-            for group, _ in begun
-        ]
+        sums = iter(await self.scorer.finish([each for _, parts in begun for each in parts]))
+        every = [r.score if _is_scored(r) else next(sums) for group, _ in begun for r in group]
+        scores = iter(floored(every))  # agents' own scores and failures have their part too
+        return [[replace(r, score=next(scores)) for r in group] for group, _ in begun]
 
     async def _group(self, draw: Draw, step: int) -> _Begun:
         group = await _all(self._episode(draw, step, n) for n in range(self.config.group_size))

@@ -58,6 +58,13 @@ class Agents:
     def has_turns(self) -> bool:
         return any(agent.function is not chat.single_turn for agent in self.in_use)
 
+    @property
+    def columns(self) -> set[str]:
+        """The names by which agents and tools take a row's columns."""
+        key = self._config.data.agent_key
+        named = {name for agent in self.in_use for name in agent.names}
+        return {*named, *self.toolbox.columns, *((key,) if key else _USUAL_COLUMNS)}
+
     @cached_property
     def endpoints(self) -> "Endpoints":
         from baton.agents.endpoint import Endpoints  # a server takes a while to import

@@ -14,8 +14,8 @@ _PIECE_TOKENS = 16  # the most that are sampled in vain
 
 async def generate_until(
     generate: Generate, request: Request, stop: tuple[str, ...], decode: Decode
-) -> tuple[Completion, str, str]:
-    """The turn up to the token that completes a stop string, its text, and that without the string.
+) -> tuple[Completion, str]:
+    """The turn up to the token that completes a stop string, and its text before that string.
 
     A closing id is trained on, but is no part of the text. Other special tokens are.
     """
@@ -39,10 +39,10 @@ async def generate_until(
         text = decode(turn.token_ids[: -1 if turn.stop_reason is StopReason.STOP else None])
         if any(string in text for string in stop):
             return _cut(turn, stop, decode)
-    return turn, text, text
+    return turn, text
 
 
-def _cut(turn: Completion, stop: tuple[str, ...], decode: Decode) -> tuple[Completion, str, str]:
+def _cut(turn: Completion, stop: tuple[str, ...], decode: Decode) -> tuple[Completion, str]:
     def holds(count: int) -> bool:
         text = decode(turn.token_ids[:count])
         return any(string in text for string in stop)
@@ -51,4 +51,4 @@ def _cut(turn: Completion, stop: tuple[str, ...], decode: Decode) -> tuple[Compl
     ids, text = turn.token_ids[:count], decode(turn.token_ids[:count])
     end = min(text.find(string) for string in stop if string in text)
     cut = Completion(ids, turn.logprobs[:count], turn.policy_versions[:count], StopReason.STOP)
-    return cut, text, text[:end]
+    return cut, text[:end]

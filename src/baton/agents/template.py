@@ -5,8 +5,9 @@ is never rendered. A marked stand-in is, and only what the template prints after
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from baton.config import DataConfig
@@ -15,11 +16,13 @@ from baton.data.rows import Notes
 from baton.data.templates import Encoder
 from baton.errors import AgentError, DataError
 from baton.model import ModelSource
+from baton.reasoning import opened_by
 from baton.records import Message, Prompt, TokenIds
 
 Tools = list[dict[str, Any]] | None
 
 _MARK, _PROBE = "qzreplyqz", "qzprobeqz"  # survive any trimming and escaping
+_TAIL_TOKENS = 48  # enough for any mark, a byte a token
 _ORIGIN = "The agent's messages"
 
 
@@ -27,22 +30,30 @@ class Template:
     def __init__(self, config: DataConfig, source: ModelSource) -> None:
         self.source, tokenizer = source, source.tokenizer
         self._encoder = Encoder(config, tokenizer, Notes(), is_checked=True)
+        self._variables: Mapping[str, Any] = {}
         self._stops = [text for id in source.stop_ids if (text := source.decode([id]))]
         self._added = {token.content for token in tokenizer.added_tokens_decoder.values()}
 
     def messages(self, prompt: Prompt) -> list[Message]:
-        return self._encoder.chat(Content(prompt.origin, prompt.content, None))
+        return self._encoder.chat(Content(prompt.origin, prompt.content, None, None, prompt.system))
 
-    def text(self, before: TokenIds, ids: TokenIds) -> str:
-        """Of `ids` as they follow `before`: at a text's start, some tokenizers drop a space."""
-        lead, whole = self.source.decode(before), self.source.decode(before + ids)
-        return whole[len(lead) :] if whole.startswith(lead) else self.source.decode(ids)
+    def of_row(self, prompt: Prompt) -> "Template":
+        """With the row's own variables."""
+        own = copy(self)
+        own._variables = prompt.template_kwargs
+        return own
+
+    def open_thought(self, context: Sequence[int], prefill: str) -> str:
+        """The mark of the thought in which a turn after these ids begins."""
+        return opened_by(self.source.decode(context[-_TAIL_TOKENS:]), prefill)
 
     def start(self, messages: Sequence[Message], tools: Tools) -> TokenIds:
         """The prompt for the model's turn after `messages`."""
         if self._encoder.is_raw:
             return self._encoder.tokenize([_plain(messages)])[0]
-        return self._encoder.tokenize([self._render(messages, tools, asks=True)])[0]
+        content = Content(_ORIGIN, "", tools, template_kwargs=self._variables)
+        chat = self._encoder.with_readable_calls(content, list(messages))
+        return self._encoder.tokenize([self._render(chat, tools, asks=True)])[0]
 
     def join(
         self, before: Sequence[Message], new: Sequence[Message], tools: Tools, last_id: int
@@ -111,7 +122,7 @@ class Template:
         continues = (
             asks and messages[-1]["role"] == "assistant" and messages[-1]["content"] != _MARK
         )
-        content = Content(_ORIGIN, "", tools)
+        content = Content(_ORIGIN, "", tools, template_kwargs=self._variables)
         try:
             return self._encoder.render(
                 content, list(messages), opens_turn=asks and not continues, continues=continues

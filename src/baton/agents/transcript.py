@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, takewhile
 from typing import Any
 
 import xxhash
@@ -13,6 +12,7 @@ import xxhash
 from baton.agents.stops import Generate, generate_until
 from baton.agents.template import Template, Tools
 from baton.agents.tools import Parser
+from baton.agents.turn_text import TurnText
 from baton.config import RolloutConfig
 from baton.errors import AgentError
 from baton.records import Completion, Draw, Message, Reply, Request, Rollout, StopReason, TokenIds
@@ -31,6 +31,7 @@ class _Sequence:
     mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    turn: TurnText | None = None  # the last
 
     def add(self, given: TokenIds, turn: Completion) -> None:
         self.ids += given + turn.token_ids
@@ -68,7 +69,9 @@ class Transcript:
         self._sequences: list[_Sequence] = []
         self._turn, self._is_closed = asyncio.Lock(), False
         self._askers: set[asyncio.Task[Any]] = set()
-        self._text, self._turns, self._refusals = "", 0, 0
+        self._template = setting.template.of_row(draw.prompt)
+        self._texts: list[TurnText] = []
+        self._last_text, self._turns, self._refusals = "", 0, 0
         self._stop_reason = StopReason.STOP
         self.activity = 0  # changes with every request
         # Set to end the episode: with the sampler's error or an AgentError, or else with None.
@@ -124,7 +127,7 @@ class Transcript:
             id=name,
             group=self._draw.group,
             prompt=prompt,
-            response=self._text,
+            response="\n".join(each.text for each in self._texts),
             response_ids=tuple(chain(*([*s, *p.ids] for s, p in pairs))),
             response_mask=tuple(chain(*([0] * len(s) + p.mask for s, p in pairs))),
             logprobs=tuple(chain(*([0.0] * len(s) + p.logprobs for s, p in pairs))),
@@ -133,6 +136,7 @@ class Transcript:
             turns=self._turns,
             messages=tuple(messages) if self._has_turns else (),
             restarts=tuple(accumulate(len(s) + len(p.ids) for s, p in pairs[:-1])),
+            final_text=self._last_text,
         )
 
     async def _complete(
@@ -160,11 +164,13 @@ class Transcript:
             group=self._group,
             may_continue=self._has_turns,
         )
-        is_same_turn = bool(sequence.ids) and not given
-        decode = partial(
-            self._setting.template.text, request.prompt_ids[-1:] if is_same_turn else ()
+        own = self._turn_text(sequence, messages, given, request.prompt_ids)
+        turn, text = await generate_until(self._setting.generate, request, stop, own.following)
+        is_closed = turn.stop_reason is StopReason.STOP and turn.token_ids[-1] in source.stop_ids
+        may_go_on = (
+            turn.stop_reason is StopReason.LENGTH and cost + len(turn.token_ids) < self._left
         )
-        turn, whole, text = await generate_until(self._setting.generate, request, stop, decode)
+        text = own.add(turn.token_ids[: -1 if is_closed else None], text, may_go_on)
         message: Message = {"role": "assistant", "content": text}
         if tools and self._has_turns:
             message = self._setting.parser().parse(
@@ -174,7 +180,9 @@ class Transcript:
                 schemas=tools,
                 call_prefix=f"call{self._turns:04d}",  # Mistral wants nine letters and digits
             )
-        self._text += whole if is_same_turn or not self._turns else f"\n{whole}"
+        if own is not sequence.turn:
+            self._texts.append(own)
+        sequence.turn, self._last_text = own, own.marked
         if not sequence.ids:
             sequence.opening = len(messages)
             self._sequences.append(sequence)
@@ -185,9 +193,25 @@ class Transcript:
         context = len(request.prompt_ids)
         return Reply(text, message, turn.token_ids, turn.logprobs, turn.stop_reason, context)
 
+    def _turn_text(
+        self, sequence: _Sequence, messages: list[Message], given: TokenIds, context: TokenIds
+    ) -> TurnText:
+        """The sequence's last if the model goes on with it, and else a new one."""
+        if sequence.turn and not given:
+            return sequence.turn
+        template, new = self._template, messages[len(sequence.messages) :]
+        said = [m["content"] for m in takewhile(lambda m: m["role"] == "assistant", new[::-1])][
+            ::-1
+        ]
+        is_open = sequence.turn and sequence.ids[-1] not in template.source.stop_ids
+        if sequence.turn and is_open and len(said) == len(new):  # the agent writes into the turn
+            said.insert(0, sequence.turn.marked)
+        thought = template.open_thought(context, "".join(said))
+        return TurnText(template.source.decode_following, thought)
+
     def _place(self, messages: list[Message], tools: Tools) -> tuple[_Sequence, TokenIds, int]:
         """The sequence that the turn goes on, the ids to add first, and what the budget loses."""
-        template, prompt, count = self._setting.template, self._draw.prompt, len(self._sequences)
+        template, prompt, count = self._template, self._draw.prompt, len(self._sequences)
         extended = [each for each in self._sequences if each.is_extended_by(messages, tools)]
         if extended:
             sequence = max(reversed(extended), key=lambda each: len(each.messages))

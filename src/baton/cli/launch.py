@@ -55,8 +55,6 @@ def _preview(plan: Plan, scorer: Scorer | None, display: Display) -> None:
     display.facts(runner.summarise(plan, runner.preview(plan)))
     if scorer:
         display.facts({"reward": complete(runner.try_reward(plan, scorer))})
-    else:
-        display.facts(runner.first_row(plan))
     if gib := plan.config.cluster.device_gb:
         display.say(f"Memory is an estimate of tensors alone, for empty devices of {gib:g} GiB.")
     elif plan.config.cluster.runtime != "local":

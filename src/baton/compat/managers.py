@@ -71,7 +71,7 @@ class _Manager(Scorer):
     def _managed(self, parts: Mapping[str, Score], rollout: Rollout) -> Mapping[str, Score]:
         """verl has one function, so the first part stands for it."""
         name, score = next(iter(parts.items()), ("", Score(None)))
-        if score.value is None:
+        if score.value is None or score.error:
             return parts
         value, extras, config = score.value, dict(score.extras), self._run.verl
         if not extras and score.pred is None:  # it returned a bare number

@@ -72,7 +72,7 @@ def data(given: Given) -> Keys:
         limit = given.count("data.max_length")
         given.notes.append(f"Rows of over {limit} tokens are dropped and counted, not cut.")
         return keys | {"data.max_row_tokens": limit}
-    keys["data.prompt_key"] = given["data.prompt_key"]
+    keys |= {"data.prompt_key": given["data.prompt_key"], "verl.drop_last": True}
     limit = keys["data.max_prompt_tokens"] = tokens(given, "prompt")
     if not given.flag("data.filter_overlong_prompts"):
         given.notes.append(f"Prompts of over {limit} tokens are dropped and counted, not cut.")

@@ -136,6 +136,7 @@ def idle_settings(config: Config) -> Iterator[str]:
             for name in type(config.tools).model_fields
             if name != "format"
         ),
+        ("data.prompt_key", bool(config.data.prompt_template), "data.prompt_template is set"),
         ("model.lora_alpha", no_lora, "there is no model.lora_rank"),
         ("model.lora_targets", no_lora, "there is no model.lora_rank"),
         ("rollout.engine_kwargs", config.rollout.engine == "native", "rollout.engine is native"),

@@ -27,6 +27,7 @@ _UNUSED: dict[Command, dict[tuple[str, ...], str]] = {
             *("reward", "reward_model", "judge"),
             *("verl.reward_manager", "verl.overlong_after", "verl.overlong_per_token"),
         ): "baton sft scores nothing",
+        ("verl.drop_last",): "baton sft learns from every row",
         ("algorithm", "critic", "recipe"): "baton sft has one loss",
         ("train.updates_per_step", "train.epochs_per_step"): "a step of baton sft is one update",
         ("data.max_prompt_tokens",): "baton sft limits whole rows, by data.max_row_tokens",
@@ -43,7 +44,7 @@ _UNUSED: dict[Command, dict[tuple[str, ...], str]] = {
         (
             *("algorithm", "critic", "recipe", "optim", "train", "checkpoint"),
             *("model.lora_rank", "model.lora_alpha", "model.lora_targets"),
-            *("data.shuffle", "rollout.max_lag"),
+            *("data.shuffle", "rollout.max_lag", "verl.drop_last"),
             *("cluster.tensor_parallel", "cluster.sequence_parallel", "cluster.expert_parallel"),
         ): "baton eval trains nothing",
     },

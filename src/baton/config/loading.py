@@ -16,6 +16,7 @@ from baton.config.checks import check
 from baton.config.commands import Command, command_defaults, missing_keys, why_unused
 from baton.config.recipes import RECIPES, read_recipe
 from baton.config.schema import Config
+from baton.config.tables import rows_of
 from baton.errors import ConfigError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -50,13 +51,21 @@ _TEXT_KEYS = (
     "judge.prompt",
     "data.system_prompt",
     "data.chat_template",
+    "data.prompt_template",
     "data.prompt_key",
     "data.answer_key",
     "data.agent_key",
     "tracking.project",
     "tracking.name",
 )
-_PATH_KEYS = (*_MODEL_KEYS, "data.train", "data.val", "data.chat_template", "judge.prompt")
+_PATH_KEYS = (
+    *_MODEL_KEYS,
+    "data.train",
+    "data.val",
+    "data.chat_template",
+    "data.prompt_template",
+    "judge.prompt",
+)
 _CALLABLE_KEYS = (
     "reward.function",
     "algorithm.advantage",
@@ -111,7 +120,7 @@ _HINTS = {
     "model.path": "Name a model folder or a Hub model, such as Qwen/Qwen3-0.6B.",
     "data.train": "Name one file or a list of files: Parquet, JSON Lines, JSON or CSV.",
     "data.val": "Name one file or a list of files: Parquet, JSON Lines, JSON or CSV.",
-    "reward.function": "Name gsm8k, math, exact or your own file.py:name, or a list of those.",
+    "reward.function": "Name gsm8k, math, choice, exact or your own file.py:name, or list them.",
     "checkpoint.resume": "Give auto, disable or the path of a checkpoint.",
     "checkpoint.every": "Without it, a run saves by the clock and at its end.",
     "checkpoint.keep": "null keeps all.",
@@ -150,7 +159,7 @@ def load_config(
     for key, value in _flatten(source or {}):
         if key in values:
             raise ConfigError(f"The key {key} is given twice. Keep one.")
-        values[key] = value
+        values[key] = rows_of(key, value) if key in ("data.train", "data.val") else value
     typed = list(_flatten(dict(map(_split_override, overrides))))
     # A training config is meant to be given to eval, so only what is added to it is remarked on.
     is_for_training = command == "eval" and values.get("data.train") is not None

@@ -4,6 +4,7 @@
 the key's docstring ends in "Default: ...", which the table shows in its place.
 """
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -50,11 +51,14 @@ class DataConfig(Section):
     """The prompts. See [Data](data.md)."""
 
     train: DataSource | None = None
-    """[Files or a Hub data set](data.md#sources) to train on, or in Python the rows."""
+    """[Files or a Hub data set](data.md#sources) to train on, or in Python rows or a table."""
     val: DataSource | None = None
     """The same for validation and `baton eval`."""
     prompt_key: Text | None = None
     """The prompt's [column](data.md#columns). Default: by name."""
+    prompt_template: Text | None = None
+    """[Jinja over a row's columns](data.md#a-prompt-of-your-own), or a file with it, which gives
+    the prompt. Default: by the columns' names."""
     answer_key: Text | None = None
     """The reference's column, or for `baton sft` the reply's. Default: by name."""
     agent_key: Text | None = None
@@ -157,7 +161,7 @@ class TrainConfig(Section):
     """The run's length, its batches and its use of memory."""
 
     steps: Count | None = None
-    """The run's length. Default: one epoch's whole steps."""
+    """The run's length. Default: one epoch."""
     epochs: Count | None = None
     """The same in passes over the data. With both, the run ends at the first."""
     prompts_per_step: Count | None = None
@@ -190,10 +194,10 @@ class TrainConfig(Section):
     max_logprob_gap: Positive | None = None
     """The mean gap that [stops a run](training.md#self-checks). Default: by dtype."""
 
-    def length(self, steps_per_epoch: int) -> int:
-        """Whichever limit comes first. Without either, one epoch."""
-        limits = (self.steps, self.epochs and self.epochs * steps_per_epoch)
-        return min(filter(None, limits), default=steps_per_epoch)
+    def length(self, rows: int, per_step: int) -> int:
+        """Whichever limit comes first. Without either, one epoch. No row's last visit is lost."""
+        by_epochs = math.ceil((self.epochs or 1) * rows / per_step)
+        return min(self.steps, by_epochs) if self.steps and self.epochs else self.steps or by_epochs
 
 
 class CheckpointConfig(Section):
@@ -210,6 +214,9 @@ class CheckpointConfig(Section):
     """What to [resume from](checkpoints.md#resuming): `auto`, `disable` or a checkpoint's path."""
     dir: Text | None = None
     """A folder that all nodes share, or a URL. Default: `checkpoints` in `output_dir`."""
+    allow_changes: bool = False
+    """Continue an earlier baton's run although its [prompts or scores
+    differ](checkpoints.md#runs-of-an-earlier-baton) now."""
 
 
 class ClusterConfig(Section):
@@ -282,6 +289,8 @@ class VerlConfig(Section):
 
     metrics: bool = False
     """Log verl's metric names too."""
+    drop_last: bool = False
+    """An epoch counts only its whole steps."""
     reward_manager: Literal["naive", "batch", "prime"] | None = None
     """Call `reward.function` as this manager of verl's does. Default: off."""
     overlong_after: CountOrZero = 0

@@ -1,20 +1,36 @@
 """Finds the prompt, the answer and other known columns in a row."""
 
 import json
-from collections.abc import Collection, Mapping
+import math
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
+from baton.choices import choices_in
 from baton.config import DataConfig
+from baton.data.prompt_template import PromptTemplate
 from baton.data.rows import Row
 from baton.errors import DataError, suggestion
 
-PROMPT_KEYS = ("prompt", "question", "problem", "messages")
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+_TEXT_KEYS = ("prompt", "question", "problem")
+# Those of single public sets, and vaguer ones, which count only where none of the above is there.
+_RARER_KEYS = (
+    *("instruction", "query", "question_stem", "ctx", "goal", "sentence", "input", "text"),
+)
+PROMPT_KEYS = (*_TEXT_KEYS, *_CHAT_KEYS, *_RARER_KEYS)
 # verl's comes first: its files often carry the original worked solution along as `answer`.
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
+_CHOICE_ANSWER_KEYS = (
+    *("answerkey", "answer_key", "answer_index", "answer_idx", "correct_answer", "correct answer"),
+    *("correct", "cop", "label", "gold", "target"),
+)
+_OUTPUT_KEYS = ("output", "target")  # beside an instruction or an input
 # For SFT. Chat data sets often repeat their first user turn as `prompt`.
-CONVERSATION_KEYS = ("messages", "prompt", "question", "problem")
-REPLY_KEYS = ("completion", "response", "answer", "solution")
+CONVERSATION_KEYS = (*_CHAT_KEYS, *_TEXT_KEYS, *_RARER_KEYS, "chosen")
+REPLY_KEYS = ("completion", "response", "answer", "solution", "chosen", "output")
+TEMPLATE = "data.prompt_template"  # stands in for a column's key
 
 MISSING: Any = object()
 
@@ -31,34 +47,59 @@ class Columns:
         self._config = config
         self.prompt_keys = (fold(config.prompt_key),) if config.prompt_key else prompt_keys
         self.answer_keys = (fold(config.answer_key),) if config.answer_key else answer_keys
+        self.template = PromptTemplate(config.prompt_template) if config.prompt_template else None
 
     def has_prompt(self, names: Collection[str]) -> bool:
-        return _names_any(names, self.prompt_keys)
+        return _names_any(names, self.template.columns if self.template else self.prompt_keys)
 
     def has_answer(self, names: Collection[str]) -> bool:
         return _names_any(names, self.answer_keys)
 
     def prompt(self, row: Row) -> tuple[str, Any]:
         """Return the prompt column's key and value."""
+        if self.template:
+            return TEMPLATE, self.template.render(row)
         for key in self.prompt_keys:
             if (value := lookup(row, key)) is not MISSING:
                 return key, value
         raise self.no_prompt(row.origin, _paths(row.columns))
 
-    def answer(self, row: Row) -> Any:
-        """Return the answer, or MISSING. An empty `answer` does not fall back to `solution`."""
-        for key in self.answer_keys:
+    def answer(self, row: Row) -> tuple[str, Any]:
+        """Its key and value, or MISSING. An empty `answer` does not fall back to `solution`."""
+        for key in self.answer_keys_of(row):
             if (value := lookup(row, key)) is not MISSING:
-                return value
-        return MISSING
+                return key, value
+        return "", MISSING
+
+    def answer_keys_of(self, row: Row) -> Iterator[str]:
+        """A vague name, such as `label`, is the answer's only in the layouts that use it so."""
+        yield from self.answer_keys
+        if self._config.answer_key:
+            return
+        if choices_in(row.columns):
+            yield from _CHOICE_ANSWER_KEYS
+        names = _spellings(tuple(row.columns)).keys()
+        if names & {"instruction", "input"} and names.isdisjoint(_TEXT_KEYS):
+            yield from (key for key in _OUTPUT_KEYS if key not in self.answer_keys)
+
+    def read(self, keys: frozenset[str], answer_key: str) -> frozenset[str]:
+        """The folded names of the columns that baton reads, given those of a row's prompt."""
+        return _shared(keys, answer_key, self.template.columns if self.template else frozenset())
 
     def no_prompt(self, origin: str, names: list[str]) -> DataError:
         if self._config.prompt_key:
             return _unknown_key(origin, "data.prompt_key", self._config.prompt_key, names)
-        hints = (_nearest(key, names) for key in PROMPT_KEYS)
+        if self.template:
+            return DataError(
+                f"{origin}: {TEMPLATE} names {', '.join(sorted(self.template.columns))}, but there "
+                f"is no such column among {_listed(names)}. Change the template."
+            )
+        usual = (*_TEXT_KEYS, "messages")
+        hints = (_nearest(key, names) for key in usual)
         return DataError(
             f"{origin}: there is no prompt column among {_listed(names)}. Name it one of "
-            f"{', '.join(PROMPT_KEYS)}, or set data.prompt_key.{next(filter(None, hints), '')}"
+            f"{', '.join(usual)}, or set data.prompt_key or data.prompt_template."
+            f"{next(filter(None, hints), '')}"
         )
 
     def no_answer(self, row: Row) -> DataError:
@@ -67,7 +108,19 @@ class Columns:
 
 
 def fold(name: str) -> str:
-    return name.strip().casefold()
+    return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    # NaN is how pandas writes a missing value.
+    return value is MISSING or value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def unread_columns(columns: Mapping[str, Any], read: Collection[str]) -> Iterator[str]:
+    """The names of a row's filled columns, but for the folded names in `read`."""
+    return (name for name, value in columns.items() if not (fold(name) in read or is_blank(value)))
 
 
 def lookup(row: Row, key: str) -> Any:
@@ -95,6 +148,11 @@ def _descend(origin: str, value: Any, key: str) -> Any:
             "meant. Keep one."
         )
     return _descend(origin, value[names[0]], rest) if rest else value[names[0]]
+
+
+@lru_cache(maxsize=256)  # so that rows of one layout share a set
+def _shared(keys: frozenset[str], answer_key: str, templates: frozenset[str]) -> frozenset[str]:
+    return keys | templates | {answer_key, answer_key.partition(".")[0], "data_source"}
 
 
 @lru_cache(maxsize=256)

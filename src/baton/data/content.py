@@ -1,24 +1,24 @@
-"""Checks what a row asks of the model: text, or messages and tools."""
+"""Checks what a row asks of the model: text or messages, with its tools and settings."""
 
 import ast
 import json
 import re
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from baton.data.columns import MISSING, fold, lookup
+from baton.data.calls import typed_calls, typed_schema
+from baton.data.columns import MISSING, TEMPLATE, is_blank, lookup
+from baton.data.layouts import whole_task
+from baton.data.messages import read_message, refuse_media
 from baton.data.rows import Notes, Row, check_limits
 from baton.errors import DataError
 from baton.records import Message
 
 MAX_PROMPT_CHARS = 2_000_000
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_MESSAGES_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-_MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
-_MEDIA_LINK = re.compile(
-    r"^(data:|https?:|\[[^\]])|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|mov|avi|webm|wav|flac|ogg)$",
-    re.IGNORECASE,
-)
+_MESSAGES_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 
 
 class Content(NamedTuple):
@@ -26,30 +26,47 @@ class Content(NamedTuple):
     prompt: str | list[Message]
     tools: list[dict[str, Any]] | None
     reply: str | None = None  # the assistant turn that was taken off a finished conversation
+    system: str | None = None
+    template_kwargs: Mapping[str, Any] = MappingProxyType({})
+    read: frozenset[str] = frozenset()  # the folded keys of the columns that it came from
 
 
 def read_whole(row: Row, key: str, value: Any, notes: Notes) -> Content:
     """Check `value`, which is the row's prompt from the column `key`, and keep all its turns."""
-    origin, value = row.origin, unpack(row, key, value)
-    _refuse_media(row, row.columns)
-    tools = _tools(row)
+    origin, value = row.origin, value if key == TEMPLATE else unpack(row, key, value)
+    refuse_media(row, row.columns)
+    tools_key, tools = _tools(row)
+    prompt: str | list[Message]
     if value is None or isinstance(value, str):
-        _check_length(origin, key, [value or ""])
-        return Content(origin, value or "", tools)
-    if not isinstance(value, list | tuple):
+        prompt = value or ""
+    elif isinstance(value, list | tuple):
+        prompt = read_messages(row, value, tools, notes)
+    else:
         raise DataError(
             f"{origin}: {key} holds a {type(value).__name__}, but a prompt is a string or a list "
             "of messages. Correct the row, or set data.prompt_key to another column."
         )
-    messages = [read_message(row, message, notes) for message in value]
-    _check_length(origin, key, [message.get("content", "") for message in messages])
-    return Content(origin, messages, tools)
+    _check_length(origin, key, prompt)
+    read = {key.partition(".")[0], key, tools_key, "chat_template_kwargs", "enable_thinking"}
+    # verl's layout has whole prompts, beside whatever columns they were made from.
+    is_whole = not isinstance(prompt, str) and lookup(row, "reward_model") is not MISSING
+    if key != TEMPLATE and not is_whole:
+        prompt, more = whole_task(row, key, prompt)
+        _check_length(origin, key, prompt)
+        read |= more
+    name, system = ("", None) if is_whole else _system(row, key, prompt)
+    return Content(origin, prompt, tools, None, system, _settings(row), frozenset({*read, name}))
+
+
+def read_messages(row: Row, given: Any, tools: Any, notes: Notes) -> list[Message]:
+    return typed_calls([read_message(row, message, notes) for message in given], tools)
 
 
 def unpack(row: Row, key: str, value: Any) -> Any:
     """A list that was kept as text or as an array, as a list. Any other value stays."""
     if isinstance(value, str) and (
-        _MESSAGES_TEXT.match(value) or (key == "messages" and value.lstrip().startswith("["))
+        _MESSAGES_TEXT.match(value)
+        or (key in ("messages", "conversations") and value.lstrip().startswith("["))
     ):
         return _parse(row.origin, key, value)
     return value.tolist() if hasattr(value, "tolist") else value  # as pandas gives list columns
@@ -57,99 +74,97 @@ def unpack(row: Row, key: str, value: Any) -> Any:
 
 def read_content(row: Row, key: str, value: Any, notes: Notes) -> Content:
     """The same as `read_whole`, as a prompt to sample from."""
-    origin, messages, tools, reply = read_whole(row, key, value, notes)
-    if not isinstance(messages, str) and messages[-1]["role"] == "assistant":
-        if key == "prompt":
-            notes.add(
-                origin,
-                "the prompt ends in an assistant turn, which the model will continue. If that "
-                "turn is the answer, rename the column to messages.",
-            )
-        else:
-            # Left in, the turn would show the model its answer.
-            reply = messages.pop().get("content")
-            notes.add(
-                origin,
-                "the final assistant turn is taken off the prompt, and is the answer if the row "
-                "has none. To have the model continue that turn, rename the column to prompt.",
-            )
-            _check_length(origin, key, [message.get("content", "") for message in messages])
-    return Content(origin, messages, tools, reply)
+    content = read_whole(row, key, value, notes)
+    origin, messages = content.origin, content.prompt
+    if isinstance(messages, str) or messages[-1]["role"] != "assistant":
+        return content
+    if key == "prompt":
+        notes.add(
+            origin,
+            "the prompt ends in an assistant turn, which the model will continue. If that "
+            "turn is the answer, rename the column to messages.",
+        )
+        return content
+    # Left in, the turn would show the model its answer.
+    notes.add(
+        origin,
+        "the final assistant turn is taken off the prompt, and is the answer if the row "
+        "has none. To have the model continue that turn, rename the column to prompt.",
+    )
+    _check_length(origin, key, messages[:-1])
+    return content._replace(prompt=messages[:-1], reply=messages[-1].get("content"))
 
 
-def _check_length(origin: str, key: str, texts: list[str]) -> None:
-    if not any(text.strip() for text in texts):
+def _texts(prompt: str | list[Message]) -> list[str]:
+    return [prompt] if isinstance(prompt, str) else [m.get("content", "") for m in prompt]
+
+
+def _check_length(origin: str, key: str, prompt: str | list[Message]) -> None:
+    if not any(text.strip() for text in _texts(prompt)):
         raise DataError(f"{origin}: the prompt ({key}) is empty. Fill it in or remove the row.")
-    if sum(map(len, texts)) > MAX_PROMPT_CHARS:
+    if sum(map(len, _texts(prompt))) > MAX_PROMPT_CHARS:
         raise DataError(
             f"{origin}: the prompt has more than {MAX_PROMPT_CHARS:,} characters, which is the "
             "limit. Shorten it or remove the row."
         )
 
 
-def read_message(row: Row, message: Any, notes: Notes) -> Message:
-    if isinstance(message, dict) and isinstance(message.get("role"), str):
-        _refuse_media(row, message)
-        # Templates compare roles exactly, and print None or a list of parts as Python does.
-        message = {key: value for key, value in message.items() if value is not None}
-        message["role"] = fold(message["role"])
-        if message["role"] not in _ROLES:
-            notes.add(
-                row.origin,
-                f"a message's role is not one of {', '.join(_ROLES)}, and a chat template may "
-                "skip it. Rename the role, unless this model knows it.",
-            )
-        if isinstance(message.get("content"), list):
-            message["content"] = "".join(_part_text(row, part) for part in message["content"])
-        if isinstance(message.get("content", "" if message.get("tool_calls") else None), str):
-            return message
-    raise DataError(
-        f"{row.origin}: {message!r:.80} is not a message. Write each one like "
-        '{"role": "user", "content": "..."}.'
-    )
+def _system(row: Row, key: str, prompt: str | list[Message]) -> tuple[str, str | None]:
+    """The column's key, and its text unless the prompt begins with that already."""
+    for name in _SYSTEM_KEYS:
+        if name != key and isinstance(text := lookup(row, name), str) and text.strip():
+            first = _texts(prompt)[0]
+            is_shown = text.strip() in first if " " in text.strip() else text == first
+            return name, None if is_shown else text
+    return "", None
 
 
-def _part_text(row: Row, part: Any) -> str:
-    if isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
-        return part["text"]
-    raise DataError(
-        f"{row.origin}: a message holds {part!r:.60}, but baton trains on text only. Remove the "
-        'row, or keep only parts like {"type": "text", "text": "..."}.'
-    )
-
-
-def _refuse_media(row: Row, fields: dict[str, Any]) -> None:
-    for name, value in fields.items():
-        if value is None or fold(str(name)) not in _MEDIA_COLUMNS:
-            continue
-        # Other text may be anything, such as the name of a container image.
-        if isinstance(value, str) and not _MEDIA_LINK.search(value):
-            continue
-        if not hasattr(value, "__len__") or len(value):
-            raise DataError(
-                f"{row.origin}: the row has {name!r}, but baton trains on text only and the "
-                "model would not see it. Remove such rows, or the column if prompts stand alone."
-            )
-
-
-def _tools(row: Row) -> list[dict[str, Any]] | None:
-    tools = lookup(row, "tools")
-    if isinstance(tools, str):
-        tools = _parse(row.origin, "tools", tools) if tools.strip() else None
-    if hasattr(tools, "tolist"):
-        tools = tools.tolist()
-    if tools is MISSING or tools is None:
-        return None
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+def _settings(row: Row) -> dict[str, Any]:
+    """The row's variables for the chat template."""
+    given = _decoded(row, "chat_template_kwargs") or {}
+    if not isinstance(given, dict):
         raise DataError(
-            f"{row.origin}: tools must be a list of JSON schemas, but is {tools!r:.60}. Correct "
-            "it, or rename the column if it is not meant for the chat template."
+            f"{row.origin}: chat_template_kwargs is {given!r:.60}. Write it like "
+            '{"enable_thinking": false}.'
         )
-    return tools or None
+    thinking = lookup(row, "enable_thinking")
+    settings = {"enable_thinking": None if is_blank(thinking) else thinking, **given}
+    return {str(name): value for name, value in settings.items() if value is not None}
+
+
+def _tools(row: Row) -> tuple[str, list[dict[str, Any]] | None]:
+    if tools := _decoded(row, "tools"):
+        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+            raise DataError(
+                f"{row.origin}: tools must be a list of JSON schemas, but is {tools!r:.60}. "
+                "Correct it, or rename the column if it is not meant for the chat template."
+            )
+        return "tools", typed_schema(tools)
+    # OpenAI's older name, which rows of other kinds use for other things.
+    functions = lookup(row, "functions")
+    if not isinstance(functions, str) or re.match(r"\s*\[\s*\{", functions):
+        functions = _decoded(row, "functions")
+    if isinstance(functions, list) and functions and all(map(_is_schema, functions)):
+        wrapped = [f if "function" in f else {"type": "function", "function": f} for f in functions]
+        return "functions", typed_schema(wrapped)
+    return "tools", None
+
+
+def _is_schema(value: Any) -> bool:
+    return isinstance(value, dict) and ("name" in value or "function" in value)
+
+
+def _decoded(row: Row, key: str) -> Any:
+    """A column's list or mapping, however it is stored, or None."""
+    if is_blank(value := lookup(row, key)):
+        return None
+    if isinstance(value, str):
+        return _parse(row.origin, key, value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _parse(origin: str, key: str, text: str) -> Any:
-    """Parse a list kept as text: JSON, or the Python notation that pandas writes into a CSV."""
+    """Parse a value kept as text: JSON, or the Python notation that pandas writes into a CSV."""
     for parse in (json.loads, ast.literal_eval):
         try:
             value = parse(text.strip())
@@ -160,6 +175,6 @@ def _parse(origin: str, key: str, text: str) -> Any:
             check_limits(origin, value)
             return value
     raise DataError(
-        f"{origin}: {key} should be a list in JSON, but {text!r:.60} is not valid JSON. Correct "
-        "or remove the row."
+        f"{origin}: {key} should be JSON, but {text!r:.60} is not valid JSON. Correct or remove "
+        "the row."
     )

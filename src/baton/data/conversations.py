@@ -2,23 +2,29 @@
 
 import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from baton.config import DataConfig, DataSource
-from baton.data.columns import CONVERSATION_KEYS, MISSING, REPLY_KEYS, Columns, lookup
-from baton.data.content import Content, read_message, read_whole, unpack
-from baton.data.prompts import is_blank, source_of
-from baton.data.rows import Notes, Row, report_lengths
+from baton.data.columns import (
+    CONVERSATION_KEYS,
+    REPLY_KEYS,
+    Columns,
+    unread_columns,
+)
+from baton.data.content import Content
+from baton.data.messages import is_trained
+from baton.data.prompts import source_of
+from baton.data.rows import Notes, report_lengths
 from baton.data.sources import read_rows
+from baton.data.targets import Targets, as_chat
 from baton.data.templates import Encoder
 from baton.data.turns import Turn, Turns
 from baton.errors import DataError
-from baton.records import Example, Message
+from baton.records import Example
 
 
 class _Sequence(NamedTuple):
@@ -36,6 +42,7 @@ class Conversation:
     source: str | None  # the row's `data_source`
     digest: int  # of its text: a template may print the date, so the ids can change
     sequences: Sequence[_Sequence]
+    unread: tuple[str, ...] = ()  # its columns that nothing reads
 
     @property
     def length(self) -> int:
@@ -71,97 +78,50 @@ def load_conversations(
     """The rows of up to `max_tokens` tokens, and the number of longer ones, which are dropped."""
     notes, columns = Notes(), Columns(config, CONVERSATION_KEYS, REPLY_KEYS)
     encoder = Encoder(config, tokenizer, notes)
-    turns_of = Turns(encoder, tokenizer, stop_ids, notes).last_first
+    turns_of = Turns(encoder, tokenizer, stop_ids, notes)
     kept: list[Conversation] = []
     too_long: list[tuple[int, str]] = []
-    for row in read_rows(source, columns, key):
-        content = _read(row, columns, notes)
-        if not encoder.is_raw or not isinstance(content.prompt, str):
-            content = _as_chat(content, notes)
+    rows = list(read_rows(source, columns, key))
+    targets = Targets(rows, columns, notes)
+    for row in rows:
+        if (content := targets.read(row)) is None:
+            continue
+        found: Iterable[Turn]
+        if not content.prompt:
+            found = [turns_of.of_text(row.origin, content.reply or "")]
+        else:
+            if not encoder.is_raw or not isinstance(content.prompt, str):
+                content = as_chat(content, notes)
+            found = turns_of.last_first(content)
         turns = []
-        for turn in turns_of(content):
+        for turn in found:
             if max_tokens and (length := sum(map(len, turn))) > max_tokens:
                 too_long.append((length, row.origin))
                 break
             turns.append(turn)
         else:
-            text = json.dumps(content[1:], default=lambda value: type(value).__name__)
-            digest = xxh3_64_intdigest(text.encode())
-            kept.append(Conversation(row.origin, source_of(row), digest, _joined(turns[::-1])))
-    notes.warn(key, len(kept) + len(too_long))
+            unread = tuple(unread_columns(row.columns, content.read))
+            sequences = _joined(turns[::-1])
+            kept.append(
+                Conversation(row.origin, source_of(row), _digest(content), sequences, unread)
+            )
+    notes.warn(key, len(rows))
+    if rows and not (kept or too_long):
+        raise DataError(f"{key}: all {len(rows)} rows are marked label: false, or have no text.")
     fix = "Raise data.max_row_tokens, up to the model's context, or shorten them."
     report_lengths(key, "rows", len(kept), too_long, max_tokens, fix)
     return kept, len(too_long)
 
 
-def _read(row: Row, columns: Columns, notes: Notes) -> Content:
-    """A prompt with its reply, or messages that hold theirs."""
-    # Rows of both forms in one table leave each other's columns empty.
-    filled = ((key, v) for key in columns.prompt_keys if not is_blank(v := lookup(row, key)))
-    key, value = next(filled, None) or columns.prompt(row)
-    content = read_whole(row, key, value, notes)
-    prompt = content.prompt
-    if key != "prompt" and not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
-        return content
-    names = [name for name in columns.answer_keys if not is_blank(lookup(row, name))]
-    if not names:
-        if columns.answer_keys != REPLY_KEYS and columns.answer(row) is MISSING:
-            raise columns.no_answer(row)
-        if isinstance(prompt, str):
-            raise _no_reply(row.origin)
-        return content
-    if len(names) > 1:
-        notes.add(
-            row.origin,
-            f"the reply is taken from {names[0]}, not {names[1]}. Set data.answer_key to choose.",
-        )
-    reply = lookup(row, names[0])
-    if not (isinstance(prompt, str) and isinstance(reply, str)):  # or it is text, even if JSON
-        reply = unpack(row, names[0], reply)
-    if isinstance(reply, list | tuple):
-        messages = [read_message(row, message, notes) for message in reply]
-        return content._replace(prompt=_messages(prompt) + messages)
-    if isinstance(reply, bool) or not isinstance(reply, str | int | float | Decimal):
-        raise DataError(
-            f"{row.origin}: {names[0]} holds a {type(reply).__name__}, but a reply is text or a "
-            "list of messages. Correct the row, or set data.answer_key to another column."
-        )
-    return content._replace(reply=str(reply))
-
-
-def _as_chat(content: Content, notes: Notes) -> Content:
-    origin, messages = content.origin, _messages(content.prompt)
-    if content.reply is not None:
-        is_open = messages[-1]["role"] == "assistant"  # the reply continues that turn
-        last = messages.pop() if is_open else {"role": "assistant"}
-        messages.append(last | {"content": last.get("content", "") + content.reply})
-    if messages[0]["role"] == "assistant":
-        messages[0] = messages[0] | {"weight": 0}
-        notes.add(
-            origin, "the first turn is the assistant's, and is context, as nothing prompts it."
-        )
-    trained = [m for m in messages if m["role"] == "assistant" and m.get("weight") != 0]
-    if not trained:
-        raise _no_reply(origin)
-    if not all(m.get("content", "").strip() or m.get("tool_calls") for m in trained):
-        raise DataError(f"{origin}: an assistant turn is empty. Fill it in or remove it.")
-    if any(m["role"] == "user" and not m.get("content", "").strip() for m in messages):
-        notes.add(origin, "a user's turn is empty. Fill it in, unless that is meant.")
-    if messages[-1]["role"] != "assistant":
-        notes.add(origin, "messages follow the last assistant turn, and are left out.")
-    return content._replace(prompt=messages, reply=None)
-
-
-def _messages(prompt: str | list[Message]) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-
-
-def _no_reply(origin: str) -> DataError:
-    return DataError(
-        f"{origin}: the row has no assistant turn to learn from. Add one to its messages, or a "
-        f"reply in one of the columns {', '.join(REPLY_KEYS)}, or set data.answer_key to the "
-        "column that has it."
-    )
+def _digest(content: Content) -> int:
+    flags = [] if isinstance(content.prompt, str) else content.prompt
+    # A flag other than `weight` takes these turns out of the loss.
+    masked = [
+        m for m in flags if m["role"] == "assistant" and m.get("weight") != 0 and not is_trained(m)
+    ]
+    more = [each for each in (content.system, dict(content.template_kwargs), masked) if each]
+    text = json.dumps([*content[1:4], *more], default=lambda value: type(value).__name__)
+    return xxh3_64_intdigest(text.encode())
 
 
 def _joined(turns: Sequence[Turn]) -> list[_Sequence]:

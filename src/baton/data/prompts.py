@@ -1,13 +1,12 @@
 """Loads a data source as tokenised prompts."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from baton.config import DataConfig, DataSource
-from baton.data.columns import MISSING, Columns, lookup
+from baton.data.columns import MISSING, Columns, is_blank, lookup
 from baton.data.content import Content, read_content
 from baton.data.rows import Notes, Row, report_lengths
 from baton.data.sources import read_rows
@@ -73,9 +72,18 @@ def _prompts(
                     f"{row.origin}: the prompt gives no tokens. Check the row, the tokenizer "
                     "and the chat template."
                 )
-            label, columns = source_of(row), row.columns
             yield Prompt(
-                index, row.origin, content.prompt, ids, answer, label, columns, content.tools
+                index=index,
+                origin=row.origin,
+                content=content.prompt,
+                token_ids=ids,
+                answer=answer,
+                source=source_of(row),
+                columns=row.columns,
+                tools=content.tools,
+                system=content.system,
+                template_kwargs=dict(content.template_kwargs),
+                read=content.read,
             )
 
 
@@ -92,7 +100,8 @@ def _examples(
             content = content._replace(tools=content.tools or tools_for(row.columns) or None)
         except (ConfigError, DataError) as error:
             raise type(error)(f"{row.origin}: {error}") from None
-        answer = columns.answer(row)
+        answer_key, answer = columns.answer(row)
+        content = content._replace(read=columns.read(content.read, answer_key))
         has_answers |= answer is not MISSING
         if is_blank(answer) and content.reply:
             answer = content.reply
@@ -110,10 +119,3 @@ def _examples(
 def source_of(row: Row) -> str | None:
     label = lookup(row, "data_source")
     return None if is_blank(label) else str(label)
-
-
-def is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    # NaN is how pandas writes a missing value.
-    return value is MISSING or value is None or (isinstance(value, float) and math.isnan(value))

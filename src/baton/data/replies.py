@@ -1,13 +1,8 @@
 """Finds the text that a model would have to write for an assistant turn, under any template."""
 
-import json
 import re
-from contextlib import suppress
-from copy import deepcopy
-from functools import partial
-from itertools import product
-from typing import Any
 
+from baton.data.calls import calls_of
 from baton.data.content import Content
 from baton.data.rows import Notes
 from baton.data.templates import Encoder
@@ -35,24 +30,6 @@ class Replies:
             reply = self._by_marks(content, chat, prompt, whole)
         self._check_shown(content.origin, message, prompt, reply)
         return prompt, reply
-
-    def with_readable_calls(self, content: Content, chat: list[Message]) -> list[Message]:
-        """Tool calls in the first spelling that the template prints.
-
-        Arguments may be a mapping or JSON text, and the content beside them empty or null.
-        """
-        if not any(map(_calls, chat)):
-            return chat
-        options = product((True, False), ("", None))
-        spellings = [[_spelt(m, parse, blank) for m in chat] for parse, blank in options]
-        for spelling in spellings:
-            with suppress(DataError):  # if all fail, the first fails again in `split`
-                renamed = deepcopy(spelling)
-                for call in (call for message in renamed for call in _calls(message)):
-                    call["name"] = _REPLY  # the real name is in the tools' schemas too
-                if _REPLY in self._encoder.render(content, renamed, opens_turn=False):
-                    return spelling
-        return spellings[0]
 
     def _by_marks(self, content: Content, chat: list[Message], prompt: str, whole: str) -> str:
         """For a template that drops part of the reply, or whose prompt does not begin `whole`."""
@@ -95,7 +72,7 @@ class Replies:
         )
 
     def _check_shown(self, origin: str, message: Message, prompt: str, reply: str) -> None:
-        for call in _calls(message):
+        for call in calls_of(message):
             if str(call.get("name", "")) not in reply:
                 raise DataError(
                     f"{origin}: an assistant turn calls {call['name']}, but the chat template "
@@ -136,21 +113,3 @@ def _after(text: str, opening: str) -> str | None:
             return None
         text = text[1:]
     return text.lstrip() if opening[-1:].isspace() else text
-
-
-def _calls(message: Message) -> list[dict[str, Any]]:
-    calls = message.get("tool_calls")
-    calls = [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
-    return [call["function"] if isinstance(call.get("function"), dict) else call for call in calls]
-
-
-def _spelt(message: Message, parse: bool, blank: str | None) -> Message:
-    if not _calls(message):
-        return message
-    message = deepcopy(message) | {"content": text_of(message) or blank}
-    for call in _calls(message):
-        with suppress(KeyError, TypeError, ValueError, RecursionError):
-            if parse != isinstance(call["arguments"], dict):
-                convert = json.loads if parse else partial(json.dumps, ensure_ascii=False)
-                call["arguments"] = convert(call["arguments"])
-    return message

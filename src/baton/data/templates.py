@@ -2,23 +2,28 @@
 
 import inspect
 import logging
-from collections.abc import Sequence
-from functools import lru_cache
-from itertools import groupby
-from pathlib import Path
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jinja2
 
 from baton.config import DataConfig
+from baton.data.calls import readable_calls
 from baton.data.content import Content
+from baton.data.prompt_template import load_jinja
 from baton.data.rows import Notes
-from baton.data.text import read_text
 from baton.errors import ConfigError, DataError, suggestion
+from baton.reasoning import THOUGHTS, leading_mark
 from baton.records import Message, TokenIds
 
 # Without `verbose`, the tokenizer warns of long prompts, which are dropped and counted anyway.
 _IDS_ONLY = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+
+_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True)
+_SWITCHES |= dict.fromkeys(("false", "no", "off", "0"), False)
+_USER, _SYSTEM = "userprobe", "systemprobe"
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +36,12 @@ class Encoder:
     ) -> None:
         self._config, self._tokenizer, self._notes = config, tokenizer, notes
         if config.chat_template:
-            tokenizer.chat_template = _load_template(config.chat_template)
+            tokenizer.chat_template = load_jinja(config.chat_template, "data.chat_template")
         self.is_raw = config.raw_text or not tokenizer.chat_template
         # Only the leading special ids are wanted: a closing EOS would end the text.
-        self._start = _leading_special_ids(tokenizer) if self.is_raw else []
+        self._raw_start = _leading_special_ids(tokenizer)
+        self._start = self._raw_start if self.is_raw else []
+        self._switches: dict[tuple[str, Any], Any] = {}
         if is_checked:
             return
         if self.is_raw:
@@ -46,13 +53,12 @@ class Encoder:
     def encode(self, batch: Sequence[Content]) -> list[TokenIds]:
         if self.is_raw:
             return self.tokenize([self.raw_text(each) for each in batch])
-        encoded = []
-        for _, alike in groupby(batch, lambda each: (repr(each.tools), _is_prefill(each))):
-            encoded += self._encode_chats(list(alike))
-        return encoded
+        for each in batch:
+            self.note_unread_tools(each)
+        return self.tokenize([self._prompt_text(each) for each in batch])
 
     def raw_text(self, content: Content) -> str:
-        origin, prompt, tools, _ = content
+        origin, prompt, tools = content[:3]
         if not isinstance(prompt, str):
             cause, fix = "the tokenizer has none", "Set data.chat_template to a Jinja file"
             if self._config.raw_text:
@@ -63,20 +69,26 @@ class Encoder:
             )
         if tools:
             self._notes.add(origin, "tools have no effect, because prompts are raw text.")
-        system = self._config.system_prompt
+        system = self._system(content)
         return f"{system}\n\n{prompt}" if system else prompt
 
     def render(
         self, content: Content, chat: list[Message], *, opens_turn: bool, continues: bool = False
     ) -> str:
         """The text of `chat`, which is a part of `content`, under the template."""
+        if continues and (mark := leading_mark(prefill := chat[-1].get("content") or "")):
+            # Templates take a turn's thought for a finished one, and close, move or drop it.
+            return (
+                _without_thought(self.render(content, chat[:-1], opens_turn=True), mark) + prefill
+            )
+        settings = self._settings(content)
         try:
             return self._tokenizer.apply_chat_template(
                 chat,
                 add_generation_prompt=opens_turn,
                 continue_final_message=continues,
                 tokenize=False,
-                **self._settings(content),
+                **settings,
             )
         except Exception as error:
             raise _template_failure(content.origin, error) from error
@@ -84,6 +96,13 @@ class Encoder:
     def tokenize(self, texts: list[str]) -> list[TokenIds]:
         """The ids of texts from `raw_text` or `render`."""
         return self._with_single_bos([self._start + ids for ids in self.bare_ids(texts)])
+
+    def tokenize_raw(self, text: str) -> TokenIds:
+        """As raw text, also where prompts have a template."""
+        return self._with_single_bos([self._raw_start + self.bare_ids([text])[0]])[0]
+
+    def with_readable_calls(self, content: Content, chat: list[Message]) -> list[Message]:
+        return readable_calls(chat, lambda probe: self.render(content, probe, opens_turn=False))
 
     def bare_ids(self, texts: list[str]) -> list[list[int]]:
         return self._tokenizer(texts, add_special_tokens=False, **_IDS_ONLY)["input_ids"]
@@ -96,48 +115,80 @@ class Encoder:
                 "data.chat_template to one that does.",
             )
 
-    def _settings(self, content: Content) -> dict[str, Any]:
-        return self._config.template_kwargs | ({"tools": content.tools} if content.tools else {})
-
-    def _encode_chats(self, batch: list[Content]) -> list[TokenIds]:
-        """Encode prompts that have the same tools and the same kind of last turn."""
-        first = batch[0]
-        chats = [self.chat(each) for each in batch]
-
-        def apply(chats: list[list[Message]]) -> list[list[int]]:
-            return self._tokenizer.apply_chat_template(
-                chats,
-                add_generation_prompt=not _is_prefill(first),
-                continue_final_message=_is_prefill(first),
-                return_dict=False,
-                tokenizer_kwargs=dict(_IDS_ONLY),
-                **self._settings(first),
-            )
-
-        try:
-            encoded = apply(chats)
-        except Exception:  # a template is a program, and may raise anything
-            encoded = []
-            for each, chat in zip(batch, chats, strict=True):
-                try:
-                    encoded += apply([chat])
-                except Exception as error:
-                    raise _template_failure(each.origin, error) from error
-        for each in batch:
-            self.note_unread_tools(each)
-        return self._with_single_bos(encoded)
-
     def chat(self, content: Content) -> list[Message]:
         prompt = content.prompt
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if not self._config.system_prompt:
+        first, has_own = chat[0], chat[0]["role"] in ("system", "developer")
+        if has_own and self._config.system_prompt:
+            self._note_own_system(content)
+        if content.system and (has_own or not self._shows_system):
+            text = f"{self._system(content)}\n\n{first.get('content', '')}"
+            return [first | {"content": text}, *chat[1:]]
+        if has_own or not (system := self._system(content)):
             return chat
-        if chat[0]["role"] in ("system", "developer"):
-            self._notes.add(
-                content.origin, "the row's own system message is used, not data.system_prompt."
+        return [{"role": "system", "content": system}, *chat]
+
+    def variables(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        """`data.template_kwargs` under a row's `own`, with words for yes and no as booleans."""
+        given = self._config.template_kwargs | dict(own)
+        return {name: self._as_switch(name, value) for name, value in given.items()}
+
+    def _as_switch(self, name: str, value: Any) -> Any:
+        """Jinja takes "no" for true. It stays text only where the template reads it as a word."""
+        if type(value) not in (str, int) or (word := str(value).strip().lower()) not in _SWITCHES:
+            return value
+        if (name, value) not in self._switches:
+            other = "qzotherqz" if isinstance(value, str) else 7919
+            is_read = self._probe(**{name: value}) != self._probe(**{name: other})
+            self._switches[name, value] = value if is_read else _SWITCHES[word]
+        return self._switches[name, value]
+
+    def _settings(self, content: Content) -> dict[str, Any]:
+        for name in content.template_kwargs:
+            if name in self._reserved:
+                raise DataError(
+                    f"{content.origin}: chat_template_kwargs has {name}, which baton sets itself. "
+                    "Remove it."
+                )
+        tools = {"tools": content.tools} if content.tools else {}
+        return self.variables(content.template_kwargs) | tools
+
+    def _prompt_text(self, content: Content) -> str:
+        chat = self.with_readable_calls(content, self.chat(content))
+        is_prefill = chat[-1]["role"] == "assistant"
+        return self.render(content, chat, opens_turn=not is_prefill, continues=is_prefill)
+
+    def _system(self, content: Content) -> str | None:
+        if content.system and self._config.system_prompt:
+            self._note_own_system(content)
+        return content.system or self._config.system_prompt
+
+    def _note_own_system(self, content: Content) -> None:
+        note = "the row's own system message is used, not data.system_prompt."
+        self._notes.add(content.origin, note)
+
+    @cached_property
+    def _shows_system(self) -> bool:
+        return self.is_raw or _SYSTEM in (self._probe(True) or "").lower()
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        """These would reach the tokenizer instead of the template, and could truncate or pad."""
+        names = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"}
+        return names - {"tools", "documents"}
+
+    def _probe(self, with_system: bool = False, /, **variables: Any) -> str | None:
+        """A trial conversation's text, or None where the template fails on it."""
+        chat = [{"role": "system", "content": _SYSTEM}] if with_system else []
+        try:
+            return self._tokenizer.apply_chat_template(
+                [*chat, {"role": "user", "content": _USER}],
+                tokenize=False,
+                add_generation_prompt=True,
+                **self._config.template_kwargs | variables,
             )
-            return chat
-        return [{"role": "system", "content": self._config.system_prompt}, *chat]
+        except Exception:  # a template is a program, and may raise anything
+            return None
 
     def _with_single_bos(self, encoded: list[list[int]]) -> list[TokenIds]:
         """Text that spells out BOS would otherwise repeat the tokenizer's or the template's."""
@@ -152,10 +203,8 @@ class Encoder:
                 log.warning(f"data.{name} has no effect on prompts, because they are raw text.")
 
     def _check_template_kwargs(self) -> None:
-        # These would reach the tokenizer instead of the template, and could truncate or pad.
-        reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"}
         for name in self._config.template_kwargs:
-            if name in reserved - {"tools", "documents"}:
+            if name in self._reserved:
                 raise ConfigError(
                     f"data.template_kwargs has {name}, which baton sets itself. Remove it."
                 )
@@ -168,49 +217,31 @@ class Encoder:
 
     def _check_shown(self) -> None:
         """Jinja prints nothing for a misspelt name, so a template can lose text without failing."""
-        user, system = "userprobe", "systemprobe"
-        chat = [{"role": "system", "content": system}] if self._config.system_prompt else []
-        try:
-            text = self._tokenizer.apply_chat_template(
-                [*chat, {"role": "user", "content": user}],
-                tokenize=False,
-                add_generation_prompt=True,
-                **self._config.template_kwargs,
-            )
-        except Exception:
+        has_system = bool(self._config.system_prompt)
+        if (text := self._probe(has_system)) is None:
             return  # if real rows fail too, the first of them is named
-        if user not in text.lower():
+        if _USER not in text.lower():
             raise ConfigError(
                 "The chat template leaves out the user's message. Set data.chat_template to one "
                 "that prints each message's content, or set data.raw_text=true."
             )
-        if chat and system not in text.lower():
+        if has_system and _SYSTEM not in text.lower():
             log.warning("data.system_prompt has no effect, because the chat template omits it.")
 
     def _template_names(self, tools: Any) -> frozenset[str]:
         return _names_in(self._tokenizer.get_chat_template(tools=tools))
 
 
-def _is_prefill(content: Content) -> bool:
-    return not isinstance(content.prompt, str) and content.prompt[-1]["role"] == "assistant"
+def _without_thought(prompt: str, mark: str) -> str:
+    """Without the thought that a template opens at a prompt's end, or opens and closes."""
+    opener, closer = re.escape(mark), re.escape(THOUGHTS[mark])
+    return re.sub(rf"(?:{opener}(?:thought)?\s*(?:{closer}\s*)?|{closer}\s*)\Z", "", prompt)
 
 
 def _leading_special_ids(tokenizer: Any) -> list[int]:
     probe = tokenizer("a", return_special_tokens_mask=True)
     mask = [*probe["special_tokens_mask"], 0]
     return probe["input_ids"][: mask.index(0)]
-
-
-def _load_template(setting: str) -> str:
-    if "{{" in setting or "{%" in setting:
-        return setting
-    try:
-        return read_text(Path(setting).expanduser())
-    except OSError as error:
-        raise ConfigError(
-            f"data.chat_template is {setting!r}, which is not Jinja text and cannot be read as a "
-            f"file ({error.strerror}). Give the path of a Jinja file, or the template itself."
-        ) from None
 
 
 @lru_cache(maxsize=8)

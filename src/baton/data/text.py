@@ -16,6 +16,8 @@ MAX_FILE_BYTES = 2 * 2**30
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # Nearly any bytes decode as Windows-1252. Other scripts' code pages then tend to score above this.
 _MAX_CHAOS = 0.5
+# The library passes these too: valid UTF-8 beside the bad bytes, or a whole word of bad bytes.
+_NOT_WESTERN = re.compile("[^\0-\x7f\udc80-\udcff]|[\udc80-\udcff]{5}")
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +78,7 @@ def _decode(path: Path, data: bytearray) -> str:
     start = re.search("[\udc80-\udcff]", text := data.decode("utf-8", "surrogateescape"))
     assert start
     line = text.count("\n", 0, start.start()) + 1
-    if match is None or match.chaos > _MAX_CHAOS:
+    if match is None or match.chaos > _MAX_CHAOS or _NOT_WESTERN.search(text):
         raise DataError(
             f"{path}, line {line}: the text is not valid UTF-8, nor does it read as Windows-1252 "
             "or as UTF-16 or UTF-32 with a byte-order mark. Save the file as UTF-8, or unpack it "

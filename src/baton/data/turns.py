@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from baton.data.content import Content
+from baton.data.messages import is_trained
 from baton.data.replies import Replies, text_of
 from baton.data.rows import Notes
 from baton.data.templates import Encoder
@@ -38,12 +39,21 @@ class Turns:
             yield self._turn(origin, prompt, text, text)
             return
         encoder.note_unread_tools(content)
-        chat = self._replies.with_readable_calls(content, encoder.chat(content))
+        chat = encoder.with_readable_calls(content, encoder.chat(content))
         for end in range(len(chat), 1, -1):
             message = chat[end - 1]
-            if message["role"] == "assistant" and message.get("weight") != 0:
+            if is_trained(message):
                 prompt, reply = self._replies.split(content, chat[:end])
                 yield self._turn(origin, prompt, reply, text_of(message))
+
+    def of_text(self, origin: str, text: str) -> Turn:
+        """A text that is learnt whole, from its second token on. No template applies."""
+        ids = self._encoder.tokenize_raw(text)
+        closed = self._encoder.tokenize_raw(text.rstrip())
+        ids = closed if closed and closed[-1] in self._stop_ids else (*ids, self._eos)
+        if len(ids) < 2:
+            raise DataError(f"{origin}: the text gives no tokens to learn. Remove the row.")
+        return Turn(ids[:1], ids[1:])
 
     def _turn(self, origin: str, prompt: str, reply: str, text: str) -> Turn:
         """`reply` is the turn's own `text` with what the template puts around it."""

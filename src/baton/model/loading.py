@@ -81,6 +81,11 @@ class ModelSource:
         known = [token for token in ids if token < self.token_count]
         return self.tokenizer.decode(known, clean_up_tokenization_spaces=False)
 
+    def decode_following(self, ids: Sequence[int]) -> str:
+        """The text that `ids` add to others. At a text's start, some tokenizers drop a space."""
+        lead = self.tokenizer.encode("a", add_special_tokens=False)
+        return self.decode([*lead, *ids]).removeprefix(self.decode(lead))
+
     def skeleton(self) -> PreTrainedModel:
         """The model without memory behind it, for its shapes. It has no adapter."""
         with _reading("architecture", self.key, self.settings.path), torch.device("meta"):

@@ -26,7 +26,7 @@ def row_arguments(signature: Signature, prompt: Prompt, kwargs: Collection[str])
     fallbacks = (
         _verl(prompt) if prompt.answer is not None else {"data_source": "", "extra_info": {}}
     )
-    own = _per_response_names(signature)
+    own = _per_response_names(signature, prompt, kwargs)
     for name in signature.names:
         if name in own or name in kwargs:
             continue
@@ -47,6 +47,8 @@ def single_arguments(signature: Signature, rollout: Rollout, kwargs: Collection[
     if signature.takes_any and own.keys().isdisjoint(signature.names):  # its form is unknown
         arguments = _verl(rollout.prompt) | arguments | own
     own["response_messages"] = response_messages(rollout)
+    if wants_reply(signature, rollout.prompt, kwargs):
+        own["reply"] = rollout.reply
     arguments |= {name: value for name, value in own.items() if name in signature.names}
     if "solution_str" in arguments and isinstance(info := arguments.get("extra_info"), Mapping):
         arguments["extra_info"] = {**info, **_verl_episode(rollout)}
@@ -65,13 +67,25 @@ def batch_arguments(
         arguments["completion_ids"] = [list(rollout.response_ids) for rollout in group]
     if "response_messages" in signature.names:
         arguments["response_messages"] = [response_messages(rollout) for rollout in group]
+    if wants_reply(signature, group[0].prompt, kwargs):
+        arguments["reply"] = [rollout.reply for rollout in group]
     return arguments
 
 
-def _per_response_names(signature: Signature) -> tuple[str, ...]:
-    if signature.is_batch:
-        return ("completions", "completion_ids", "response_messages", *LOGGERS)
-    return ("response", "solution_str", "response_messages")
+def wants_reply(signature: Signature, prompt: Prompt, kwargs: Collection[str]) -> bool:
+    """A function that gets the response by another name may mean a column or setting `reply`."""
+    if "reply" not in signature.names or "reply" in signature.bound:
+        return False
+    is_taken = "reply" in kwargs or any(str(name).casefold() == "reply" for name in prompt.columns)
+    return not (is_taken and set(PER_RESPONSE) & set(signature.names))
+
+
+def _per_response_names(signature: Signature, prompt: Prompt, kwargs: Collection[str]) -> list[str]:
+    is_free = "reply" not in signature.names or wants_reply(signature, prompt, kwargs)
+    names = (
+        ["completions", "completion_ids"] if signature.is_batch else ["response", "solution_str"]
+    )
+    return [*names, *["reply"] * is_free, "response_messages", *LOGGERS * signature.is_batch]
 
 
 def _offered(signature: Signature, prompt: Prompt) -> Arguments:

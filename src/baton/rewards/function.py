@@ -1,6 +1,7 @@
 """Load one reward function and call it, in whichever process this is."""
 
 import inspect
+import os
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 
 from baton.config.callables import load_callable
 from baton.errors import RewardError
+from baton.forks import exit_if_forked
+from baton.outages import is_outage
 from baton.records import Score
 from baton.rewards.builtin import BUILTINS, load_builtin
 from baton.rewards.returns import numbers_in, read_batch, read_one
@@ -45,9 +48,10 @@ class Signature(NamedTuple):
 
 class Function:
     def __init__(self, target: str | Callable[..., Any], kwargs: Arguments) -> None:
-        if isinstance(target, str):
-            builtin = target in BUILTINS
-            target = load_builtin(target) if builtin else load_callable(target, "reward.function")
+        if isinstance(target, str) and target in BUILTINS:
+            target, kwargs = load_builtin(target), {}  # `BuiltinArguments` gives it all
+        elif isinstance(target, str):
+            target = load_callable(target, "reward.function")
         self._target = target
         try:
             parameters = inspect.signature(target).parameters.values()
@@ -88,7 +92,8 @@ class Call:
         self.returned: Any = None
         self._is_batch = is_batch
         self._logged: list[dict[str, Any]] = [{} for _ in range(rows)]
-        self._error: str | None = None
+        self._failed: Score | None = None
+        self._pid = os.getpid()
 
     @property
     def is_pending(self) -> bool:
@@ -100,8 +105,8 @@ class Call:
 
     def scores(self) -> list[Score]:
         rows = len(self._logged)
-        if self._error is not None:
-            return [Score(None, error=self._error)] * rows
+        if self._failed:
+            return [self._failed] * rows
         scores = read_batch(self.returned, rows) if self._is_batch else [read_one(self.returned)]
         return [
             replace(score, extras={**numbers_in(logged), **score.extras})
@@ -119,11 +124,13 @@ class Call:
         pass
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        exit_if_forked(self._pid, error)
         # By name, to spare a worker the import of asyncio and bdb.
         if error is None or kind.__name__ in _ENDS_THE_RUN:
             return False
         if isinstance(error, RewardError):
-            self._error = str(error)
+            cause = str(error)
         else:
-            self._error = "".join(traceback.format_exception(kind, error, trace.tb_next)).rstrip()
+            cause = "".join(traceback.format_exception(kind, error, trace.tb_next)).rstrip()
+        self._failed = Score.outage(cause) if is_outage(error) else Score.failure(cause)
         return True

@@ -8,7 +8,7 @@ from baton.records import Metrics, Score
 
 
 def score_metrics(scores: Sequence[Score]) -> Metrics:
-    """Each figure is over the rows that have it, so a failed reward never counts as 0."""
+    """Each figure is over the rows that have it, so an outage never counts as 0."""
     values = [score.value for score in scores if score.value is not None]
     metrics: Metrics = {}
     if values:
@@ -16,7 +16,10 @@ def score_metrics(scores: Sequence[Score]) -> Metrics:
         metrics["reward/std"] = pstdev(values)
         metrics["reward/min"] = min(values)
         metrics["reward/max"] = max(values)
-    metrics["reward/failed"] = len(scores) - len(values)
+    left_out = len(scores) - len(values)
+    metrics["reward/failed"] = left_out + sum(score.is_failure for score in scores)
+    if metrics["reward/failed"]:
+        metrics["reward/left_out"] = left_out
     extras = defaultdict(list)
     for score in scores:
         for name, value in score.extras.items():

@@ -37,8 +37,8 @@ class _Job:
         with suppress(InvalidStateError):  # its caller has cancelled it
             self.future.set_result(scores)
 
-    def fail(self, cause: str) -> None:
-        self.finish([Score(None, error=cause)] * self.rows)
+    def fail(self, score: Score) -> None:
+        self.finish([score] * self.rows)
 
 
 class Pool:
@@ -96,7 +96,7 @@ class Pool:
             try:
                 job.pickled = dumps(tuple(task))
             except Exception as error:
-                job.fail(f"Its arguments cannot be sent to a worker: {error}.")
+                job.fail(Score.outage(f"Its arguments cannot be sent to a worker: {error}."))
             jobs.append(job)
         self._enqueue(jobs)
         return [job.future for job in jobs]
@@ -108,7 +108,7 @@ class Pool:
         with self._changed:
             self._queue.extend(jobs)
             while self._stopped is not None and self._queue:
-                self._queue.popleft().fail(self._stopped)
+                self._queue.popleft().fail(Score.outage(self._stopped))
             self._changed.notify_all()
 
     def _stop(self, cause: str) -> None:
@@ -178,7 +178,7 @@ class Pool:
         # Overlapping calls are timed in ticks of the worker's event loop, so that the time for
         # which one of them blocks that loop is not charged to the others.
         tick_s = self._timeout_s / _TICKS if len(jobs) > 1 else None
-        unfinished, ticks = dict(enumerate(jobs)), 0
+        unfinished, ticks, has_started = dict(enumerate(jobs)), 0, False
         cause = (
             f"It was killed after {self._timeout_s:g} s. If it needs longer, raise "
             "reward.timeout_s."
@@ -186,6 +186,7 @@ class Pool:
         try:
             worker.send(([job.pickled for job in jobs], tick_s))
             worker.receive(LOAD_TIMEOUT_S)
+            has_started = True
             while unfinished and ticks < _TICKS:
                 kind, value = worker.receive(self._timeout_s)
                 if kind == "tick":
@@ -205,6 +206,7 @@ class Pool:
             cause = f"Its worker's reply could not be read: {error!r}."
         if unfinished:
             worker.kill()
+        is_responses = has_started and self._stopped is None
         for job in unfinished.values():
-            job.fail(cause)
+            job.fail(Score.failure(cause) if is_responses else Score.outage(cause))
         return not unfinished

@@ -23,6 +23,7 @@ class WorkerLost(Exception):
 class Worker:
     def __init__(self, folder: Path) -> None:
         self._channel, theirs = Pipe()
+        self._number = 0  # of the latest request
         lifeline, self._lifeline = Pipe(duplex=False)
         with theirs, lifeline:
             fds = (theirs.fileno(), lifeline.fileno())
@@ -41,20 +42,25 @@ class Worker:
         return self._process.poll() is None
 
     def send(self, message: Any) -> None:
+        self._number += 1
         try:
-            self._channel.send(message)
+            self._channel.send((self._number, message))
         except OSError:
             raise self._lost() from None
 
     def receive(self, timeout_s: float) -> tuple[str, Any]:
+        """The next message about the latest request."""
         deadline = time.monotonic() + timeout_s
         try:
-            # In slices: a forked child keeps the pipe open after the worker has died.
-            while not self._channel.poll(min(_POLL_S, max(deadline - time.monotonic(), 0))):
-                lost, late = not self.is_alive, time.monotonic() >= deadline
-                if (lost or late) and not self._channel.poll():
-                    raise self._lost() if lost else TimeoutError
-            return self._channel.recv()
+            while True:
+                # In slices: a forked child keeps the pipe open after the worker has died.
+                while not self._channel.poll(min(_POLL_S, max(deadline - time.monotonic(), 0))):
+                    lost, late = not self.is_alive, time.monotonic() >= deadline
+                    if (lost or late) and not self._channel.poll():
+                        raise self._lost() if lost else TimeoutError
+                number, kind, value = self._channel.recv()
+                if number == self._number:
+                    return kind, value
         except (EOFError, ConnectionError):
             raise self._lost() from None
 

@@ -1,4 +1,4 @@
-"""Read what a reward function returned. What is not a finite number is a failure, never 0."""
+"""Read what a reward function returned. What is not a finite number is a failure."""
 
 import math
 import reprlib
@@ -50,4 +50,4 @@ def _answer(returned: Mapping[Any, Any]) -> str | None:
 
 
 def _refuse(returned: Any, wanted: str) -> Score:
-    return Score(None, error=f"It returned {reprlib.repr(returned)}, but should return {wanted}.")
+    return Score.failure(f"It returned {reprlib.repr(returned)}, but should return {wanted}.")

@@ -11,12 +11,20 @@ from baton.config import RewardConfig
 from baton.config.callables import split_name
 from baton.errors import RewardError, suggestion
 from baton.records import Prompt, Rollout, Score
-from baton.rewards.arguments import PER_RESPONSE, batch_arguments, row_arguments, single_arguments
-from baton.rewards.builtin import BUILTINS, is_number
+from baton.rewards.arguments import (
+    PER_RESPONSE,
+    batch_arguments,
+    row_arguments,
+    single_arguments,
+    wants_reply,
+)
+from baton.rewards.builtin import BUILTINS
+from baton.rewards.builtin.decimals import is_number
 from baton.rewards.function import Signature, Task
 from baton.rewards.inline import Inline
 from baton.rewards.pool import Pool
 from baton.rewards.process import IN_WORKER
+from baton.rewards.references import BuiltinArguments
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +38,11 @@ class Rules:
         self._folder = Path.cwd()
         self._targets = [resolve(function) for function in config.functions]
         self.names = _numbered([_name(target) for target in self._targets], taken)
+        # By their places among the functions.
+        self.builtins = {
+            n: t for n, t in enumerate(self._targets) if isinstance(t, str) and t in BUILTINS
+        }
+        self._for_builtins = BuiltinArguments(config.kwargs)
 
     def __enter__(self) -> Self:
         if IN_WORKER in os.environ:  # or else each worker would start workers, without end
@@ -54,41 +67,86 @@ class Rules:
     def __exit__(self, *_: object) -> None:
         self._runner.close()
 
+    @property
+    def columns(self) -> set[str]:
+        """The names by which the user's functions may take columns."""
+        return {name for signature in self._signatures() for name in signature.names}
+
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Raise RewardError unless every function loads and can be called for every prompt."""
-        signatures = self._runner.signatures()
+        signatures, kwargs = self._signatures(), self._config.kwargs
         self._check_kwargs(signatures)
         for index, signature in enumerate(signatures):
             for prompt in prompts:
                 try:
-                    row_arguments(signature, prompt, self._config.kwargs)
+                    row_arguments(signature, prompt, kwargs)
                 except RewardError as error:
                     raise self._cannot_score(index, prompt, error) from None
-            if isinstance(target := self._targets[index], str) and target in BUILTINS:
-                self._check_references(index, target, prompts)
+            if index in self.builtins:
+                self._check_references(index, self.builtins[index], prompts)
             elif "ground_truth" in signature.names and all(p.answer is None for p in prompts):
                 logger.warning(
                     "The reward %s takes ground_truth, but no row has a reference. If it needs "
                     "one, set data.answer_key.",
                     self.names[index],
                 )
+            if "reply" in signature.names and not all(
+                wants_reply(signature, prompt, kwargs) for prompt in prompts
+            ):
+                logger.warning(
+                    "The reward %s gets the column or setting called reply, and not the model's "
+                    "reply. If you mean the model's, rename that.",
+                    self.names[index],
+                )
 
     async def score(self, group: Sequence[Rollout]) -> list[list[Score]]:
         """For each function, a Score for each rollout."""
         await self._runner.loaded()
-        kwargs, tasks = self._config.kwargs, []
-        for index, signature in enumerate(self._runner.signatures()):
-            if signature.is_batch:
-                tasks.append(Task(index, batch_arguments(signature, group, kwargs), len(group)))
-            else:
-                tasks += [Task(index, single_arguments(signature, r, kwargs)) for r in group]
+        calls = [self._tasks(index, group) for index in range(len(self._targets))]
         # Function by function, and row by row within each.
-        parts = [score for scores in await self._runner.run(tasks) for score in scores]
-        return [parts[first : first + len(group)] for first in range(0, len(parts), len(group))]
+        done = await self._runner.run([task for tasks in calls for task in tasks])
+        parts = [score for scores in done for score in scores]
+        columns = [parts[first : first + len(group)] for first in range(0, len(parts), len(group))]
+        for index, signature in enumerate(self._runner.signatures()):
+            if signature.is_batch and len(group) > 1 and all(s.is_failure for s in columns[index]):
+                columns[index] = await self._without_culprits(index, group)
+        return columns
+
+    def _tasks(self, index: int, group: Sequence[Rollout]) -> list[Task]:
+        signature, kwargs = self._runner.signatures()[index], self._config.kwargs
+        if index in self.builtins:
+            calls = self._for_builtins.of_group(self.builtins[index], group)
+            return [Task(index, arguments) for arguments in calls]
+        if signature.is_batch:
+            return [Task(index, batch_arguments(signature, group, kwargs), len(group))]
+        return [Task(index, single_arguments(signature, rollout, kwargs)) for rollout in group]
+
+    async def _without_culprits(self, index: int, group: Sequence[Rollout]) -> list[Score]:
+        """One response must not fail its group. Those that pass alone are scored together."""
+        alone = await self._runner.run([self._tasks(index, [rollout])[0] for rollout in group])
+        scores = [score for [score] in alone]
+        sound = [place for place, score in enumerate(scores) if score.error is None]
+        if len(sound) > 1:
+            [again] = await self._runner.run(self._tasks(index, [group[n] for n in sound]))
+            for place, score in zip(sound, again, strict=True):
+                scores[place] = score
+        return scores
+
+    def _signatures(self) -> list[Signature]:
+        """As users see them: a built-in takes the response and the reference."""
+        names = "response", "answer"
+        return [
+            signature._replace(names=names) if index in self.builtins else signature
+            for index, signature in enumerate(self._runner.signatures())
+        ]
 
     def _check_kwargs(self, signatures: Sequence[Signature]) -> None:
         for key in self._config.kwargs:
-            if key in PER_RESPONSE:
+            hides_reply = key == "reply" and any(
+                key in each.names and set(PER_RESPONSE).isdisjoint(each.names)
+                for each in signatures
+            )
+            if key in PER_RESPONSE or hides_reply:
                 raise RewardError(
                     f"reward.kwargs has {key}, which would hide the model's response. Rename it."
                 )
@@ -102,14 +160,16 @@ class Rules:
 
     def _check_references(self, index: int, builtin: str, prompts: Sequence[Prompt]) -> None:
         """A built-in reads its reference first, so scoring an empty response tests that."""
-        if "answer" in self._config.kwargs:
-            return
+        if builtin == "choice":
+            self._for_builtins.read_choices(prompts)
         if builtin != "math":
             for prompt in prompts:
                 try:
-                    BUILTINS[builtin]("", prompt.answer)
+                    BUILTINS[builtin]("", **self._for_builtins.of_row(builtin, prompt))
                 except RewardError as error:
                     raise self._cannot_score(index, prompt, error) from None
+            return
+        if "answer" in self._config.kwargs:
             return
         # Parsing LaTeX needs sympy, takes milliseconds and can hang, so the workers do it.
         distinct: dict[str, Prompt] = {}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from baton.config import Config, RewardConfig
 from baton.errors import RewardError
 from baton.records import Prompt, Rollout, Score
+from baton.rewards.failures import floored
 from baton.rewards.rules import Rules
 
 if TYPE_CHECKING:
@@ -66,6 +67,11 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    @property
+    def columns(self) -> set[str]:
+        """The names by which its parts take a row's columns."""
+        return {name for part in (self._rules, self._judge) if part for name in part.columns}
+
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Raise RewardError unless every part can score a response to every prompt."""
         for part in (self._rules, self._judge, self.model):
@@ -74,7 +80,7 @@ class Scorer:
 
     async def score(self, group: Sequence[Rollout]) -> list[Score]:
         """A Score for each rollout, from the parts that need no weights: not the reward model."""
-        return [self._sum(parts, rollout.prompt) for rollout, parts in await self.begin(group)]
+        return self._summed(await self.begin(group))
 
     async def begin(self, group: Sequence[Rollout]) -> list[PartlyScored]:
         """Run the functions and the judge on the responses to one prompt."""
@@ -96,19 +102,21 @@ class Scorer:
         ]
 
     async def finish(self, begun: Sequence[PartlyScored]) -> list[Score]:
-        """Add the reward model's part, and sum. A failure is a Score without a value.
+        """Add the reward model's part, and sum.
 
         Rounding depends on what shares a batch, so timing must not decide what `begun` holds.
         """
-        parts = [each.parts for each in begun]
         if self.model and begun:
             scores = await self.model.score([each.rollout for each in begun])
-            parts = [{**row, _MODEL: score} for row, score in zip(parts, scores, strict=True)]
-        return [self._sum(row, each.rollout.prompt) for row, each in zip(parts, begun, strict=True)]
+            begun = [
+                PartlyScored(rollout, {**parts, _MODEL: score})
+                for (rollout, parts), score in zip(begun, scores, strict=True)
+            ]
+        return self._summed(begun)
 
     def raise_if_failing(self, scores: Sequence[Score]) -> None:
         """Raise RewardError if too many of `scores` failed, and warn if any did."""
-        errors = [score.error for score in scores if score.value is None]
+        errors = [score.error for score in scores if score.error or score.value is None]
         if not errors:
             return
         count, limit = (
@@ -122,30 +130,54 @@ class Scorer:
                 f"{count}, which is more than reward.max_failure_rate ({limit:g}) allows. Fix the "
                 f"cause, or raise that limit. The first:\n{errors[0]}"
             )
-        logger.warning("%s and were left out. The first:\n%s", count, errors[0])
+        left_out = sum(score.value is None for score in scores)
+        fates = {"got the lowest score": len(errors) - left_out, "left out, as outages": left_out}
+        fate = ", ".join(f"{number} {text}" for text, number in fates.items() if number)
+        logger.warning("%s (%s). The first:\n%s", count, fate, errors[0])
 
-    def _sum(self, parts: Mapping[str, Score], prompt: Prompt) -> Score:
-        terms, extras = [], {}
+    def _summed(self, begun: Sequence[PartlyScored]) -> list[Score]:
+        worst = dict.fromkeys(self.weights, 0.0)  # the term of a part that fails
+        for name, part in (item for each in begun for item in each.parts.items()):
+            worst[name] = min(worst[name], self.weights[name] * (part.value or 0.0))
+        sums = [self._sum(parts, rollout.prompt, worst) for rollout, parts in begun]
+        # "Not applicable" is the row's doing only where it holds for the whole group.
+        scored = {each.rollout.group for each, total in zip(begun, sums, strict=True) if total}
+        scores = []
+        for (rollout, parts), total in zip(begun, sums, strict=True):
+            cause = _failed(
+                " + ".join(parts), rollout.prompt, "Every function that counts gave None."
+            )
+            make = Score.failure if rollout.group in scored else Score.outage
+            scores.append(total or make(cause))
+        return floored(scores)
+
+    def _sum(
+        self, parts: Mapping[str, Score], prompt: Prompt, worst: Mapping[str, float]
+    ) -> Score | None:
+        """None where no part applies."""
+        terms, extras, errors = [], {}, dict[bool, str]()
         for name, part in parts.items():
             if part.error is not None:
-                return Score(
-                    None, error=f"The reward {name} failed on {prompt.origin}:\n{part.error}"
-                )
-            if part.value is None:
-                continue
-            if weight := self.weights[name]:
-                terms.append(weight * part.value)
-            if self._is_one_function:
-                extras = dict(part.extras)
-            else:
-                extras[name] = part.value
-                extras |= {f"{name}/{key}": value for key, value in part.extras.items()}
-        if terms and math.isfinite(total := sum(terms)):
+                errors.setdefault(part.is_failure, _failed(name, prompt, part.error))
+                terms.append(worst[name])
+            elif part.value is not None:
+                terms += [self.weights[name] * part.value] if self.weights[name] else []
+                if self._is_one_function:
+                    extras = dict(part.extras)
+                else:
+                    extras[name] = part.value
+                    extras |= {f"{name}/{key}": value for key, value in part.extras.items()}
+        if not math.isfinite(total := sum(terms, 0.0)):
+            return Score.failure(_failed(" + ".join(parts), prompt, "The weighted sum overflows."))
+        if errors:
+            is_failure = True in errors
+            return Score(total, extras, errors[True]) if is_failure else Score.outage(errors[False])
+        if terms:
             pred = next((part.pred for part in parts.values() if part.pred is not None), None)
             return Score(total, extras, pred=pred)
         is_to_come = self.weights.get(_MODEL) and self.model and _MODEL not in parts
-        if not terms and (is_to_come or not any(self.weights.values())):
-            return Score(0.0, extras)
-        cause = "The weighted sum overflows." if terms else "Every function that counts gave None."
-        names = " + ".join(parts)
-        return Score(None, error=f"The reward {names} failed on {prompt.origin}:\n{cause}")
+        return Score(0.0, extras) if is_to_come or not any(self.weights.values()) else None
+
+
+def _failed(name: str, prompt: Prompt, cause: str) -> str:
+    return f"The reward {name} failed on {prompt.origin}:\n{cause}"

@@ -51,36 +51,55 @@ def _die_with_parent(lifeline: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _import_lightly() -> tuple[Any, type[Exception]]:
+def _import_lightly() -> tuple[Any, type[Exception], Any]:
     """Import the few modules that a worker needs, without their packages' `__init__`."""
     for name in ("baton", "baton.config", "baton.rewards"):
         package = sys.modules[name] = ModuleType(name)
         package.__path__ = [str(Path(__file__).parents[1].joinpath(*name.split(".")[1:]))]
     from baton.errors import BatonError
+    from baton.forks import exit_if_forked
     from baton.rewards.function import Function
 
     # A reward file that imports baton must get the real one.
     for name in [name for name in sys.modules if name.partition(".")[0] == "baton"]:
         del sys.modules[name]
-    return Function, BatonError
+    return Function, BatonError, exit_if_forked
 
 
-def _serve(parent: Connection) -> None:
-    load, expected = _import_lightly()
-    sys.path[:], targets, kwargs = parent.recv()
+class _Parent:
+    """Each message has the number of the request that it answers, and none comes from a fork."""
+
+    def __init__(self, channel: Connection, exit_if_forked: Any) -> None:
+        self._channel, self._number = channel, None
+        self._exit_if_forked, self._pid = exit_if_forked, os.getpid()
+
+    def receive(self) -> Any:
+        self._exit_if_forked(self._pid)
+        self._number, request = self._channel.recv()
+        return request
+
+    def send(self, kind: str, value: Any = None) -> None:
+        self._exit_if_forked(self._pid)
+        self._channel.send((self._number, kind, value))
+
+
+def _serve(channel: Connection) -> None:
+    load, expected, exit_if_forked = _import_lightly()
+    parent = _Parent(channel, exit_if_forked)
+    sys.path[:], targets, kwargs = parent.receive()
     try:
         functions = [load(pickle.loads(target), pickle.loads(kwargs)) for target in targets]
     except expected as error:
-        return parent.send(("refused", str(error)))
+        return parent.send("refused", str(error))
     except Exception:
         cause = traceback.format_exc()
-        return parent.send(("refused", f"reward.function cannot be rebuilt in a worker:\n{cause}"))
-    parent.send(("loaded", [tuple(function.signature) for function in functions]))
+        return parent.send("refused", f"reward.function cannot be rebuilt in a worker:\n{cause}")
+    parent.send("loaded", [tuple(function.signature) for function in functions])
 
     while True:
-        jobs, tick_s = parent.recv()
+        jobs, tick_s = parent.receive()
         jobs = [pickle.loads(job) for job in jobs]  # may import, so it comes before the clock
-        parent.send(("started", None))
+        parent.send("started")
         pending = {}
         for place, (function, arguments, rows) in enumerate(jobs):
             call = functions[function].start(arguments, rows)
@@ -101,7 +120,7 @@ def _loop() -> "AbstractEventLoop":
     return asyncio.new_event_loop()
 
 
-async def _overlap(parent: Connection, calls: "dict[int, Call]", tick_s: float | None) -> None:
+async def _overlap(parent: _Parent, calls: "dict[int, Call]", tick_s: float | None) -> None:
     import asyncio
 
     places = {asyncio.create_task(call.finish()): place for place, call in calls.items()}
@@ -109,7 +128,7 @@ async def _overlap(parent: Connection, calls: "dict[int, Call]", tick_s: float |
     async def tick() -> None:
         while tick_s is not None:
             await asyncio.sleep(tick_s)
-            parent.send(("tick", None))
+            parent.send("tick")
 
     ticker = asyncio.create_task(tick())
     while places:
@@ -121,9 +140,9 @@ async def _overlap(parent: Connection, calls: "dict[int, Call]", tick_s: float |
     ticker.cancel()
 
 
-def _reply(parent: Connection, place: int, call: "Call") -> None:
+def _reply(parent: _Parent, place: int, call: "Call") -> None:
     scores = [(s.value, s.extras, s.error, s.pred) for s in call.scores()]
-    parent.send(("scored", (place, scores)))
+    parent.send("scored", (place, scores))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from transformers import PreTrainedModel
@@ -14,6 +15,7 @@ from baton.config import Config, DataSource
 from baton.config.checks import idle_settings
 from baton.config.schema import SyncConfig
 from baton.data import Conversation, PromptSet, load_prompts
+from baton.data.columns import fold, unread_columns
 from baton.errors import ConfigError, DataError
 from baton.model import ModelSource
 from baton.model.architectures import context_tokens
@@ -44,6 +46,7 @@ class Plan:
     dropped: int
     method: Method
     companions: Companions
+    unread: Sequence[str] = ()  # the columns that nothing reads
     agents: Agents | None = None
     # `baton sft` has these in place of prompts.
     train_conversations: Sequence[Conversation] = ()
@@ -149,7 +152,7 @@ def make_plan(config: Config, scorer: Scorer, agents: Agents) -> Plan:
     else:
         rows = len(train.prompts)
         per_step = prompts_per_step(config, rows, train.dropped, DEFAULT_PROMPTS_PER_STEP)
-        steps = config.train.length(rows // per_step)
+        steps = config.train.length(rows - rows % per_step * config.verl.drop_last, per_step)
     config = filled_in(config.model_copy(update={"rollout": rollout}), steps, per_step)
     if not source.stop_ids:
         logger.warning("The model names no end-of-sequence id, so every response is cut off.")
@@ -168,9 +171,17 @@ def make_plan(config: Config, scorer: Scorer, agents: Agents) -> Plan:
         val=val.prompts,
         dropped=train.dropped + val.dropped,
         method=method,
+        unread=_unread(prompts, scorer.columns | agents.columns),
         agents=agents,
         companions=find_companions(config, source, skeleton, method.has_critic, tokens),
     )
+
+
+def _unread(prompts: Sequence[Prompt], named: set[str]) -> list[str]:
+    """`named` are the arguments of rewards, agents and tools."""
+    folded = {fold(name) for name in named}
+    found = (unread_columns(prompt.columns, prompt.read | folded) for prompt in prompts)
+    return list(dict.fromkeys(chain.from_iterable(found)))
 
 
 def check_places(config: Config) -> None:

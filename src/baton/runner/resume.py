@@ -13,7 +13,7 @@ from baton.checkpoint.stored import Checkpoint
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from baton.records import Progress
 from baton.runner.plan import Plan
-from baton.runner.settings import changes, changes_when_finished, settings_of
+from baton.runner.settings import Settings, changes, changes_when_finished, settings_of
 from baton.tracking import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ class Start:
     progress: Progress = field(default_factory=Progress)  # the loop moves it on
     metrics: str = ""  # the text of metrics.jsonl
     checkpoint: Place | None = None
+    settings: Settings = field(default_factory=dict)  # the checkpoint's
     is_permanent: bool = False  # the checkpoint is this run's own, and no interim one
     is_finished: bool = False
     notes: Sequence[str] = ()  # for the user
@@ -211,6 +212,7 @@ class Resume:
             progress=Progress(run["drawn"], run.get("kl_scale", 1.0)),
             metrics=run["metrics"],
             checkpoint=place,
+            settings=run["settings"],
             is_permanent=is_own and not checkpoint.manifest.interim,
             notes=[f"Resuming after step {step}, from {place}", *(f"  {c}" for c in changed)],
         )

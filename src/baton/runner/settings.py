@@ -18,12 +18,20 @@ Settings = dict[str, Any]  # by dotted key, as JSON gives them back, without sec
 
 # These are told by their contents, so that files may move.
 _MODEL, _PROMPTS = "fingerprint.model", "fingerprint.prompts"
+# Raised whenever the same rows and responses come to give other prompts or scores.
+_READING, _READING_VERSION = "reading", 2
+UPGRADE_ADVICE = (
+    "CHANGELOG.md lists what has changed. Set checkpoint.allow_changes=true to continue all the "
+    "same, or set another output_dir for a new run. To start that from these weights, `baton "
+    "export` them and name the result as model.path."
+)
 _CRITIC = "fingerprint.critic"
 _LORA = ("model.lora_rank", "model.lora_alpha", "model.lora_targets")
 _FIXED = ("optim.name", "train.seed", "data.shuffle", *_LORA)
 _DECIDE_PROMPTS = (
     "data.train",
     "data.prompt_key",
+    "data.prompt_template",
     "data.answer_key",
     "data.max_prompt_tokens",
     "data.max_row_tokens",
@@ -61,7 +69,13 @@ def settings_of(plan: Plan) -> Settings:
     for role in ("reference", "teacher"):
         if path := getattr(config.algorithm, role):
             flat[f"fingerprint.{role}"] = fingerprint(path)
+    flat[_READING] = _READING_VERSION
     return redact(flat) | {_MODEL: fingerprint(config.model.path), _PROMPTS: _of_prompts(train)}
+
+
+def is_earlier(settings: Mapping[str, Any]) -> bool:
+    """Whether they are of a baton that read rows and responses in another way."""
+    return bool(settings.get(_READING, 1) < _READING_VERSION)
 
 
 def changes(before: Mapping[str, Any], now: Settings, run: object) -> list[str]:
@@ -85,7 +99,18 @@ def changes(before: Mapping[str, Any], now: Settings, run: object) -> list[str]:
         causes = ", ".join(lines[k] for k in ("algorithm.advantage", "critic.path") if k in lines)
         if causes or _MODEL not in lines:
             refused.append(f"the critic is not the same ({causes or 'its files have changed'})")
-    if _PROMPTS in lines:
+    if _PROMPTS in lines and is_earlier(before) and not refused:
+        causes = "".join(f"{lines[key]}, or " for key in _DECIDE_PROMPTS if key in lines)
+        lines[_PROMPTS] = (
+            f"data.train gives other prompts ({causes}its files have changed, or this baton reads "
+            "more of their rows)"
+        )
+        if not now["checkpoint.allow_changes"]:
+            raise ConfigError(
+                f"{run} is of a run that an earlier baton began, and {lines[_PROMPTS]}. "
+                f"{UPGRADE_ADVICE}"
+            )
+    elif _PROMPTS in lines:
         causes = ", ".join(lines[key] for key in _DECIDE_PROMPTS if key in lines)
         refused.append(f"data.train gives other prompts ({causes or 'its files have changed'})")
     if refused:
@@ -120,10 +145,11 @@ def _of_prompts(prompts: Sequence[Prompt | Conversation]) -> str:
 
     digest, encoder = xxh3_64(), json.JSONEncoder(default=stand_in, skipkeys=True)
     for prompt in prompts:
-        row: object
+        row: list[object]
         if isinstance(prompt, Conversation):
             row = [prompt.digest]
         else:
             row = [prompt.index, prompt.content, prompt.answer, prompt.source]
+            row += filter(None, (prompt.system, prompt.template_kwargs))
         digest.update(encoder.encode(row).encode())
     return digest.hexdigest()

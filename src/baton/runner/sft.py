@@ -1,6 +1,5 @@
 """The plan and the loop of `baton sft`. The rest of its workflow is that of any run."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -44,8 +43,7 @@ def make_sft_plan(config: Config) -> Plan:
     train, dropped = _load(config, source, limit, "train")
     val, dropped_val = _load(config, source, limit, "val")
     per_step = prompts_per_step(config, len(train), dropped, DEFAULT_ROWS_PER_STEP)
-    # Rounded up, so that every row is learnt from.
-    steps = config.train.length(math.ceil(len(train) / per_step))
+    steps = config.train.length(len(train), per_step)
     config, skeleton = filled_in(config, steps, per_step), source.skeleton()
     return Plan(
         config=config,
@@ -60,6 +58,7 @@ def make_sft_plan(config: Config) -> Plan:
         dropped=dropped + dropped_val,
         method=_METHOD,
         companions=find_companions(config, source, skeleton, has_critic=False, tokens=0),
+        unread=list(dict.fromkeys(name for row in (*train, *val) for name in row.unread)),
         train_conversations=train,
         val_conversations=val,
     )
@@ -88,8 +87,10 @@ def make_sft_trainer(
 def tracked_rows(plan: Plan) -> list[tuple[str, str]]:
     """For the trackers' table: the text before the first loss token, and from there on."""
     rows = plan.train_conversations[: plan.config.tracking.samples]
-    examples, decode = [row.examples()[-1] for row in rows], plan.source.decode
-    return [(decode(each.prompt_ids), decode(each.response_ids)) for each in examples]
+    examples, source = [row.examples()[-1] for row in rows], plan.source
+    return [
+        (source.decode(e.prompt_ids), source.decode_following(e.response_ids)) for e in examples
+    ]
 
 
 def _load(

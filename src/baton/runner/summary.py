@@ -1,13 +1,12 @@
 """What a run is about to do, in lines for a person."""
 
-from itertools import groupby
-
 from baton.config import Config
 from baton.config.recipes import read_recipe
 from baton.model.architectures import why_not_fast
 from baton.model.ranks import PLAIN
 from baton.records import Rollout, StopReason
 from baton.rewards import Scorer
+from baton.runner.data_facts import data_facts
 from baton.runner.layouts import parallel_of
 from baton.runner.memory_facts import memory_facts
 from baton.runner.overlap import could_overlap
@@ -32,19 +31,7 @@ def summarise(plan: Plan, placement: Placement) -> dict[str, str]:
         why = placement.no_overlap
         facts["update"] = f"no overlap, as {why}" if why else "overlaps with sampling and scoring"
     own = {"train": _of_train, "sft": _of_sft, "eval": _of_eval}[config.command]
-    return facts | own(plan) | memory_facts(plan, placement)
-
-
-def first_row(plan: Plan) -> dict[str, str]:
-    """The first conversation as the model sees it, with its loss tokens in double brackets."""
-    example = plan.train_conversations[0].examples()[-1]
-    mask = (0,) * len(example.prompt_ids) + example.response_mask
-    pairs, text = zip(mask, example.prompt_ids + example.response_ids, strict=True), ""
-    for is_trained, run in groupby(pairs, lambda pair: pair[0]):
-        part = plan.source.decode([token for _, token in run])
-        part = part if len(part) <= 300 else f"{part[:150]} ... {part[-150:]}"
-        text += f"[[{part}]]" if is_trained else part
-    return {"row": f"{text!r}, with the loss inside [[ ]]"}
+    return facts | own(plan) | memory_facts(plan, placement) | data_facts(plan)
 
 
 def _of_train(plan: Plan) -> dict[str, str]:
@@ -121,7 +108,7 @@ async def try_reward(plan: Plan, scorer: Scorer) -> str:
             trial = Rollout("0", "0", prompt, text, ids, ones, zeros, zeros, StopReason.STOP)
             scores += await scorer.score([trial] * plan.config.rollout.group_size)
         scorer.raise_if_failing(scores)
-        values += [score.value for score in scores if score.value is not None]
+        values += [score.value for score in scores if score.value is not None and not score.error]
     return trial_verdict(plan.config, values)
 
 

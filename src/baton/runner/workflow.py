@@ -10,6 +10,7 @@ from baton.agents import Agents
 from baton.config import Config
 from baton.errors import DivergedError, TrainingError, WorkerError
 from baton.rewards import Scorer
+from baton.runner import upgrade
 from baton.runner.crew import Crew
 from baton.runner.export import export
 from baton.runner.parts import make_job, make_trainer
@@ -60,7 +61,7 @@ def train(
 ) -> None:
     """Start or continue the run. That of `baton sft` has no scorer, and no samplers."""
     resume = Resume(plan, folder)
-    start = resume.start()
+    start = upgrade.checked(resume.start(), plan, folder.path)
     if start.is_finished:
         folder.read_history()
         text = "The run has done its %d steps. Raise train.steps or train.epochs to extend it."

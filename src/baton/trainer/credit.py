@@ -46,7 +46,7 @@ class Credit:
         kl_scale: float = 1.0,
         known: Readings | None = None,
     ) -> Assigned:
-        """A response whose reward failed gets no advantage, and has no part in any other's.
+        """A response without a reward gets no advantage, and has no part in any other's.
 
         `known` is empty, or has what earlier calls have read of all the responses.
         """

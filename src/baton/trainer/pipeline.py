@@ -152,4 +152,4 @@ async def with_greedy(
 
 
 def _knowing(group: list[Rollout], greedy: list[Rollout]) -> list[Rollout]:
-    return [replace(rollout, greedy=greedy[0]) for rollout in group]
+    return [replace(rollout, greedy=greedy[0]) for rollout in group if greedy]

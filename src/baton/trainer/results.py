@@ -1,7 +1,7 @@
 """Sum up responses to held-out prompts, a batch at a time, without keeping their tokens."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from baton.records import Metrics, Rollout, Score
@@ -19,6 +19,8 @@ class PassRule:
     def __call__(self, score: Score) -> bool | None:
         """Whether a scored response is right, or None where its reward does not say."""
         assert score.value is not None
+        if score.is_failure:
+            return False
         if self.least_reward is not None:
             return score.value >= self.least_reward
         if len(self.weights) <= 1:  # an agent's own reward has no parts
@@ -85,12 +87,12 @@ class Results:
         self.has_verdicts &= None not in verdicts
         self.has_answers |= any(answer is not None for answer in answers)
         passed = list(map(bool, verdicts))
-        # Where rewards have failed, a prompt has fewer than k responses, and gives what it has.
+        # After an outage a prompt has fewer than k responses, and gives what it has.
         ks = [min(k, len(scored)) for k in self._ks if scored]
         majorities = majority_at(answers, passed)
         return _Outcome(
             source=group[0].prompt.source,
-            scores=[Score(rollout.score.value, rollout.score.extras) for rollout in group],
+            scores=[replace(r.score, error=r.score.error and "failed", pred=None) for r in group],
             passes=[pass_at(k, len(scored), sum(passed)) for k in ks],
             majorities=[majorities[k] for k in ks],
         )

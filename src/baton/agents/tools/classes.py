@@ -44,6 +44,7 @@ class ClassSource(Source):
         self._wanted = {"__init__": [p for p in _parameters(make) if p.name not in fixed]}
         if hasattr(kind, "reset"):
             self._wanted["reset"] = _parameters(kind.reset)[1:]
+        self.columns = tuple(p.name for wanted in self._wanted.values() for p in wanted)
 
     def check(self, prompt: Prompt) -> None:
         for hook in self._wanted:

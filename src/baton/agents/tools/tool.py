@@ -28,6 +28,7 @@ class Source:
 
     origin: str  # what messages call it
     schemas: list[Schema]
+    columns: tuple[str, ...] = ()  # those of a row that it takes
 
     def check(self, prompt: Prompt) -> None:
         """Raise DataError if the row lacks something that these tools need."""

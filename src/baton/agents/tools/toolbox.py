@@ -56,6 +56,13 @@ class Toolbox:
             )
         self._sources[name], self._schemas[name] = source, schema
 
+    @property
+    def columns(self) -> set[str]:
+        """The names by which the tools take a row's columns."""
+        return {
+            name for source in self._sources.values() for name in ("extra_info", *source.columns)
+        }
+
     def schemas_for(self, columns: Mapping[str, Any]) -> list[Schema]:
         """The schemas that the prompt of the row with these columns shows."""
         return [deepcopy(self._schemas[name]) for name in self._selected(columns)]

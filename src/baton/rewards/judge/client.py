@@ -34,6 +34,10 @@ class NoReplyError(Exception):
     """One request has failed for good. Others may do better."""
 
 
+class RefusedError(Exception):
+    """The judge has answered, but not about this text, which may be why."""
+
+
 class _BusyError(Exception):
     def __init__(self, cause: str, wait_s: float = 0.0) -> None:
         super().__init__(cause)
@@ -135,15 +139,16 @@ class Client:
             fix = _FIXES.get(status, "Set judge.url to the address that it redirects to.")
             raise RewardError(f"The judge at {self._url} refuses. {fix} It gave {cause}")
         self._given_up = 0
-        raise NoReplyError(f"{self._url} refused the request with {cause}")
+        raise RefusedError(f"{self._url} refused the request with {cause}")
 
     def _content(self, response: httpx2.Response) -> str:
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             choice = response.json()["choices"][0]
             if choice.get("finish_reason") == "length":  # "1" may be what is left of "10"
-                raise NoReplyError("Its reply was cut off. Raise max_tokens in judge.kwargs.")
+                raise RefusedError("Its reply was cut off. Raise max_tokens in judge.kwargs.")
             if isinstance(content := choice["message"]["content"], str):
                 return self._without_key(content)
+            raise RefusedError(f"Its reply has no text: {self._quote(response.text)}")
         raise NoReplyError(f"{self._url} gave no chat completion, but {self._quote(response.text)}")
 
     def _warn(self, cause: str) -> None:

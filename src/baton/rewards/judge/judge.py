@@ -7,7 +7,7 @@ from typing import Self
 from baton.config.scoring import JudgeConfig
 from baton.errors import RewardError
 from baton.records import Prompt, Rollout, Score
-from baton.rewards.judge.client import Client, NoReplyError
+from baton.rewards.judge.client import Client, NoReplyError, RefusedError
 from baton.rewards.judge.rubric import Question, Rubric
 from baton.rewards.texts import response_messages
 
@@ -17,6 +17,7 @@ class Judge:
         self.config = config
         self._rubric = Rubric(config.prompt)
         self._client = Client(config)
+        self.columns = self._rubric.names
 
     def __enter__(self) -> Self:
         self._client.open()
@@ -49,4 +50,6 @@ class Judge:
         try:
             return question.read(await self._client.ask(question.text))
         except NoReplyError as error:
-            return Score(None, error=str(error))
+            return Score.outage(str(error))
+        except RefusedError as error:
+            return Score.failure(str(error))

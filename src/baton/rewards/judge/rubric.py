@@ -57,9 +57,8 @@ class Question:
             value, top = verdicts[-1]
             if 0 <= float(value) <= _TOP == float(top or _TOP):
                 return Score(float(value) / _TOP)
-        return Score(
-            None,
-            error=f"Its reply has no line 'Score-{self.tag}: N' with N from 0 to {_TOP}. See that "
+        return Score.failure(
+            f"Its reply has no line 'Score-{self.tag}: N' with N from 0 to {_TOP}. See that "
             f"judge.prompt asks for no other form or scale. The reply ends: {reply[-300:]!r}",
         )
 
@@ -79,7 +78,8 @@ class Rubric:
                 f"a Jinja template: write {{{{ {found[1]} }}}}."
             )
         try:
-            if "response" not in jinja2.meta.find_undeclared_variables(jinja.parse(text)):
+            self.names = jinja2.meta.find_undeclared_variables(jinja.parse(text))
+            if "response" not in self.names:
                 text = text.rstrip() + _LAYOUT
             self._template = jinja.from_string(text)
         except jinja2.TemplateSyntaxError as error:

@@ -66,7 +66,7 @@ class RewardModel:
             try:
                 encoded[index] = self._encoder.encode(rollout, is_raw=self._is_raw)
             except RewardError as error:  # a template may refuse what one episode did
-                scores[index] = Score(None, error=str(error))
+                scores[index] = Score.failure(str(error))
         # Equal texts run once. In two batches they could differ by rounding, which an advantage
         # that divides by the group's spread would magnify.
         rows = list(dict.fromkeys(row for row, _ in encoded.values()))
@@ -76,7 +76,7 @@ class RewardModel:
             scores[index] = (
                 Score(values[row], {"truncated": float(is_cut)})
                 if math.isfinite(values[row])
-                else Score(None, error="Its logits are not finite. Try model.dtype=float32.")
+                else Score.failure("Its logits are not finite. Try model.dtype=float32.")
             )
         return [scores[index] for index in range(len(rollouts))]
 

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from baton.errors import BatonError, ConfigError, TrainingError
+from baton.forks import exit_if_forked
 from baton.sampler.engines import janitor
 from baton.sampler.engines.backend import Backend, Launch
 from baton.sampler.engines.requests import Requests
@@ -21,7 +22,7 @@ LOG = "BATON_ENGINE_LOG"
 
 class Host:
     def __init__(self, channel: Connection) -> None:
-        self._channel = channel
+        self._channel, self._pid = channel, os.getpid()
         self._name = "The engine"
         self._backend: Backend | None = None
         self._requests: Requests | None = None
@@ -53,6 +54,10 @@ class Host:
             value = await getattr(target, method)(*args)
         except Exception as cause:
             error = self._explain(method, cause)
+        self._send(number, value, error)
+
+    def _send(self, number: int, value: Any, error: BatonError | None) -> None:
+        exit_if_forked(self._pid)
         self._channel.send((number, value, error))
 
     def start(self) -> bool:
@@ -65,7 +70,7 @@ class Host:
             self._backend, self._requests = backend, Requests(backend)
         except Exception as cause:
             error = self._explain("start", cause)
-        self._channel.send((number, None, error))
+        self._send(number, None, error)
         return error is None
 
     def _explain(self, method: str, cause: Exception) -> BatonError:

@@ -91,7 +91,8 @@ class HostProcess:
             while (ready := self._channel.poll(0.2)) or self._process.poll() is None:
                 if ready:
                     number, value, error = self._channel.recv()
-                    _settle(self._answers.pop(number), value, error)
+                    if answer := self._answers.pop(number, None):
+                        _settle(answer, value, error)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(GRACE_S)
         end_session(self._process.pid)

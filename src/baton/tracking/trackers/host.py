@@ -8,20 +8,21 @@ import threading
 import time
 from typing import Any
 
+from baton.forks import exit_if_forked
 from baton.tracking.trackers.interface import Entry, RunInfo, Tracker
 
 ORPHAN_S = 20.0  # to close the tracked run after the driver was killed
 
 
 def main(name: str, driver: int) -> None:
-    replies = os.fdopen(os.dup(1), "w")
+    replies, pid = os.fdopen(os.dup(1), "w"), os.getpid()
     os.dup2(2, 1)  # the clients print
     threading.Thread(target=_end_after, args=[driver], daemon=True).start()
     tracker: Tracker | None = None
     for line in sys.stdin:
         if not line.endswith("\n"):
             break
-        method, *arguments = json.loads(line)
+        number, method, *arguments = json.loads(line)
         answer: tuple[str | None, Any] = None, None
         try:
             if tracker is None:
@@ -34,8 +35,9 @@ def main(name: str, driver: int) -> None:
                 tracker.close(*arguments)
         except Exception as error:
             answer = f"{type(error).__name__}: {error}", None
+        exit_if_forked(pid)
         try:
-            print(json.dumps(answer), file=replies, flush=True)
+            print(json.dumps([number, *answer]), file=replies, flush=True)
         except BrokenPipeError:
             break
         if method == "close":

@@ -33,6 +33,7 @@ class HostedTracker:
         self.name = name
         self._process: subprocess.Popen[bytes] | None = None
         self._killing = threading.Lock()
+        self._number = 0  # of the latest request
 
     def open(self, run: RunInfo, next_step: int) -> Opened:
         env = _QUIET | os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
@@ -72,12 +73,15 @@ class HostedTracker:
         if (process := self._process) is None:
             raise HostError("its process was ended")
         assert process.stdin and process.stdout
+        self._number, answered = self._number + 1, None
         with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(request, default=float).encode() + b"\n")
+            line = json.dumps([self._number, *request], default=float).encode()
+            process.stdin.write(line + b"\n")
             process.stdin.flush()
-        if not (line := process.stdout.readline()):
-            raise HostError(f"its process ended with status {process.wait()}")
-        error, reply = json.loads(line)
+        while answered != self._number:
+            if not (line := process.stdout.readline()):
+                raise HostError(f"its process ended with status {process.wait()}")
+            answered, error, reply = json.loads(line)
         if error:
             raise HostError(error)
         return reply

@@ -14,15 +14,10 @@ from baton.agents.tools.parsing.guessing import format_of, written_call
 from baton.agents.tools.results import describe
 from baton.config.callables import load_callable
 from baton.errors import AgentError, ConfigError, suggestion
+from baton.reasoning import leading_thought
 from baton.records import Message
 
 logger = logging.getLogger(__name__)
-_THOUGHTS = {
-    "<think>": "</think>",
-    "<seed:think>": "</seed:think>",
-    "<|channel>": "<channel|>",
-    "[THINK]": "[/THINK]",
-}
 _HEADER_TOKENS = 64  # enough of the context to hold the start of the turn
 _GIVEN = ("text", "token_ids", "context_ids", "schemas", "tokenizer")
 
@@ -74,7 +69,8 @@ class Parser:
             given = (text, token_ids, context_ids, schemas, self._tokenizer)
             fields = self._by_others(dict(zip(_GIVEN, given, strict=True)))
         else:
-            thought = self._thought(text, context_ids)
+            # A call in the reasoning is only being considered.
+            thought = leading_thought(text, self._tail(context_ids))
             fields = FORMATS[self.format](text[len(thought) :], schemas)
             fields["content"] = thought + fields["content"]
         message = {"role": "assistant", **fields, "content": fields.get("content") or ""}
@@ -85,15 +81,6 @@ class Parser:
                 for n, call in enumerate(calls if isinstance(calls, list | tuple) else [calls])
             ]
         return message
-
-    def _thought(self, text: str, context_ids: Sequence[int]) -> str:
-        """The reasoning that `text` starts with. A call in it is only being considered."""
-        for start, end in _THOUGHTS.items():
-            if end in text and (
-                text.lstrip().startswith(start) or self._tail(context_ids).rstrip().endswith(start)
-            ):
-                return "".join(text.partition(end)[:2])
-        return ""
 
     def _tail(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids[-_HEADER_TOKENS:])) if len(ids) else ""

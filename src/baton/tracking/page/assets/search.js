@@ -3,7 +3,7 @@
 const FILTERS = [
   [null, "All responses"],
   [(response) => response.stop === "length" || response.stop === "turns", "Cut off"],
-  [(response) => response.reward == null || response.stop === "error", "Failed"],
+  [(response) => response.reward == null || response.error || response.stop === "error", "Failed"],
 ];
 
 /** A function from a group to its responses that match, or null if all would. */

@@ -42,6 +42,8 @@ def is_outage(error: BaseException) -> bool:
 
 def _says_so(error: BaseException) -> bool:
     names = {kind.__name__ for kind in type(error).__mro__}
+    if isinstance(error, BrokenPipeError):  # as when a response's program ends before its input
+        return False
     if names & _CLIENT_ERRORS or isinstance(error, socket.gaierror):
         return True
     if isinstance(error, OSError) and error.errno in _ERRNOS:

@@ -1,0 +1,160 @@
+"""The built-in rewards. Each raises RewardError for a reference that it cannot read.
+
+`response` is the model's last turn with its reasoning, and `ended` is false if it was cut off.
+"""
+
+import logging
+import re
+import reprlib
+from collections.abc import Callable
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from baton.choices import Options, unpacked
+from baton.errors import RewardError
+from baton.reasoning import reply_of
+from baton.rewards.builtin.decimals import is_number, number_in, without_marks
+from baton.rewards.builtin.expressions import as_vote, is_equal, parsed
+from baton.rewards.builtin.options import named_options
+from baton.rewards.builtin.statements import last_box, marked_result, stated_result
+
+_PROSE = re.compile(r"(?:\b[A-Za-z]{2,}[,.]?\s+){3}")
+_LATEX_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{[^{}]*\}|\\[A-Za-z]+")
+
+
+def gsm8k(response: str, answer: Any, ended: bool = True) -> float:
+    """1 when the number that the reply states last equals the reference."""
+    references = {_number_reference(text) for text in _texts(answer)}
+    if len(references) > 1:
+        raise _several(answer)
+    return float(_stated_number(response, ended) in references)
+
+
+def math(response: str, answer: Any, ended: bool = True) -> float:
+    """1 when the result that the reply states last equals the reference."""
+    reference, *others = map(_math_reference, _texts(answer))
+    if not all(is_equal(reference, other) for other in others):
+        raise _several(answer)
+    if not (parts := _stated(response, ended)):
+        return 0.0
+    # Several parts are a set of results, or one result in several forms.
+    is_set = len(parts) > 1 and is_equal(reference, ", ".join(parts))
+    return float(is_set or all(is_equal(reference, part) for part in parts))
+
+
+def choice(response: str, answer: str, ended: bool = True, options: Options | None = None) -> float:
+    """1 when the reply names the option with the label `answer`, and no other."""
+    return float(_chosen(response, ended, options) == answer)
+
+
+def exact(response: str, answer: Any, ended: bool = True) -> float:
+    """1 when the reply is the reference, or one of a list, apart from white space at its ends."""
+    references = {*_texts(answer), str(answer).strip()}
+    # A reference may spell out the tags too.
+    return float(reply_of(response, ended).text in references or response.strip() in references)
+
+
+BUILTINS: dict[str, Callable[..., float]] = {
+    "gsm8k": gsm8k,
+    "math": math,
+    "choice": choice,
+    "exact": exact,
+}
+
+
+def load_builtin(name: str) -> Callable[..., dict[str, Any]]:
+    if name == "math":
+        logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns of having no time-out
+        math(r"$\frac{2}{2}$", "1")  # the imports take seconds, which no call should pay for
+
+    def reward(response: str, answer: Any, ended: bool = True, options: Any = None) -> Any:
+        score = BUILTINS[name](response, answer, ended, *([options] if name == "choice" else []))
+        return {"score": score, "pred": _vote(name, response, ended, options)}
+
+    return reward
+
+
+def _vote(name: str, response: str, ended: bool, options: Options | None) -> str:
+    """The response's answer as the reward reads it. The reference has no part in it."""
+    if name == "gsm8k":
+        number = _stated_number(response, ended)
+        return "" if number is None else f"{number.normalize():f}"
+    if name == "math":
+        return as_vote(", ".join(_stated(response, ended)))
+    return _chosen(response, ended, options) if name == "choice" else reply_of(response, ended).text
+
+
+@lru_cache(maxsize=1)
+def _stated(response: str, ended: bool) -> tuple[str, ...]:
+    return stated_result(*reply_of(response, ended))
+
+
+def _stated_number(response: str, ended: bool) -> Decimal | None:
+    numbers = set(map(number_in, _stated(response, ended)))
+    return numbers.pop() if len(numbers) == 1 else None
+
+
+def _chosen(response: str, ended: bool, options: Options | None) -> str:
+    reply = reply_of(response, ended)
+    named = named_options(reply.text, options or {}, reply.is_whole)
+    return named.pop() if len(named) == 1 else ""
+
+
+def _texts(answer: Any) -> list[str]:
+    """The reference, or those of a list. In text, only a list of quoted ones is a list."""
+    is_list = not isinstance(answer, str) or re.match(r"""\s*\[\s*["']""", answer)
+    values = unpacked(answer) if is_list else answer
+    return [
+        _text(each) for each in (values if isinstance(values, list | tuple) else ()) or [values]
+    ]
+
+
+def _text(answer: Any) -> str:
+    if isinstance(answer, float) and Decimal(answer).is_finite():
+        # A column of floats holds 7 as 7.0, and str() would write 0.00001 as 1e-05.
+        return f"{Decimal(str(answer)).normalize():f}"
+    if isinstance(answer, str | int | Decimal) and str(answer).strip():
+        return str(answer).strip()
+    raise _unreadable(answer, "text or a number")
+
+
+def _number_reference(text: str) -> Decimal:
+    last = without_marks(text.rpartition("####")[2])
+    is_plain = is_number(re.sub(r"(?<=\d)[eE][-+]?\d+$", "", last))
+    parts = (last,) if is_plain else marked_result(text) or ()
+    if len(parts) != 1 or (number := number_in(parts[0])) is None:
+        raise _unreadable(text, 'a number, or text that ends in "#### number"')
+    return number
+
+
+@lru_cache(maxsize=256)  # a group shares its reference
+def _math_reference(text: str) -> str:
+    latex = text.rpartition("####")[2].strip()
+    if r"\boxed" in text:
+        latex = ", ".join(last_box(text))
+    elif _PROSE.search(_LATEX_TEXT.sub("", latex)):
+        if not (parts := marked_result(latex)):
+            raise _unreadable(text, r"the final answer alone, or a solution with it in \boxed{}")
+        latex = ", ".join(parts)
+    # What sympy cannot read stays a string, which math-verify compares letter by letter.
+    unclosed = latex.replace(r"\{", "").count("{") > latex.count("}")
+    if unclosed or all(
+        isinstance(each, str) and not re.search(r"\w", each) for each in parsed(latex)
+    ):
+        raise _unreadable(text, "a number or a LaTeX expression")
+    return latex
+
+
+def _several(answer: Any) -> RewardError:
+    return RewardError(
+        f"The reference is {reprlib.repr(answer)}, whose values differ, so any of them or all of "
+        'them could be meant. Keep one, or write them as one text, such as "2, 3".'
+    )
+
+
+def _unreadable(answer: Any, wanted: str) -> RewardError:
+    return RewardError(
+        f"The reference is {reprlib.repr(answer)}, but it should be {wanted}. Correct the row, "
+        "or set data.answer_key to the column that holds the reference."
+    )

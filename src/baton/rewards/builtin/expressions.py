@@ -1,0 +1,118 @@
+"""Compare results as expressions, with math-verify. sympy is imported only when it is needed."""
+
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from baton.rewards.builtin.decimals import without_marks
+
+Parsed = list[Any]  # as math-verify gives it: the expression if sympy has read it, and its text
+
+_E_NOTATION = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE]([-+]?\d+)(?![\w.])")
+# 2e-2 is also 2e - 2, with Euler's number.
+_MAY_BE_EULERS = re.compile(r"(?<![\w.])([2-9]|\d\d+)e([-+][1-9]\d?)(?![\w.])")
+_SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
+_AS_LATEX: list[tuple[re.Pattern[str], Any]] = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"(?<!\\right)\.$|^(?:=|≈|\\approx)\s*", ""),
+        (r"\\(?:text\w*|math(?:bf|rm))\s*\{\s*(-?[\d.,]*\d)([A-Za-z\s]*)\}", r"\1\2"),
+        (r"^(-?[\d.,]*\d) (?:percent|per cent)$", r"\1\\%"),
+        (r"^(-?[\d.,]*\d)(?: (?!pi\b|sin|cos|tan|log)[A-Za-z]{3,})+$", r"\1"),
+        (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
+        (r"(?<=\d) ?x ?(?=10\^)", r" \\times "),
+        (r"\*\*", "^"),
+        (r"\^(?:(-\d+)|\((-?\d+)\))", r"^{\1\2}"),
+        (r"√(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+|\w))", r"\\sqrt{\1\2\3}"),
+        (r"(?<![\\A-Za-z])pi\b", r"\\pi"),
+        (r"°", r"^\\circ"),
+        (r"[⁻⁰¹²³⁴-⁹]+", lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}"),
+    )
+]
+_MOST_DIGITS = 100_000  # of a power or a factorial that is worked out
+_SMALL, _CLOSE, _SAME = 0.1, 1e-5, 1e-14
+
+
+@lru_cache(maxsize=512)  # a group shares its reference, and often its results
+def parsed(result: str) -> Parsed:
+    from math_verify import LatexExtractionConfig, parse
+
+    latex = _E_NOTATION.sub(r"\1 \\times 10^{\2}", without_marks(result))
+    for pattern, replacement in _AS_LATEX:
+        latex = pattern.sub(replacement, latex)
+    # Outside a box, math-verify reads "2\sqrt{3}" as 2. It reports its own time-outs as wrong
+    # answers, so reward.timeout_s stands in.
+    boxed, config = f"\\boxed{{{latex}}}", [LatexExtractionConfig()]
+    return parse(boxed, config, extraction_mode="first_match", parsing_timeout=None)
+
+
+def is_equal(reference: str, result: str) -> bool:
+    readings = {reference, _MAY_BE_EULERS.sub(r"\1 e \2", reference)}
+    return any(_is_equal(parsed(reading), parsed(result)) for reading in readings)
+
+
+def as_vote(result: str) -> str:
+    found = parsed(result) if result else []
+    with suppress(Exception):  # sympy cannot print all that it parses, which fails no reward
+        return str(found[-1] if _is_huge(found[0]) else found[0])
+    return ""
+
+
+def _is_equal(reference: Parsed, given: Parsed) -> bool:
+    from math_verify import verify
+
+    if not (reference and given):
+        return False
+    if _is_huge(reference[0]) or _is_huge(given[0]):
+        return bool(reference[0] == given[0])
+    ours, theirs = _values(reference[0]), _values(given[0])
+    if verify(reference, given, timeout_seconds=None):
+        # It rounds to six decimals, after which all small numbers are equal.
+        pairs = zip(sorted(ours, key=abs), sorted(theirs, key=abs), strict=False)
+        small = [(a, b) for a, b in pairs if max(abs(a), abs(b)) < _SMALL]
+        return len(ours) != len(theirs) or all(_is_near(a, b, _CLOSE) for a, b in small)
+    # It also sees the rounding of a product with a decimal, such as 1.1 * 10^2.
+    are_numbers = all(getattr(each[0], "is_number", False) for each in (reference, given))
+    has_decimal = "." in reference[-1] + given[-1]
+    if not (are_numbers and has_decimal and len(ours) == len(theirs) == 1):
+        return False
+    return _is_near(ours[0], theirs[0], _SAME)
+
+
+def _is_near(a: Any, b: Any, tolerance: float) -> bool:
+    return bool(abs(a - b) <= tolerance * max(abs(a), abs(b)))
+
+
+def _values(expression: Any) -> list[Any]:
+    """The finite numbers that a result consists of, with any variable set to one value."""
+    import sympy
+
+    if isinstance(expression, sympy.Eq):
+        return _values(expression.rhs) if expression.lhs.is_Symbol else []
+    if isinstance(expression, sympy.MatrixBase | sympy.Tuple | sympy.FiniteSet):
+        return [value for part in expression for value in _values(part)]
+    if isinstance(expression, sympy.Interval):
+        return _values(expression.start) + _values(expression.end)
+    with suppress(Exception):  # not all that parses has a value
+        point = dict.fromkeys(expression.free_symbols, sympy.Rational(137, 100))
+        value = expression.subs(point).doit().evalf(20)
+        if value.is_number and value.is_finite:
+            # A sum that cancels comes back as a tiny number without any valid digit.
+            return [value if abs(value).is_comparable else sympy.S.Zero]
+    return []
+
+
+def _is_huge(expression: Any) -> bool:
+    """Whether working it out would take for ever, as with a tower of powers."""
+    import sympy
+
+    for part in sympy.postorder_traversal(expression):  # so each part's own parts are not huge
+        with suppress(TypeError):  # it has a variable
+            if isinstance(part, sympy.Pow) and part.is_number:
+                base, exponent = (abs(each.evalf()) for each in part.args)
+                if base and exponent * abs(sympy.log(base, 10).evalf()) > _MOST_DIGITS:
+                    return True
+            elif isinstance(part, sympy.factorial) and part.args[0].evalf() > _MOST_DIGITS / 4:
+                return True
+    return False

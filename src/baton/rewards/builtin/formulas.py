@@ -1,0 +1,95 @@
+"""Find the numbers and formulas in a reply's prose."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_TOKEN = re.compile(
+    r"""
+      (?P<math> \$\$.{1,2000}?\$\$ | \\\[.{1,2000}?\\\] | \\\(.{1,2000}?\\\)
+        # A dollar sign before a number and a word is money.
+        | (?<![\\\d]) \$ (?!\d[\d,.]*\s+[A-Za-z]{2}) (?:\\.|[^$\n\\]){1,2000} \$ (?!\d) )
+    | (?P<command> \\right\. | \\[A-Za-z]+ | \\. )
+    | (?P<word> [A-Za-z]+(?:['\u2019][a-z]+)? )
+    | (?P<end> \n | [.;?](?!\S) | (?<!\s):(?!\S) | [^\W\d_\u0370-\u03ff\u00b2-\u00be]
+        | [\u2014\u3002\uff0c"\u201c\u201d\u2705\u2714\U0001f300-\U0001faff] )
+    | \d+ | .
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|sqrt|log|ln|exp|pi|mod")
+_AFTER_OPERATOR = re.compile(r"(?:[+*/=^_<>]|\S\s-|[^\sA-Za-z]-|\\[A-Za-z]+\s)\s*\Z|[\d})(]\Z")
+_BEFORE_OPERATOR = re.compile(r"\s*(?:[+*/=^_<>]|-\s)|[(),]\S|, [a-z]\b")
+_IS_FORMULA = re.compile(r"[\d\\$π∞√]|\w\s*[+/=^<>]\s*\w|\b\w ?- ?\w\b")
+_JOINER = re.compile(r",?\s*(?:and|(?:\w+,?\s+)?or(?:\s+(?:maybe|perhaps|possibly))?)\s*")
+
+
+class Formula(NamedTuple):
+    parts: tuple[str, ...]  # several where the text joins them with "and" or "or"
+    start: int
+    end: int
+
+
+def formulas(text: str) -> Iterator[Formula]:
+    """The stretches of `text` that are not words, with or without math delimiters."""
+    last: Formula | None = None
+    for start, end in _stretches(text):
+        found = _trimmed(text[start:end])
+        if not _IS_FORMULA.search(found):
+            continue
+        start = text.index(found, start)
+        if last and _JOINER.fullmatch(text, last.end, start):
+            last = Formula((*last.parts, found), last.start, start + len(found))
+            continue
+        if last:
+            yield last
+        last = Formula((found,), start, start + len(found))
+    if last:
+        yield last
+
+
+def _stretches(text: str) -> Iterator[tuple[int, int]]:
+    start = depth = 0
+    for token in _TOKEN.finditer(text):
+        depth += (token[0] == "{") - (token[0] == "}")
+        is_prose = token["end"] or (token["word"] and _is_word(text, token))
+        if depth < 0 or token[0] == "\n" or (is_prose and not depth):
+            yield start, token.start()
+            start, depth = token.end(), 0
+    yield start, len(text)
+
+
+def _is_word(text: str, token: re.Match[str]) -> bool:
+    """Letters are a word unless they are a function's name, or stand as variables do."""
+    letters, before = token[0], text[max(token.start() - 16, 0) : token.start()]
+    if len(letters) == 1 and letters not in "aAI":
+        return False
+    if _FUNCTION.fullmatch(letters):  # or a log of wood
+        return not re.match(r"\s*(?:[\d(\\{^_/]|[a-z]\b)", text[token.end() :][:8]) and (
+            letters != "pi"
+        )
+    if re.search(r"\d $", before):  # a unit
+        return True
+    if len(letters) > 3 or letters in ("or", "and", "is"):
+        return True
+    return not (_AFTER_OPERATOR.search(before) or _BEFORE_OPERATOR.match(text, token.end()))
+
+
+def _trimmed(stretch: str) -> str:
+    """Without what belongs to the sentence, such as half of a pair of brackets."""
+    opened: list[int] = []
+    start, end = 0, len(stretch)
+    for bracket in re.finditer(r"(?<!\\)[(\[\])]", stretch):
+        if bracket[0] in "([":
+            opened.append(bracket.start())
+        elif opened:
+            opened.pop()
+        elif _IS_FORMULA.search(stretch, start, bracket.start()):
+            end = bracket.start()
+            break
+        else:
+            start = bracket.end()
+    if opened and "$" not in stretch[: opened[0]][-1:]:
+        is_aside = _IS_FORMULA.search(stretch, start, opened[0])
+        start, end = (start, opened[0]) if is_aside else (opened[0] + 1, end)
+    return re.sub(r"^[\s,:=&#≈~>]+", "", stretch[start:end]).rstrip(" \t,:-=/#")

@@ -1,0 +1,154 @@
+"""Check that a run which an earlier baton began still has the same prompts and scores.
+
+Its settings have no `reading` version. The fingerprint of its prompts covers their contents, and
+this covers the rest: how they are rendered, decoded and scored.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from baton.data.columns import Columns
+from baton.data.content import Content
+from baton.data.rows import Notes, Row
+from baton.data.templates import Encoder
+from baton.errors import ConfigError
+from baton.reasoning import opened_by
+from baton.records import Prompt, Rollout, StopReason
+from baton.rewards import Scorer
+from baton.rewards.builtin import BUILTINS
+from baton.runner.events import complete
+from baton.runner.plan import Plan
+from baton.runner.resume import Start
+from baton.runner.settings import UPGRADE_ADVICE, is_earlier
+
+Line = Mapping[str, Any]  # of a file in rollouts/
+
+_RESCORED = 2048  # of the newest responses
+
+
+def checked(start: Start, plan: Plan, folder: Path) -> Start:
+    """`start`, with a note on what was found. Raises ConfigError rather than join two runs."""
+    if start.is_finished or not start.checkpoint or not is_earlier(start.settings):
+        return start
+    lines = list(islice(_stored(start, folder), _RESCORED))
+    before, now = start.settings.get("reward.function"), plan.config.reward.functions
+    before = before if isinstance(before, list) else [before]
+    builtins = [name for name in BUILTINS if name in now and name in before]
+    found = [*_of_prompts(plan), *_of_texts(plan, lines), *_of_failures(start)]
+    for name in builtins:
+        found += _of_builtin(name, plan, lines, start.settings)
+    if found and not plan.config.checkpoint.allow_changes:
+        raise ConfigError(
+            f"{start.checkpoint} is of a run that an earlier baton began, and its prompts or "
+            f"scores would now differ: {'; '.join(found)}. {UPGRADE_ADVICE}"
+        )
+    notes = [f"  From here on the run differs: {each}" for each in found]
+    if builtins and not found:
+        notes.append(
+            f"  The reward {' and '.join(builtins)} has changed since the run began, and may score "
+            f"new responses differently. The {len(lines)} newest stored ones keep their scores."
+        )
+    return replace(start, notes=[*start.notes, *notes])
+
+
+def _stored(start: Start, folder: Path) -> Iterator[Line]:
+    """The newest first. A branch finds them in the folder of the run that it leaves."""
+    home = folder if (folder / "rollouts").is_dir() else Path(start.settings["output_dir"])
+    for step in range(start.step, 0, -1):
+        with (
+            suppress(OSError, ValueError),
+            (home / f"rollouts/step_{step}.jsonl").open("rb") as file,
+        ):
+            yield from map(json.loads, file)
+
+
+def _of_prompts(plan: Plan) -> Iterator[str]:
+    config, tokenizer = plan.config.data, plan.source.tokenizer
+    encoder, columns = Encoder(config, tokenizer, Notes(), is_checked=True), Columns(config)
+
+    def is_as_before(prompt: Prompt) -> bool:
+        """It was the prompt's column alone, handed to the template as it stood."""
+        if prompt.system or "functions" in prompt.read:
+            return False
+        if isinstance(prompt.content, str) and prompt.columns:
+            is_whole = columns.prompt(Row(prompt.origin, dict(prompt.columns)))[1] == prompt.content
+            if not (is_whole and prompt.template_kwargs):
+                return bool(is_whole)
+        if encoder.is_raw:
+            return True
+        chat = encoder.chat(Content(prompt.origin, prompt.content, None))
+        is_prefill = chat[-1]["role"] == "assistant"
+        with suppress(Exception):  # a template is a program, and may raise anything
+            text = tokenizer.apply_chat_template(
+                chat,
+                add_generation_prompt=not is_prefill,
+                continue_final_message=is_prefill,
+                tokenize=False,
+                **config.template_kwargs | ({"tools": prompt.tools} if prompt.tools else {}),
+            )
+            return encoder.tokenize([text]) == [prompt.token_ids]
+        return False
+
+    prompts = [*plan.train, *plan.val]
+    if encoder.variables({}) != config.template_kwargs:
+        [ids] = encoder.encode([Content("data.template_kwargs", "Hello", None)])
+        prompts.append(Prompt(0, "data.template_kwargs", "Hello", ids))
+    if other := next((prompt for prompt in prompts if not is_as_before(prompt)), None):
+        yield f"the model gets another prompt from {other.origin}"
+
+
+def _of_texts(plan: Plan, lines: Sequence[Line]) -> Iterator[str]:
+    for line in (line for line in lines if "messages" not in line):
+        ids = line["response_ids"][: -1 if line["stop_reason"] == StopReason.STOP else None]
+        if plan.source.decode_following(ids) != line["response"]:
+            yield "responses keep their first space, which the reward did not get"
+            return
+
+
+def _of_failures(start: Start) -> Iterator[str]:
+    steps = map(json.loads, start.metrics.splitlines())
+    if failed := sum(step.get("reward/failed") or 0 for step in steps):
+        yield f"a response that makes its reward fail, as {failed:g} did, is no longer left out"
+
+
+def _of_builtin(name: str, plan: Plan, lines: Sequence[Line], before: Line) -> Iterator[str]:
+    prompts = {str(prompt.index): prompt for prompt in plan.train}
+    weight = (before.get("reward.weights") or [1])[0] or 1
+    pairs = [
+        (_rollout(plan, prompt, line), line["reward_extras"].get(name, line["reward"] / weight))
+        for line in lines
+        if line["reward"] is not None and (prompt := prompts.get(line["group"].partition("-")[2]))
+    ]
+    if not pairs:
+        yield f"the reward {name} has changed, and no stored response is left to try it on"
+        return
+    reward = plan.config.reward
+    with Scorer(reward.model_copy(update={"function": name, "weights": None})) as scorer:
+
+        async def count() -> int:
+            return sum([(await scorer.score([each]))[0].value != then for each, then in pairs])
+
+        if differing := complete(count()):
+            yield f"{name} scores {differing} of its {len(pairs)} newest responses differently"
+
+
+def _rollout(plan: Plan, prompt: Prompt, line: Line) -> Rollout:
+    said = [m["content"] for m in line.get("messages", ()) if m["role"] == "assistant"]
+    opened = opened_by(plan.source.decode(line["prompt_ids"]))
+    return Rollout(
+        id=line["id"],
+        group=line["group"],
+        prompt=prompt,
+        response=line["response"],
+        response_ids=(),
+        response_mask=(),
+        logprobs=(),
+        policy_versions=(),
+        stop_reason=StopReason(line["stop_reason"]),
+        final_text=opened + (said[-1] if said else line["response"]),
+    )
