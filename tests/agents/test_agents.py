@@ -75,14 +75,14 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("fail", FAILURES)
-def test_failed_episode_has_no_reward_and_the_others_go_on(play, fail):
+def test_failed_episode_scores_0_unless_by_an_outage_and_the_others_go_on(play, fail):
     async def agent(chat, level):
         await chat.generate()
         return await fail(chat) if level == 1 else 1
 
     settings = LENIENT | {"rollout.agent": agent, "rollout.agent_timeout_s": 0.1}
     rollouts = play(Script("1</s>"), settings)
-    assert [r.score.value for r in rollouts] == [1, None, 1, 1]
+    assert [r.score.value for r in rollouts] == [1, None if fail is raises else 0, 1, 1]
     with pytest.raises(RewardError, match=f"(?s)row 2.*{FAILURES[fail].replace(' in', ',? in')}"):
         play(Script("1</s>"), settings | {"reward.max_failure_rate": 0.1})
 

@@ -92,7 +92,7 @@ def test_tools_are_released_after_an_error_a_time_out_and_a_refusal(play, counte
 
     settings = {"rollout.agent": agent, "rollout.agent_timeout_s": 0.5, "rollout.max_turns": 2}
     settings |= {"tools.use": counter, "data.train": ROWS, "reward.max_failure_rate": 0.6}
-    assert [r.score.value for r in play(Script("7</s>"), settings)] == [1, None, None, 1]
+    assert [r.score.value for r in play(Script("7</s>"), settings)] == [1, 0, 0, 1]
     assert len(counter.made) == len(counter.closed) == 4
 
 

@@ -103,7 +103,7 @@ def test_an_unusual_role_is_reported(load, caplog):
         ({"prompt": "q", "Image": "cat.PNG"}, "text only"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "text only"),
         ({"prompt": [{**USER, "images": ["x"]}]}, "text only"),
-        ({"prompt": [{"from": "human", "value": "q"}]}, "is not a message"),
+        ({"prompt": [{"speaker": "human", "text": "q"}]}, "is not a message"),
         ({"prompt": [{"role": "user", "content": None}]}, "is not a message"),
         ({"prompt": []}, "is empty"),
         ({"messages": [REPLY]}, "is empty"),

@@ -222,3 +222,88 @@ def test_what_is_not_trained_as_written_is_reported_once_a_row(read, caplog):
     read([{"messages": messages}], GLUED.replace("</s>", "<eot>"))
     assert "in 1 of 1 rows (first: data.train, row 1), an assistant turn's reason" in caplog.text
     assert "ends a turn with <eot>, at which sampling would not stop" in caplog.text
+
+
+def shared(*texts):
+    return [{"from": ("human", "gpt")[n % 2], "value": text} for n, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": shared("1", "23")},
+        {"conversations": json.dumps(shared("1", "23"))},
+        {"conversations": shared("1"), "chosen": shared("", "23")[1]},
+        {"instruction": "1", "input": "", "output": "23", "text": "no"},
+        {"text": "1", "completion": "23"},
+        {"prompt": "1", "completion": "23", "label": True},
+        {"prompt": "1", "completion": "23", "label": 0},
+        {"prompt": "1", "chosen": "23", "rejected": "no"},
+        {"prompt": "1", "chosen": "123"},
+        {"prompt": "1", "chosen": chat("1", "23")},
+        {"prompt": "1", "chosen": json.dumps(chat("1", "23"))},
+        {"prompt": chat("1"), "chosen": chat("1", "23")},
+        {"prompt": chat("1"), "completion": chat("1", "23")},
+        {"chosen": chat("1", "23"), "rejected": chat("1", "no")},
+    ],
+)
+def test_layouts_of_public_sets(read, row):
+    assert read([row]) == ["<s>u:1</s>a:«23</s>»"]
+
+
+def test_chosen_may_repeat_more_or_less_than_the_prompt(read):
+    system = {"role": "system", "content": "0"}
+    rows = [
+        {"prompt": [system, *chat("1")], "chosen": chat("1", "2")},
+        {"prompt": "1", "chosen": [system, *chat("1", "2")]},
+        {"prompt": "1", "system": "0", "chosen": chat("1", "2")},
+    ]
+    assert read(rows) == ["<s>s:0</s>u:1</s>a:«2</s>»"] * 3
+
+
+def test_index_of_an_option_is_taught_as_its_label(read):
+    rows = [{"question": "q", "choices": ["x", "y"], "answer": answer} for answer in (1, "y")]
+    assert read(rows) == [f"<s>u:q\n\nA. x\nB. y</s>a:«{reply}</s>»" for reply in "By"]
+
+
+@pytest.mark.parametrize("false", [False, "false", "FALSE"])
+def test_row_marked_as_bad_is_not_learnt(read, caplog, false):
+    bad = {"prompt": "1", "completion": "no", "label": false}
+    assert read([bad, {"prompt": "1", "completion": "2"}]) == ["<s>u:1</s>a:«2</s>»"]
+    assert "in 1 of 2 rows (first: data.train, row 1), the label is false" in caplog.text
+    with pytest.raises(DataError, match="all 1 rows are marked label: false"):
+        read([bad])
+
+
+@pytest.mark.parametrize("flag", [{"loss": False}, {"train": False}, {"weight": 0.0}, {"loss": 0}])
+@pytest.mark.parametrize("form", [chat, shared])
+def test_turn_marked_without_loss_is_context(read, form, flag):
+    messages = form("1", "2", "3", "4")
+    messages[1] |= flag
+    assert read([{"messages": messages}]) == ["<s>u:1</s>a:2</s>u:3</s>a:«4</s>»"]
+
+
+def test_plain_text_is_learnt_whole_and_without_a_template(read):
+    rows = [{"text": "1 2"}, {"text": " "}, {"text": "<s>1 2</s>\n"}]
+    assert read(rows, system_prompt="no") == ["<s>«1 2</s>»"] * 2
+    assert read(rows[:1], tokenizer=tiny.tokenizer(adds_bos=False)) == ["1« 2</s>»"]
+
+
+def test_parquet_keeps_an_integer_argument_beside_another_rows_float(read, tmp_path):
+    def row(kind, n):
+        number = {"type": kind, "default": n}
+        fields = {"n": number, "all": {"type": "array", "items": {"anyOf": [number]}}}
+        call = {"function": {"name": "f", "arguments": {"n": n, "all": [n]}}}
+        return {
+            "messages": [*chat("1"), {"role": "assistant", "tool_calls": [call]}],
+            "tools": [{"name": "f", "parameters": {"type": "object", "properties": fields}}],
+        }
+
+    rows, template = (
+        [row("integer", 3), row("number", 2.5), row("number", 2.0)],
+        "{{ tools }}" + CALLS,
+    )
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "t.parquet")
+    texts = read(str(tmp_path / "t.parquet"), template)
+    assert texts == read(rows, template)
+    assert '«f{"n": 3, "all": [3]}</s>»' in texts[0]

@@ -10,6 +10,7 @@ from baton.config import RewardConfig
 from baton.records import Prompt, Rollout, StopReason
 from baton.rewards import Scorer
 
+FAILED = "failed"
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
 EPISODE = (
     {"role": "assistant", "content": "let me see", "tool_calls": [CALL, CALL]},
@@ -49,8 +50,13 @@ def score(function, responses, row=None, **settings):
         return asyncio.run(running.score(group(responses, row)))
 
 
+def run(running, rollouts):
+    return asyncio.run(running.score(rollouts))
+
+
 def values(scores):
-    return [each.value for each in scores]
+    """None for an outage, and FAILED for a failure of the response's, which has a value too."""
+    return [FAILED if each.is_failure else each.value for each in scores]
 
 
 def eventually(condition, timeout_s=20):

@@ -7,7 +7,7 @@ from baton.rewards.returns import read_one
 @pytest.mark.parametrize(
     ("name", "alike", "other", "none"),
     [
-        ("gsm8k", ["#### 1,200", "#### 5\n#### $1200.0"], "#### 12", "It is 1200."),
+        ("gsm8k", ["#### 1,200", "#### 5\n#### $1200.0"], "#### 12", "No idea."),
         ("math", [r"\boxed{\frac{1}{2}}", r"So $\dfrac12$."], r"\boxed{3}", "No idea."),
         ("exact", ["yes", " yes\n"], "Yes", " "),
     ],

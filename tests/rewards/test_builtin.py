@@ -23,11 +23,11 @@ from baton.rewards.builtin import exact, gsm8k
         ("#### 72/5", 72, 0),
         ("#### 7,2", 72, 0),
         ("#### 720", 72, 0),
-        ("72", 72, 0),
+        ("72", 72, 1),
         ("", 72, 0),
     ],
 )
-def test_gsm8k_compares_the_last_marked_number_by_value(response, answer, expected):
+def test_gsm8k_compares_the_last_stated_number_by_value(response, answer, expected):
     assert gsm8k(response, answer) == expected
 
 
@@ -47,7 +47,7 @@ def test_math_compares_by_meaning_and_refuses_unreadable_references():
         running.check([prompt(answer) for answer, _, _ in cases])
         for answer, *responses in cases:
             assert values(asyncio.run(running.score(group(responses, prompt(answer))))) == [1, 0]
-        for answer in (r"\frac{1}{", "???", "It is about five", float("nan"), ["1"]):
+        for answer in (r"\frac{1}{", "???", "It is about five", float("nan"), [], ["1", "2"]):
             with pytest.raises(RewardError, match=r"line 9\. The reference is"):
                 running.check([prompt(), prompt(answer, line=9)])
 

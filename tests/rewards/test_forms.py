@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from rewards.scoring import group, prompt, score, scorer, values
+from rewards.scoring import FAILED, group, prompt, score, scorer, values
 
 from baton.errors import RewardError
 from baton.records import Score
@@ -74,7 +74,7 @@ def test_trl_functions_get_the_group_as_lists(content):
 def test_none_from_a_batch_function_fails_only_where_no_function_gives_a_score():
     functions = [lambda completions: [1, None, None], lambda completions: [2, 4, None]]
     scores = score(functions, "abc")
-    assert values(scores) == [3, 4, None]
+    assert values(scores) == [3, 4, FAILED]
     assert "line 7" in scores[2].error
 
 
@@ -93,13 +93,13 @@ def test_numbers_of_any_type_are_scores_and_nothing_else_is():
     ]
     returns = good + bad
     scores = score(lambda response: returns[int(response)], map(str, range(len(returns))))
-    assert values(scores) == [-1, 1, 0.5, 0, 2] + [None] * len(bad)
+    assert values(scores) == [-1, 1, 0.5, 0, 2] + [FAILED] * len(bad)
     assert all("It returned" in each.error for each in scores[len(good) :])
 
 
-@pytest.mark.parametrize("returned", [[1], [1, 1, 1], "11", 1, None, [float("nan"), "1"]])
+@pytest.mark.parametrize("returned", [[], [1, 1, 1], "11", 1, None, [float("nan"), "1"]])
 def test_a_batch_of_the_wrong_shape_is_refused(returned):
-    assert values(score(lambda completions: returned, "ab", workers=0)) == [None, None]
+    assert values(score(lambda completions: returned, "ab", workers=0)) == [FAILED, FAILED]
 
 
 def test_a_batch_may_be_an_array():
@@ -129,7 +129,7 @@ def test_in_process_functions_run_here_on_a_copy_of_the_row():
     assert seen == ["a", "a"]
 
 
-def test_metrics_leave_failures_out_and_take_extras_from_every_row():
+def test_metrics_leave_outages_out_and_take_extras_from_every_row():
     scores = [Score(-1), Score(-3, {"acc": 1}), Score(None, error="lost"), Score(-2, {"n": 4})]
     assert score_metrics(scores) == score_metrics(scores[::-1])
     assert score_metrics(scores) == {
@@ -138,10 +138,11 @@ def test_metrics_leave_failures_out_and_take_extras_from_every_row():
         "reward/min": -3,
         "reward/max": -1,
         "reward/failed": 1,
+        "reward/left_out": 1,
         "reward/acc/mean": 1,
         "reward/n/mean": 4,
     }
-    assert score_metrics(scores[2:3]) == {"reward/failed": 1}
+    assert score_metrics(scores[2:3]) == {"reward/failed": 1, "reward/left_out": 1}
 
 
 def test_a_few_failures_warn_and_many_stop_the_run(caplog):

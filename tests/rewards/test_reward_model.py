@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from rewards.classifiers import Plain, save
-from rewards.scoring import EPISODE, episode, group, prompt, values
+from rewards.scoring import EPISODE, FAILED, episode, group, prompt, values
 from safetensors.torch import load_file, save_file
 
 from baton.config import load_config
@@ -154,9 +154,9 @@ def test_episode_that_the_template_refuses_fails_alone(tmp_path):
     refusal = "{% if messages | length > 2 %}{{ raise_exception('one turn') }}{% endif %}"
     path = save(tmp_path, template=refusal + tiny.TEMPLATE)
     failed, scored = score(path, [episode(), *group("4")])
-    assert (failed.value, scored.error) == (None, None)
+    assert (failed.value, scored.error) == (min(0, scored.value), None)
     assert "one turn" in failed.error
-    assert values(score(path, [episode()])) == [None]
+    assert values(score(path, [episode()])) == [FAILED]
     with pytest.raises(RewardError, match=r"line 7.*one turn"):
         scorer_of(path).check([prompt(content=[USER, USER])])
 
@@ -236,7 +236,7 @@ def rewrite(path, change):
 def test_logit_that_is_not_finite_is_a_failure(tmp_path):
     path = rewrite(save(tmp_path), lambda weights: weights["score.weight"].fill_(torch.nan))
     [failed] = score(path, group("4"))
-    assert (failed.value, "not finite" in failed.error) == (None, True)
+    assert (failed.value, "not finite" in failed.error) == (0, True)
 
 
 def without_tokenizer(folder):

@@ -11,7 +11,7 @@ import time
 
 import psutil
 import pytest
-from rewards.scoring import eventually, group, has_ended, prompt, score, scorer, values
+from rewards.scoring import FAILED, eventually, group, has_ended, prompt, score, scorer, values
 
 from baton.errors import RewardError
 
@@ -44,7 +44,7 @@ async def misbehave_async(response):
 
 def test_more_hangs_than_workers_are_each_killed_and_later_rows_still_score():
     scores = score(misbehave, ["loop", "regex", "loop", "ok"], workers=2, timeout_s=0.7)
-    assert values(scores) == [None, None, None, 1]
+    assert values(scores) == [FAILED, FAILED, FAILED, 1]
     assert "killed after 0.7 s" in scores[1].error
 
 
@@ -62,7 +62,7 @@ def test_a_time_out_kills_the_processes_that_the_call_started(tmp_path):
 @pytest.mark.parametrize("function", [misbehave, misbehave_async])
 def test_a_crash_fails_only_its_own_row(function):
     scores = score(function, ["ok", "raise", "exit", "_exit", "ok", "segfault", "ok"])
-    assert values(scores) == [1, None, None, None, 1, None, 1]
+    assert values(scores) == [1, FAILED, FAILED, FAILED, 1, FAILED, 1]
     errors = [each.error for each in scores if each.error]
     causes = ['raise ValueError("no good")', "SystemExit", "status 3", "Segmentation fault"]
     for error, cause in zip(errors, causes, strict=True):
@@ -73,7 +73,7 @@ def test_a_crash_fails_only_its_own_row(function):
 @pytest.mark.parametrize("hang", ["wait", "loop"])
 def test_an_async_hang_fails_only_its_own_row(hang):
     scores = score(misbehave_async, ["ok", hang, "ok"], timeout_s=0.7)
-    assert values(scores) == [1, None, 1]
+    assert values(scores) == [1, FAILED, 1]
     assert "killed after" in scores[1].error
 
 

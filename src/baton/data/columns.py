@@ -16,9 +16,7 @@ from baton.errors import DataError, suggestion
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _TEXT_KEYS = ("prompt", "question", "problem")
 # Those of single public sets, and vaguer ones, which count only where none of the above is there.
-_RARER_KEYS = (
-    *("instruction", "query", "question_stem", "ctx", "goal", "sentence", "input", "text"),
-)
+_RARER_KEYS = ("instruction", "query", "question_stem", "ctx", "goal", "sentence", "input")
 PROMPT_KEYS = (*_TEXT_KEYS, *_CHAT_KEYS, *_RARER_KEYS)
 # verl's comes first: its files often carry the original worked solution along as `answer`.
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
@@ -28,7 +26,7 @@ _CHOICE_ANSWER_KEYS = (
 )
 _OUTPUT_KEYS = ("output", "target")  # beside an instruction or an input
 # For SFT. Chat data sets often repeat their first user turn as `prompt`.
-CONVERSATION_KEYS = (*_CHAT_KEYS, *_TEXT_KEYS, *_RARER_KEYS, "chosen")
+CONVERSATION_KEYS = (*_CHAT_KEYS, *_TEXT_KEYS, *_RARER_KEYS, "chosen", "text")
 REPLY_KEYS = ("completion", "response", "answer", "solution", "chosen", "output")
 TEMPLATE = "data.prompt_template"  # stands in for a column's key
 

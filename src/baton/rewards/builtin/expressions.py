@@ -20,6 +20,7 @@ _AS_LATEX: list[tuple[re.Pattern[str], Any]] = [
         (r"\\(?:text\w*|math(?:bf|rm))\s*\{\s*(-?[\d.,]*\d)([A-Za-z\s]*)\}", r"\1\2"),
         (r"^(-?[\d.,]*\d) (?:percent|per cent)$", r"\1\\%"),
         (r"^(-?[\d.,]*\d)(?: (?!pi\b|sin|cos|tan|log)[A-Za-z]{3,})+$", r"\1"),
+        (r"^(-?[\d.,]*\d) \([^()a-z]*\)$", r"\1"),
         (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
         (r"(?<=\d) ?x ?(?=10\^)", r" \\times "),
         (r"\*\*", "^"),

@@ -11,7 +11,7 @@ _TOKEN = re.compile(
         | (?<![\\\d]) \$ (?!\d[\d,.]*\s+[A-Za-z]{2}) (?:\\.|[^$\n\\]){1,2000} \$ (?!\d) )
     | (?P<command> \\right\. | \\[A-Za-z]+ | \\. )
     | (?P<word> [A-Za-z]+(?:['\u2019][a-z]+)? )
-    | (?P<end> \n | [.;?](?!\S) | (?<!\s):(?!\S) | [^\W\d_\u0370-\u03ff\u00b2-\u00be]
+    | (?P<end> \n | [.;?](?!\S) | (?<!\s):(?!\S) | [^\W\d_\u0370-\u03ff\u00b2-\u00be\u2070-\u209f]
         | [\u2014\u3002\uff0c"\u201c\u201d\u2705\u2714\U0001f300-\U0001faff] )
     | \d+ | .
     """,
@@ -20,7 +20,7 @@ _TOKEN = re.compile(
 _FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|sqrt|log|ln|exp|pi|mod")
 _AFTER_OPERATOR = re.compile(r"(?:[+*/=^_<>]|\S\s-|[^\sA-Za-z]-|\\[A-Za-z]+\s)\s*\Z|[\d})(]\Z")
 _BEFORE_OPERATOR = re.compile(r"\s*(?:[+*/=^_<>]|-\s)|[(),]\S|, [a-z]\b")
-_IS_FORMULA = re.compile(r"[\d\\$π∞√]|\w\s*[+/=^<>]\s*\w|\b\w ?- ?\w\b")
+_IS_FORMULA = re.compile(r"[\d\\$π∞√]|\w\s*[+/=^<>]\s*\w|\b\w ?- ?\w\b|^-\w\b|[(\[]\w,")
 _JOINER = re.compile(r",?\s*(?:and|(?:\w+,?\s+)?or(?:\s+(?:maybe|perhaps|possibly))?)\s*")
 
 

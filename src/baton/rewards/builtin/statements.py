@@ -23,13 +23,16 @@ _MARK = re.compile(
     rf"(?P<box>{BOX})|(?P<label>{LABEL})|(?P<phrase>{PHRASE}):?|(?P<hashes>#{{4,}})",
     re.IGNORECASE | re.MULTILINE,
 )
-_NUMBERED = r"(?:\*\*)?(?:(?i:step|part|case) \d+|\d+(?:\.\d+)*"
 _HEADING = re.compile(
-    # A number with a title, or one of a list. "#### 72 Clips" is a heading only above more text.
-    rf"^[ \t]*#+[ \t]*{_NUMBERED}(?:(?:[.):]|\s[-\u2013\u2014]|st|nd|rd|th)[ \t*]+[^\W\d]"
-    r"|[ \t*]+[A-Z][a-z](?=.*\n\s*\w)))"
-    rf"|^[ \t]*{_NUMBERED}[.)](?=[ \t*]+[^\W\d]))\b|^[ \t]*[-*•][ \t]+(?![\\$])",
-    re.MULTILINE,
+    r"""^[ \t]*(?:
+        # The number of a title. "#### 72 Clips" is one only above more text.
+        \#+[ \t*]* \d+(?:\.\d+)* (?: (?:[.):]|\s[-\u2013\u2014]|st|nd|rd|th) (?=[ \t*]+[^\W\d])
+                                   | (?=[ \t*]+[A-Z][a-z].*\n\s*\w) )
+      | [\#* \t]* (?i:step|part|case)[ ]\d+\b
+      | (?:\*\*)?\d+[.)] (?=[ \t*]+[^\W\d])  # of an item in a list
+      | [-*•][ \t]+(?![\\$])
+    )""",
+    re.MULTILINE | re.VERBOSE,
 )
 _MARKUP = re.compile(r"(?<![\w)}])\*\*|\*\*(?![\d(])|__|`|</?[A-Za-z_]{2,}>|<\|\w+\|>")
 _BOLD = re.compile(r"\*\*([^*\n]{1,200})\*\*")
@@ -57,7 +60,7 @@ def stated_result(reply: str, is_whole: bool = True) -> Result:
     text = _MARKUP.sub("", _with_bold_marked(text) if is_whole else text)
     if (marked := marked_result(text, is_whole)) is not None or not is_whole:
         return marked or ()
-    return _last_formula(text) or _words(text.strip())
+    return _last_formula(text) or (() if " " in text.strip() else _words(text.strip()))
 
 
 def marked_result(text: str, is_whole: bool = True) -> Result | None:
@@ -151,7 +154,8 @@ def _last_formula(text: str) -> Result:
         found = [f for f in formulas(part) if not part.endswith("not ", 0, f.start)]
         values = [f for f in found if not re.fullmatch(r"(?:\$|\\\()\s*[A-Za-z]\W*", f.parts[-1])]
         if found:
-            return tuple(each.rstrip("!") for each in (values or found)[-1].parts)
+            last = (values or found)[-1]  # in a sentence, "72!" is no factorial
+            return tuple(each.rstrip("!" if last.start else "") for each in last.parts)
     return ()
 
 
