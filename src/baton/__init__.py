@@ -26,7 +26,7 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str]) -> Run:
     """Train a model, as `baton train` does.
 
     `config` is a YAML file, or a mapping of the same keys, nested or dotted. In a mapping,
-    `reward.function` may be a callable, and `data.train` and `data.val` may be lists of rows.
+    `reward.function` may be a callable, and `data.train` and `data.val` may be rows or tables.
     A mistake in any of them raises `BatonError`.
     """
     return _launch(config, "train")
