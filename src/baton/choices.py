@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, product
 from numbers import Real
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ LIST_KEYS = ("choices", "options", "answer_choices", "endings")
 _OWN_COLUMN = re.compile(r"(op|(?:option|choice|answer|mc_answer|ending|sol)[ _]?|)([a-j]|\d\d?)")
 _WRONG_COLUMN = re.compile(r"(?:incorrect[ _]answer|distractor)[ _]?\d")
 _NUMBERS = tuple(map(str, range(1, 100)))
+_ALPHABETS = ascii_uppercase, ascii_lowercase, ("0", *_NUMBERS), _NUMBERS
 _LABEL = re.compile(r"(?<!\S)(?:\*\*)?[(\[]?([A-Za-z]|\d\d?)(?: ?[)\]]|[.:](?=[\s*]))\**\s*")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _TEXT_ARRAY = re.compile(rf"\[\s*(?:(?:{_QUOTED})\s*)+\]")  # numpy prints no commas
@@ -33,7 +34,7 @@ class Choices(NamedTuple):
 
 def choices_in(columns: Mapping[str, Any], answer: Any = None) -> Choices | None:
     """The options that a row has in one column, or in a column each."""
-    names = {str(name).casefold(): name for name in columns}
+    names = _folded(tuple(columns))
     for key in LIST_KEYS:
         if key in names and (options := _of_one_column(unpacked(columns[names[key]]))):
             return Choices(options, (names[key],))
@@ -43,10 +44,11 @@ def choices_in(columns: Mapping[str, Any], answer: Any = None) -> Choices | None
             texts.pop()
         # Columns called a and b may as well be two numbers to add.
         is_sure = stem or _text(answer).casefold() in map(str.casefold, own) or own[3:4] == ("D",)
+        is_sure = is_sure and (not stem.startswith("sol") or "goal" in names)  # PIQA's alone
         if is_sure and (options := _labelled(texts)):
             return Choices(options, own)
-    wrong = [name for key, name in names.items() if _WRONG_COLUMN.fullmatch(key)]
-    if wrong and (right := names.get("correct_answer") or names.get("correct answer")):
+    right = names.get("correct_answer") or names.get("correct answer")
+    if right and (wrong := [name for key, name in names.items() if _WRONG_COLUMN.fullmatch(key)]):
         # In an order of their own, or the right one would always be A.
         texts = [text for name in (right, *wrong) if (text := _text(columns[name]))]
         texts.sort(key=lambda text: zlib.crc32("".join([text, *sorted(wrong)]).encode()))
@@ -70,8 +72,14 @@ def unpacked(value: Any) -> Any:
 
 def options_in(text: str) -> Options:
     """The last options that a text lists, such as `A. salt` or `(a) salt`."""
-    marks = list(_LABEL.finditer(text))
-    for alphabet in (ascii_uppercase, ascii_lowercase, _NUMBERS):
+    every = list(_LABEL.finditer(text))
+    # Those that begin a line come first, as an option's own text may hold a letter.
+    leading = [
+        m
+        for m in every
+        if not text[max(m.start() - 9, 0) : m.start()].rpartition("\n")[2].strip(" -*")
+    ]
+    for alphabet, marks in product(_ALPHABETS, (leading, every)):
         found: list[re.Match[str]] = []
         run: list[re.Match[str]] = []
         for mark in marks:
@@ -198,6 +206,11 @@ def _labelled(values: Sequence[Any], labels: Any = None) -> Options:
     if [mark and mark[1].upper() for mark in marks] == names:  # they carry their labels
         texts = [_LABEL.sub("", text, count=1) for text in texts]
     return dict(zip(names, texts, strict=True))
+
+
+@lru_cache(maxsize=256)
+def _folded(names: tuple[str, ...]) -> dict[str, str]:
+    return {str(name).casefold(): name for name in names}
 
 
 @lru_cache(maxsize=256)

@@ -18,7 +18,7 @@ _CLIENT_ERRORS = {
     "ConnectionTimeoutError",
     "ServerDisconnectedError",
 }
-_STATUSES = (429, 502, 503, 504)
+_STATUSES = (429, 502, 503, 504, 529)
 # The last two are this machine running out of files.
 _ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EMFILE, errno.ENFILE)
 

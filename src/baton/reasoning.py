@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+_FINAL = "<|channel|>final"
 # What opens a thought, and what closes it.
 THOUGHTS = {
     "<think>": "</think>",
@@ -18,8 +19,8 @@ THOUGHTS = {
     "<|content_thinking|>": "<|content_text|>",
     "to=self<|message|>": "<|eom|>",
     # Harmony, in which only the final channel is the reply.
-    "<|channel|>analysis": "<|channel|>final",
-    "<|channel|>commentary": "<|channel|>final",
+    "<|channel|>analysis": _FINAL,
+    "<|channel|>commentary": _FINAL,
 }
 _OPENERS = "|".join(map(re.escape, THOUGHTS))
 _MARK = re.compile("|".join((_OPENERS, *map(re.escape, THOUGHTS.values()))))
@@ -75,9 +76,9 @@ def leading_mark(text: str) -> str:
 
 
 def leading_thought(turn: str, prompt: str) -> str:
-    """The closed thought with which `turn` begins, marks included."""
-    closer = THOUGHTS.get(leading_mark(turn) or opened_by(prompt))
-    return "".join(turn.partition(closer)[:2]) if closer and closer in turn else ""
+    """The closed thought with which `turn` begins, marks included. Harmony's parts stay apart."""
+    closer = THOUGHTS.get(leading_mark(turn) or opened_by(prompt), _FINAL)
+    return "".join(turn.partition(closer)[:2]) if closer != _FINAL and closer in turn else ""
 
 
 def _without_thoughts(text: str) -> tuple[str, str]:
@@ -91,6 +92,9 @@ def _without_thoughts(text: str) -> tuple[str, str]:
         elif mark[0] in THOUGHTS:
             kept.append(text[start : mark.start()])
             opener = mark[0]
+        elif start and not text[mark.end() : mark.end() + 100].strip():  # one too many, at the end
+            kept.append(text[start : mark.start()])
+            start = mark.end()
         else:  # all so far was a thought, which the prompt opened
             kept, start = [], mark.end()
     return "\n".join(kept if opener else [*kept, text[start:]]), opener

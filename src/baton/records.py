@@ -31,6 +31,7 @@ class Prompt:
     system: str | None = None  # from the row's column
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # the row's own
     read: frozenset[str] = frozenset()  # the columns that all of the above came from
+    is_joined: bool = False  # whether `content` has more than the prompt's own column
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +121,11 @@ class Score:
         return self.value is not None and self.error is not None
 
 
+class LastTurn(NamedTuple):
+    text: str  # after the mark of any thought that was open where it began
+    ended: bool  # the model had finished, and was not waiting for a tool
+
+
 @dataclass(frozen=True, slots=True)
 class Rollout:
     """One response. The four per-token fields have the same length."""
@@ -142,21 +148,16 @@ class Rollout:
     restarts: tuple[int, ...] = ()  # places in `response_ids` where a sequence starts from nothing
     counts: Mapping[str, float] = field(default_factory=dict)  # of what its tools did
     tool_rewards: tuple[float, ...] = ()
-    # The last turn's text, after the mark of any thought that was open. None is `response`.
-    final_text: str | None = None
+    episode_end: LastTurn | None = None  # None where that is all of `response`
 
     @property
-    def last_turn(self) -> str:
-        return self.response if self.final_text is None else self.final_text
-
-    @property
-    def has_ended(self) -> bool:
-        return self.stop_reason is StopReason.STOP
+    def last_turn(self) -> LastTurn:
+        return self.episode_end or LastTurn(self.response, self.stop_reason is StopReason.STOP)
 
     @property
     def reply(self) -> str:
         """The last turn without its reasoning."""
-        return reply_of(self.last_turn, self.has_ended).text
+        return reply_of(*self.last_turn).text
 
 
 class Example(NamedTuple):

@@ -90,6 +90,16 @@ def test_agent_that_writes_into_a_thought(play, added, reply):
     assert play(Script("57</s>"), settings)[0].reply == reply
 
 
+def test_finished_turn_counts_when_the_turns_run_out(play):
+    async def agent(chat):
+        while (await chat.generate()).token_ids:
+            chat.add({"role": "user", "content": "Again."})
+
+    settings = {"rollout.agent": agent, "rollout.max_turns": 2, "reward.function": "gsm8k"}
+    [rollout] = play(Script("#### 7</s>"), settings)
+    assert (rollout.stop_reason, rollout.score.value) == ("turns", 1)
+
+
 def test_episode_is_scored_on_its_last_turn_and_keeps_its_rows_settings(play):
     async def agent(chat):
         await chat.generate()

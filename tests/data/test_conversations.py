@@ -237,9 +237,9 @@ def shared(*texts):
         {"instruction": "1", "input": "", "output": "23", "text": "no"},
         {"text": "1", "completion": "23"},
         {"prompt": "1", "completion": "23", "label": True},
-        {"prompt": "1", "completion": "23", "label": 0},
+        {"prompt": "1", "response": "23", "label": 0},
         {"prompt": "1", "chosen": "23", "rejected": "no"},
-        {"prompt": "1", "chosen": "123"},
+        {"prompt": "1", "chosen": "123", "rejected": "1no"},
         {"prompt": "1", "chosen": chat("1", "23")},
         {"prompt": "1", "chosen": json.dumps(chat("1", "23"))},
         {"prompt": chat("1"), "chosen": chat("1", "23")},
@@ -261,12 +261,42 @@ def test_chosen_may_repeat_more_or_less_than_the_prompt(read):
     assert read(rows) == ["<s>s:0</s>u:1</s>a:«2</s>»"] * 3
 
 
+@pytest.mark.parametrize(
+    ("row", "settings", "expected"),
+    [
+        ({"prompt": "Hi", "chosen": "Hi! So?"}, {}, "u:Hi</s>a:«Hi! So?"),
+        ({"prompt": "1 >", "chosen": "1 > 0"}, {}, "u:1 ></s>a:« 0"),
+        ({"prompt": "2 > 3?", "completion": "false", "label": False}, {}, "u:2 > 3?</s>a:«false"),
+        ({"prompt": "1", "completion": "negative", "label": 0}, {}, "u:1</s>a:«negative"),
+        ({"question": "1", "article": "2"}, {"answer_key": "article"}, "u:1</s>a:«2"),
+        ({"conversation": "c-17", "prompt": "1", "response": "2"}, {}, "u:1</s>a:«2"),
+        ({"prompt": "1", "conversations": shared("1", "2")}, {}, "u:1</s>a:«2"),
+        ({"prompt": "1", "input": "2", "output": "3"}, {}, "u:1\n\n2</s>a:«3"),
+        (
+            {"prompt": "1. x 2. y", "options": ["x", "y"], "response": "1"},
+            {},
+            "u:1. x 2. y</s>a:«1",
+        ),
+    ],
+)
+def test_reply_is_taught_as_the_row_means_it(read, row, settings, expected):
+    assert read([row, row], **settings) == [f"<s>{expected}</s>»"] * 2
+
+
+def test_text_beside_a_likely_reply_is_ambiguous(read):
+    rows = [{"text": "1", "code": "2"}]
+    with pytest.raises(DataError, match=r"data.answer_key=code .* data.prompt_key=text"):
+        read(rows)
+    assert read(rows, prompt_key="text") == ["<s>«1</s>»"]
+    assert read(rows, answer_key="code") == ["<s>u:1</s>a:«2</s>»"]
+
+
 def test_index_of_an_option_is_taught_as_its_label(read):
     rows = [{"question": "q", "choices": ["x", "y"], "answer": answer} for answer in (1, "y")]
     assert read(rows) == [f"<s>u:q\n\nA. x\nB. y</s>a:«{reply}</s>»" for reply in "By"]
 
 
-@pytest.mark.parametrize("false", [False, "false", "FALSE"])
+@pytest.mark.parametrize("false", [False, "false", "FALSE", 0])
 def test_row_marked_as_bad_is_not_learnt(read, caplog, false):
     bad = {"prompt": "1", "completion": "no", "label": false}
     assert read([bad, {"prompt": "1", "completion": "2"}]) == ["<s>u:1</s>a:«2</s>»"]

@@ -88,6 +88,13 @@ LAYOUTS = {
     ),
 }
 WHOLE = [
+    {"prompt": "Write a story.", "story": "Once upon a time."},
+    {"question": "What is it?", "text": "Q: What is it? A: This."},
+    {"prompt": "[1] a b\n[2] c d\nq", "contexts": ["a b", "c d"]},
+    {"prompt": "word " * 60 + "q", "context": "word " * 90},
+    {"prompt": "q\n0) x\n1) y", "choices": ["x", "y"]},
+    {"prompt": [USER], "context": "what a tool may find"},
+    {"problem": "q", "sol1": "x", "sol2": "y", "Body": None, "body": None},
     {"question": "q (a) x (b) y", "choices": ["x", "y"]},
     {"question": "q\n1. y\n2. x\nAnswer:", "choices": ["x", "y"]},
     {"question": "q\n- x\n- y", "choices": ["x", "y"]},
@@ -117,6 +124,22 @@ def test_nothing_is_added_to_a_whole_prompt(shown, row):
     shown(row)
     assert shown.prompt.content == next(iter(row.values()))
     assert shown.prompt.system is None
+
+
+def test_passage_keeps_its_layout_and_all_of_its_json(shown):
+    for passage in ("    x = 1\n    y = 2", '{"title": "Order", "total": 30}'):
+        assert shown({"question": "q", "context": passage}) == f"[user]{passage}\n\nq"
+
+
+def test_template_can_hand_messages_on_as_they_are(shown):
+    row = {"messages": [USER], "choices": ["x", "y"]}
+    assert shown(row, prompt_template="{{ messages }}") == "[user]q"
+
+
+def test_call_that_the_template_drops_is_refused(shown):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "find", "arguments": {}}}]}
+    with pytest.raises(DataError, match="row 1: an assistant turn calls find"):
+        shown({"prompt": [USER, call, USER]}, tiny.TEMPLATE)
 
 
 def test_right_answer_in_its_own_column_is_not_always_first(load):

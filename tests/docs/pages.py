@@ -10,7 +10,11 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["CHANGELOG.md", "README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = [
+    "CHANGELOG.md",
+    "README.md",
+    *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md")),
+]
 _SHELL = ("", "sh", "bash", "console", "text")
 # At a line's start, after a prompt, or handed to a launcher.
 _COMMAND = re.compile(r"(?:^|^\$ |&& | -- +)(baton .*)", re.MULTILINE)

@@ -37,7 +37,16 @@ def chosen(response, options=OPTIONS, ended=True):
         "Answer: A\nOn second thought:\nAnswer: B",
         "B. zinc\n\nSalt (A) is a compound.",
         "Neither salt nor water will do, which leaves **B**.",
-        '{"answer": "B"}',
+        '{"reasoning": "A is a salt, C is not", "answer": "B"}',
+        "The correct answer is B. zinc.\n\nSalt dissolves, so D is incorrect.",
+        "$\\boxed{B}$\n\nThus, D can be ruled out.",
+        "- **A. salt**: no.\n- **B. zinc**: yes.\n\nThe metal is **B. zinc**.",
+        "A is wrong. The correct answer choice is (B).",
+        "A is wrong. Option B is the most accurate.",
+        "Answer: B) 25°C",
+        "The answer is (B) 2 A.",
+        "The answer is B. Salt has ions.",
+        "故选B。",
     ],
 )
 def test_usual_ways_to_name_an_option(response):
@@ -54,6 +63,18 @@ def test_usual_ways_to_name_an_option(response):
         *("B. zinc A. salt", "A is correct and B is correct.", "Answer: B (or maybe A)"),
         "<think>It is B.",
         "It is not B.",
+        "B is incorrect.",
+        "It cannot be B.",
+        "Definitely not **B**.",
+        "The answer is B, but it could be C.",
+        "The answer is B. C is also correct.",
+        "A is correct.\nB is correct.",
+        "Answer: B. zinc\nA. salt",
+        r"\boxed{B} or C",
+        "The answer isn't B.",
+        r"\boxed{B}\quad\text{or}\quad\boxed{C}",
+        "The correct answers are:\n\n**B. zinc**\n\n**A. salt**",
+        "The temperature is 25 °C.",
     ],
 )
 def test_naming_several_or_none_earns_nothing(response):
@@ -64,8 +85,18 @@ def test_option_texts_are_not_taken_for_letters_or_for_each_other():
     assert [chosen(text) for text in ("Vitamin A", "C. Vitamin A", "salt water")] == list("CCD")
     numbers = {"A": "1", "B": "1.5", "C": "-1", "D": "15"}
     assert [chosen(f"It is {n}.", numbers) for n in numbers.values()] == list("ABCD")
+    for text in (r"\boxed{\frac{1}{7}}", r"\boxed{1\pi}", "Answer: 1 or 2"):
+        assert chosen(text, numbers) == ""
     assert chosen("Answer: A", {"A": "B", "B": "A"}) == "A"
     assert chosen("Answer: A and B", OPTIONS | {"D": "A and B"}) == "D"
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["Q?\nA. Vitamin C.\nB. Vitamin A.\nC. x", "Q?\n(A) y\n(B) z\n(C) x\nReply (A), (B) or (C)."],
+)
+def test_letters_elsewhere_in_a_prompt_are_no_options(content):
+    assert values(score("choice", ["C", "x", "A"], prompt("x", content), workers=0)) == [1, 1, 0]
 
 
 def test_cut_off_reply_needs_a_finished_statement():

@@ -130,6 +130,43 @@ BOTH = [
     ("The answer is 5. That is wrong: she has 7 pears.", 7),
     ("Is the answer 5? Is it \\boxed{6}? She has 7.", 7),
     ("<SOLUTION>72</SOLUTION>", 72),
+    ("\\boxed{72}\n\nNatalia sold **72 clips** over the **2 months**.", 72),
+    ("#### 72\n\nSo she sold 72 clips over **2 months**.", 72),
+    ("\\boxed{72}\n\n**Check:** 72 - 48 = **24**", 72),
+    ("\\boxed{9}\n\nThis is attained at **$x = 3$**.", 9),
+    ("\\boxed{72}\n\n**Answer:** She sold 72 clips to 2 friends.", 72),
+    ("\\boxed{72}\n\n(If she rounds down, the answer would be 70.)", 72),
+    ("\\boxed{72}\n\n### Check the Answer:\n72 - 48 = 24.", 72),
+    ("\\boxed{72}\n\nSome say 70. That is incorrect because May is half.", 72),
+    ("\\boxed{12}\n\n**Answer: (C)**", 12),
+    ("#### 72\nQuestion: Bob has 3 apples and buys 4.\nAnswer: 3+4=7", 72),
+    ("Question: What is 3 + 4?\nAnswer: 7", 7),
+    ("\\boxed{5}\nAnswer: She has 7 pears.", 7),
+    ("**Answer:** Kylar needs to pay **$64** for the 5 glasses.", 64),
+    ("**Answer: He earns $72 in 3 days.**", 72),
+    ("Answer: The maximum value is $9$, attained at $x=3$.", 9),
+    ("Therefore, it takes **3 hours** to fill **2 tanks**.", 3),
+    ("She makes **$18** a day.\n\nLet me know if you want to see step 2 again.", 18),
+    ("She sold 72 clips. Let me know if the answer is unclear.", 72),
+    ("Answer: 5 eggs are laid each day. She eats 3, so she earns 2*9 = $18.", 18),
+    ("Answer:\n\nStep 1: 48 / 2 = 24\nStep 2: 48 + 24 = 72\n\nShe sold 72.", 72),
+    ("So the total is 48 + 24 = <<48+24=72>>72 clips.", 72),
+    ("\\begin{align*}\nx &= 48 + 24 \\\\\n&= 72\n\\end{align*}", 72),
+    ('{"steps": 3, "answer": 72}', 72),
+    ("The answer is 72 minutes, or 1 hour and 12 minutes.", 72),
+    ("Answer: 72°F", 72),
+    ("Answer: *72*", 72),
+    ("| April | 48 |\n| **Total** | **72** |", 72),
+    ("The answer is 72, i.e. six dozen.", 72),
+    ("The answer is 72, and 24 of them were in May.", 72),
+    ("The answer is 3 million.", 3_000_000),
+    ("The answer is (C) 12.", 12),
+    (r"\boxed{\text{She sold } 72 \text{ clips.}}", 72),
+    (r"\boxed{\frac{144}{2}}", 72),
+    ("Total: 72. I hope this answer is helpful.", 72),
+    ("#### 72. This is the total.", 72),
+    ("The answer is negative 5.", -5),
+    ("<think>x</think>\\boxed{72}\n</think>", 72),
 ]
 
 
@@ -153,6 +190,15 @@ def test_usual_ways_to_state_a_number(reward, response, number):
         r"\boxed{5 \text{ or } 7}",
         "<answer>5 or 7</answer>",
         "#### 5/7",
+        "\\boxed{5}\n\\boxed{7}",
+        r"\boxed{5} (or maybe \boxed{7})",
+        "The answer is 5 (or 7).",
+        "The answer is 5, or it could be 7.",
+        r"\boxed{5x}",
+        r"\boxed{5} or 7",
+        r"\boxed{\text{not } 5}",
+        "The answer is 5. Or 7.",
+        "The answer is 5 to 7.",
     ],
 )
 def test_hedging_earns_nothing(reward, response):
@@ -168,6 +214,8 @@ def test_hedging_earns_nothing(reward, response):
         ("She has **7** and then", 0),
         (r"\boxed{7", 0),
         ("<answer>7", 0),
+        ("Answer: 7 clips in April and then in May she", 0),
+        ("\\boxed{7}\n\n### Final Answer\n\n$$", 1),
         ("\\boxed{7} is half.\nAnswer: 1", 0),
         (r"Perhaps \boxed{7}? Let me redo the", 0),
         (r"\boxed{7}. That is wrong, so let me", 0),
@@ -185,7 +233,7 @@ FORMULAS = [
     *(r"\left( 3, \frac{\pi}{2} \right)", "p - q", r"90^\circ", "6 - 5i", r"\text{Evelyn}", "even"),
     *(r"x^5 - x^4 + 1", r"\cot x", "(a+5)(b+2)", "52_8", r"\$18.90", r"10,\!080", "y = 2x + 3"),
     *(r"\begin{pmatrix} -1/3 \\ 2/3 \end{pmatrix}", r"x \in [-2,7]", "1,-2", r"\frac{11+9a}{20}"),
-    *(r"864 \mbox{ inches}^2", "2k", "n", "ab", "a", "E", r"137 \frac{1}{2}", r"1 \pm \sqrt{19}"),
+    *(r"864 \mbox{ inches}^2", "2k", "n", "ab", "a", r"137 \frac{1}{2}", r"1 \pm \sqrt{19}"),
     *(
         "(15,-29)",
         "3R^2",
@@ -193,7 +241,6 @@ FORMULAS = [
         r"(-\infty, 2) \cup (3, \infty)",
         "(3,4]",
         "[0,1)",
-        r"\text{(C)}",
     ),
     *(r"2 \pi r", "xy + 1", "a + b", "(a, b)", r"\frac{a}{b}", "|x| + 1", r"\{1, 2\}", "10!", "-i"),
     *(
@@ -225,6 +272,12 @@ def test_formula_is_read_whole_wherever_it_stands(formula):
         (r"So the length is 3\sqrt{13}.", "3", 0),
         ("There are 42 values of $x$.", "42", 1),
         ("Answer: 2√3", r"\sqrt{12}", 1),
+        (r"\boxed{11111111100}", r"11,\! 111,\! 111,\! 100", 1),
+        (r"\boxed{\log_{2} 100}", r"\log_2 100", 1),
+        (r"\boxed{2 xyz}", "2", 0),
+        (r"\boxed{2e-1}", "2e - 1", 1),
+        ("\\boxed{3\\sqrt{13}}\n\nThis is approximately **10.82** units.", r"3\sqrt{13}", 1),
+        ("Answer: E", r"\text{(E)}", 1),
         ("Answer: 2 pi", r"2\pi", 1),
         ("Answer: 1 1/2", "1.5", 1),
         ("The answer is 1/2 or 0.5.", r"\frac12", 1),
@@ -277,6 +330,7 @@ def test_exact_takes_any_of_a_list_and_the_others_refuse_to_guess():
     assert (
         exact("<answer>a</answer>", "a") == exact("<answer>a</answer>", "<answer>a</answer>") == 1
     )
+    assert [exact(text, '["a", 1]') for text in ('["a", 1]', "a")] == [1, 0]
     assert exact("<think>a", "a", ended=False) == 0
     with pytest.raises(RewardError, match="any of them or all"):
         gsm8k("#### 2", [2, 3])
@@ -324,6 +378,12 @@ PIECES = [
     "2.5",
 ]
 PIECES += ["<think>", "</think>", "<answer>", "(", ")", "or", "B", ".", "\\", "e", "^", "-", ","]
+
+
+@pytest.mark.parametrize("piece", ["Answer: ", "#", "1", "1, ", "!", "\\boxed{", "**", "(", " "])
+def test_reply_that_repeats_itself_is_only_wrong(piece):
+    for name, reward in BUILTINS.items():
+        assert reward("The answer is 5" + piece * 20_000, "J" if name == "choice" else "977") == 0
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join), st.booleans())

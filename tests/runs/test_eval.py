@@ -82,16 +82,16 @@ def test_key_changes_the_responses(evaluate, setting):
     assert second.path.name == f"{first.path.name}-2"
 
 
-def test_failed_rewards_are_left_out(evaluate, capsys):
+def test_outages_are_left_out(evaluate, capsys):
     def fails(response, answer):
-        return (
-            None if answer == 0 and zlib.crc32(response.encode()) % 2 else {"score": 1, "pred": 1}
-        )
+        if answer == 0 and zlib.crc32(response.encode()) % 2:
+            raise ConnectionError
+        return {"score": 1, "pred": 1}
 
     (metrics,) = evaluate({"reward.function": fails}).metrics
     assert metrics["val/reward/failed"] > 0
     assert [metrics[f"val/{key}"] for key in ("reward/mean", "pass@1", "majority@6")] == [1, 1, 1]
-    assert "rewards failed, and are left out" in capsys.readouterr().out
+    assert "rewards failed: 0 count as wrong" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

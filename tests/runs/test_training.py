@@ -167,10 +167,16 @@ def test_sampled_ids_are_trained_on_as_they_are(run, tmp_path):
     assert max(line["logprob_gap/max"] for line in result.metrics) < 1e-4
 
 
-def test_failed_reward_is_left_out_of_baseline_and_loss(run, model_path):
+def test_outage_is_left_out_of_baseline_and_loss(run, model_path):
     values = iter([-1, -2, None, -3, None, 5, None, None])
     settings = {"optim.max_grad_norm": None, "reward.max_failure_rate": 0.6, "train.steps": 1}
-    result = run(settings | {"reward.function": lambda: next(values)})
+
+    def reward():
+        if (value := next(values)) is None:
+            raise ConnectionError
+        return value
+
+    result = run(settings | {"reward.function": reward})
     rows, (line,) = result.rollouts(), result.metrics
     advantages = {row["reward"]: row["advantage"] for row in rows}
     assert advantages == pytest.approx({-1: 1, -2: 0, -3: -1, 5: 0, None: None}, abs=1e-5)

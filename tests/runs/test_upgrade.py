@@ -23,6 +23,7 @@ def upgraded(run, monkeypatch):
     def upgraded(settings):
         with monkeypatch.context() as patches:
             patches.setattr("baton.runner.settings._READING_VERSION", 1)
+            patches.setattr("baton.runner.settings._ROWS", "which it lacked")
             path = run(settings).path
         return path, lambda more=(): run(
             settings | {"output_dir": path, "train.steps": 3} | dict(more)
@@ -94,6 +95,31 @@ def test_rows_of_which_more_is_read_now(upgraded, capsys):
     assert_is_refused_until_allowed(
         path, lambda more=(): resume(rows | dict(more)), "reads more", capsys
     )
+
+
+def down(response):
+    if len(response) % 4 == 0:
+        raise ConnectionError
+    return len(response)
+
+
+def test_outages_and_answers_that_nothing_reads_change_nothing(upgraded):
+    rows = [{"prompt": f"{n}? A. x B. y", "choices": ["x", "y"]} for n in range(4)]
+    _, resume = upgraded(
+        {"data.train": rows, "reward.function": down, "reward.max_failure_rate": 1}
+    )
+    metrics = resume({"data.train": [row | {"label": 1} for row in rows]}).metrics
+    assert (len(metrics), sum(line["reward/failed"] for line in metrics[:2]) > 0) == (3, True)
+
+
+def test_earlier_run_keeps_its_length(run):
+    settings = {"train.prompts_per_step": 4, "train.steps": 1}
+    path = run(settings).path
+    info = json.loads((path / "run.json").read_text())
+    del info["settings"]["whole_epochs"]
+    (path / "run.json").write_text(json.dumps(info))
+    settings |= {"train.steps": None, "output_dir": path}
+    assert [len(run(settings | {"train.epochs": n}).metrics) for n in (1, 2, 4)] == [1, 2, 4]
 
 
 def test_prompt_template_gives_the_earlier_prompts_back(upgraded):

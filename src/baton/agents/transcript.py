@@ -15,7 +15,17 @@ from baton.agents.tools import Parser
 from baton.agents.turn_text import TurnText
 from baton.config import RolloutConfig
 from baton.errors import AgentError
-from baton.records import Completion, Draw, Message, Reply, Request, Rollout, StopReason, TokenIds
+from baton.records import (
+    Completion,
+    Draw,
+    LastTurn,
+    Message,
+    Reply,
+    Request,
+    Rollout,
+    StopReason,
+    TokenIds,
+)
 
 
 @dataclass(slots=True)
@@ -71,7 +81,7 @@ class Transcript:
         self._askers: set[asyncio.Task[Any]] = set()
         self._template = setting.template.of_row(draw.prompt)
         self._texts: list[TurnText] = []
-        self._last_text, self._turns, self._refusals = "", 0, 0
+        self._last, self._turns, self._refusals = LastTurn("", False), 0, 0
         self._stop_reason = StopReason.STOP
         self.activity = 0  # changes with every request
         # Set to end the episode: with the sampler's error or an AgentError, or else with None.
@@ -136,7 +146,7 @@ class Transcript:
             turns=self._turns,
             messages=tuple(messages) if self._has_turns else (),
             restarts=tuple(accumulate(len(s) + len(p.ids) for s, p in pairs[:-1])),
-            final_text=self._last_text,
+            episode_end=self._last,
         )
 
     async def _complete(
@@ -182,7 +192,8 @@ class Transcript:
             )
         if own is not sequence.turn:
             self._texts.append(own)
-        sequence.turn, self._last_text = own, own.marked
+        has_ended = turn.stop_reason is StopReason.STOP and not message.get("tool_calls")
+        sequence.turn, self._last = own, LastTurn(own.marked, has_ended)
         if not sequence.ids:
             sequence.opening = len(messages)
             self._sequences.append(sequence)

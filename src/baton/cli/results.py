@@ -25,7 +25,11 @@ def describe_results(results: Results, samples: int) -> Iterator[str]:
         yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
     metrics = results.metrics()
     if failed := metrics["val/reward/failed"]:
-        yield f"{failed:,} of {metrics['val/response/count']:,} rewards failed, and are left out."
+        left_out = metrics["val/reward/left_out"]
+        yield (
+            f"{failed:,} of {metrics['val/response/count']:,} rewards failed: "
+            f"{failed - left_out:,} count as wrong, and {left_out:,} are left out as outages."
+        )
     if cut_off := metrics["val/response/cut_off"]:
         yield f"{cut_off:.1%} of the responses were cut off at rollout.max_response_tokens."
     if not results.has_verdicts:

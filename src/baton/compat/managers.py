@@ -71,10 +71,10 @@ class _Manager(Scorer):
     def _managed(self, parts: Mapping[str, Score], rollout: Rollout) -> Mapping[str, Score]:
         """verl has one function, so the first part stands for it."""
         name, score = next(iter(parts.items()), ("", Score(None)))
-        if score.value is None or score.error:
+        if score.value is None:
             return parts
         value, extras, config = score.value, dict(score.extras), self._run.verl
-        if not extras and score.pred is None:  # it returned a bare number
+        if not extras and score.pred is None and not score.error:  # it returned a bare number
             extras["acc"] = value
         if config.overlong_per_token:
             excess = max(len(rollout.response_ids) - config.overlong_after, 0)

@@ -4,6 +4,7 @@
 the key's docstring ends in "Default: ...", which the table shows in its place.
 """
 
+import fractions
 import math
 from typing import Annotated, Any, Literal
 
@@ -194,9 +195,9 @@ class TrainConfig(Section):
     max_logprob_gap: Positive | None = None
     """The mean gap that [stops a run](training.md#self-checks). Default: by dtype."""
 
-    def length(self, rows: int, per_step: int) -> int:
+    def length(self, steps_per_epoch: fractions.Fraction | int) -> int:
         """Whichever limit comes first. Without either, one epoch. No row's last visit is lost."""
-        by_epochs = math.ceil((self.epochs or 1) * rows / per_step)
+        by_epochs = math.ceil((self.epochs or 1) * steps_per_epoch)
         return min(self.steps, by_epochs) if self.steps and self.epochs else self.steps or by_epochs
 
 

@@ -22,6 +22,15 @@ def calls_of(message: Message) -> list[dict[str, Any]]:
     return [_function(call) for call in calls]
 
 
+def check_shown(origin: str, messages: list[Message], text: str) -> None:
+    for call in (call for message in messages for call in calls_of(message)):
+        if str(call.get("name", "")) not in text:
+            raise DataError(
+                f"{origin}: an assistant turn calls {call['name']}, but the chat template "
+                "leaves tool calls out. Set data.chat_template to one that prints them."
+            )
+
+
 def readable_calls(chat: list[Message], render: Callable[[list[Message]], str]) -> list[Message]:
     """`chat` with its calls in the first spelling that `render`, a chat template, prints well.
 

@@ -13,20 +13,31 @@ from baton.data.prompt_template import PromptTemplate
 from baton.data.rows import Row
 from baton.errors import DataError, suggestion
 
-_CHAT_KEYS = ("messages", "conversations", "conversation")
+CHAT_KEYS = ("conversations", "conversation")
 _TEXT_KEYS = ("prompt", "question", "problem")
 # Those of single public sets, and vaguer ones, which count only where none of the above is there.
-_RARER_KEYS = ("instruction", "query", "question_stem", "ctx", "goal", "sentence", "input")
-PROMPT_KEYS = (*_TEXT_KEYS, *_CHAT_KEYS, *_RARER_KEYS)
+_RARER_KEYS = (
+    "instruction",
+    "query",
+    "question_stem",
+    "ctx",
+    "goal",
+    "sentence",
+    "input",
+    "inputs",
+)
+QUESTION_KEYS = (*_TEXT_KEYS[1:], *_RARER_KEYS)
+PROMPT_KEYS = (*_TEXT_KEYS, "messages", *CHAT_KEYS, *_RARER_KEYS)
 # verl's comes first: its files often carry the original worked solution along as `answer`.
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
 _CHOICE_ANSWER_KEYS = (
     *("answerkey", "answer_key", "answer_index", "answer_idx", "correct_answer", "correct answer"),
-    *("correct", "cop", "label", "gold", "target"),
+    *("correct_option", "correct_answer_num", "correct", "cop", "label", "gold", "target"),
 )
-_OUTPUT_KEYS = ("output", "target")  # beside an instruction or an input
+_OUTPUT_KEYS = ("output", "target", "targets")  # beside an instruction or an input
+LAYOUT_ANSWER_KEYS = (*_CHOICE_ANSWER_KEYS, *_OUTPUT_KEYS)
 # For SFT. Chat data sets often repeat their first user turn as `prompt`.
-CONVERSATION_KEYS = (*_CHAT_KEYS, *_TEXT_KEYS, *_RARER_KEYS, "chosen", "text")
+CONVERSATION_KEYS = ("messages", *_TEXT_KEYS, *CHAT_KEYS, *_RARER_KEYS, "chosen", "text")
 REPLY_KEYS = ("completion", "response", "answer", "solution", "chosen", "output")
 TEMPLATE = "data.prompt_template"  # stands in for a column's key
 
@@ -74,11 +85,15 @@ class Columns:
         yield from self.answer_keys
         if self._config.answer_key:
             return
-        if choices_in(row.columns):
-            yield from _CHOICE_ANSWER_KEYS
         names = _spellings(tuple(row.columns)).keys()
-        if names & {"instruction", "input"} and names.isdisjoint(_TEXT_KEYS):
+        if choices_in(row.columns) or ("options" in names and "correct" in names):
+            yield from _CHOICE_ANSWER_KEYS
+        if names & {"instruction", "input", "inputs"} and names.isdisjoint(_TEXT_KEYS):
             yield from (key for key in _OUTPUT_KEYS if key not in self.answer_keys)
+
+    @property
+    def own_answer_key(self) -> str:
+        return fold(self._config.answer_key or "")
 
     def read(self, keys: frozenset[str], answer_key: str) -> frozenset[str]:
         """The folded names of the columns that baton reads, given those of a row's prompt."""
@@ -121,8 +136,15 @@ def unread_columns(columns: Mapping[str, Any], read: Collection[str]) -> Iterato
     return (name for name, value in columns.items() if not (fold(name) in read or is_blank(value)))
 
 
+def folded(row: Row) -> dict[str, Any]:
+    """A row's values by their folded names. Of two that differ only in case, the first counts."""
+    return {key: row.columns[names[0]] for key, names in _spellings(tuple(row.columns)).items()}
+
+
 def lookup(row: Row, key: str) -> Any:
     """Return the value at a folded name or dotted path, or MISSING."""
+    if "." not in key and key not in _spellings(tuple(row.columns)):
+        return MISSING
     return _descend(row.origin, row.columns, key)
 
 

@@ -8,8 +8,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from baton.data.calls import typed_calls, typed_schema
-from baton.data.columns import MISSING, TEMPLATE, is_blank, lookup
-from baton.data.layouts import whole_task
+from baton.data.columns import TEMPLATE, Columns, folded, is_blank
+from baton.data.layouts import Cells, whole_task
 from baton.data.messages import read_message, refuse_media
 from baton.data.rows import Notes, Row, check_limits
 from baton.errors import DataError
@@ -29,13 +29,14 @@ class Content(NamedTuple):
     system: str | None = None
     template_kwargs: Mapping[str, Any] = MappingProxyType({})
     read: frozenset[str] = frozenset()  # the folded keys of the columns that it came from
+    is_joined: bool = False  # whether `prompt` has more than its own column
 
 
-def read_whole(row: Row, key: str, value: Any, notes: Notes) -> Content:
+def read_whole(row: Row, columns: Columns, key: str, value: Any, notes: Notes) -> Content:
     """Check `value`, which is the row's prompt from the column `key`, and keep all its turns."""
-    origin, value = row.origin, value if key == TEMPLATE else unpack(row, key, value)
+    origin, value, cells = row.origin, unpack(row, key, value), folded(row)
     refuse_media(row, row.columns)
-    tools_key, tools = _tools(row)
+    tools_key, tools = _tools(origin, cells)
     prompt: str | list[Message]
     if value is None or isinstance(value, str):
         prompt = value or ""
@@ -49,13 +50,22 @@ def read_whole(row: Row, key: str, value: Any, notes: Notes) -> Content:
     _check_length(origin, key, prompt)
     read = {key.partition(".")[0], key, tools_key, "chat_template_kwargs", "enable_thinking"}
     # verl's layout has whole prompts, beside whatever columns they were made from.
-    is_whole = not isinstance(prompt, str) and lookup(row, "reward_model") is not MISSING
+    is_whole, whole = not isinstance(prompt, str) and "reward_model" in cells, prompt
     if key != TEMPLATE and not is_whole:
-        prompt, more = whole_task(row, key, prompt)
-        _check_length(origin, key, prompt)
+        whole, more = whole_task(row, key, prompt, columns.own_answer_key)
+        _check_length(origin, key, whole)
         read |= more
-    name, system = ("", None) if is_whole else _system(row, key, prompt)
-    return Content(origin, prompt, tools, None, system, _settings(row), frozenset({*read, name}))
+    taken = {key, columns.own_answer_key, *(columns.template.columns if columns.template else ())}
+    name, system = ("", None) if is_whole else _system(cells, taken, whole)
+    return Content(
+        origin=origin,
+        prompt=whole,
+        tools=tools,
+        system=system,
+        template_kwargs=_settings(origin, cells),
+        read=frozenset({*read, name}),
+        is_joined=whole != prompt,
+    )
 
 
 def read_messages(row: Row, given: Any, tools: Any, notes: Notes) -> list[Message]:
@@ -72,9 +82,10 @@ def unpack(row: Row, key: str, value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value  # as pandas gives list columns
 
 
-def read_content(row: Row, key: str, value: Any, notes: Notes) -> Content:
+def read_content(row: Row, columns: Columns, notes: Notes) -> Content:
     """The same as `read_whole`, as a prompt to sample from."""
-    content = read_whole(row, key, value, notes)
+    key, value = columns.prompt(row)
+    content = read_whole(row, columns, key, value, notes)
     origin, messages = content.origin, content.prompt
     if isinstance(messages, str) or messages[-1]["role"] != "assistant":
         return content
@@ -109,44 +120,44 @@ def _check_length(origin: str, key: str, prompt: str | list[Message]) -> None:
         )
 
 
-def _system(row: Row, key: str, prompt: str | list[Message]) -> tuple[str, str | None]:
+def _system(cells: Cells, taken: set[str], prompt: str | list[Message]) -> tuple[str, str | None]:
     """The column's key, and its text unless the prompt begins with that already."""
     for name in _SYSTEM_KEYS:
-        if name != key and isinstance(text := lookup(row, name), str) and text.strip():
+        if name not in taken and isinstance(text := cells.get(name), str) and text.strip():
             first = _texts(prompt)[0]
             is_shown = text.strip() in first if " " in text.strip() else text == first
             return name, None if is_shown else text
     return "", None
 
 
-def _settings(row: Row) -> dict[str, Any]:
+def _settings(origin: str, cells: Cells) -> dict[str, Any]:
     """The row's variables for the chat template."""
-    given = _decoded(row, "chat_template_kwargs") or {}
+    given = _decoded(origin, cells, "chat_template_kwargs") or {}
     if not isinstance(given, dict):
         raise DataError(
-            f"{row.origin}: chat_template_kwargs is {given!r:.60}. Write it like "
+            f"{origin}: chat_template_kwargs is {given!r:.60}. Write it like "
             '{"enable_thinking": false}.'
         )
-    thinking = lookup(row, "enable_thinking")
+    thinking = cells.get("enable_thinking")
     settings = {"enable_thinking": None if is_blank(thinking) else thinking, **given}
     return {str(name): value for name, value in settings.items() if value is not None}
 
 
-def _tools(row: Row) -> tuple[str, list[dict[str, Any]] | None]:
-    if tools := _decoded(row, "tools"):
+def _tools(origin: str, cells: Cells) -> tuple[str, list[dict[str, Any]] | None]:
+    if tools := _decoded(origin, cells, "tools"):
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise DataError(
-                f"{row.origin}: tools must be a list of JSON schemas, but is {tools!r:.60}. "
+                f"{origin}: tools must be a list of JSON schemas, but is {tools!r:.60}. "
                 "Correct it, or rename the column if it is not meant for the chat template."
             )
         return "tools", typed_schema(tools)
     # OpenAI's older name, which rows of other kinds use for other things.
-    functions = lookup(row, "functions")
+    functions = cells.get(key := "functions" if "functions" in cells else "function")
     if not isinstance(functions, str) or re.match(r"\s*\[\s*\{", functions):
-        functions = _decoded(row, "functions")
+        functions = _decoded(origin, cells, key)
     if isinstance(functions, list) and functions and all(map(_is_schema, functions)):
         wrapped = [f if "function" in f else {"type": "function", "function": f} for f in functions]
-        return "functions", typed_schema(wrapped)
+        return key, typed_schema(wrapped)
     return "tools", None
 
 
@@ -154,12 +165,13 @@ def _is_schema(value: Any) -> bool:
     return isinstance(value, dict) and ("name" in value or "function" in value)
 
 
-def _decoded(row: Row, key: str) -> Any:
+def _decoded(origin: str, cells: Cells, key: str) -> Any:
     """A column's list or mapping, however it is stored, or None."""
-    if is_blank(value := lookup(row, key)):
+    value: Any = cells.get(key)
+    if is_blank(value):
         return None
     if isinstance(value, str):
-        return _parse(row.origin, key, value)
+        return _parse(origin, key, value)
     return value.tolist() if hasattr(value, "tolist") else value
 
 

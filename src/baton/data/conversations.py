@@ -43,6 +43,7 @@ class Conversation:
     digest: int  # of its text: a template may print the date, so the ids can change
     sequences: Sequence[_Sequence]
     unread: tuple[str, ...] = ()  # its columns that nothing reads
+    is_joined: bool = False  # whether more than the columns of its prompt and reply shape it
 
     @property
     def length(self) -> int:
@@ -101,9 +102,12 @@ def load_conversations(
             turns.append(turn)
         else:
             unread = tuple(unread_columns(row.columns, content.read))
+            is_joined = bool(content.is_joined or content.system or content.template_kwargs)
             sequences = _joined(turns[::-1])
             kept.append(
-                Conversation(row.origin, source_of(row), _digest(content), sequences, unread)
+                Conversation(
+                    row.origin, source_of(row), _digest(content), sequences, unread, is_joined
+                )
             )
     notes.warn(key, len(rows))
     if rows and not (kept or too_long):

@@ -1,85 +1,111 @@
 """Joins the columns over which public data sets spread one task."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from baton.choices import LIST_KEYS, as_listed, choices_in, unpacked
-from baton.data.columns import MISSING, is_blank, lookup
+from baton.data.columns import QUESTION_KEYS, fold, folded, is_blank, lookup
 from baton.data.rows import Row
 from baton.records import Message
 
 # What a question is about, in the order in which it is shown.
-PASSAGE_KEYS = (
-    *("instruction", "context", "contexts", "passage", "article", "document", "story"),
-    *("paragraph", "body", "premise"),
+_PASSAGE_KEYS = ("context", "contexts", "passage", "passages", "article", "document")
+# Beside a `prompt`, these are as likely to be the reply, or what the prompt was made from.
+_QUESTIONS_PASSAGE_KEYS = (
+    *("instruction", *_PASSAGE_KEYS, "documents", "paragraph", "paragraphs", "flores_passage"),
+    *("story", "narrative", "background", "situation", "body", "premise", "sentence", "text"),
+    *("table", "code"),
 )
-_TEXT_FIELDS = ("title", "text", "content", "sentences", "contexts", "paragraph_text")
+_TEXT_FIELDS = ("text", "content", "sentences", "contexts", "paragraph_text", "passage_text")
+_START_WORDS = 50  # by which a passage is known that a prompt holds in part
+
+Cells = Mapping[str, Any]  # a row's values by their folded names
 
 
-def whole_task(row: Row, key: str, prompt: str | list[Message]) -> tuple[Any, set[str]]:
+def whole_task(
+    row: Row, key: str, prompt: str | list[Message], answer_key: str
+) -> tuple[Any, set[str]]:
     """`prompt`, from the column `key`, with the rest of its task, and the columns that gave that.
 
-    What the prompt already holds is not repeated.
+    What the prompt already holds is not repeated, and the answer's column is never shown.
     """
-    if isinstance(prompt, str):
-        text, read = _joined(row, key, prompt, prompt)
-        turns = list(_history(row))
-        chat = [*turns, {"role": "user", "content": text}]
-        return (chat, read | {"history"}) if turns else (text, read)
-    places = [place for place, message in enumerate(prompt) if message["role"] == "user"]
-    if not places:
+    cells = folded(row)
+    own = {name: value for name, value in cells.items() if name not in (key, answer_key)}
+    if not own:
         return prompt, set()
-    asked, seen = prompt[places[-1]], "\n".join(m.get("content", "") for m in prompt)
-    text, read = _joined(row, key, asked["content"], seen, is_chat=True)
+    if isinstance(prompt, str):
+        before, after, read = _parts(own, key, prompt, "output" in cells)
+        listed, more = _options(row, own, prompt)
+        text = "\n\n".join([*before, prompt, *after, *listed])
+        if turns := list(_history(own.get("history"))):
+            return [*turns, {"role": "user", "content": text}], read | more | {"history"}
+        return text, read | more
+    # Whoever wrote messages has chosen what they show. A context there is a tool's or a reward's.
+    seen = "\n".join(message.get("content", "") for message in prompt)
+    listed, read = _options(row, own, seen)
+    asked = next((message for message in reversed(prompt) if message["role"] == "user"), None)
+    if not (listed and asked):
+        return prompt, read
+    text = "\n\n".join([asked["content"], *listed])
     return [m | {"content": text} if m is asked else m for m in prompt], read
 
 
-def _joined(
-    row: Row, key: str, question: str, seen: str, is_chat: bool = False
-) -> tuple[str, set[str]]:
-    parts, read = list[str](), set[str]()
-    for name in PASSAGE_KEYS:
-        # Beside messages, an instruction is as a rule what they were made from.
-        if name == key or (is_chat and name == "instruction"):
-            continue
-        if passage := _passage(lookup(row, name)):
+def _parts(
+    cells: Cells, key: str, prompt: str, has_output: bool
+) -> tuple[list[str], list[str], set[str]]:
+    """What stands before the prompt and after it, and the columns that it is from."""
+    keys = _QUESTIONS_PASSAGE_KEYS if key in QUESTION_KEYS else _PASSAGE_KEYS
+    # As a rule `code` is a solution, and `text` the whole row in some template, with its answer.
+    is_shown = {
+        "code": key == "input",
+        "text": key == "question" and not _holds(str(cells.get("text")), prompt),
+    }
+    names = [name for name in keys if name in cells and is_shown.get(name, True)]
+    before, read = list[str](), set[str]()
+    for name in names:
+        if passage := _passage(cells[name]):
             read.add(name)
-            parts += [] if _holds("\n".join([*parts, seen]), passage) else [passage]
-    parts.append(question)
-    if not is_chat and "instruction" in read | {key} and key != "input":  # Alpaca's
-        read.add("input")
-        given = lookup(row, "input")
-        text = "" if is_blank(given) or given == "<noinput>" else str(given)
-        parts += [text] if text and not _holds(seen, text) else []
+            before += [] if _holds_passage("\n".join([*before, prompt]), passage) else [passage]
+    # Alpaca's. Beside a problem, `input` is a test's.
+    has_input = "instruction" in {key, *read} or (
+        key == "prompt" and isinstance(cells.get("input"), str) and has_output
+    )
+    after = []
+    for name in ("input", "starter_code") if has_input else ("starter_code",):
+        if not is_blank(given := cells.get(name)):
+            read.add(name)
+            after += [] if given == "<noinput>" or _holds(prompt, str(given)) else [str(given)]
+    return before, after, read
+
+
+def _options(row: Row, cells: Cells, seen: str) -> tuple[list[str], set[str]]:
+    """The list of options, unless the text `seen` has it, and the columns that it is from."""
     if choices := choices_in(row.columns, lookup(row, "answer")):
-        read |= {name.casefold() for name in choices.columns}
-        if not as_listed(choices.options, seen):
-            parts.append("\n".join(f"{label}. {text}" for label, text in choices.options.items()))
-    else:
-        for name in LIST_KEYS:  # options that are already one text
-            if isinstance(text := unpacked(lookup(row, name)), str) and re.search("[\n,;|]", text):
-                read.add(name)
-                parts += [] if _holds(seen, text) else [text]
-    return "\n\n".join(parts), read
+        lines = "\n".join(f"{label}. {text}" for label, text in choices.options.items())
+        return [] if as_listed(choices.options, seen) else [lines], set(map(fold, choices.columns))
+    for name in LIST_KEYS:  # options that are already one text
+        if isinstance(text := unpacked(cells.get(name)), str) and re.search("[\n,;|]", text):
+            return [] if _holds(seen, text) else [text], {name}
+    return [], set()
 
 
 def _passage(value: Any) -> str:
     """The text of a passage, of a list of them, or of those that have titles."""
     if isinstance(value, str):
-        inner = unpacked(value)
-        return (not isinstance(inner, str) and _passage(inner)) or value.strip()
+        inner = unpacked(value)  # a CSV cell
+        return (not isinstance(inner, str) and _passage(inner)) or value.strip("\n").rstrip()
     if isinstance(value, dict):
-        fields = [value[name] for name in _TEXT_FIELDS if name in value]
-        if len(fields) > 1 and all(isinstance(field, list) for field in fields):  # in parallel
-            return _passage(
-                [dict(zip(_TEXT_FIELDS, each, strict=False)) for each in zip(*fields, strict=False)]
-            )
-        texts = [value[name] for name in _TEXT_FIELDS if name in value]
-        return "\n".join(filter(None, map(_passage, texts)))
+        if not (texts := [value[name] for name in _TEXT_FIELDS if name in value]):
+            return ""
+        titles = value.get("title")
+        if isinstance(titles, list) and isinstance(texts[0], list):  # in parallel
+            return _passage(list(zip(titles, texts[0], strict=False)))
+        return "\n".join(filter(None, map(_passage, [titles, *texts])))
     if isinstance(value := unpacked(value), list | tuple):
-        is_flat = all(isinstance(each, str) for each in value)
-        return ("\n" if is_flat else "\n\n").join(filter(None, map(_passage, value)))
+        parts = [str(each) if isinstance(each, int | float) else _passage(each) for each in value]
+        is_nested = all(isinstance(each, list | tuple | dict) for each in value)
+        return ("\n\n" if is_nested else "\n").join(filter(None, parts))
     return ""
 
 
@@ -91,12 +117,19 @@ def _holds(text: str, part: str) -> bool:
     return " ".join(words) in " ".join(text.split())
 
 
-def _history(row: Row) -> Iterator[Message]:
+def _holds_passage(text: str, passage: str) -> bool:
+    """Also in another layout, or cut short. A question that quotes a sentence holds too little."""
+    words, lines = passage.split(), [line for line in passage.splitlines() if line.strip()]
+    is_begun = len(words) > _START_WORDS and _holds(text, " ".join(words[:_START_WORDS]))
+    spaced = " ".join(text.split())
+    has_lines = len(lines) > 1 and all(" ".join(line.split()) in spaced for line in lines)
+    return is_begun or has_lines or _holds(text, passage)
+
+
+def _history(pairs: Any) -> Iterator[Message]:
     """Alpaca's earlier turns, as pairs of an instruction and its reply."""
-    pairs = unpacked(lookup(row, "history"))
-    if lookup(row, "instruction") is MISSING or not isinstance(pairs, list):
-        return
-    for pair in pairs:
+    pairs = unpacked(pairs)
+    for pair in pairs if isinstance(pairs, list) else ():
         match pair:
             case [str(asked), str(said)]:
                 yield {"role": "user", "content": asked}

@@ -84,6 +84,7 @@ def _prompts(
                 system=content.system,
                 template_kwargs=dict(content.template_kwargs),
                 read=content.read,
+                is_joined=content.is_joined,
             )
 
 
@@ -95,7 +96,7 @@ def _examples(
     unanswered: list[Row] = []
     has_answers = False
     for row in read_rows(source, columns, key):
-        content = read_content(row, *columns.prompt(row), notes)
+        content = read_content(row, columns, notes)
         try:
             content = content._replace(tools=content.tools or tools_for(row.columns) or None)
         except (ConfigError, DataError) as error:

@@ -2,7 +2,7 @@
 
 import re
 
-from baton.data.calls import calls_of
+from baton.data.calls import check_shown
 from baton.data.content import Content
 from baton.data.rows import Notes
 from baton.data.templates import Encoder
@@ -72,12 +72,7 @@ class Replies:
         )
 
     def _check_shown(self, origin: str, message: Message, prompt: str, reply: str) -> None:
-        for call in calls_of(message):
-            if str(call.get("name", "")) not in reply:
-                raise DataError(
-                    f"{origin}: an assistant turn calls {call['name']}, but the chat template "
-                    "leaves tool calls out. Set data.chat_template to one that prints them."
-                )
+        check_shown(origin, [message], reply)
         if reply.count("</think>") > text_of(message).count("</think>") > 0:
             self._notes.add(
                 origin,

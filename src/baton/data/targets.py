@@ -5,17 +5,24 @@ from decimal import Decimal
 from typing import Any
 
 from baton.choices import References, choices_in, shown_options
-from baton.data.columns import MISSING, REPLY_KEYS, Columns, is_blank, lookup
+from baton.data.columns import CHAT_KEYS, MISSING, REPLY_KEYS, Columns, folded, is_blank, lookup
 from baton.data.content import Content, read_messages, read_whole, unpack
 from baton.data.messages import is_trained, refuse_media
 from baton.data.rows import Notes, Row
 from baton.errors import DataError
 from baton.records import Message
 
+_WRITTEN_KEYS = ("completion", "response", "chosen", "output")  # as the model is to write them
+# Beside these, `text` is as likely to be a prompt as a text to learn.
+_LIKELY_REPLY_KEYS = ("code", "summary", "target", "translation", "highlights")
+
 
 class Targets:
     def __init__(self, rows: Sequence[Row], columns: Columns, notes: Notes) -> None:
         self._columns, self._notes = columns, notes
+        # 0 marks a bad completion as false does, unless it is the class that those all name.
+        zeros = [cells.get("completion") for cells in map(folded, rows) if _label(cells) == "0"]
+        self._is_zero_bad = len(set(map(str, zeros))) > 1 or len(zeros) == 1
         answers = ((row, columns.answer(row)[1]) for row in rows)
         self._references = References(
             (tuple(row.columns), answer, choices.options)
@@ -29,30 +36,45 @@ class Targets:
         Plain text is a reply to an empty prompt.
         """
         columns = self._columns
-        keys = dict.fromkeys(columns.answer_keys_of(row))
+        cells, keys = folded(row), dict.fromkeys(columns.answer_keys_of(row))
         names = [name for name in keys if not is_blank(lookup(row, name))]
-        label = str(lookup(row, "label")).strip().lower()
-        is_flag = label in ("true", "false") and "label" not in names[:1]
-        if is_flag and label == "false":
+        label, flags = _label(cells), ["true", "false"]
+        flags += ["1", "0"] if self._is_zero_bad and names[:1] == ["completion"] else []
+        is_class = bool(names) and _plain(lookup(row, names[0])) == label
+        is_flag = label in flags and not is_class
+        if is_flag and label in ("false", "0"):
             self._notes.add(row.origin, "the label is false, so the row is not trained on.")
             return None
         content, name = self._with_reply(row, names)
-        return content and content._replace(
-            read=columns.read(content.read | ({"label"} if is_flag else set()), name)
-        )
+        read = {"label", "kto_tag"} if is_flag else set()
+        return content and content._replace(read=columns.read(content.read | read, name))
 
     def _with_reply(self, row: Row, names: list[str]) -> tuple[Content | None, str]:
         """Also the key of the reply's column. `names` are those that it may have."""
         columns, notes = self._columns, self._notes
         # Rows of both forms in one table leave each other's columns empty.
-        filled = ((key, v) for key in columns.prompt_keys if not is_blank(v := lookup(row, key)))
+        keys = columns.prompt_keys
+        if not names and len(keys) > 1:  # so `prompt` can only repeat a conversation's first turn
+            keys = (
+                keys[0],
+                *(key for key in CHAT_KEYS if isinstance(lookup(row, key), list)),
+                *keys,
+            )
+        filled = ((key, v) for key in keys if not is_blank(v := lookup(row, key)))
         key, value = (not columns.template and next(filled, None)) or columns.prompt(row)
         names = [name for name in names if name != key]
         if key == "text" and isinstance(value, str | None) and columns.answer(row)[1] is MISSING:
             if columns.answer_keys != REPLY_KEYS:
                 raise columns.no_answer(row)
+            others = [name for name in _LIKELY_REPLY_KEYS if lookup(row, name) is not MISSING]
+            if others and len(keys) > 1:
+                raise DataError(
+                    f"{row.origin}: text could be a prompt for {others[0]}, or a text to learn by "
+                    f"itself. Set data.answer_key={others[0]} for the first, or "
+                    "data.prompt_key=text for the second."
+                )
             return self._plain_text(row, value or ""), ""
-        content = read_whole(row, key, value, notes)
+        content = read_whole(row, columns, key, value, notes)
         prompt = content.prompt
         if key != "prompt" and not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
             return content, ""
@@ -88,14 +110,21 @@ class Targets:
         if isinstance(reply, list | tuple):
             messages = read_messages(row, reply, content.tools, self._notes)
             return content._replace(prompt=_continued(_messages(prompt), messages, asked))
-        if isinstance(reply, bool) or not isinstance(reply, str | int | float | Decimal):
+        if not isinstance(reply, str | int | float | Decimal):
             raise DataError(
                 f"{row.origin}: {name} holds a {type(reply).__name__}, but a reply is text or a "
                 "list of messages. Correct the row, or set data.answer_key to another column."
             )
-        if is_chosen and isinstance(asked, str) and str(reply).startswith(asked):
-            reply = str(reply).removeprefix(asked) or reply
-        return content._replace(reply=self._named_option(row, prompt, reply) or str(reply))
+        text, rejected = str(reply), lookup(row, "rejected")
+        if is_chosen and isinstance(asked, str) and text.startswith(asked) and text != asked:
+            # "Hi! How can I help?" does not repeat the prompt "Hi".
+            is_shared = not isinstance(rejected, str) or rejected.startswith(asked)
+            if is_shared and (
+                " " in asked or text[len(asked)].isspace() or rejected is not MISSING
+            ):
+                text = text.removeprefix(asked)
+        is_index = name not in _WRITTEN_KEYS and not self._columns.template
+        return content._replace(reply=(is_index and self._named_option(row, prompt, reply)) or text)
 
     def _named_option(self, row: Row, prompt: str | list[Message], reply: Any) -> str | None:
         """An index means nothing to the model, which sees the options under labels."""
@@ -141,10 +170,19 @@ def _continued(prompt: list[Message], reply: list[Message], asked: Any) -> list[
     # The prompt may be only the last question of a longer conversation, or lack its system message.
     if any(theirs[start : start + len(ours)] == ours for start in range(len(theirs))):
         return reply
-    if isinstance(asked, str) and theirs[0] == ("user", asked.strip()):
-        return prompt + reply[1:]  # to which the rest of the row's task has been added
+    if isinstance(asked, str) and (own := ("user", asked.strip())) in theirs:
+        place = theirs.index(own)  # the rest of the row's task has been added to it
+        return [*reply[:place], *prompt, *reply[place + 1 :]]
     repeated = next((n for n in range(len(ours), 0, -1) if ours[-n:] == theirs[:n]), 0)
     return prompt + reply[repeated:]
+
+
+def _label(cells: dict[str, Any]) -> str:
+    return _plain(cells.get("kto_tag", cells.get("label")))
+
+
+def _plain(value: Any) -> str:
+    return str(value).strip().lower()
 
 
 def _messages(prompt: str | list[Message]) -> list[Message]:

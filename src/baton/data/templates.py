@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from baton.config import DataConfig
-from baton.data.calls import readable_calls
+from baton.data.calls import check_shown, readable_calls
 from baton.data.content import Content
 from baton.data.prompt_template import load_jinja
 from baton.data.rows import Notes
@@ -156,7 +156,9 @@ class Encoder:
     def _prompt_text(self, content: Content) -> str:
         chat = self.with_readable_calls(content, self.chat(content))
         is_prefill = chat[-1]["role"] == "assistant"
-        return self.render(content, chat, opens_turn=not is_prefill, continues=is_prefill)
+        text = self.render(content, chat, opens_turn=not is_prefill, continues=is_prefill)
+        check_shown(content.origin, chat, text)
+        return text
 
     def _system(self, content: Content) -> str | None:
         if content.system and self._config.system_prompt:

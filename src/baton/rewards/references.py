@@ -29,7 +29,8 @@ class BuiltinArguments:
 
     def of_group(self, name: str, group: Sequence[Rollout]) -> list[Arguments]:
         row = self.of_row(name, group[0].prompt)
-        return [row | {"response": each.last_turn, "ended": each.has_ended} for each in group]
+        turns = (rollout.last_turn for rollout in group)
+        return [row | {"response": text, "ended": ended} for text, ended in turns]
 
     def _choice_row(self, prompt: Prompt) -> tuple[Hashable, Any, Options]:
         answer = self._kwargs.get("answer", prompt.answer)

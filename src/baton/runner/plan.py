@@ -3,7 +3,9 @@
 import logging
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import chain
 from pathlib import Path
 
@@ -25,11 +27,13 @@ from baton.runner.companions import Companions, find_companions
 from baton.runner.method import Method, make_method
 from baton.sampler.engines import check_engine
 from baton.sync.config import Backend, CheckpointEngineConfig
+from baton.tracking.run_folder import read_info
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_RESPONSE_TOKENS = 512
 DEFAULT_PROMPTS_PER_STEP = 8
+WHOLE_EPOCHS = "whole_epochs"  # among a run's stored settings
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,7 +156,8 @@ def make_plan(config: Config, scorer: Scorer, agents: Agents) -> Plan:
     else:
         rows = len(train.prompts)
         per_step = prompts_per_step(config, rows, train.dropped, DEFAULT_PROMPTS_PER_STEP)
-        steps = config.train.length(rows - rows % per_step * config.verl.drop_last, per_step)
+        is_whole = config.verl.drop_last or has_whole_epochs(config)
+        steps = config.train.length(rows // per_step if is_whole else Fraction(rows, per_step))
     config = filled_in(config.model_copy(update={"rollout": rollout}), steps, per_step)
     if not source.stop_ids:
         logger.warning("The model names no end-of-sequence id, so every response is cut off.")
@@ -182,6 +187,14 @@ def _unread(prompts: Sequence[Prompt], named: set[str]) -> list[str]:
     folded = {fold(name) for name in named}
     found = (unread_columns(prompt.columns, prompt.read | folded) for prompt in prompts)
     return list(dict.fromkeys(chain.from_iterable(found)))
+
+
+def has_whole_epochs(config: Config) -> bool:
+    """A run keeps its length, and an earlier baton's rounded each epoch to whole steps."""
+    with suppress(OSError):  # opening the folder reports that
+        info = read_info(output_dir(config))
+        return bool(info.get("saved_step") and info["settings"].get(WHOLE_EPOCHS, True))
+    return False
 
 
 def check_places(config: Config) -> None:

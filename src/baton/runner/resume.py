@@ -149,7 +149,9 @@ class Resume:
         if not folder.has_results:
             return start
         before = folder.info.get("settings", {})
-        changes(before, self.settings, folder.path)
+        changes(
+            before, self.settings, folder.path, goes_on=not folder.is_finished(self._plan.steps)
+        )
         if (
             named
             and before.get("checkpoint.resume") != self._wish
@@ -170,6 +172,9 @@ class Resume:
         if not named:
             logger.warning("The run in %s has no checkpoint, so it starts again.", folder.path)
         return start
+
+    def _is_done(self, step: int) -> bool:
+        return step == self._plan.steps and self._folder.is_finished(step)
 
     def _open_named(self, named: Place) -> Checkpoint:
         if named in self._rejected:
@@ -199,7 +204,7 @@ class Resume:
 
     def _from(self, checkpoint: Checkpoint, *, is_own: bool) -> Start:
         run, place, step = _run_of(checkpoint), checkpoint.place, checkpoint.manifest.step
-        changed = changes(run["settings"], self.settings, place)
+        changed = changes(run["settings"], self.settings, place, goes_on=not self._is_done(step))
         if step > self._plan.steps:
             raise ConfigError(
                 f"train.steps is {self._plan.steps}, but {place} is already at step {step}. Raise "

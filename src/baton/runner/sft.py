@@ -1,6 +1,8 @@
 """The plan and the loop of `baton sft`. The rest of its workflow is that of any run."""
 
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import partial
 
 from baton import algorithms
@@ -16,7 +18,14 @@ from baton.model.memory import attention_span
 from baton.runner.companions import find_companions
 from baton.runner.layouts import parallel_of
 from baton.runner.method import Method
-from baton.runner.plan import Plan, check_embedded, check_places, filled_in, prompts_per_step
+from baton.runner.plan import (
+    Plan,
+    check_embedded,
+    check_places,
+    filled_in,
+    has_whole_epochs,
+    prompts_per_step,
+)
 from baton.runner.resume import Start
 from baton.runner.saver import Saver
 from baton.sync.config import CheckpointEngineConfig
@@ -43,7 +52,8 @@ def make_sft_plan(config: Config) -> Plan:
     train, dropped = _load(config, source, limit, "train")
     val, dropped_val = _load(config, source, limit, "val")
     per_step = prompts_per_step(config, len(train), dropped, DEFAULT_ROWS_PER_STEP)
-    steps = config.train.length(len(train), per_step)
+    epoch = Fraction(len(train), per_step)
+    steps = config.train.length(math.ceil(epoch) if has_whole_epochs(config) else epoch)
     config, skeleton = filled_in(config, steps, per_step), source.skeleton()
     return Plan(
         config=config,

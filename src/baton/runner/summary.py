@@ -31,7 +31,7 @@ def summarise(plan: Plan, placement: Placement) -> dict[str, str]:
         why = placement.no_overlap
         facts["update"] = f"no overlap, as {why}" if why else "overlaps with sampling and scoring"
     own = {"train": _of_train, "sft": _of_sft, "eval": _of_eval}[config.command]
-    return facts | own(plan) | memory_facts(plan, placement) | data_facts(plan)
+    return facts | own(plan) | data_facts(plan) | memory_facts(plan, placement)
 
 
 def _of_train(plan: Plan) -> dict[str, str]:

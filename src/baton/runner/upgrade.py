@@ -5,6 +5,7 @@ this covers the rest: how they are rendered, decoded and scored.
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,34 +13,37 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from baton.data.columns import Columns
 from baton.data.content import Content
-from baton.data.rows import Notes, Row
+from baton.data.rows import Notes
 from baton.data.templates import Encoder
 from baton.errors import ConfigError
 from baton.reasoning import opened_by
-from baton.records import Prompt, Rollout, StopReason
+from baton.records import LastTurn, Prompt, Rollout, StopReason
 from baton.rewards import Scorer
 from baton.rewards.builtin import BUILTINS
 from baton.runner.events import complete
 from baton.runner.plan import Plan
 from baton.runner.resume import Start
-from baton.runner.settings import UPGRADE_ADVICE, is_earlier
+from baton.runner.settings import UPGRADE_ADVICE, has_usual_answer, is_earlier
 
 Line = Mapping[str, Any]  # of a file in rollouts/
 
 _RESCORED = 2048  # of the newest responses
+_OUTAGE = re.compile(r"ConnectionError|ConnectError|ConnectTimeout|judge\.retries=\d+ used up")
 
 
 def checked(start: Start, plan: Plan, folder: Path) -> Start:
     """`start`, with a note on what was found. Raises ConfigError rather than join two runs."""
     if start.is_finished or not start.checkpoint or not is_earlier(start.settings):
         return start
-    lines = list(islice(_stored(start, folder), _RESCORED))
+    # A branch finds the responses in the folder of the run that it leaves.
+    home = folder if (folder / "rollouts").is_dir() else Path(start.settings["output_dir"])
+    newest = (line for step in range(start.step, 0, -1) for line in _stored(home, step))
+    lines = list(islice(newest, _RESCORED))
     before, now = start.settings.get("reward.function"), plan.config.reward.functions
     before = before if isinstance(before, list) else [before]
     builtins = [name for name in BUILTINS if name in now and name in before]
-    found = [*_of_prompts(plan), *_of_texts(plan, lines), *_of_failures(start)]
+    found = [*_of_prompts(plan), *_of_texts(plan, lines), *_of_failures(start, home)]
     for name in builtins:
         found += _of_builtin(name, plan, lines, start.settings)
     if found and not plan.config.checkpoint.allow_changes:
@@ -56,30 +60,24 @@ def checked(start: Start, plan: Plan, folder: Path) -> Start:
     return replace(start, notes=[*start.notes, *notes])
 
 
-def _stored(start: Start, folder: Path) -> Iterator[Line]:
-    """The newest first. A branch finds them in the folder of the run that it leaves."""
-    home = folder if (folder / "rollouts").is_dir() else Path(start.settings["output_dir"])
-    for step in range(start.step, 0, -1):
-        with (
-            suppress(OSError, ValueError),
-            (home / f"rollouts/step_{step}.jsonl").open("rb") as file,
-        ):
-            yield from map(json.loads, file)
+def _stored(folder: Path, step: int) -> Iterator[Line]:
+    with suppress(OSError, ValueError), (folder / f"rollouts/step_{step}.jsonl").open("rb") as file:
+        yield from map(json.loads, file)
 
 
 def _of_prompts(plan: Plan) -> Iterator[str]:
     config, tokenizer = plan.config.data, plan.source.tokenizer
-    encoder, columns = Encoder(config, tokenizer, Notes(), is_checked=True), Columns(config)
+    encoder = Encoder(config, tokenizer, Notes(), is_checked=True)
 
     def is_as_before(prompt: Prompt) -> bool:
         """It was the prompt's column alone, handed to the template as it stood."""
-        if prompt.system or "functions" in prompt.read:
+        if prompt.is_joined or prompt.system or prompt.read & {"functions", "function"}:
             return False
-        if isinstance(prompt.content, str) and prompt.columns:
-            is_whole = columns.prompt(Row(prompt.origin, dict(prompt.columns)))[1] == prompt.content
-            if not (is_whole and prompt.template_kwargs):
-                return bool(is_whole)
-        if encoder.is_raw:
+        if plan.config.judge.url and not has_usual_answer(prompt, config.answer_key):
+            return False  # the judge is shown a reference that it was not
+        if encoder.is_raw or (
+            prompt.columns and isinstance(prompt.content, str) and not prompt.template_kwargs
+        ):
             return True
         chat = encoder.chat(Content(prompt.origin, prompt.content, None))
         is_prefill = chat[-1]["role"] == "assistant"
@@ -98,7 +96,8 @@ def _of_prompts(plan: Plan) -> Iterator[str]:
     if encoder.variables({}) != config.template_kwargs:
         [ids] = encoder.encode([Content("data.template_kwargs", "Hello", None)])
         prompts.append(Prompt(0, "data.template_kwargs", "Hello", ids))
-    if other := next((prompt for prompt in prompts if not is_as_before(prompt)), None):
+    held_out = (row for row in plan.val_conversations if row.is_joined)
+    if other := next((p for p in prompts if not is_as_before(p)), None) or next(held_out, None):
         yield f"the model gets another prompt from {other.origin}"
 
 
@@ -110,9 +109,13 @@ def _of_texts(plan: Plan, lines: Sequence[Line]) -> Iterator[str]:
             return
 
 
-def _of_failures(start: Start) -> Iterator[str]:
-    steps = map(json.loads, start.metrics.splitlines())
-    if failed := sum(step.get("reward/failed") or 0 for step in steps):
+def _of_failures(start: Start, folder: Path) -> Iterator[str]:
+    """An outage is still left out."""
+    failed = 0
+    for step in (s for s in map(json.loads, start.metrics.splitlines()) if s.get("reward/failed")):
+        errors = (line["reward_error"] or "" for line in _stored(folder, int(step["step"])))
+        failed += step["reward/failed"] - sum(bool(_OUTAGE.search(error)) for error in errors)
+    if failed:
         yield f"a response that makes its reward fail, as {failed:g} did, is no longer left out"
 
 
@@ -139,6 +142,7 @@ def _of_builtin(name: str, plan: Plan, lines: Sequence[Line], before: Line) -> I
 
 def _rollout(plan: Plan, prompt: Prompt, line: Line) -> Rollout:
     said = [m["content"] for m in line.get("messages", ()) if m["role"] == "assistant"]
+    is_ended = line["stop_reason"] != StopReason.LENGTH
     opened = opened_by(plan.source.decode(line["prompt_ids"]))
     return Rollout(
         id=line["id"],
@@ -150,5 +154,5 @@ def _rollout(plan: Plan, prompt: Prompt, line: Line) -> Rollout:
         logprobs=(),
         policy_versions=(),
         stop_reason=StopReason(line["stop_reason"]),
-        final_text=opened + (said[-1] if said else line["response"]),
+        episode_end=LastTurn(opened + (said[-1] if said else line["response"]), is_ended),
     )

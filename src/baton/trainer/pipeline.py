@@ -14,6 +14,7 @@ from baton.agents import Episodes
 from baton.agents.episodes import Ended
 from baton.errors import RewardError, SyncError, TrainingError, suggestion
 from baton.records import Draw, Metrics, Rollout
+from baton.rewards import floored
 
 logger = logging.getLogger(__name__)
 
@@ -148,6 +149,12 @@ async def with_greedy(
     finally:
         for task in tasks:
             task.cancel()
+    # A failure on one side must not beat a wrong answer on the other.
+    scores = iter(floored([rollout.score for group in groups + greedy for rollout in group]))
+    groups, greedy = (
+        [[replace(rollout, score=next(scores)) for rollout in group] for group in half]
+        for half in (groups, greedy)
+    )
     return list(map(_knowing, groups, greedy))
 
 

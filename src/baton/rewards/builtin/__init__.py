@@ -16,8 +16,9 @@ from baton.errors import RewardError
 from baton.reasoning import reply_of
 from baton.rewards.builtin.decimals import is_number, number_in, without_marks
 from baton.rewards.builtin.expressions import as_vote, is_equal, parsed
+from baton.rewards.builtin.marks import last_boxes
 from baton.rewards.builtin.options import named_options
-from baton.rewards.builtin.statements import last_box, marked_result, stated_result
+from baton.rewards.builtin.statements import marked_result, stated_result
 
 _PROSE = re.compile(r"(?:\b[A-Za-z]{2,}[,.]?\s+){3}")
 _LATEX_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{[^{}]*\}|\\[A-Za-z]+")
@@ -40,7 +41,13 @@ def math(response: str, answer: Any, ended: bool = True) -> float:
         return 0.0
     # Several parts are a set of results, or one result in several forms.
     is_set = len(parts) > 1 and is_equal(reference, ", ".join(parts))
-    return float(is_set or all(is_equal(reference, part) for part in parts))
+    return float(is_set or all(_is_right(reference, part) for part in parts))
+
+
+def _is_right(reference: str, result: str) -> bool:
+    """sympy cannot read a number among words, as in \\text{She sold } 72 \\text{ clips}."""
+    is_worded = "\\text" in result and is_number(reference)
+    return (is_worded and number_in(result) == number_in(reference)) or is_equal(reference, result)
 
 
 def choice(response: str, answer: str, ended: bool = True, options: Options | None = None) -> float:
@@ -50,7 +57,8 @@ def choice(response: str, answer: str, ended: bool = True, options: Options | No
 
 def exact(response: str, answer: Any, ended: bool = True) -> float:
     """1 when the reply is the reference, or one of a list, apart from white space at its ends."""
-    references = {*_texts(answer), str(answer).strip()}
+    # Text that looks like a list may be what the model is to write.
+    references = {*([_text(answer)] if isinstance(answer, str) else _texts(answer)), str(answer)}
     # A reference may spell out the tags too.
     return float(reply_of(response, ended).text in references or response.strip() in references)
 
@@ -122,7 +130,7 @@ def _text(answer: Any) -> str:
 def _number_reference(text: str) -> Decimal:
     last = without_marks(text.rpartition("####")[2])
     is_plain = is_number(re.sub(r"(?<=\d)[eE][-+]?\d+$", "", last))
-    parts = (last,) if is_plain else marked_result(text) or ()
+    parts = (last,) if is_plain else marked_result(text)
     if len(parts) != 1 or (number := number_in(parts[0])) is None:
         raise _unreadable(text, 'a number, or text that ends in "#### number"')
     return number
@@ -132,7 +140,7 @@ def _number_reference(text: str) -> Decimal:
 def _math_reference(text: str) -> str:
     latex = text.rpartition("####")[2].strip()
     if r"\boxed" in text:
-        latex = ", ".join(last_box(text))
+        latex = ", ".join(last_boxes(text))
     elif _PROSE.search(_LATEX_TEXT.sub("", latex)):
         if not (parts := marked_result(latex)):
             raise _unreadable(text, r"the final answer alone, or a solution with it in \boxed{}")

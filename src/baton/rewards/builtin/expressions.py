@@ -16,21 +16,25 @@ _SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 _AS_LATEX: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
+        (r"^(?:\\\w+\{)?\([A-E]\) ?\}?(?:\\ | )+(?=\S)", ""),  # an option's letter
         (r"(?<!\\right)\.$|^(?:=|≈|\\approx)\s*", ""),
         (r"\\(?:text\w*|math(?:bf|rm))\s*\{\s*(-?[\d.,]*\d)([A-Za-z\s]*)\}", r"\1\2"),
         (r"^(-?[\d.,]*\d) (?:percent|per cent)$", r"\1\\%"),
-        (r"^(-?[\d.,]*\d)(?: (?!pi\b|sin|cos|tan|log)[A-Za-z]{3,})+$", r"\1"),
-        (r"^(-?[\d.,]*\d) \([^()a-z]*\)$", r"\1"),
+        (r"^(-?[\d.,]*\d)(?: [A-Za-z]{4,}(?: [A-Za-z]{2,})*| ?°[CF]| L|/[a-z]{3,})$", r"\1"),
+        (r"^(-?[\d.,]*\d) \(\d[\d. ]*[-+*/][-+*/\d. ]+\)$", r"\1"),
         (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
         (r"(?<=\d) ?x ?(?=10\^)", r" \\times "),
         (r"\*\*", "^"),
         (r"\^(?:(-\d+)|\((-?\d+)\))", r"^{\1\2}"),
         (r"√(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+|\w))", r"\\sqrt{\1\2\3}"),
         (r"(?<![\\A-Za-z])pi\b", r"\\pi"),
+        (r"∞", r"\\infty"),
+        (r"~", " "),
         (r"°", r"^\\circ"),
         (r"[⁻⁰¹²³⁴-⁹]+", lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}"),
     )
 ]
+_LONGEST = 1000  # characters that are parsed; more are compared as text
 _MOST_DIGITS = 100_000  # of a power or a factorial that is worked out
 _SMALL, _CLOSE, _SAME = 0.1, 1e-5, 1e-14
 
@@ -39,6 +43,8 @@ _SMALL, _CLOSE, _SAME = 0.1, 1e-5, 1e-14
 def parsed(result: str) -> Parsed:
     from math_verify import LatexExtractionConfig, parse
 
+    if len(result) > _LONGEST:
+        return [result]
     latex = _E_NOTATION.sub(r"\1 \\times 10^{\2}", without_marks(result))
     for pattern, replacement in _AS_LATEX:
         latex = pattern.sub(replacement, latex)
@@ -49,8 +55,10 @@ def parsed(result: str) -> Parsed:
 
 
 def is_equal(reference: str, result: str) -> bool:
-    readings = {reference, _MAY_BE_EULERS.sub(r"\1 e \2", reference)}
-    return any(_is_equal(parsed(reading), parsed(result)) for reading in readings)
+    ours, theirs = ({text, _MAY_BE_EULERS.sub(r"\1 e \2", text)} for text in (reference, result))
+    with suppress(RecursionError):  # sympy's, on hundreds of nested operators
+        return any(_is_equal(parsed(a), parsed(b)) for a in ours for b in theirs)
+    return False
 
 
 def as_vote(result: str) -> str:

@@ -10,8 +10,9 @@ _TOKEN = re.compile(
         # A dollar sign before a number and a word is money.
         | (?<![\\\d]) \$ (?!\d[\d,.]*\s+[A-Za-z]{2}) (?:\\.|[^$\n\\]){1,2000} \$ (?!\d) )
     | (?P<command> \\right\. | \\[A-Za-z]+ | \\. )
-    | (?P<word> [A-Za-z]+(?:['\u2019][a-z]+)? )
-    | (?P<end> \n | [.;?](?!\S) | (?<!\s):(?!\S) | [^\W\d_\u0370-\u03ff\u00b2-\u00be\u2070-\u209f]
+    | (?P<word> i\.e\. | e\.g\. | w/o | [A-Z]-[a-z]{2,} | [A-Za-z]+(?:['\u2019][a-z]+)? )
+    | (?P<end> \n | [.;?](?!\S) | (?<!\s):(?!\S) | (?<!\S)\|(?!\S)
+        | [^\W\d_\u0370-\u03ff\u00b2-\u00be\u2070-\u209f]
         | [\u2014\u3002\uff0c"\u201c\u201d\u2705\u2714\U0001f300-\U0001faff] )
     | \d+ | .
     """,
@@ -21,7 +22,8 @@ _FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|sqrt|log|ln|exp|p
 _AFTER_OPERATOR = re.compile(r"(?:[+*/=^_<>]|\S\s-|[^\sA-Za-z]-|\\[A-Za-z]+\s)\s*\Z|[\d})(]\Z")
 _BEFORE_OPERATOR = re.compile(r"\s*(?:[+*/=^_<>]|-\s)|[(),]\S|, [a-z]\b")
 _IS_FORMULA = re.compile(r"[\d\\$π∞√]|\w\s*[+/=^<>]\s*\w|\b\w ?- ?\w\b|^-\w\b|[(\[]\w,")
-_JOINER = re.compile(r",?\s*(?:and|(?:\w+,?\s+)?or(?:\s+(?:maybe|perhaps|possibly))?)\s*")
+_JOINER = re.compile(r"[\s,(]*(?:and|(?:(\w+)[\s,(]+)?or(?: \w+){0,3})\s*", re.IGNORECASE)
+_SHORT_WORDS = {"or", "and", "is", "the", "she", "he", "it", "we", "so", "OR", "w/o"}
 
 
 class Formula(NamedTuple):
@@ -35,10 +37,10 @@ def formulas(text: str) -> Iterator[Formula]:
     last: Formula | None = None
     for start, end in _stretches(text):
         found = _trimmed(text[start:end])
-        if not _IS_FORMULA.search(found):
+        if not (_IS_FORMULA.search(found) and re.search(r"[\w∞]", found)):
             continue
         start = text.index(found, start)
-        if last and _JOINER.fullmatch(text, last.end, start):
+        if last and _is_joined(text, last.end, start, start + len(found)):
             last = Formula((*last.parts, found), last.start, start + len(found))
             continue
         if last:
@@ -46,6 +48,14 @@ def formulas(text: str) -> Iterator[Formula]:
         last = Formula((found,), start, start + len(found))
     if last:
         yield last
+
+
+def _is_joined(text: str, last_end: int, start: int, end: int) -> bool:
+    """With a unit, "5 kg or 7 kg" are two results, and "72 minutes, or 1.2 hours" is one."""
+    joiner = _JOINER.fullmatch(text, last_end, start)
+    if text.startswith(", and ", last_end) and re.match(" [a-z]", text[end : end + 2]):
+        return False  # a new clause
+    return bool(joiner and (not joiner[1] or text.startswith(f" {joiner[1]}", end)))
 
 
 def _stretches(text: str) -> Iterator[tuple[int, int]]:
@@ -70,7 +80,7 @@ def _is_word(text: str, token: re.Match[str]) -> bool:
         )
     if re.search(r"\d $", before):  # a unit
         return True
-    if len(letters) > 3 or letters in ("or", "and", "is"):
+    if len(letters) > 3 or letters in _SHORT_WORDS:
         return True
     return not (_AFTER_OPERATOR.search(before) or _BEFORE_OPERATOR.match(text, token.end()))
 

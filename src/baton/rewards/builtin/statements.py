@@ -1,162 +1,224 @@
 """Find the result that a reply states last. The reference has no part in that."""
 
 import re
+from decimal import Decimal
 
-from baton.rewards.builtin.decimals import AS_ASCII
-from baton.rewards.builtin.formulas import formulas
+from baton.rewards.builtin.decimals import AS_ASCII, number_in
+from baton.rewards.builtin.formulas import Formula, formulas
+from baton.rewards.builtin.marks import BOX, HASHES, LABEL, LONGEST, MOST_MARKS, PHRASE, boxes_at
 
 Result = tuple[str, ...]  # LaTeX or plain text; several where the reply joins them; () is none
 
-_LEAD = r"(?:(?:so|thus|hence|therefore|the|my|our|correct|right|exact|short|is),? )*"
-LABEL = (
-    rf"(?:(?:^|(?<=[^\w\s]))[ \t]*{_LEAD}answers?|final (?:answer|result)s?|(?-i:A(?:nswer|NSWER)))"
-    r"(?: \([^()\n]{0,40}\))?[ \t]*[:=\uff1a]|^[# \t]*(?:final )?answer[ \t]*$"
-    r"|答案[是为]?[:\uff1a]?"
-)
-PHRASE = (
-    r"\b(?:answers?|final result)(?: (?:to|for) (?:the|this|your) (?:question|problem)| here)?"
-    r" (?:is|are|(?:would|should|must|will) be)\b(?! not\b)"
-    r"(?:,? (?:therefore|thus|then|indeed|simply|just|about|approximately|exactly|equal to)\b,?)*"
-)
-BOX = r"\\(?:boxed|fbox)\b\s*"
+_CLOSING_CHARS = 4000  # in which a conclusion is looked for
 _MARK = re.compile(
-    rf"(?P<box>{BOX})|(?P<label>{LABEL})|(?P<phrase>{PHRASE}):?|(?P<hashes>#{{4,}})",
+    rf"(?P<box>{BOX})|(?P<label>{LABEL})|(?P<phrase>{PHRASE}):?|{HASHES}",
     re.IGNORECASE | re.MULTILINE,
 )
-_HEADING = re.compile(
-    r"""^[ \t]*(?:
-        # The number of a title. "#### 72 Clips" is one only above more text.
-        \#+[ \t*]* \d+(?:\.\d+)* (?: (?:[.):]|\s[-\u2013\u2014]|st|nd|rd|th) (?=[ \t*]+[^\W\d])
-                                   | (?=[ \t*]+[A-Z][a-z].*\n\s*\w) )
-      | [\#* \t]* (?i:step|part|case)[ ]\d+\b
-      | (?:\*\*)?\d+[.)] (?=[ \t*]+[^\W\d])  # of an item in a list
+_NUMBERING = re.compile(
+    r"""^[ \t]*+(?:
+        # Of a title, which has no full stop. "#### 72 Clips" is one only above more text.
+        \#++[ \t*]*+ \(?\d+(?:\.\d+)*+ (?:
+            (?: [.):] | \ufe0f?\u20e3 | st|nd|rd|th | [ ][-\u2013\u2014](?=[ *]+[A-Z]) )
+            (?=[ \t*]+[^\s*]) (?!.*\.\s*\Z)
+          | (?=[ \t*]+[A-Z][a-z].*\n\s*\w) )
+      | \#++ (?=[ ](?:\$|\\\().*:[ ]*$)
+      | [\#* \t]*+ (?i:step|part|case)[ ]\d+\b
+      | (?:\*\*)?1?\d[.)] (?=[ \t*]+[^\s*])  # of an item in a list
       | [-*•][ \t]+(?![\\$])
     )""",
     re.MULTILINE | re.VERBOSE,
 )
-_MARKUP = re.compile(r"(?<![\w)}])\*\*|\*\*(?![\d(])|__|`|</?[A-Za-z_]{2,}>|<\|\w+\|>")
+_ALIGNED = re.compile(
+    r"\\begin\{((?:align|eqnarray|equation|gather)\w*\*?)\}(.{0,2000}?)\\end\{\1\}", re.DOTALL
+)
+# The first is how GSM8K's own solutions call a calculator.
+_TAGS = re.compile(
+    r"<<[^<>]*>>|__|`|</?(?:[A-Za-z_]{2,}|s)>|<[|\uff5c][^<>\s]+>|(?<!\S)[*_](?=[\d$])"
+    r"|(?<=\d)[*_](?!\S)|(?<=\s)\([A-E]\) (?=[\d$])"
+)
+_SCALES = {"thousand": 3, "million": 6, "billion": 9}
+_SCALED = re.compile(r"(?<![\d.,])(\d{1,9}(?:\.\d{1,9})?)(?: (\w+)| ?\\text\{ (\w+)\})")
+# Another value that is offered beside a marked one.
+_HEDGE = re.compile(
+    r"\$?(?:\.? [Oo]r|;| to|,? but it (?:might|could|may) be) \$?(-?\d+)(?![\d.,]* ?[a-z])"
+)
+_STARS = re.compile(r"(?<![\w)}])\*\*|\*\*(?![\d(])")
 _BOLD = re.compile(r"\*\*([^*\n]{1,200})\*\*")
 _RETRACTION = re.compile(
     r"\b(?:(?:That|This|[Nn]o, that|[Ww]ait, that|I)(?: is| was|['\u2019]s) (?:wrong|incorrect"
-    r"|not right|a mistake)|I made an? (?:mistake|error)|Correction:)"
+    r"|not right|a mistake)(?! if)|(?<!if )I made an? (?:mistake|error)|Correction:)"
 )
-_AFTERWORD = re.compile(r"^[#\s]*(?:Check|Verification|Explanation|Note)\b", re.MULTILINE)
+_NEXT_TASK = re.compile(r"\b(?:Question|Problem|Q|Human|User):")  # which a base model makes up
+_AFTERWORD = re.compile(
+    r"^[#* \t]*+(?:Check|Verif|Explanation|Note\W*:|\((?=[^\n]*[a-z]{4}))"
+    r"|\b(?:Let me know|Feel free|I hope|Please)\b",
+    re.MULTILINE,
+)
 _SENTENCE_END = re.compile(r"\n|[.!?]\s")
-_BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()\[\],; ]|\\q?quad|\\text\{|\}|\band\b|\bor\b|\w ?=)+")
-_WORDS = re.compile(r"(?:[^\W\d_]+[ -]?){1,3}(?=\.?[ \t]*(?:\n|\Z))")
-_VERDICTS = ("correct", "right", "wrong", "incorrect", "valid", "unique", "reasonable", "the same")
-_LONGEST = 2000  # characters of one statement
+# What sets the scene, as in "She earns $72 in 3 days".
+_QUALIFIER = re.compile(
+    r"(?i:\b(?:in|for|over|after|during|within|per|every|when))(?: the| all)? \Z"
+)
+_WORDS = re.compile(r"(?:[^\W\d_]++[ -]?){1,3}(?=\.?[ \t]*(?:\n|\Z))")
+_VERDICTS = ("correct", "right", "wrong", "incorrect", "valid", "unique", "reasonable", "see above")
+_OPTION = re.compile(r"(?:\\[a-z]+|[^\w])*[A-E]\W*")
 
 
 def stated_result(reply: str, is_whole: bool = True) -> Result:
     """The last marked result: in a box, or after `####`, `Answer:` or "the answer is".
 
-    A whole reply may also end on a result in bold, or else counts with its last formula. One that
-    was cut off needs a mark, and must have finished what follows it.
+    A whole reply without one counts with its conclusion. One that was cut off needs a mark, and
+    must have finished what follows it.
     """
-    text = _HEADING.sub("", reply.translate(AS_ASCII))
-    if retractions := list(_RETRACTION.finditer(text)):
-        text = text[retractions[-1].end() :]
-    text = _MARKUP.sub("", _with_bold_marked(text) if is_whole else text)
-    if (marked := marked_result(text, is_whole)) is not None or not is_whole:
-        return marked or ()
-    return _last_formula(text) or (() if " " in text.strip() else _words(text.strip()))
+    bold = _tidied(reply)
+    if retractions := list(_RETRACTION.finditer(bold)):
+        rest = bold[retractions[-1].end() :]
+        bold = rest if not is_whole or next(formulas(rest[:LONGEST]), None) else bold
+    for task in list(_NEXT_TASK.finditer(bold))[:MOST_MARKS]:
+        if _MARK.search(bold, 0, task.start()) and (found := _of(bold[: task.start()], True)):
+            return found
+    return _of(bold, is_whole)
 
 
-def marked_result(text: str, is_whole: bool = True) -> Result | None:
-    """None where no mark has a result, and () where the last was cut off in its own."""
-    word: Result | None = None
-    has_tail = True  # whether formulas may follow the marks seen so far
-    for mark in reversed(list(_MARK.finditer(text))):
-        if mark["box"]:
-            found, end = _boxes(text, mark.start())
-            if found != ("",) and not _is_question(text, end):
-                return found
+def marked_result(text: str) -> Result:
+    return _last_marked(text, is_whole=True)[0] or ()
+
+
+def _of(bold: str, is_whole: bool) -> Result:
+    """`bold` still has Markdown's stars."""
+    text = _STARS.sub("", bold)
+    found, end, is_sure = _last_marked(text, is_whole)
+    if not is_whole:
+        return found or ()
+    spans, rest = [span[1].strip() for span in _BOLD.finditer(bold)], text[end:][-_CLOSING_CHARS:]
+    if found and is_sure:
+        return _bold_result(rest, spans) or found
+    # A sentence that repeats the marked result has others beside it.
+    if found and any(_is_same(found, each.parts) for each in formulas(rest[:LONGEST])):
+        return found
+    if conclusion := _conclusion(rest, spans):
+        return conclusion
+    return found or (() if " " in text.strip() else _words(text.strip()))
+
+
+def _last_marked(text: str, is_whole: bool) -> tuple[Result | None, int, bool]:
+    """The result, where the rest of the text starts, and whether that has no later statement.
+
+    The result is () where the last was cut off. A label before a sentence or a calculation is such
+    a later statement, whose result is its conclusion.
+    """
+    weak: Result | None = None  # counts only where no other mark has a result
+    opened: int | None = None
+    for mark in list(_MARK.finditer(text))[: -MOST_MARKS - 1 : -1]:
+        found, end = (boxes_at(text, mark.start())) if mark["box"] else _after(text, mark, is_whole)
+        sentence = _SENTENCE_END.split(text[max(mark.start() - 200, 0) : mark.start()])[-1]
+        is_supposed = mark["phrase"] and re.search(r"\b[Ii]f\b", sentence) and "would" in mark[0]
+        if found == ("",) or is_supposed or re.match(r"(?:\$|\\\))?\?", text[end : end + 3]):
             continue
-        rest = text[mark.end() : mark.end() + _LONGEST].lstrip(" \t\n:}*")
-        first = next(formulas(rest), None)
-        if first and not rest[: first.start].strip(' =≈~"\u201c'):
-            if _is_question(rest, first.end):
-                continue
-            is_finished = is_whole or re.search(r"\n|[\s.]\s|\s\w", rest[first.end :])
-            return first.parts if is_finished else ()
-        if mark["label"] and is_whole and has_tail:
-            if found := _last_formula(text[mark.end() :]) or _words(rest):
-                return found
-            has_tail = False
-        elif mark["phrase"] and is_whole and not word and not first:
-            word = _words(rest) or None
-    return word
+        if found is None and mark["label"] and opened is None:
+            if next(formulas(text[mark.end() :][:LONGEST]), None):
+                opened = mark.end()
+            elif is_whole:
+                found = _words(text[mark.end() :].lstrip(" \t\n:")) or None
+        elif found is None and mark["phrase"] and is_whole and "if" not in sentence.split():
+            rest = text[mark.end() : mark.end() + LONGEST]
+            is_last = len(rest.split()) == 1 and len(sentence.split()) < 3
+            weak = weak or (is_last and _words(rest.strip())) or None
+        if found and _OPTION.fullmatch(found[0]) and not mark["box"]:  # its letter, after its value
+            weak = weak or found
+        elif found is not None:
+            found += (hedge[1],) if found and (hedge := _HEDGE.match(text, end)) else ()
+            return found, end if opened is None else opened, opened is None
+    return (weak, len(text), True) if weak and opened is None else (None, opened or 0, False)
 
 
-def last_box(text: str) -> Result:
-    boxes = list(re.finditer(BOX, text))
-    return _boxes(text, boxes[-1].start())[0] if boxes else ()
-
-
-def box_at(text: str, start: int) -> tuple[str | None, int]:
-    """What the box at `start` holds, or None if it is not closed, and where it ends."""
-    opening = re.compile(BOX, re.IGNORECASE).match(text, start)
-    assert opening
-    if not text.startswith("{", opening.end()):
-        bare = re.compile(r"[^\s$]*").match(text, opening.end())
-        assert bare
-        return bare[0].rstrip(".,") if re.search(r"\d", bare[0]) else "", bare.end()
-    depth = 0
-    for brace in re.compile(r"\\.|[{}]").finditer(text, opening.end()):
-        depth += (brace[0] == "{") - (brace[0] == "}")
-        if not depth:
-            return text[opening.end() + 1 : brace.start()].strip(), brace.end()
-    return None, len(text)
-
-
-def _boxes(text: str, start: int) -> tuple[Result, int]:
-    """The box at `start`, with those that stand in a row with it."""
-    content, end = box_at(text, start)
-    if content is None:
+def _after(text: str, mark: re.Match[str], is_whole: bool) -> tuple[Result | None, int]:
+    """The formula that follows a mark at once, and where it ends."""
+    window = text[mark.end() : mark.end() + LONGEST]
+    rest = window.lstrip(" \t\n:}*")
+    first = next(formulas(rest), None)
+    if not first or rest[: first.start].strip(' =≈~"\u201c'):
+        return None, mark.end()
+    tail, end = rest[first.end :], mark.end() + len(window) - len(rest) + first.end
+    remark, *later = _SENTENCE_END.split(_AFTERWORD.split(tail)[0], maxsplit=1)
+    has_reason = re.match(r",? (?:because|since|as) ", tail)
+    if not (is_whole or has_reason or _SENTENCE_END.search(tail)):
         return (), end
-    found = [content]
-    while (earlier := text.rfind("\\boxed", max(start - _LONGEST, 0), start)) >= 0:
-        if not re.compile(BOX).match(text, earlier):
-            break
-        content, stop = box_at(text, earlier)
-        between = text[stop:start]
-        if not (content and _BETWEEN_BOXES.fullmatch(between) and re.search(",|and|or", between)):
-            break
-        found.insert(0, content)
-        start = earlier
-    return tuple(found), end
+    is_sum = re.search(r"\d\s*[-+*/x\u00d7]\s*\W?\d.*=", first.parts[0])
+    is_working = mark["label"] and (is_sum or (len(remark.split()) > 3 and not has_reason))
+    if is_working and later and (not is_whole or next(formulas(later[0]), None)):
+        return None, mark.end()
+    return first.parts, end
 
 
-def _is_question(text: str, end: int) -> bool:
-    return re.compile(r"(?:\$|\\\))?\?").match(text, end) is not None
+def _bold_result(text: str, spans: list[str]) -> Result:
+    """After a mark, bold states a new result only as the one number of the closing sentence."""
+    found = _closing(text := _AFTERWORD.split(text)[0])
+    if len(found) != 1 or not _is_bold(found[0], text, spans):
+        return ()
+    sentence = _SENTENCE_END.split(text[: found[0].start])[-1]
+    is_remark = re.search(r"approx|about|≈|round", sentence) or _is_qualifier(found[0], text)
+    return () if is_remark or re.search("=|, ", found[0].parts[0]) else found[0].parts
 
 
-def _with_bold_marked(text: str) -> str:
-    """Put a mark before a result in bold, if it is in the last sentence that has a number."""
-    text = re.sub(r"\*\*(,? (?:and|or) |, )\*\*", r"\1", text)
-    if not (spans := [bold for bold in _BOLD.finditer(text) if re.search(r"[\d\\]", bold[1])]):
-        return text
-    bold = spans[-1]
-    end = _SENTENCE_END.search(text, bold.end() - 3)
-    start = max((each.end() for each in _SENTENCE_END.finditer(text, 0, bold.start())), default=0)
-    first = next(formulas(bold[1]), None)
-    is_last = not (end and re.search(r"\d", text[max(end.end(), bold.end()) :]))
-    is_marked = _MARK.search(_MARKUP.sub("", text[start : bold.end()]))
-    if not (first and first.start == 0 and is_last) or is_marked:
-        return text
-    return f"{text[: bold.start()]}\n#### {bold[1]}\n{text[bold.end() :]}"
+def _conclusion(text: str, spans: list[str]) -> Result:
+    """The closing sentence's first formula in bold, or else its last."""
+    found = _closing(_AFTERWORD.split(text)[0]) or _closing(text)
+    found = [each for each in found if not _is_qualifier(each, text)] or found
+    if not found:
+        return ()
+    last = next((each for each in found if _is_bold(each, text, spans)), found[-1])
+    # In a sentence, "72!" is no factorial.
+    return tuple(each.rstrip("!" if last.start else "") for each in last.parts)
 
 
-def _last_formula(text: str) -> Result:
-    """A lone variable, a number that is denied, and what follows as a check come last."""
-    for part in (_AFTERWORD.split(text)[0], text):
-        found = [f for f in formulas(part) if not part.endswith("not ", 0, f.start)]
-        values = [f for f in found if not re.fullmatch(r"(?:\$|\\\()\s*[A-Za-z]\W*", f.parts[-1])]
-        if found:
-            last = (values or found)[-1]  # in a sentence, "72!" is no factorial
-            return tuple(each.rstrip("!" if last.start else "") for each in last.parts)
-    return ()
+def _closing(text: str) -> list[Formula]:
+    """The formulas of the last sentence that has any, but for denied ones and lone variables."""
+    found = [
+        f for f in formulas(text) if not text.endswith(("not ", "n't ", "not be "), 0, f.start)
+    ]
+    is_variable = re.compile(r"(?:\$|\\\()\s*[A-Za-z]\W*").fullmatch
+    found = [each for each in found if not is_variable(each.parts[-1])] or found
+    first = len(found) - 1
+    while first > 0 and not _SENTENCE_END.search(text, found[first - 1].end, found[first].start):
+        first -= 1
+    return found[max(first, 0) :]
+
+
+def _is_qualifier(formula: Formula, text: str) -> bool:
+    is_money = re.fullmatch(r"\\?[$€£][\d.,]+", formula.parts[0])
+    is_sum = re.search(r"[-+*/].*=", formula.parts[0])
+    before = text[max(formula.start - 20, 0) : formula.start]
+    is_place = before.endswith(" at ") and "=" in formula.parts[0]
+    return not (is_money or is_sum) and bool(is_place or _QUALIFIER.search(before))
+
+
+def _is_bold(formula: Formula, text: str, spans: list[str]) -> bool:
+    """A span must begin with it, so that a sentence in bold singles nothing out."""
+    own = [span for span in spans[-8:] if span.startswith(formula.parts[0])]
+    return any(text.startswith(span, formula.start) for span in own) and not any(
+        re.match(r"[.,]?\d", span[len(formula.parts[0]) :]) for span in own
+    )
+
+
+def _is_same(result: Result, other: Result) -> bool:
+    numbers = [list(map(number_in, each)) for each in (result, other)]
+    return result == other or (numbers[0] == numbers[1] and None not in numbers[0])
+
+
+def _tidied(reply: str) -> str:
+    def last_line(block: re.Match[str]) -> str:
+        lines = [line for line in block[2].split("\\\\") if line.strip()] or [""]
+        boxed = [line for line in lines if "\\boxed" in line]
+        return " ".join((boxed or lines)[-1].replace("&", "").split())
+
+    def in_digits(number: re.Match[str]) -> str:
+        power = _SCALES.get(number[2] or number[3])
+        return f"{Decimal(number[1]).scaleb(power):f}" if power else number[0]
+
+    text = _TAGS.sub("", _ALIGNED.sub(last_line, reply.translate(AS_ASCII)))
+    text = _SCALED.sub(in_digits, _NUMBERING.sub("", text))
+    return re.sub(r"(?:\bnegative |(?<![^\s*])\u2013)(?=\d)", "-", text)
 
 
 def _words(text: str) -> Result:
