@@ -73,3 +73,13 @@ def test_a_missing_or_unreadable_reference_fails_at_start(name, answer, message)
 def test_an_unknown_builtin_gets_the_nearest():
     with pytest.raises(RewardError, match="Did you mean gsm8k"):
         scorer("GSM8")
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "math"])
+def test_regional_number_in_a_table_of_numbers_is_not_guessed_at(name):
+    with scorer(name) as running:
+        for answer in ("7,5", "1.250.000", "(3)", "3-"):
+            with pytest.raises(RewardError, match="line 9"):
+                running.check([prompt("1,200"), prompt(answer, line=9)])
+        if name == "math":
+            running.check([prompt("4"), prompt("$7,5$"), prompt("7,5"), prompt(r"\pi")])

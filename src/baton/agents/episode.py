@@ -1,6 +1,8 @@
 """Play one episode: call its agent, bound its time, and read its result."""
 
 import asyncio
+import os
+import sys
 import traceback
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -14,6 +16,7 @@ from baton.agents.function import Agent
 from baton.agents.roster import Agents
 from baton.agents.transcript import Setting, Transcript
 from baton.errors import AgentError
+from baton.forks import exit_if_forked
 from baton.outages import is_outage
 from baton.records import Draw, Rollout, Score, StopReason
 from baton.rewards.returns import read_one
@@ -100,12 +103,16 @@ async def _call(
             raise RuntimeError(f"It raised {error!r}.") from error
 
     async def run() -> Any:
+        pid = os.getpid()
         try:
             return await begin()
         except SystemExit as error:
             if not _is_users(error):  # from baton's handler of SIGTERM
                 raise
+            exit_if_forked(pid, error)
             raise RuntimeError(f"It raised {error!r}.") from error
+        finally:  # a copy of the driver would ask its children too
+            exit_if_forked(pid, sys.exception())
 
     if "chat" in agent.names:
         return await run()

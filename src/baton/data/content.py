@@ -45,7 +45,7 @@ def read_whole(row: Row, columns: Columns, key: str, value: Any, notes: Notes) -
     else:
         raise DataError(
             f"{origin}: {key} holds a {type(value).__name__}, but a prompt is a string or a list "
-            "of messages. Correct the row, or set data.prompt_key to another column."
+            "of messages. Correct the row, or set data.prompt_key or data.prompt_template."
         )
     _check_length(origin, key, prompt)
     read = {key.partition(".")[0], key, tools_key, "chat_template_kwargs", "enable_thinking"}

@@ -1,12 +1,32 @@
 """Check the rows' references for a built-in reward, and give it its arguments."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from baton.choices import Options, References, shown_options
 from baton.errors import DataError, RewardError
 from baton.records import Prompt, Rollout
+from baton.rewards.builtin.decimals import is_number
 from baton.rewards.function import Arguments
+
+# As a spreadsheet writes numbers in some regions and in accounts: 7,5 or 1.250.000 or (3) or 3-.
+_LOCAL_NUMBER = re.compile(r"-?[\d.]*\d,\d\d?|-?\d{1,3}(?:\.\d{3}){2,}|\([\d.]+\)|[\d.]+-")
+_TABLE_ROW = re.compile(r"\.[ct]sv\b", re.IGNORECASE)
+
+
+def check_unambiguous(prompts: Sequence[Prompt]) -> None:
+    """In LaTeX, 7,5 is two values. In a table's column of numbers, it is as likely to be 7.5."""
+    cells = [p for p in prompts if _TABLE_ROW.search(p.origin)]
+    others = [p for p in cells if not is_number(str(p.answer).strip())]
+    if 0 < len(others) < len(cells) and all(
+        _LOCAL_NUMBER.fullmatch(str(p.answer).strip()) for p in others
+    ):
+        raise RewardError(
+            f"The reference at {others[0].origin} is {others[0].answer!r}, which may be a number "
+            "in a regional or accounting format. Write numbers like -1234.5, and a formula "
+            "between dollar signs."
+        )
 
 
 class BuiltinArguments:

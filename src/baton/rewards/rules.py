@@ -24,7 +24,7 @@ from baton.rewards.function import Signature, Task
 from baton.rewards.inline import Inline
 from baton.rewards.pool import Pool
 from baton.rewards.process import IN_WORKER
-from baton.rewards.references import BuiltinArguments
+from baton.rewards.references import BuiltinArguments, check_unambiguous
 
 logger = logging.getLogger(__name__)
 
@@ -112,6 +112,12 @@ class Rules:
                 columns[index] = await self._without_culprits(index, group)
         return columns
 
+    def reference_text(self, prompt: Prompt) -> str | None:
+        """The reference as a right response would give it, where that is not as the row has it."""
+        if "choice" not in self.builtins.values():
+            return None
+        return str(self._for_builtins.of_row("choice", prompt)["answer"])
+
     def _tasks(self, index: int, group: Sequence[Rollout]) -> list[Task]:
         signature, kwargs = self._runner.signatures()[index], self._config.kwargs
         if index in self.builtins:
@@ -171,6 +177,7 @@ class Rules:
             return
         if "answer" in self._config.kwargs:
             return
+        check_unambiguous(prompts)
         # Parsing LaTeX needs sympy, takes milliseconds and can hang, so the workers do it.
         distinct: dict[str, Prompt] = {}
         for prompt in prompts:

@@ -78,6 +78,11 @@ class Scorer:
             if part:
                 part.check(prompts)
 
+    def trial_response(self, prompt: Prompt) -> str:
+        """The row's own reference, if it has one."""
+        own = self._rules.reference_text(prompt) if self._rules else None
+        return own or ("Hello." if prompt.answer is None else str(prompt.answer))
+
     async def score(self, group: Sequence[Rollout]) -> list[Score]:
         """A Score for each rollout, from the parts that need no weights: not the reward model."""
         return self._summed(await self.begin(group))

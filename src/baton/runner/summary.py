@@ -102,7 +102,7 @@ async def try_reward(plan: Plan, scorer: Scorer) -> str:
     for sample in (prompts[:4], *sources.values()):
         scores = []
         for prompt in sample:
-            text = "Hello." if prompt.answer is None else str(prompt.answer)
+            text = scorer.trial_response(prompt)
             ids = tuple(plan.source.tokenizer.encode(text, add_special_tokens=False))
             ones, zeros = (1,) * len(ids), (0,) * len(ids)
             trial = Rollout("0", "0", prompt, text, ids, ones, zeros, zeros, StopReason.STOP)

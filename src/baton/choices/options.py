@@ -1,19 +1,17 @@
-"""A multiple-choice row's options, and the one that its reference names."""
+"""The options of a multiple-choice row, from its columns or from its prompt's text."""
 
 import ast
 import json
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise, product
 from numbers import Real
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
-
-from baton.errors import DataError
 
 Options = dict[str, str]  # texts by label, in the row's order
 
@@ -39,18 +37,20 @@ def choices_in(columns: Mapping[str, Any], answer: Any = None) -> Choices | None
         if key in names and (options := _of_one_column(unpacked(columns[names[key]]))):
             return Choices(options, (names[key],))
     for stem, own in _option_columns(tuple(columns)).items():
-        texts = [_text(columns[name]) for name in own]
+        texts = [cell_text(columns[name]) for name in own]
         while texts and not texts[-1]:  # a row with fewer options than others
             texts.pop()
         # Columns called a and b may as well be two numbers to add.
-        is_sure = stem or _text(answer).casefold() in map(str.casefold, own) or own[3:4] == ("D",)
+        is_sure = (
+            stem or cell_text(answer).casefold() in map(str.casefold, own) or own[3:4] == ("D",)
+        )
         is_sure = is_sure and (not stem.startswith("sol") or "goal" in names)  # PIQA's alone
         if is_sure and (options := _labelled(texts)):
             return Choices(options, own)
     right = names.get("correct_answer") or names.get("correct answer")
     if right and (wrong := [name for key, name in names.items() if _WRONG_COLUMN.fullmatch(key)]):
         # In an order of their own, or the right one would always be A.
-        texts = [text for name in (right, *wrong) if (text := _text(columns[name]))]
+        texts = [text for name in (right, *wrong) if (text := cell_text(columns[name]))]
         texts.sort(key=lambda text: zlib.crc32("".join([text, *sorted(wrong)]).encode()))
         return Choices(_labelled(texts), (right, *wrong)) if len(texts) > 1 else None
     return None
@@ -62,7 +62,7 @@ def unpacked(value: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(value)
         # pandas writes Python's notation, with numpy's for what it has read from Parquet.
-        text = re.sub(r"array\((\[.*?\]),\s*dtype=\w+\)", r"\1", value.strip(), flags=re.DOTALL)
+        text = re.sub(r"\barray(?=\(\[)|(?<=\]),\s*dtype=\w+(?=\))", "", value.strip())
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if _TEXT_ARRAY.fullmatch(text):
                 return list(map(ast.literal_eval, re.findall(_QUOTED, text)))
@@ -124,67 +124,13 @@ def plain(text: str) -> str:
     return " ".join(text.split()).rstrip(".").casefold()
 
 
-class References:
-    """Reads references as labels. One row cannot tell an index from a text, but its set can."""
-
-    def __init__(self, rows: Iterable[tuple[Hashable, Any, Options]]) -> None:
-        """Each row is its set's key, its reference and its options."""
-        fitting: dict[Hashable, list[set[str]]] = defaultdict(list)
-        for key, answer, options in rows:
-            if readings := _readings(answer, options):
-                fitting[key].append(set(readings))
-        self._fitting = {key: set.intersection(*sets) for key, sets in fitting.items()}
-
-    def label(self, key: Hashable, answer: Any, options: Options) -> str:
-        own = _readings(answer, options)
-        fitting = self._fitting.get(key) or {"label", "from 0", "text"}
-        readings = {name: label for name, label in own.items() if name in fitting}
-        if not readings:
-            known = f"options are {', '.join(options)}" if options else "row lists no options"
-            raise DataError(
-                f"The reference is {answer!r:.80}, but the {known}. It should be one option's "
-                "letter, its index from 0 or its text. Correct the row, or set data.answer_key to "
-                "the column that holds the reference."
-            )
-        first, label = next(iter(readings.items()))
-        if first == "from 0" and isinstance(answer, str) and readings.get("text", label) != label:
-            raise DataError(
-                f"The reference is {answer!r}, which is option {label} as an index, but option "
-                f"{readings['text']} as a text. Give the references as letters."
-            )
-        return label
-
-
-def _readings(answer: Any, options: Options) -> dict[str, str]:
-    """The label that each way of reading a reference gives, with the likeliest first."""
-    if isinstance(answer := unpacked(answer) if _is_list(answer) else answer, list | tuple):
-        answer = answer[0] if len(answer) == 1 else None
-    text, labels = _text(answer), list(options)
-    found: dict[str, str | None] = dict.fromkeys(("label", "from 0", "text", "from 1"))
-    named = re.fullmatch(r"[(\[]?(\w\d?)(?:[.):\]]\s*(.*))?", text, re.DOTALL)
-    if named and isinstance(answer, str) and (label := named[1].upper()):
-        fits = label in options and plain(named[2] or options[label]) == plain(options[label])
-        found["label"] = label if fits or (not options and label.isalpha()) else None
-    if re.fullmatch(r"\d\d?", text):
-        found["from 0"] = dict(enumerate(labels)).get(int(text))
-        found["from 1"] = dict(enumerate(labels, 1)).get(int(text))
-    same = [label for label in labels if options[label] == text]
-    same += [label for label in labels if plain(options[label]) == plain(text)]
-    found["text"] = same[0] if same and text else None
-    return {name: label for name, label in found.items() if label}
-
-
-def _is_list(answer: Any) -> bool:
-    return not isinstance(answer, str) or re.fullmatch(r"""\[["']\w["']\]""", answer) is not None
-
-
 def _of_one_column(value: Any) -> Options:
     if isinstance(value, Mapping) and "text" in value:  # parallel lists, as in ARC
         texts, labels = unpacked(value["text"]), unpacked(value.get("label"))
         return _labelled(texts, labels) if isinstance(texts, list) else {}
     if isinstance(value, Mapping):
         is_labelled = all(len(str(label)) == 1 for label in value)
-        filled = {label: text for label, text in value.items() if _text(text)}
+        filled = {label: text for label, text in value.items() if cell_text(text)}
         return _labelled(list(filled.values()), list(filled)) if is_labelled else {}
     if not isinstance(value, list | tuple):
         return {}
@@ -195,10 +141,10 @@ def _of_one_column(value: Any) -> Options:
 
 
 def _labelled(values: Sequence[Any], labels: Any = None) -> Options:
-    texts = list(map(_text, values))
+    texts = list(map(cell_text, values))
     if len(texts) < 2 or not any(texts):
         return {}
-    names = [_text(label).upper() for label in labels] if isinstance(labels, list) else []
+    names = [cell_text(label).upper() for label in labels] if isinstance(labels, list) else []
     if len(set(names)) != len(texts) or not all(re.fullmatch(r"[A-Z]|\d+", n) for n in names):
         is_few = len(texts) <= len(ascii_uppercase)
         names = [ascii_uppercase[n] if is_few else str(n + 1) for n in range(len(texts))]
@@ -230,7 +176,7 @@ def _option_columns(names: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
     return whole
 
 
-def _text(value: Any) -> str:
+def cell_text(value: Any) -> str:
     if isinstance(value, float) and (value != value or value.is_integer()):
         return "" if value != value else str(int(value))  # pandas has NaN for an empty cell
     return str(value).strip() if isinstance(value, str | Real) else ""
