@@ -49,9 +49,11 @@ _RETRACTION = re.compile(
     r"|not right|a mistake)(?! if)|(?<!if )I made an? (?:mistake|error)|Correction:)"
 )
 _NEXT_TASK = re.compile(r"\b(?:Question|Problem|Q|Human|User):")  # which a base model makes up
-_AFTERWORD = re.compile(
-    r"^[#* \t]*+(?:Check|Verif|Explanation|Note\W*:|\((?=[^\n]*[a-z]{4}))"
-    r"|\b(?:Let me know|Feel free|I hope|Please)\b",
+# A check or a remark, up to the end or to a line that concludes.
+_ASIDE = re.compile(
+    r"^\([^()\n]*[a-z]{4}[^()\n]*\)\.?$|\b(?:Let me know|Feel free|I hope|Please)\b.*"
+    r"|^[# \t]*+(?:Check|Verif\w+|Explanation|Note)\b[A-Za-z ]{0,20}(?::|$)"
+    r"(?s:.*?)(?=\n(?:So|Therefore|Thus|Hence|In total|Finally)\b|\Z)",
     re.MULTILINE,
 )
 _SENTENCE_END = re.compile(r"\n|[.!?]\s")
@@ -140,7 +142,7 @@ def _after(text: str, mark: re.Match[str], is_whole: bool) -> tuple[Result | Non
     if not first or rest[: first.start].strip(' =≈~"\u201c'):
         return None, mark.end()
     tail, end = rest[first.end :], mark.end() + len(window) - len(rest) + first.end
-    remark, *later = _SENTENCE_END.split(_AFTERWORD.split(tail)[0], maxsplit=1)
+    remark, *later = _SENTENCE_END.split(_without_asides(tail), maxsplit=1)
     has_reason = re.match(r",? (?:because|since|as) ", tail)
     if not (is_whole or has_reason or _SENTENCE_END.search(tail)):
         return (), end
@@ -153,7 +155,7 @@ def _after(text: str, mark: re.Match[str], is_whole: bool) -> tuple[Result | Non
 
 def _bold_result(text: str, spans: list[str]) -> Result:
     """After a mark, bold states a new result only as the one number of the closing sentence."""
-    found = _closing(text := _AFTERWORD.split(text)[0])
+    found = _closing(text := _without_asides(text))
     if len(found) != 1 or not _is_bold(found[0], text, spans):
         return ()
     sentence = _SENTENCE_END.split(text[: found[0].start])[-1]
@@ -163,13 +165,18 @@ def _bold_result(text: str, spans: list[str]) -> Result:
 
 def _conclusion(text: str, spans: list[str]) -> Result:
     """The closing sentence's first formula in bold, or else its last."""
-    found = _closing(_AFTERWORD.split(text)[0]) or _closing(text)
+    found = _closing(_without_asides(text)) or _closing(text)
     found = [each for each in found if not _is_qualifier(each, text)] or found
     if not found:
         return ()
     last = next((each for each in found if _is_bold(each, text, spans)), found[-1])
     # In a sentence, "72!" is no factorial.
     return tuple(each.rstrip("!" if last.start else "") for each in last.parts)
+
+
+def _without_asides(text: str) -> str:
+    """All else keeps its place."""
+    return _ASIDE.sub(lambda aside: "\n" * len(aside[0]), text)
 
 
 def _closing(text: str) -> list[Formula]:
