@@ -33,7 +33,7 @@ def shown(load):
     return shown
 
 
-@pytest.mark.parametrize("case", map(json.loads, FAULTS), ids=lambda case: case["why"])
+@pytest.mark.parametrize("case", [*map(json.loads, FAULTS)], ids=lambda case: case["why"])
 def test_known_faults(shown, case):
     text = shown(case["row"])
     assert [text.count(part) for part in case["must_see_once"]] == [1] * len(case["must_see_once"])
