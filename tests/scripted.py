@@ -58,7 +58,7 @@ class Script:
     is_one = False  # whether every new seed is another sequence of one episode
 
 
-def play(model_path, sampler, settings, group_size=1):
+def play(model_path, sampler, settings, group_size=1, how=Episodes.run):
     """The rollouts of all rows, in order."""
     base = {
         "model.path": model_path,
@@ -72,5 +72,5 @@ def play(model_path, sampler, settings, group_size=1):
     with planned(config) as (plan, scorer):
         rollout = plan.config.rollout.model_copy(update={"group_size": group_size})
         episodes = Episodes(sampler, scorer, plan.agents, rollout, 0)
-        groups = asyncio.run(episodes.run([Draw(prompt) for prompt in plan.train], 1))
+        groups = asyncio.run(how(episodes, [Draw(prompt) for prompt in plan.train], 1))
     return [rollout for group in groups for rollout in group]

@@ -211,9 +211,8 @@ class Transcript:
         if sequence.turn and not given:
             return sequence.turn
         template, new = self._template, messages[len(sequence.messages) :]
-        said = [m["content"] for m in takewhile(lambda m: m["role"] == "assistant", new[::-1])][
-            ::-1
-        ]
+        closing = takewhile(lambda message: message["role"] == "assistant", reversed(new))
+        said = [message["content"] for message in closing][::-1]
         is_open = sequence.turn and sequence.ids[-1] not in template.source.stop_ids
         if sequence.turn and is_open and len(said) == len(new):  # the agent writes into the turn
             said.insert(0, sequence.turn.marked)

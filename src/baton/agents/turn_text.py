@@ -17,6 +17,7 @@ class TurnText:
     ids: TokenIds = ()
     text: str = ""
     _given: int = 0  # characters that replies have had
+    _decoded: tuple[TokenIds, str] = ((), "")  # the latest
 
     @property
     def marked(self) -> str:
@@ -24,12 +25,17 @@ class TurnText:
 
     def following(self, ids: TokenIds) -> str:
         """What `ids` would add to the text that replies have had."""
-        return self.decode(self.ids + ids)[self._given :]
+        return self._whole(self.ids + ids)[self._given :]
 
     def add(self, ids: TokenIds, following: str, may_go_on: bool) -> str:
         """The reply's text. An unfinished character waits for the next, if one may come."""
         self.ids += ids
-        self.text = self.decode(self.ids)
+        self.text = self._whole(self.ids)
         finished = self.text.rstrip(_UNFINISHED) if may_go_on else self.text
         self._given = max(self._given, len(finished))
         return following.rstrip(_UNFINISHED) if may_go_on else following
+
+    def _whole(self, ids: TokenIds) -> str:
+        if ids != self._decoded[0]:
+            self._decoded = ids, self.decode(ids)
+        return self._decoded[1]

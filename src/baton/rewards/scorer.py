@@ -147,14 +147,11 @@ class Scorer:
         sums = [self._sum(parts, rollout.prompt, worst) for rollout, parts in begun]
         # "Not applicable" is the row's doing only where it holds for the whole group.
         scored = {each.rollout.group for each, total in zip(begun, sums, strict=True) if total}
-        scores = []
-        for (rollout, parts), total in zip(begun, sums, strict=True):
-            cause = _failed(
-                " + ".join(parts), rollout.prompt, "Every function that counts gave None."
-            )
-            make = Score.failure if rollout.group in scored else Score.outage
-            scores.append(total or make(cause))
-        return floored(scores)
+        scores = (
+            total or _inapplicable(each, each.rollout.group in scored)
+            for each, total in zip(begun, sums, strict=True)
+        )
+        return floored(list(scores))
 
     def _sum(
         self, parts: Mapping[str, Score], prompt: Prompt, worst: Mapping[str, float]
@@ -182,6 +179,12 @@ class Scorer:
             return Score(total, extras, pred=pred)
         is_to_come = self.weights.get(_MODEL) and self.model and _MODEL not in parts
         return Score(0.0, extras) if is_to_come or not any(self.weights.values()) else None
+
+
+def _inapplicable(begun: PartlyScored, is_failure: bool) -> Score:
+    cause = "Every function that counts gave None."
+    error = _failed(" + ".join(begun.parts), begun.rollout.prompt, cause)
+    return Score.failure(error) if is_failure else Score.outage(error)
 
 
 def _failed(name: str, prompt: Prompt, cause: str) -> str:
