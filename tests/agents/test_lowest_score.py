@@ -2,6 +2,7 @@
 
 import pytest
 import scripted
+import tiny
 from scripted import Script
 
 from baton.trainer.pipeline import with_greedy
@@ -19,6 +20,11 @@ class Pair(Script):
 
     async def generate(self, request):
         return await self.scripts[not self.is_first(request)].generate(request)
+
+
+@pytest.fixture(scope="module")
+def model_path(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture
