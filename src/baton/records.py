@@ -12,6 +12,7 @@ __all__ = ["Completion", "StopReason"]  # what a user's own engine returns
 Message = dict[str, Any]
 Metrics = dict[str, float]
 TokenIds = tuple[int, ...]
+Span = tuple[int, int]  # a start and an end, as in a slice
 # What the trainers' models can say of each sampled token, without learning from it.
 Reading = Literal["logprobs", "reference", "teacher", "values", "energies"]
 
@@ -145,6 +146,8 @@ class Rollout:
     # An agent's episode has these too.
     turns: int = 1  # the model's
     messages: tuple[Message, ...] = ()  # those after the prompt
+    # For each, the ids that it came in, shared by those given together. None if it was never given.
+    message_spans: tuple[Span | None, ...] = ()
     restarts: tuple[int, ...] = ()  # places in `response_ids` where a sequence starts from nothing
     counts: Mapping[str, float] = field(default_factory=dict)  # of what its tools did
     tool_rewards: tuple[float, ...] = ()

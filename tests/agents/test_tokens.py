@@ -156,6 +156,24 @@ def test_rewritten_history_starts_a_sequence_and_an_earlier_one_can_go_on(play):
     assert_contexts_are_kept(rollout)
 
 
+def test_each_message_has_the_tokens_that_it_came_in(play):
+    async def agent(chat):
+        await chat.generate()
+        first, chat.messages = chat.messages, [{"role": "user", "content": "Other"}]
+        await chat.generate(max_tokens=1)
+        await chat.generate()
+        chat.messages = [*first, AGAIN, {"role": "assistant", "content": "It is"}]
+        await chat.generate()
+
+    (rollout,) = play(Script("1</s>"), {"rollout.agent": agent})
+    given, other = "\n<s>user\nAgain</s>\n<s>assistant\nIt is", START.replace("Hi", "Other")
+    found = [text(rollout.response_ids[slice(*span)]) for span in rollout.message_spans]
+    assert found == ["1</s>", given, given, "1</s>", other, "1", "</s>"]
+    said = [message["content"] for message in rollout.messages]
+    assert said == ["1", "Again", "It is", "1", "Other", "1", ""]
+    assert play(Script("1</s>"), {})[0].message_spans == ()
+
+
 def test_agents_own_first_request_is_the_prompt(play):
     async def agent(chat):
         chat.messages.insert(0, {"role": "system", "content": "x" * 500})

@@ -1,7 +1,7 @@
 """One episode's tokens. They are only appended to, so each keeps the context it was sampled in."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, takewhile
@@ -23,6 +23,7 @@ from baton.records import (
     Reply,
     Request,
     Rollout,
+    Span,
     StopReason,
     TokenIds,
 )
@@ -41,6 +42,7 @@ class _Sequence:
     mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)  # in `ids`, of the messages after the opening
     turn: TurnText | None = None  # the last
 
     def add(self, given: TokenIds, turn: Completion) -> None:
@@ -48,6 +50,12 @@ class _Sequence:
         self.mask += [0] * len(given) + [1] * len(turn.token_ids)
         self.logprobs += (0.0,) * len(given) + turn.logprobs
         self.versions += turn.policy_versions[:1] * len(given) + turn.policy_versions
+
+    def add_spans(self, given: TokenIds, turn: Completion) -> None:
+        """Of the messages that the last `add` was for. The last of them is the model's."""
+        start = len(self.ids) - len(turn.token_ids)
+        others = len(self.messages) - self.opening - len(self.spans) - 1
+        self.spans += [*[(start - len(given), start)] * others, (start, len(self.ids))]
 
     def is_extended_by(self, messages: Sequence[Message], tools: Tools) -> bool:
         return (
@@ -130,9 +138,7 @@ class Transcript:
             prompt = replace(prompt, token_ids=parts[0].start)
         starts = [(), *(part.start for part in parts[1:])][: len(parts)]
         pairs = list(zip(starts, parts, strict=True))
-        messages = [m for n, p in enumerate(parts) for m in p.messages[0 if n else p.opening :]]
-        if parts and parts[-1].is_extended_by(latest, parts[-1].tools):
-            messages += latest[len(parts[-1].messages) :]
+        said = list(self._said(latest)) if self._has_turns else []
         return Rollout(
             id=name,
             group=self._draw.group,
@@ -144,10 +150,25 @@ class Transcript:
             policy_versions=tuple(chain(*(p.versions[:1] * len(s) + p.versions for s, p in pairs))),
             stop_reason=self._stop_reason,
             turns=self._turns,
-            messages=tuple(messages) if self._has_turns else (),
+            messages=tuple(message for message, _ in said),
+            message_spans=tuple(span for _, span in said),
             restarts=tuple(accumulate(len(s) + len(p.ids) for s, p in pairs[:-1])),
             episode_end=self._last,
         )
+
+    def _said(self, latest: Sequence[Message]) -> Iterator[tuple[Message, Span | None]]:
+        """The messages after the prompt, each with its place in `response_ids`."""
+        parts, offset = self._sequences, 0
+        for part in parts:
+            if part is not parts[0]:
+                opening = offset, offset + len(part.start)
+                yield from ((message, opening) for message in part.messages[: part.opening])
+                offset = opening[1]
+            spans = [(offset + start, offset + end) for start, end in part.spans]
+            yield from zip(part.messages[part.opening :], spans, strict=True)
+            offset += len(part.ids)
+        if parts and parts[-1].is_extended_by(latest, parts[-1].tools):
+            yield from ((message, None) for message in latest[len(parts[-1].messages) :])
 
     async def _complete(
         self, messages: list[Message], tools: Tools, max_tokens: int | None, stop: tuple[str, ...]
@@ -199,6 +220,8 @@ class Transcript:
             self._sequences.append(sequence)
         sequence.add(given, turn)
         sequence.messages += deepcopy([*messages[len(sequence.messages) :], message])
+        if self._has_turns:
+            sequence.add_spans(given, turn)
         self._left -= cost + len(turn.token_ids)
         self._turns, self._stop_reason = self._turns + 1, turn.stop_reason
         context = len(request.prompt_ids)

@@ -29,7 +29,12 @@ def rollout_line(rollout: Rollout) -> dict[str, Any]:
 
 
 def _of_episode(rollout: Rollout) -> dict[str, Any]:
-    return {"messages": rollout.messages, "turns": rollout.turns, "restarts": rollout.restarts}
+    return {
+        "messages": rollout.messages,
+        "message_spans": rollout.message_spans,
+        "turns": rollout.turns,
+        "restarts": rollout.restarts,
+    }
 
 
 def plain(value: Any) -> Any:
