@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import pytest
@@ -188,10 +188,12 @@ def test_episode_shows_all_that_the_model_was_given(tmp_path):
     parts = ["one", '</s>t:say \\"hi\\"</s>a:', "two", "<s>u:anew</s>a:", "three", "?", "four"]
     mask = [1 - n % 2 for n, part in enumerate(parts) for _ in ids(part)]
     said = [{"role": "assistant", "content": part} for part in parts[::2]]
+    spans = list(pairwise(accumulate((len(ids(part)) for part in parts), initial=0)))
     episode = line(response="".join(parts), response_mask=mask) | {
         "response": "\n".join(parts[::2]),
         "messages": [said[0], {"role": "tool", "content": 'say "hi"'}, *said[1:]],
-        "restarts": [len(ids("".join(parts[:3])))],
+        "message_spans": [spans[n] for n in (0, 1, 2, 4, 6)],
+        "restarts": [spans[3][0]],
     }
     turns = responses(runs_in(report(write_run(tmp_path, [[episode]])))[0])[0]["turns"]
     assert [turn.get("before", "") + text(turn) + turn.get("after", "") for turn in turns] == parts
@@ -238,3 +240,71 @@ def test_mistakes_are_explained(tmp_path, monkeypatch, arguments, message):
     done = command(*arguments)
     assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
     assert not list(tmp_path.rglob("*.html"))
+
+
+# The frame of the first release's page, which later ones must go on replacing.
+RELEASED_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; script-src 'sha256-x'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>run · baton</title>
+<link rel="icon" href="data:image/svg+xml,%3Csvg%3E%3C/svg%3E">
+<style>main > * { margin-top: 20px; }</style>
+</head>
+<body>
+<noscript>This report needs JavaScript. It makes no network request.</noscript>
+<script id="data" type="application/json">{"version":"0.1.0","made":1,"runs":[]}</script>
+<script>"use strict";
+0 < 1;
+</script>
+</body>
+</html>
+"""
+OWN_FILES = {
+    "a page": lambda path: path.write_text("<!doctype html><title>Notes · baton</title>"),
+    "no text": lambda path: path.write_bytes(b"\xff\x00"),
+    "empty": Path.touch,
+    "an edited report": lambda path: path.write_text(
+        RELEASED_PAGE.replace("</body>", "<p>Mine</p><script></script>\n</body>")
+    ),
+    "a pipe": os.mkfifo,
+    "a link": lambda path: path.symlink_to("config.yaml"),
+    "a broken link": lambda path: path.symlink_to("gone.html"),
+}
+
+
+@pytest.mark.parametrize("make", OWN_FILES.values(), ids=OWN_FILES)
+def test_only_a_report_is_replaced(tmp_path, make):
+    def files():
+        return {p: (p.lstat().st_ino, p.lstat().st_mtime_ns) for p in tmp_path.rglob("*")}
+
+    make(page := write_run(tmp_path, []) / "report.html")
+    before = files()
+    for output in (None, tmp_path, page, tmp_path / "new/../report.html"):
+        done = command(tmp_path, *(["--output", output] if output else []))
+        assert (done.exit_code, "is not a report" in done.stderr) == (2, True), done.stderr
+    assert files() == before
+
+
+def test_file_that_appears_while_the_runs_are_read_is_kept(tmp_path, monkeypatch):
+    def read_run(folder, read=document.read_run):
+        (folder / "report.html").write_text("mine")
+        return read(folder)
+
+    monkeypatch.setattr(document, "read_run", read_run)
+    assert command(write_run(tmp_path, [])).exit_code == 2
+    assert (tmp_path / "report.html").read_text() == "mine" and not list(tmp_path.glob(".*"))
+
+
+def test_report_of_any_release_is_replaced_and_nothing_beside_it(tmp_path):
+    folder, page = write_run(tmp_path / "run", [step_of([0])]), tmp_path / "kept.html"
+    page.write_text(RELEASED_PAGE)
+    page.chmod(0o600)
+    (folder / "report.html").symlink_to(page)
+    (beside := folder / ".report.html.partial").write_text("mine")
+    for _ in ("the released one", "this one"):
+        assert report(folder).is_symlink() and len(runs_in(page)) == 1
+    assert (beside.read_text(), page.stat().st_mode & 0o777) == ("mine", 0o600)

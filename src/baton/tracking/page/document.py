@@ -15,10 +15,10 @@ from string import Template
 from typing import Any
 
 from baton.errors import ConfigError
-from baton.tracking.files import replace_file
 from baton.tracking.health import findings
 from baton.tracking.page.charts import sections_for
 from baton.tracking.page.encoding import encoded
+from baton.tracking.page.output import output_path, write_page
 from baton.tracking.page.runs import StoredRun, flattened, read_run
 from baton.tracking.page.sample import Sample
 from baton.tracking.page.series import series_of
@@ -29,7 +29,11 @@ from baton.tracking.secrets import redact
 RESPONSE_BYTES = 12_000_000
 METRIC_BYTES = 6_000_000
 _SCRIPTS = (
+    "numbers",
+    "address",
     "base",
+    "controls",
+    "layers",
     "charts",
     "cards",
     "responses",
@@ -45,11 +49,7 @@ _SCRIPTS = (
 def write_report(folders: Sequence[Path], output: Path | None = None) -> tuple[Path, list[str]]:
     """Gives the page's path, and sentences on what it lacks."""
     folders = list({folder.resolve(): folder for folder in folders}.values())
-    path = output or folders[0]
-    if not output or path.is_dir():
-        path /= "report.html"
-    elif path.suffix.lower() not in (".html", ".htm"):
-        raise ConfigError(f"--output is {path}. Name a file that ends in .html, or a folder.")
+    path = output_path(folders[0], output)
     runs = [
         _described(read_run(folder), name, len(folders))
         for folder, name in zip(folders, _names(folders), strict=True)
@@ -61,11 +61,7 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> tuple[P
         "runs": runs,
         "sections": sections_for(name for run in trained for name in run["series"]),
     }
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, [_page(data)])
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}. Set another --output.") from None
+    write_page(path, _page(data))
     return path, [f"{run['name']}: {note}" for run in runs for note in run["notes"]]
 
 
@@ -130,7 +126,7 @@ def _responses(run: StoredRun, room: int) -> dict[str, Any]:
     if damaged := sorted(path.relative_to(run.path) for path in sample.damaged):
         more = f", and of {len(damaged) - 1:,} more files" if damaged[1:] else ""
         run.notes.append(f"Left out as damaged: lines of {damaged[0]}{more}.")
-    return kinds
+    return kinds | {"special": sorted(sample.vocabulary.special) if sample.vocabulary else []}
 
 
 def _own_rows(run: StoredRun) -> dict[str, str]:
@@ -163,7 +159,7 @@ def _page(data: dict[str, Any]) -> str:
     title = html.escape(", ".join(run["name"] for run in data["runs"]))
     return Template(read("page.html")).substitute(
         title=title.encode(errors="replace").decode(),
-        style=read("uplot/uPlot.min.css", "page.css", "rollouts.css"),
+        style=read("uplot/uPlot.min.css", "page.css", "rollouts.css", "print.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=encoded(data).decode(),

@@ -17,10 +17,10 @@ def size_of(value: Any) -> int:
 
 
 def short(value: float | None) -> float | None:
-    """To five digits, and as JSON can hold it."""
+    """To twelve digits, which loses only the noise of arithmetic, and as JSON can hold it."""
     if value is None or not math.isfinite(value):
         return None
-    return int(value) if value == int(value) and abs(value) < 1e15 else float(f"{value:.5g}")
+    return int(value) if value == int(value) and abs(value) < 1e15 else float(f"{value:.12g}")
 
 
 def fair_share(sizes: list[int], total: int) -> int:

@@ -1,18 +1,21 @@
 """A line of `rollouts/` as the page shows it: a list of turns.
 
 A turn has a `role` and `text`. One that the policy sampled has instead, where the tokenizer is at
-hand, `tokens` with their `surprisals`: minus the log-probability, in thousandths.
+hand, `tokens` with their `surprisals`: minus the log-probability, in thousandths. Any other
+in a response is `given`.
 """
 
 import json
 import math
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
-from baton.records import Message
+from baton.records import Message, Span
 from baton.tracking.page.encoding import fair_share, short
+from baton.tracking.page.speakers import spans_of, speakers_of, stretches
 from baton.tracking.page.vocabulary import Vocabulary
 from baton.tracking.secrets import hide
 
@@ -21,6 +24,7 @@ Turn = dict[str, Any]
 
 MOST_CHARACTERS = 40_000  # of one text, or of an episode's texts
 MOST_TOKENS = 16_000
+_MOST_FRAME = 400  # characters
 
 
 def prompt_of(line: Line, vocabulary: Vocabulary | None) -> dict[str, Any]:
@@ -36,8 +40,8 @@ def response_of(line: Line, vocabulary: Vocabulary | None) -> dict[str, Any]:
         advantage = fmean([a for a, own in zip(advantage, mask, strict=True) if own] or [0])
     turns = list(_of_tokens(line, vocabulary)) if vocabulary else []
     if not _agree(turns, line):
-        plain = [{"role": "assistant", "content": line["response"]}]
-        turns = _of_messages(line.get("messages") or plain)
+        plain = [{"role": "assistant", "text": line["response"]}]
+        turns = [turn for turn, _ in _of_episode(line)] or plain
     sampled = [value for value, own in zip(line["logprobs"], mask, strict=True) if own]
     facts = {
         "extras": {name: short(value) for name, value in line["reward_extras"].items()},
@@ -67,20 +71,33 @@ def _agree(turns: Sequence[Turn], line: Line) -> bool:
 
 
 def _of_tokens(line: Line, vocabulary: Vocabulary) -> Iterator[Turn]:
-    ids, mask, restarts = line["response_ids"], line["response_mask"], line.get("restarts", ())
-    answers = _answers(line.get("messages", ()))
-    start = 0
-    for is_sampled, run in groupby(mask):
-        end = start + len(list(run))
+    ids, restarts = line["response_ids"], line.get("restarts", ())
+    said = defaultdict(list)
+    for turn, span in _of_episode(line):
+        said[span].append(turn)
+    for is_sampled, (start, end) in stretches(line["response_mask"]):
         if is_sampled:
             yield _sampled(ids[start:end], line["logprobs"][start:end], vocabulary)
+            continue
+        pieces = [piece for piece, _ in vocabulary.pieces(ids[start:end])]
+        if start in restarts:
+            yield {"role": "new sequence", "text": "".join(pieces), "given": True}
         else:
-            text = "".join(piece for piece, _ in vocabulary.pieces(ids[start:end]))
-            is_restart = start in restarts
-            yield {"role": "new sequence", "text": text} if is_restart else _given(text, answers)
-        start = end
-    if line.get("messages") and line["messages"][-1]["role"] != "assistant":
-        yield from (turn | {"unseen": True} for turn in _of_messages(answers[-1]))
+            yield from _framed(said[start, end], pieces, vocabulary.special)
+    yield from (turn for turn in said[None] if turn.get("unseen"))
+
+
+def _of_episode(line: Line) -> Iterator[tuple[Turn, Span | None]]:
+    """Each message as it is stored, and its place if that is known."""
+    turns, spans = _of_messages(line.get("messages", ())), spans_of(line)
+    for index, turn in enumerate(turns):
+        if index not in spans:
+            yield turn | ({} if turn["role"] == "assistant" else {"given": True}), None
+        elif (span := spans[index]) is None:
+            yield turn | {"given": True, "unseen": True}, None
+        else:
+            is_sampled = any(line["response_mask"][slice(*span)])
+            yield turn | ({} if is_sampled else {"given": True}), span
 
 
 def _sampled(ids: Sequence[int], logprobs: Sequence[float], vocabulary: Vocabulary) -> Turn:
@@ -93,37 +110,37 @@ def _sampled(ids: Sequence[int], logprobs: Sequence[float], vocabulary: Vocabula
     return {"role": "assistant", "tokens": tokens, "surprisals": surprisals}
 
 
-def _answers(messages: Sequence[Message]) -> list[list[Message]]:
-    """What came between the model's turns."""
-    runs = groupby(messages, lambda message: message["role"] != "assistant")
-    return [list(run) for is_answer, run in runs if is_answer]
+def _framed(turns: Sequence[Turn], pieces: Sequence[str], special: Container[str]) -> list[Turn]:
+    """The turns that were given in these tokens, with the template's text `before` and `after`."""
+    text, framed, done = "".join(pieces), [], 0
+    ends = zip(pieces, accumulate(map(len, pieces)), strict=True)
+    inside = {at for p, end in ends if p in special for at in range(end - len(p) + 1, end)}
+    for turn in turns:
+        if not (place := _find(turn["text"], text, done, inside)):  # the template has changed it
+            break
+        before = _clipped(text[done : place[0]], _MOST_FRAME)
+        framed.append(turn | {"before": before, "text": text[slice(*place)]})
+        done = place[1]
+    if not turns or len(framed) < len(turns):
+        role = ", ".join(dict.fromkeys(turn["role"] for turn in turns)) or "context"
+        return [{"role": role, "text": text, "given": True}]
+    framed[-1]["after"] = _clipped(text[done:], _MOST_FRAME)
+    return framed
 
 
-def _given(text: str, answers: Sequence[Sequence[Message]]) -> Turn:
-    """Tokens that the model was given. The template's own are kept `before` and `after`."""
-    found = []
-    for messages in answers:
-        for spell in (str.strip, lambda said: json.dumps(said, ensure_ascii=False)[1:-1]):
-            first, last = spell(_content(messages[0])), spell(_content(messages[-1]))
-            if first in text and last in text:
-                end = text.rindex(last) + len(last)
-                start = min(text.index(first), end) if messages[1:] else end - len(last)
-                found.append((end - start, start, end, messages))
-    if not found:
-        return {"role": "context", "text": text}
-    _, start, end, messages = max(found, key=lambda each: each[0])
-    role = ", ".join(dict.fromkeys(map(_role, messages)))
-    frame = {"before": _clipped(text[:start], 400), "after": _clipped(text[end:], 400)}
-    return {"role": role, "text": text[start:end]} | frame
+def _find(said: str, text: str, start: int, inside: Container[int]) -> Span | None:
+    """As it is or as JSON spells it, and with neither end `inside` a special token."""
+    for spelling in (said.strip(), json.dumps(said, ensure_ascii=False)[1:-1]):
+        at = start - 1
+        while (at := text.find(spelling, at + 1)) >= 0:
+            if at not in inside and at + len(spelling) not in inside:
+                return at, at + len(spelling)
+    return None
 
 
 def _of_messages(messages: Sequence[Message]) -> list[Turn]:
-    return [{"role": _role(message), "text": _content(message)} for message in messages]
-
-
-def _role(message: Message) -> str:
-    is_named = message["role"] != "assistant" and message.get("name")
-    return f"{message['role']} {message['name']}" if is_named else str(message["role"])
+    pairs = zip(speakers_of(messages), messages, strict=True)
+    return [{"role": speaker, "text": _content(message)} for speaker, message in pairs]
 
 
 def _content(message: Message) -> str:
@@ -157,4 +174,5 @@ def _clipped(text: str, most: int) -> str:
 
 
 def _omission(count: int, unit: str) -> str:
+    """responses.js knows this sentence."""
     return f"\n[… the report leaves out {count:,} {unit} …]\n"

@@ -10,7 +10,7 @@ from typing import Any
 from baton.tracking.page.encoding import fair_share, short
 from baton.tracking.page.runs import StoredRun
 
-_POINT_BYTES = 18  # a step and a value, at their longest
+_POINT_BYTES = 25  # a step and a value, at their longest
 _LINE_BYTES = 60
 _MOST_POINTS = 5000
 
@@ -47,5 +47,6 @@ def _line(name: str, steps: Sequence[int], values: Sequence[float], width: int) 
         xs.append(near[-1][0])
         ys.append(short(merge(finite)) if finite else None)
     gaps = [step for step, value in points if not math.isfinite(value)]
-    line = {"x": xs, "y": ys, "first": short(values[0]), "last": short(values[-1])}
+    ends = {"first": short(values[0]), "first_step": steps[0], "last": short(values[-1])}
+    line = {"x": xs, "y": ys} | ends
     return line | ({"gaps": len(gaps), "first_gap": gaps[0]} if gaps else {})

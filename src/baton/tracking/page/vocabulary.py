@@ -16,6 +16,9 @@ _LONGEST_JOIN = 64  # tokens; it bounds the work on a stretch of bytes that are 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self._special_ids = {id for id, token in added.items() if token.special}
+        self.special = {added[id].content for id in self._special_ids}
         # At the start of a text some tokenizers drop a space, so tokens are decoded after this.
         self._lead = tokenizer.encode("a", add_special_tokens=False).ids
         self._lead_length = len(self.text(self._lead))
@@ -29,7 +32,8 @@ class Vocabulary:
         start = 0
         for end in range(1, len(ids) + 1):
             text = self._following(*ids[start:end])
-            if not text.endswith(_UNFINISHED) or end in (len(ids), start + _LONGEST_JOIN):
+            is_last = end in (len(ids), start + _LONGEST_JOIN)
+            if not text.endswith(_UNFINISHED) or is_last or ids[end] in self._special_ids:
                 yield text, end - start
                 start = end
 

@@ -23,23 +23,9 @@ function fill(element, ...children) {
   return element;
 }
 
-function number(value, digits = 3) {
-  if (value == null) return "–";
-  const size = Math.abs(value);
-  if (size && (size < 1e-4 || size >= 1e9)) return Number(value.toPrecision(2)).toExponential();
-  const rounding =
-    size >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits };
-  return (value + 0).toLocaleString("en", rounding).replace("-", "−");
-}
-
-const percent = (value) => (value == null ? "–" : `${number(100 * value)}%`);
-const signed = (value) => (value > 0 ? "+" : "") + number(value);
-const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
-const total = (values) => values.reduce((sum, value) => sum + (value ?? 0), 0);
-const when = (seconds) =>
-  new Date(1000 * seconds).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-const nearest = (items, step) =>
-  items.reduce((a, b) => (Math.abs(b.step - step) < Math.abs(a.step - step) ? b : a));
+const least = (items, size) => items.reduce((a, b) => (size(b) < size(a) ? b : a), items[0]);
+const nearest = (items, step) => least(items, (item) => Math.abs(item.step - step));
+const literal = (text) => text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"); // in a pattern
 
 const swatch = (colour) => h("span.swatch", { style: `--own: var(--c${colour % COLOURS})` });
 const runName = (run) => h("span.run", {}, swatch(run.index), run.name);
@@ -60,43 +46,23 @@ function table(head, rows) {
   return h(".card.scroll", {}, h("table", {}, h("thead", {}, row("th", head)), body));
 }
 
-/** `choices` are pairs of a value and its label. */
-function segments(label, choices, chosen, choose) {
-  const button = ([value, text]) =>
-    h("button", { "aria-pressed": `${value === chosen}`, onclick: () => choose(value) }, text);
-  return h(".segments", { role: "group", "aria-label": label }, choices.map(button));
-}
-
-function menu(label, choices, chosen, choose) {
-  const onchange = (event) => choose(choices[event.target.selectedIndex][0]);
-  const options = choices.map(([value, text]) => h("option", { selected: value === chosen }, text));
-  return h("select", { "aria-label": label, onchange }, options);
-}
-
-function searchBox(label, search) {
-  let timer;
-  const oninput = (event) => {
-    clearTimeout(timer);
-    timer = setTimeout(() => search(event.target.value), 120);
-  };
-  return h("input", { type: "search", placeholder: label, "aria-label": label, oninput });
-}
-
 // Each group learns where it belongs, and which other groups answer the same prompt.
 const VISITS = new Map();
 RUNS.forEach((run, index) => {
   run.index = index;
   run.groups = [];
+  run.special = new Set(run.special);
   for (const kind of Object.keys(KINDS)) {
     for (const { step, groups } of run[kind].steps) {
-      groups.forEach((group, place) => {
+      for (const group of groups) {
         const key = JSON.stringify([kind, group.row, group.prompt]);
         if (!VISITS.has(key)) VISITS.set(key, []);
         Object.assign(group, { run, kind, step, visits: VISITS.get(key) });
-        group.link = `#rollouts/${index}/${kind}/${step}/${place}`;
+        group.place = { run: index, kind, step, group: group.id };
+        for (const response of group.responses) response.group = group;
         group.visits.push(group);
         run.groups.push(group);
-      });
+      }
     }
   }
 });

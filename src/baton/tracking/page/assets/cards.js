@@ -1,6 +1,7 @@
 // A chart with its title and legend.
 
 const MOST_LINES = 24;
+const NEIGHBOURS = 10; // points on either side, from which a value in the legend is told apart
 
 /** The cards of a chart: one, or for stacked times one a run. */
 function chartCards(chart) {
@@ -33,59 +34,96 @@ function stacked(lines) {
 
 /** Overlaid runs have a line each, of the one metric that a menu names. */
 function chartCard(chart, all, byRun) {
-  const format = chart.form === "share" ? percent : number;
-  const area = h(".plot", { role: "img", "aria-label": `${chart.title} by step` });
-  const [at, below] = [h("span.at"), h("")];
-  const entry = { chart, format, at, hasBand: chart.band && !byRun };
-  const show = (metric) => {
+  const [at, smoothing, below] = [h("span.at"), h("span.smoothed"), h("")];
+  const area = h(".plot", { role: "img", "aria-label": `${chart.title} by step` }, at);
+  const entry = { chart, at, hasBand: chart.band && !byRun };
+  const metrics = chart.lines.map((line) => line.metric);
+  const choices = chart.lines.map(({ metric, label }) => [metric, label]);
+  const choose = (metric) => {
+    const others = address.keys.getAll("metric").filter((name) => !metrics.includes(name));
+    change({ metric: [...others, metric] });
+  };
+  const which =
+    choices.length > 1 ? menu(chart.title, choices, null, choose) : h("span", {}, choices[0][1]);
+
+  function showLines(metric) {
     const wanted = byRun ? all.filter((line) => line.metric === metric) : all;
     entry.lines = byRun ? wanted : wanted.slice(0, MOST_LINES);
-    for (const line of entry.lines) line.colour = byRun ? line.run.index : line.place;
+    for (const line of entry.lines) {
+      line.colour = byRun ? line.run.index : line.place;
+      line.id = `${chart.title}.${line.run.index}.${line.metric}`;
+    }
     const more = wanted.length - entry.lines.length;
     fill(
       below,
       h(
         ".legend",
         {},
-        entry.lines.map((line) => legendKey(line, byRun, format, area)),
+        entry.lines.map((line) => legendKey(line, byRun)),
       ),
       entry.lines.filter((line) => line.gaps).map((line) => gapsOf(line, byRun)),
       more > 0 && h("p.note", {}, `${count(more, "more line")}: see All metrics.`),
     );
-    if (entry.plot) draw(area);
+    which.selectedIndex = metrics.indexOf(metric);
+    showValues(entry, null);
+  }
+
+  let [shownMetric, drawn] = [];
+  entry.update = (keys) => {
+    const metric = metrics.find((name) => keys.has("metric", name)) ?? metrics[0];
+    if (metric !== shownMetric) showLines((shownMetric = metric));
+    for (const line of entry.lines) {
+      line.hidden = keys.has("hide", line.id);
+      line.key.setAttribute("aria-pressed", !line.hidden);
+    }
+    const shown = entry.lines.filter((line) => !line.hidden);
+    const smooth = shown.filter(smoothingOf);
+    const kind = smooth.length === shown.length ? "smoothed" : "partly smoothed";
+    smoothing.textContent = smooth.length ? kind : "";
+    smoothing.title = smooth.map((line) => (byRun ? line.run.name : line.metric)).join(", ");
+    const wanted = JSON.stringify([plotting.range, shown.map((l) => [l.id, smoothingOf(l)])]);
+    if (entry.plot && wanted !== drawn) draw(area);
+    drawn = wanted;
   };
-  const choices = chart.lines.map(({ metric, label }) => [metric, label]);
-  const [[metric, label]] = choices;
-  show(metric);
   plotting.plots.set(area, entry);
   sighting.observe(area);
   const unit = byRun && chart.band ? chart.unit.split(",")[0] : chart.unit;
-  const which =
-    choices.length > 1 ? menu(chart.title, choices, metric, show) : h("span", {}, label);
-  return h(
-    "figure.card.chart",
-    {},
-    h("figcaption", {}, h("h3", {}, chart.title), h("span.unit", {}, unit), at, byRun && which),
-    area,
-    below,
-  );
+  const title = h("", {}, h("h3", {}, chart.title), " ", unit, " ", smoothing);
+  return h("figure.card.chart", {}, h("figcaption", {}, title, byRun && which), area, below);
 }
 
-function legendKey(line, byRun, format, area) {
-  const onclick = ({ currentTarget }) => {
-    line.hidden = !line.hidden;
-    currentTarget.setAttribute("aria-pressed", !line.hidden);
-    draw(area);
+function legendKey(line, byRun) {
+  const onclick = () => {
+    const others = address.keys.getAll("hide").filter((id) => id !== line.id);
+    change({ hide: line.hidden ? others : [...others, line.id] });
   };
-  line.value = h("b", {}, format(line.last));
+  [line.value, line.asOf] = [h("b"), asOf(line, line.run)];
   const style = `--own: var(--c${line.colour % COLOURS})`;
-  return h(
+  return (line.key = h(
     "button",
-    { title: line.metric, "aria-pressed": `${!line.hidden}`, onclick },
+    { title: line.metric, onclick },
     h(`span.key.dash${dashOf(line)}`, { style }),
-    byRun ? line.run.name : line.label,
+    h("span", {}, byRun ? line.run.name : line.label),
     line.value,
-  );
+    line.asOf,
+  ));
+}
+
+/** Goes beside a line's last value, if that is older than the run's last step. */
+const asOf = ({ x }, run) =>
+  x.at(-1) < run.step && h("span.as-of", {}, `at step ${number(x.at(-1))}`);
+
+/** The legend has each line's value at the step, unsmoothed, and without a step its last. */
+function showValues({ chart, lines, at }, step) {
+  const format = chart.form === "share" ? percent : number;
+  const places = lines.map(({ x }) => (step == null ? x.length - 1 : x.indexOf(step)));
+  const values = lines.map((line, n) => (step == null ? line.last : line.y[places[n]]));
+  at.textContent = step == null ? "" : `step ${number(step)}`;
+  lines.forEach((line, n) => {
+    const near = line.y.slice(Math.max(0, places[n] - NEIGHBOURS), places[n] + NEIGHBOURS + 1);
+    line.value.textContent = format(values[n], [...values, ...near, line.first]);
+    if (line.asOf) line.asOf.style.visibility = step == null ? "" : "hidden";
+  });
 }
 
 function gapsOf(line, byRun) {

@@ -1,26 +1,26 @@
 // One prompt with its responses.
 
-function groupView(group, state, refresh) {
+/** `matches` are its responses that a search found, and `means` those of the groups beside it. */
+function groupView(group, matches, means) {
   const views = [
     scored(group).length > 1 && ["ends", "Best and worst"],
     ["all", group.size > 1 ? `All ${number(group.responses.length)}` : "Response"],
     group.visits.length > 1 && ["visits", "Early and late"],
-    state.matches && ["matches", "Matches"],
+    matches && ["matches", "Matches"],
   ].filter(Boolean);
-  const view = views.some(([name]) => name === state.view) ? state.view : views[0][0];
-  const choose = (chosen) => {
-    state.view = chosen;
-    refresh();
-  };
+  const [view] =
+    views.find(([name]) => address.keys.has("view", name)) ?? views.at(matches ? -1 : 0);
+  const choose = (chosen) => change({ view: chosen });
+  const card = (response) => responseCard(response, group.responses);
   const cards = {
     ends: () => ends(group),
-    all: () => group.responses.map((response) => responseCard(response)),
+    all: () => group.responses.map(card),
     visits: () => earlyAndLate(group),
-    matches: () => state.matches(group).map((response) => responseCard(response)),
+    matches: () => matches.map(card),
   }[view]();
   const lost = group.size - group.responses.length;
   return [
-    promptCard(group),
+    promptCard(group, means),
     h(
       ".heading",
       {},
@@ -37,11 +37,11 @@ function groupView(group, state, refresh) {
   ];
 }
 
-function promptCard(group) {
+function promptCard(group, means) {
   const facts = [
     `step ${number(group.step)}`,
     `group ${group.id}`,
-    `mean reward ${number(group.mean)}`,
+    `mean reward ${number(group.mean, means)}`,
   ];
   return h(
     "article.card.prompt",
@@ -50,15 +50,16 @@ function promptCard(group) {
       "header",
       {},
       h("span.label", {}, "Prompt"),
+      RUNS.length > 1 && runName(group.run),
       facts.map((fact) => h("span", {}, fact)),
     ),
     h(
       ".turns",
       {},
-      group.prompt.map((turn) => turnView(turn, true)),
+      group.prompt.map((turn) => turnView(turn, group.run, true)),
     ),
     group.templated &&
-      h("details", {}, h("summary", {}, "As the model saw it"), h(".text", {}, group.templated)),
+      disclosure("details", "template", "As the model saw it", h(".text", {}, group.templated)),
   );
 }
 
@@ -66,8 +67,8 @@ function ends(group) {
   const [best, worst] = [scored(group)[0], scored(group).at(-1)];
   const isTied = best.reward === worst.reward;
   return [
-    responseCard(best, isTied ? "Tied" : "Best"),
-    responseCard(worst, isTied ? "Tied" : "Worst"),
+    responseCard(best, group.responses, isTied ? "Tied" : "Best"),
+    responseCard(worst, group.responses, isTied ? "Tied" : "Worst"),
   ];
 }
 
@@ -75,12 +76,24 @@ function ends(group) {
 function earlyAndLate(group) {
   const own = group.visits.filter((visit) => visit.run === group.run);
   const other = group.visits.findLast((visit) => visit !== group);
+  const means = group.visits.map((visit) => visit.mean);
   const label = ({ run, step, mean }) =>
-    `${RUNS.length > 1 ? `${run.name} · ` : ""}Step ${number(step)} · mean reward ${number(mean)}`;
+    `Step ${number(step)} · mean reward ${number(mean, means)}` +
+    (RUNS.length > 1 ? ` · ${run.name}` : "");
+  const idOf = ({ run, step, id }) => `${run.index}.${step}.${id}`;
   const choices = group.visits.map((visit) => [visit, label(visit)]);
-  return (own.length > 1 ? [own[0], own.at(-1)] : [group, other]).map((first, side) => {
-    const card = h("");
-    const show = (visit) => fill(card, responseCard(median(visit), visit.size > 1 && "Median"));
-    return h(".visit", {}, menu(side ? "Late" : "Early", choices, first, show), show(first));
-  });
+  const keys = ["early", "late"];
+  const chosen = (own.length > 1 ? [own[0], own.at(-1)] : [group, other]).map(
+    (first, side) => group.visits.find((each) => address.keys.has(keys[side], idOf(each))) ?? first,
+  );
+  const title = ({ run, size }) =>
+    RUNS.length > 1 ? [runName(run), size > 1 && " · Median"] : size > 1 && "Median";
+  return chosen.map((visit, side) =>
+    h(
+      ".visit",
+      {},
+      menu(side ? "Late" : "Early", choices, visit, (to) => change({ [keys[side]]: idOf(to) })),
+      responseCard(median(visit), chosen.map(median), title(visit)),
+    ),
+  );
 }

@@ -35,24 +35,27 @@ function masthead() {
 
 let current = null;
 
+/** A tab leads back to its view as the reader left it. */
 function route() {
-  const [name, ...place] = location.hash.slice(1).split("/");
-  const view = Object.hasOwn(VIEWS, name) ? VIEWS[name] : VIEWS.overview;
+  if (!Object.hasOwn(VIEWS, address.view)) address.view = "overview";
+  const view = VIEWS[address.view];
+  if (current) current.tab.dataset.scroll = scrollY;
   view.element ??= views.appendChild(view.make());
-  view.element.open?.(...place);
-  if (view === current) return;
-  if (current) current.scroll = scrollY;
   for (const each of Object.values(VIEWS)) {
     if (each.element) each.element.hidden = each !== view;
     each.tab.setAttribute("aria-current", each === view && "page");
   }
   current = view;
-  scrollTo(0, view.scroll ?? 0);
+  view.tab.href = linkWith({});
+  keepingFocus(view.element, () => view.element.update?.(address.keys));
 }
 
-const views = h("");
+const [header, views] = [masthead(), h("")];
 const colophon = h("footer.colophon", {}, `Made by baton ${DATA.version} on ${when(DATA.made)}.`);
-document.body.append(masthead(), views, colophon);
-addEventListener("hashchange", route);
+document.body.append(header, views, colophon);
+new ResizeObserver(() => header.classList.toggle("tall", header.offsetHeight > 64)).observe(header);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
-route();
+matchMedia("print").addEventListener("change", ({ matches }) => setPrinting(matches));
+addEventListener("beforeprint", () => setPrinting(true));
+addEventListener("afterprint", () => setPrinting(matchMedia("print").matches));
+followAddress(route);

@@ -11,16 +11,18 @@ const HEADLINES = [
 ];
 
 function overview() {
+  const [controls, pair] = [chartControls(), beforeAndAfter()];
+  const all = DATA.sections.length > 0 && allMetrics();
   const [first, ...rest] = DATA.sections.map(({ title, charts }, place) =>
     h(
       "section",
       {},
-      h(".heading", {}, h("h2", {}, title), place === 0 && chartControls()),
+      h(".heading", {}, h("h2", {}, title), place === 0 && controls),
       h(".grid", {}, charts.flatMap(chartCards)),
     ),
   );
   const hasResults = RUNS.some((run) => Object.keys(run.series).length || run.notes.length);
-  return h(
+  const view = h(
     "main",
     {},
     notices(),
@@ -30,10 +32,15 @@ function overview() {
     RUNS.length > 1 && differences(),
     evaluations(),
     first,
-    beforeAndAfter(),
+    pair,
     rest,
-    first && allMetrics(),
+    all,
   );
+  view.update = (keys) => {
+    for (const part of [controls, pair, all]) if (part) part.update(keys);
+    for (const entry of plotting.plots.values()) entry.update(keys);
+  };
+  return view;
 }
 
 function notices() {
@@ -53,12 +60,17 @@ function notices() {
   return all.length > 0 && h("section.notices", { "aria-label": "Warnings and notes" }, all);
 }
 
+const finite = (value, among) => (value == null ? "not finite" : number(value, among));
+
 function headlines() {
   const shown = HEADLINES.filter(([metric]) => TRAINED.some((run) => run.series[metric]));
   if (!shown.length) return null;
   if (RUNS.length > 1) {
-    const row = (run) =>
-      [runName(run), progress(run), shown.map(([m]) => number(run.series[m]?.last))].flat();
+    const cell = (run, metric) => {
+      const [line, among] = [run.series[metric], TRAINED.map((each) => each.series[metric]?.last)];
+      return line ? [finite(line.last, [...among, line.first]), " ", asOf(line, run)] : "–";
+    };
+    const row = (run) => [runName(run), progress(run), ...shown.map(([m]) => cell(run, m))];
     return h(
       "section",
       {},
@@ -66,13 +78,15 @@ function headlines() {
     );
   }
   const tile = ([metric, title]) => {
-    const { first, last, x } = TRAINED[0].series[metric];
-    const start = x.length > 1 && h("span", {}, `from ${number(first)}`);
+    const line = TRAINED[0].series[metric];
+    const { first, first_step, last, x } = line;
+    const since = first_step > 1 ? ` at step ${number(first_step)}` : "";
+    const start = x.length > 1 && h("span", {}, `from ${finite(first, [last])}${since}`);
     return h(
       ".tile",
       { title: `${metric}, at its last step and its first` },
       h("h3", {}, title),
-      h("p", {}, h("b", {}, number(last)), start),
+      h("p", {}, h("b", {}, finite(last, [first])), asOf(line, TRAINED[0]), start),
     );
   };
   return h("section.card.tiles", {}, shown.map(tile));
@@ -91,9 +105,11 @@ function evaluations() {
   const hasInterval = (name) => names.includes(`${name}/low`);
   const own = names.filter((name) => !/\/(low|high)$/.test(name));
   const cell = ({ series }, name) => {
-    const [low, high] = ["low", "high"].map((end) => series[`${name}/${end}`]?.last);
-    const interval = low != null && h("span.note", {}, ` ${number(low)} to ${number(high)}`);
-    return [h("b", {}, number(series[name]?.last)), interval];
+    const valuesIn = (own) => ["", "/low", "/high"].map((end) => own[name + end]?.last);
+    const among = runs.flatMap((run) => valuesIn(run.series));
+    const [value, low, high] = valuesIn(series).map((each) => number(each, among));
+    const interval = series[`${name}/low`] && h("span.note", {}, ` ${low} to ${high}`);
+    return [h("b", {}, value), interval];
   };
   const rows = [...own.filter(hasInterval), ...own.filter((name) => !hasInterval(name))].map(
     (name) => [h("code", {}, name), ...runs.map((run) => cell(run, name))],
@@ -105,18 +121,23 @@ function evaluations() {
 }
 
 function chartControls() {
-  const oninput = ({ target }) => {
-    plotting.smoothing = 1 - 0.2 ** (target.value / 4);
-    redraw();
+  const smoothing = slider("Smoothing", (level, goesOn) => change({ smoothing: level }, goesOn));
+  smoothing.max = SMOOTHING.most;
+  const hint = h("span.hint", {}, "Drag to zoom. Click a step to read it.");
+  const reset = h("button", { onclick: () => change({ steps: null }) }, "Show all steps");
+  const isLong = TRAINED.some((run) => run.step > MANY_POINTS);
+  const update = (keys) => {
+    const level = keys.get("smoothing")?.match(/^\d+$/);
+    const [from, to] = (keys.get("steps")?.match(/^(\d{1,9})-(\d{1,9})$/) ?? [])
+      .slice(1)
+      .map(Number);
+    plotting.smoothing = level ? Math.min(level[0], SMOOTHING.most) : null;
+    plotting.range = from < to ? [from, to] : null;
+    smoothing.value = plotting.smoothing ?? (isLong ? SMOOTHING.unasked : 0);
+    [hint.hidden, reset.hidden] = [Boolean(plotting.range), !plotting.range];
   };
-  const value = plotting.smoothing ? 4 : 0;
-  return h(
-    ".controls",
-    {},
-    h("span.hint", {}, "Drag to zoom. Click a step to read it."),
-    h("button.reset", { onclick: () => zoom(null) }, "Show all steps"),
-    h("label", {}, "Smoothing", h("input", { type: "range", min: 0, max: 12, value, oninput })),
-  );
+  const controls = h(".controls", {}, hint, reset, h("label", {}, "Smoothing", smoothing));
+  return Object.assign(controls, { update });
 }
 
 /** The prompts that the first run met over the longest span, one at a time. */
@@ -129,54 +150,48 @@ function beforeAndAfter() {
   const span = ([early, late]) => late.step - early.step;
   pairs.sort((a, b) => span(b) - span(a));
   const view = h("section.pair");
-  const show = (place) => {
-    const [early, late] = pairs[place % pairs.length];
-    const next = h(
-      "button",
-      {
-        onclick: () =>
-          show(place + 1)
-            .querySelector("button")
-            .focus(),
-      },
-      "Next prompt",
-    );
-    return fill(
+  view.update = (keys) => {
+    const place = pairs[Number(keys.get("prompt"))] ? Number(keys.get("prompt")) : 0;
+    const [early, late] = pairs[place];
+    const onclick = () => change({ prompt: (place + 1) % pairs.length });
+    const next = pairs.length > 1 && h("button", { onclick }, "Next prompt");
+    const shown = [early, late].map(median);
+    fill(
       view,
       h(
         ".heading",
         {},
         h("h2", {}, "Early and late"),
         RUNS.length > 1 && runName(early.run),
-        h("a.gist", { href: early.link }, gist(early)),
-        h(".controls", {}, isShaded(early) && shadeKey(), pairs.length > 1 && next),
+        h("a.gist", { href: linkTo("rollouts", early.place) }, gist(early)),
+        h(".controls", {}, isShaded(early) && shadeKey(), next),
       ),
       h(
         ".columns",
         {},
-        [early, late].map((group) => responseCard(median(group), `Step ${number(group.step)}`)),
+        shown.map((each) => responseCard(each, shown, `Step ${number(each.group.step)}`)),
       ),
     );
   };
-  return show(0);
+  return view;
 }
 
 function allMetrics() {
   const names = [...new Set(TRAINED.flatMap((run) => Object.keys(run.series)))].sort();
-  const grid = h(".grid");
-  const show = (query) => {
-    const card = (metric) =>
-      chartCards({ title: metric, form: "plain", lines: [{ metric, label: "" }] });
-    const found = names.filter((name) => name.toLowerCase().includes(query.toLowerCase()));
+  const [box, grid] = [searchBox("Find a metric"), h(".grid")];
+  const view = disclosure("details.all", "all", `All metrics (${names.length})`, box, grid);
+  const card = (metric) =>
+    chartCards({ title: metric, form: "plain", lines: [{ metric, label: "" }] });
+  let shown;
+  view.update = (keys) => {
+    const query = box.read().toLowerCase();
+    const wanted = (view.open = keys.has("all")) ? query : null;
+    if (wanted === shown) return;
+    shown = wanted;
+    const found = names.filter((name) => name.toLowerCase().includes(query));
+    const none = h("p.note", {}, "No metric has that name.");
     forget(grid);
-    fill(grid, found.length ? found.map(card) : h("p.note", {}, "No metric has that name."));
+    fill(grid, view.open && (found.length ? found.map(card) : none));
   };
-  const ontoggle = () => grid.firstChild || show("");
-  return h(
-    "details.all",
-    { ontoggle },
-    h("summary", {}, `All metrics (${names.length})`),
-    searchBox("Find a metric", show),
-    grid,
-  );
+  return view;
 }

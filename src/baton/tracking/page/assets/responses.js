@@ -2,45 +2,71 @@
 
 const STOPS = { length: "cut off", turns: "out of turns", error: "agent failed" };
 const FULL_SHADE = 5000; // thousandths of a nat: a chance of 0.7%
+const OMISSION = /\n\[… the report leaves out [\d,]+ \w+ …\]\n/; // responses.py writes it
 
 const textOf = (turn) => turn.text ?? turn.tokens.join("");
+const errorOf = (response) => (response.errorTurn ??= { text: response.error ?? "" });
 
-function tokenSpans(turn) {
-  return turn.tokens.map((token, at) => {
-    const surprisal = turn.surprisals[at];
-    const span = document.createElement("span");
-    span.textContent = token;
-    span.className = token.startsWith("\n") ? "token break" : "token";
-    if (surprisal == null) return span;
-    span.dataset.logprob = -surprisal / 1000;
-    if (surprisal > 0)
-      span.style.setProperty("--shade", Math.min(1, surprisal / FULL_SHADE) ** 0.7);
+/** A special token, or the note on what the page leaves out. Neither is a word of the speaker. */
+const isMarker = (piece, run) => run.special.has(piece) || OMISSION.test(piece);
+
+/** A turn's tokens, or else its text cut around its markers. */
+function piecesOf(turn, run) {
+  if (turn.tokens) return turn.tokens;
+  const longestFirst = () => [...run.special].sort((a, b) => b.length - a.length).map(literal);
+  run.markers ??= new RegExp(`(${[OMISSION.source, ...longestFirst()].join("|")})`);
+  return turn.text.split(run.markers);
+}
+
+/** All that a search looks at. */
+function saidView(turn, run) {
+  const pieces = piecesOf(turn, run).map((piece, at) => {
+    const span = turn.tokens ? tokenView(piece, turn.surprisals[at]) : h("span", {}, piece);
+    if (isMarker(piece, run)) span.classList.add("marker");
     return span;
   });
+  return Object.assign(h("span.said", {}, pieces), { turn, run });
+}
+
+function tokenView(token, surprisal) {
+  const span = document.createElement("span");
+  span.textContent = token;
+  span.className = token.startsWith("\n") ? "token break" : "token";
+  if (surprisal == null) return span;
+  span.dataset.logprob = -surprisal / 1000;
+  if (surprisal > 0) span.style.setProperty("--shade", Math.min(1, surprisal / FULL_SHADE) ** 0.7);
+  return span;
 }
 
 function explainToken({ target }) {
   if (!target.dataset.logprob) return;
   const logprob = Number(target.dataset.logprob);
-  const chance = percent(Math.exp(logprob));
-  target.title = `${JSON.stringify(target.textContent)}\nlog-probability ${number(logprob)} (${chance})`;
+  const value = logprob
+    ? `${rounded(logprob, MOST_DIGITS)} (${rounded(100 * Math.exp(logprob), 3)}%)`
+    : "above −0.001 (over 99.9%)";
+  target.title = `${JSON.stringify(target.textContent)}\nlog-probability ${value}`;
 }
 
-function turnView(turn, isLabelled) {
+function turnView(turn, run, isLabelled) {
   const frame = (text) => text && h("span.frame", {}, text);
-  const body = turn.tokens ? tokenSpans(turn) : [frame(turn.before), turn.text, frame(turn.after)];
-  const role = turn.unseen ? `${turn.role} · not seen by the model` : turn.role;
+  const body = [frame(turn.before), saidView(turn, run), frame(turn.after)];
+  const isPutIn = turn.given && turn.role === "assistant";
+  const aside = turn.unseen ? "not seen by the model" : isPutIn && "given to the model";
   return h(
-    turn.role === "assistant" ? ".turn" : ".turn.given",
+    turn.given ? ".turn.given" : ".turn",
     {},
-    isLabelled && role && h(".role", {}, role),
+    isLabelled && turn.role && h(".role", {}, turn.role, aside && ` · ${aside}`),
     h(".text", { dir: "auto", onpointerover: explainToken }, body),
   );
 }
 
-function responseCard(response, label) {
-  const fact = (name, value) => h("span", {}, `${name} `, h("b", {}, value));
-  const { reward, advantage, logprob, stop } = response;
+/** Its numbers are told apart from those of its `peers`. */
+function responseCard(response, peers, label) {
+  const fact = (name, read, format = number) =>
+    read(response) != null &&
+    h("span", {}, `${name} `, h("b", {}, format(read(response), peers.map(read))));
+  const extra = (name) => fact(name, (each) => each.extras?.[name]) || h("span", {}, `${name} –`);
+  const { stop, group } = response;
   return h(
     "article.card.response",
     {},
@@ -48,23 +74,22 @@ function responseCard(response, label) {
       "header",
       {},
       label && h("span.label", {}, label),
-      reward == null ? h("span.badge", {}, "no reward") : fact("reward", number(reward)),
-      advantage != null &&
-        fact(response.by_token ? "mean advantage" : "advantage", signed(advantage)),
+      fact("reward", (each) => each.reward) || h("span.badge", {}, "no reward"),
+      fact(response.by_token ? "mean advantage" : "advantage", (each) => each.advantage, signed),
       stop !== "stop" && h("span.badge", {}, STOPS[stop] ?? stop),
     ),
-    response.error && h("p.alarm.text", {}, response.error),
+    response.error && h("p.alarm.text", {}, saidView(errorOf(response), group.run)),
     h(
       ".turns",
       {},
-      response.turns.map((turn) => turnView(turn, response.episode)),
+      response.turns.map((turn) => turnView(turn, group.run, response.episode)),
     ),
     h(
       "footer",
       {},
       h("span", {}, count(response.length, "token")),
-      logprob != null && fact("mean log-probability", number(logprob)),
-      Object.entries(response.extras ?? {}).map(([name, value]) => fact(name, number(value))),
+      fact("mean log-probability", (each) => each.logprob),
+      Object.keys(response.extras ?? {}).map(extra),
       h("span.id", {}, response.id),
     ),
   );

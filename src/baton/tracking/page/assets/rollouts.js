@@ -1,59 +1,62 @@
-// The rollout browser. The address names the group, so that Back and links work.
+// The rollout browser.
 
 const LISTED = 100; // groups, before "Show more"
 
 function rollouts() {
-  const state = {
-    group: null,
-    view: "ends",
-    query: "",
-    filter: null,
-    matches: null,
-    listed: LISTED,
-  };
-  const [where, list, detail, extent] = [
+  let group; // the one that is shown
+  const [where, list, detail, extent, absence] = [
     h(".where"),
     h("nav.card.groups"),
     h(".detail"),
     h("p.note.extent"),
+    h("p.notice.remark.absence"),
   ];
-  const go = (group) => (location.hash = group.link);
   const stepsOf = ({ run, kind }) => run[kind].steps;
-  const stepLabel = h("output");
-  const slider = h("input", {
-    type: "range",
-    min: 0,
-    "aria-label": "Step",
-    oninput: () => location.replace(sameRow(stepsOf(state.group)[slider.value]).link),
-  });
-  const sameRow = ({ groups }) =>
-    groups.find((group) => group.row === state.group.row) ?? groups[0];
+  const sameRow = ({ groups }) => groups.find(({ row }) => row === group.row) ?? groups[0];
+  const toStep = (place, goesOn) => change(sameRow(stepsOf(group)[place]).place, goesOn);
+  const [stepLabel, stepSlider] = [h("output"), slider("Step", toStep)];
   const stepper = (by, label, sign) => {
-    const onclick = () => go(sameRow(stepsOf(state.group)[Number(slider.value) + by]));
+    const onclick = () => toStep(Number(stepSlider.value) + by);
     return h("button", { "aria-label": label, onclick }, sign);
   };
   const [back, forward] = [stepper(-1, "Earlier step", "‹"), stepper(1, "Later step", "›")];
-  const steps = h(".stepper", {}, stepLabel, back, slider, forward);
+  const steps = h(".stepper", {}, stepLabel, back, stepSlider, forward);
+  const anew = { view: null, listed: null };
+  const box = searchBox("Search all steps", anew);
+  const filters = Object.entries(FILTERS).map(([name, { title }]) => [name, title]);
+  const filterMenu = menu("Filter", filters, "", (filter) => change({ filter, ...anew }));
 
-  function search(changes) {
-    Object.assign(state, changes, { listed: LISTED });
-    state.matches = matcher(state.query, state.filter);
-    state.view = state.matches ? "matches" : "ends";
-    show(state.group);
+  function update(keys) {
+    const named = groupNamed(keys);
+    const { run, kind } = named;
+    const pattern = patternOf(box.read());
+    const filter = Object.hasOwn(FILTERS, keys.get("filter")) ? keys.get("filter") : "";
+    filterMenu.value = FILTERS[filter].title;
+    const ofKind = run.groups.filter((each) => each.kind === kind);
+    const found = pattern || filter ? search(ofKind, pattern, FILTERS[filter]) : null;
+    group = found?.size && !found.has(named) ? found.keys().next().value : named;
+    const here = nearest(stepsOf(group), group.step);
+    const groups = found ? [...found.keys()] : here.groups;
+    const means = groups.map((each) => each.mean);
+    showToolbar(stepsOf(group).indexOf(here), found);
+    fill(extent, extentOf(run[kind]));
+    fill(absence, !found && absenceOf(keys, group)).hidden = !absence.firstChild;
+    showList(groups, means, found ? titleOfMatches(found) : titleOfStep(here), found);
+    const of = RUNS.length > 1 ? `of ${run.name} ` : "";
+    fill(
+      detail,
+      found?.size === 0
+        ? h("p.empty", {}, `No ${kind} response ${of}in this page matches.`)
+        : groupView(group, found?.get(group), means),
+    );
+    highlight(detail, pattern);
   }
 
-  function show(group) {
-    const found =
-      state.matches &&
-      group.run.groups.filter((g) => g.kind === group.kind && state.matches(g).length);
-    if (found?.length && !found.includes(group)) return location.replace(found[0].link);
-    state.group = group;
+  function showToolbar(place, isSearching) {
     const { run, kind } = group;
-    const place = stepsOf(group).findIndex(({ step }) => step === group.step);
-    const here = stepsOf(group)[place];
     const moveTo = (to, toKind) => {
       const own = to[toKind].steps.length ? to[toKind].steps : stepsOf(to.groups[0]);
-      go(sameRow(nearest(own, group.step)));
+      change(sameRow(nearest(own, group.step)).place);
     };
     const runs = RUNS.filter((each) => each.groups.length).map((each) => [each, each.name]);
     const kinds = Object.entries(KINDS).filter(([name]) => run[name].steps.length);
@@ -62,72 +65,60 @@ function rollouts() {
       RUNS.length > 1 && menu("Run", runs, run, (to) => moveTo(to, kind)),
       segments("Kind", kinds, kind, (to) => moveTo(run, to)),
     );
-    Object.assign(slider, { max: stepsOf(group).length - 1, value: place });
+    Object.assign(stepSlider, { max: stepsOf(group).length - 1, value: place });
     [back.disabled, forward.disabled] = [place === 0, place === stepsOf(group).length - 1];
     steps.hidden = run.command === "eval";
-    steps.inert = Boolean(found);
+    steps.inert = Boolean(isSearching);
     stepLabel.textContent = `Step ${number(group.step)}`;
-    fill(extent, extentOf(run[kind]));
-    showList(found ?? here.groups, found ? null : here.size);
-    fill(
-      detail,
-      found?.length === 0
-        ? h("p.empty", {}, `No ${kind} response in this page matches.`)
-        : groupView(group, state, () => show(group)),
-    );
-    highlight(detail, state.query);
   }
 
-  function showList(groups, size) {
-    const matching = () =>
-      count(total(groups.map((group) => state.matches(group).length)), "response");
-    const title =
-      size == null
-        ? `${matching()} in ${count(groups.length, "group")}`
-        : (size > groups.length ? `${number(groups.length)} of ` : "") + count(size, "group");
-    const listed = Math.max(state.listed, groups.indexOf(state.group) + 1);
-    const more = () => {
-      state.listed = listed + LISTED;
-      show(state.group);
-    };
+  function showList(groups, means, title, hasSteps) {
+    const asked = Number(address.keys.get("listed")) || 0;
+    const listed = Math.max(LISTED, asked, groups.indexOf(group) + 1);
+    const more = () => change({ listed: listed + LISTED }, true);
     const { scrollTop } = list;
-    const hadFocus = list.contains(document.activeElement);
     fill(
       list,
       h("h3", {}, title),
-      groups.slice(0, listed).map((group) => groupLink(group, group === state.group, size == null)),
+      groups.slice(0, listed).map((each) => groupLink(each, each === group, hasSteps, means)),
       groups.length > listed && h("button", { onclick: more }, "Show more"),
     );
     list.scrollTop = scrollTop;
-    const chosen = list.querySelector("[aria-current]");
-    if (hadFocus) chosen?.focus({ preventScroll: true });
-    requestAnimationFrame(() => chosen?.isConnected && reveal(list, chosen));
+    if (list.revealed !== group && groups.length)
+      reveal(list, list.querySelector("[aria-current]"));
+    list.revealed = group;
   }
 
-  const toolbar = h(
-    ".toolbar",
-    {},
-    where,
-    steps,
-    searchBox("Search all steps", (query) => search({ query })),
-    menu("Filter", FILTERS, null, (filter) => search({ filter })),
-  );
-  const view = h("main", {}, toolbar, extent, h(".browser", {}, list, detail));
+  const toolbar = h(".toolbar", {}, where, steps, box, filterMenu);
+  const view = h("main", {}, toolbar, extent, absence, h(".browser", {}, list, detail));
+  return Object.assign(view, { update });
+}
 
-  view.open = (runIndex, kind, step, place) => {
-    const named = RUNS[runIndex]?.[kind]?.steps?.find((each) => each.step === Number(step))?.groups[
-      place
-    ];
-    const first = RUNS.find((run) => run.groups.length).groups[0];
-    const group = named ?? state.group ?? stepsOf(first).at(-1).groups[0];
-    if (named && view.hidden && state.matches && !state.matches(named).length) {
-      toolbar.querySelector("[type=search]").value = "";
-      toolbar.lastChild.selectedIndex = 0;
-      Object.assign(state, { query: "", filter: null, matches: null });
-    }
-    show(group);
-  };
-  return view;
+/** The nearest that the page holds to what the address names, and by default the latest. */
+function groupNamed(keys) {
+  const held = RUNS.filter((run) => run.groups.length);
+  const run = held.find(({ index }) => keys.has("run", index)) ?? held[0];
+  const kinds = Object.keys(KINDS).filter((kind) => run[kind].steps.length);
+  const { steps } = run[kinds.find((kind) => keys.has("kind", kind)) ?? kinds[0]];
+  const { groups } = keys.has("step") ? nearest(steps, Number(keys.get("step"))) : steps.at(-1);
+  return groups.find(({ id }) => keys.has("group", id)) ?? groups[0];
+}
+
+function absenceOf(keys, { place }) {
+  const key = Object.keys(place).find((name) => keys.has(name) && !keys.has(name, place[name]));
+  if (!key) return null;
+  const instead =
+    key === "step" ? `Step ${number(place.step)} is the nearest.` : "This is another.";
+  return `This page holds no responses of ${key} ${keys.get(key)}. ${instead}`;
+}
+
+const titleOfStep = ({ size, groups }) =>
+  (size > groups.length ? `${number(groups.length)} of ` : "") + count(size, "group");
+
+function titleOfMatches(found) {
+  const responses = count(total([...found.values()].map((each) => each.length)), "response");
+  const byPrompt = found.byPrompt ? `, ${number(found.byPrompt)} by the prompt alone` : "";
+  return `${responses} in ${count(found.size, "group")}${byPrompt}`;
 }
 
 /** Unlike scrollIntoView, it leaves the page where it is. */
@@ -136,13 +127,13 @@ function reveal(list, item) {
   list.scrollTop = Math.min(Math.max(list.scrollTop, least), item.offsetTop);
 }
 
-function groupLink(group, isCurrent, hasStep) {
+function groupLink(group, isCurrent, hasStep, means) {
   const [low, high] = (group.run.rewards ??= rewardRange(group.run));
   const dot = ({ reward }) =>
     h("i", { style: `left: ${(100 * (reward - low)) / (high - low || 1)}%` });
   return h(
     "a",
-    { href: group.link, "aria-current": isCurrent },
+    { href: linkWith(group.place), "aria-current": isCurrent },
     h("span.gist", {}, gist(group).slice(0, 200) || "(empty)"),
     h(
       "span.spread",
@@ -150,10 +141,10 @@ function groupLink(group, isCurrent, hasStep) {
       hasStep && h("span", {}, `step ${number(group.step)}`),
       h(
         "span.dots",
-        { title: `Rewards, from ${number(low)} to ${number(high)}` },
+        { title: `Rewards, from ${number(low, [high])} to ${number(high, [low])}` },
         scored(group).map(dot),
       ),
-      h("b", { title: "Mean reward" }, number(group.mean, 2)),
+      h("b", { title: "Mean reward" }, number(group.mean, means)),
     ),
   );
 }

@@ -31,11 +31,12 @@ function differences() {
 }
 
 function settings() {
-  const holder = h("");
-  const show = (query) => {
-    const has = (text) => text?.toLowerCase().includes(query.toLowerCase());
+  const [box, holder] = [searchBox("Find a key or value"), h("")];
+  const update = () => {
+    const query = box.read().toLowerCase();
+    const has = (text) => text?.toLowerCase().includes(query);
     const keys = KEYS.filter((key) => has(key) || RUNS.some((run) => has(run.settings[key])));
-    return fill(holder, settingsTable(keys.sort((a, b) => differs(b) - differs(a))));
+    fill(holder, settingsTable(keys.sort((a, b) => differs(b) - differs(a))));
   };
-  return h("main", {}, h(".toolbar", {}, searchBox("Find a key or value", show)), show(""));
+  return Object.assign(h("main", {}, h(".toolbar", {}, box), holder), { update });
 }
