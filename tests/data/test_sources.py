@@ -28,18 +28,6 @@ def contents(loaded):
 
 
 @pytest.fixture
-def datasets(monkeypatch, tmp_path):
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
-    datasets = pytest.importorskip("datasets")
-    # The library reads its environment once, and may have been imported already.
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path / "downloads")
-    return datasets
-
-
-@pytest.fixture
 def no_datasets(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
 
@@ -126,7 +114,7 @@ def test_a_mistyped_name_gets_the_nearest_file(load):
 
 @pytest.mark.parametrize("name", ["owner/name", "owner/name-v1.5:test", "owner/name:main:test"])
 def test_a_hub_name_without_the_extra_names_the_extra(load, no_datasets, name):
-    with pytest.raises(DataError, match=r"baton-rl\[datasets\]"):
+    with pytest.raises(DataError, match="pip install 'datasets>="):
         load(name)
 
 
@@ -333,6 +321,8 @@ def test_a_hub_data_set_keeps_its_values_also_offline(datasets, tmp_path):
                 assert rows[0][0] == "owner/name/train.csv, line 2"
         finally:
             server.shutdown()
+    [records] = tmp_path.glob("home/datasets/baton*")
+    assert records.stat().st_mode & 0o077 == 0
 
 
 def test_importing_the_package_loads_no_heavy_library():

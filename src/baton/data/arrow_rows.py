@@ -5,17 +5,20 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from baton.data.allowance import Allowance
+from baton.data.arrow_sizes import measure_parquet
 from baton.data.rows import Row, check_names, make_row
 from baton.errors import DataError
 
 _BATCH_ROWS = 1024
 
 
-def read_parquet(path: Path) -> Iterator[Row]:
+def read_parquet(path: Path, allowance: Allowance) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
     try:
+        measure_parquet(str(path), path, allowance)
         with pyarrow.parquet.ParquetFile(path) as file:
             yield from _rows(str(path), file.iter_batches(_BATCH_ROWS))
     except (pyarrow.ArrowException, OSError) as error:

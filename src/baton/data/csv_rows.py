@@ -4,6 +4,7 @@ import csv
 import logging
 import re
 from collections.abc import Iterator
+from itertools import islice
 from statistics import mode
 from typing import NamedTuple
 
@@ -32,9 +33,10 @@ class _Header(NamedTuple):
     names: list[str]  # without the empty ones
 
 
-def read_csv(name: str, text: str, columns: Columns) -> Iterator[Row]:
-    rows = list(_rows(name, text, columns))
-    if len(rows) > 1 and _is_total(rows[-1]):
+def read_csv(name: str, text: str, columns: Columns, most: int) -> list[Row]:
+    """Read up to `most` rows."""
+    rows = list(islice(_rows(name, text, columns), most))
+    if 1 < len(rows) < most and _is_total(rows[-1]):
         log.warning(f"{rows.pop().origin} is a row of totals, and is skipped.")
     answers = [column for column in rows[0].columns if columns.has_answer([column])] if rows else []
     cells = ((row.origin, row.columns[column].strip()) for row in rows for column in answers)
@@ -44,7 +46,7 @@ def read_csv(name: str, text: str, columns: Columns) -> Iterator[Row]:
             f"accounting format ({len(regional)} in this file). Rewards get it as typed, so if it "
             "is one, write it like -1234.5."
         )
-    return iter(rows)
+    return rows
 
 
 def _is_total(row: Row) -> bool:

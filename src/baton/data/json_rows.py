@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from baton.data.rows import Row, check_names, make_row, too_deep
@@ -31,16 +32,16 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
-def read_json(name: str, text: str, field: str | None = None) -> Iterator[Row]:
-    """Read the rows, which are under the key `field` if one is given."""
+def read_json(name: str, text: str, field: str | None, most: int) -> list[Row]:
+    """Read up to `most` rows, which are under the key `field` if one is given."""
 
     def rows(text: str) -> list[Row]:
-        return list(_under(name, text, field) if field else _objects(name, text))
+        return list(islice(_under(name, text, field) if field else _objects(name, text), most))
 
     try:
-        return iter(rows(text))
+        return rows(text)
     except DataError:  # only now, because strict JSON should not pay for the extra pass
-        return iter(rows(_BY_HAND.sub(r"\1", text)))
+        return rows(_BY_HAND.sub(r"\1", text))
 
 
 def _under(name: str, text: str, field: str) -> Iterator[Row]:

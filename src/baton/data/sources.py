@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from baton.config import DataSource
+from baton.data.allowance import Allowance
 from baton.data.columns import Columns
 from baton.data.dataset_rows import read_dataset
 from baton.data.file_rows import read_file
@@ -19,6 +20,7 @@ _FILE_ENDING = re.compile(r"\.(?!v\d)[a-z][a-z0-9]{0,7}$", re.IGNORECASE)
 
 
 def read_rows(source: DataSource, columns: Columns, key: str) -> Iterator[Row]:
+    allowance = Allowance()
     for number, entry in enumerate([source] if isinstance(source, str) else source, 1):
         if not isinstance(entry, str):
             yield make_row(f"{key}, row {number}", entry)
@@ -26,9 +28,10 @@ def read_rows(source: DataSource, columns: Columns, key: str) -> Iterator[Row]:
         with _reading(entry, key):
             files = _files(entry, key)
             if not files:
-                yield from _not_empty(entry, read_dataset(entry, columns, key), key)
+                yield from _not_empty(entry, read_dataset(entry, columns, key, allowance), key)
             for name, file in files.items():
-                yield from _not_empty(name, read_file(str(file), file, columns), key)
+                allowance.credit(file)
+                yield from _not_empty(name, read_file(str(file), file, columns, allowance), key)
 
 
 def check_exists(source: DataSource, key: str) -> None:

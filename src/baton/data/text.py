@@ -9,6 +9,8 @@ from pathlib import Path
 
 import charset_normalizer
 
+from baton.data.allowance import Allowance
+from baton.data.packed import GZIP, ZIP, measure_packed
 from baton.errors import DataError
 
 MAX_FILE_BYTES = 2 * 2**30
@@ -22,9 +24,11 @@ _NOT_WESTERN = re.compile("[^\0-\x7f\udc80-\udcff]|[\udc80-\udcff]{5}")
 log = logging.getLogger(__name__)
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: Path, encoding: str | None = None, allowance: Allowance | None = None) -> str:
     """Return the file's text, with "\\n" for every line ending and no byte-order mark."""
-    text = _read_bytes(path).decode(encoding) if encoding else _decode(path, _read_bytes(path))
+    data = _read_bytes(path, allowance or Allowance())
+    text = data.decode(encoding) if encoding else _decode(path, data)
+    del data
     if "\r" in text:
         # "\r\r\n" is what a CSV writer leaves on Windows in a file opened as text.
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
@@ -46,14 +50,16 @@ def _without_fence(text: str) -> str:
     return text
 
 
-def _read_bytes(path: Path) -> bytearray:
+def _read_bytes(path: Path, allowance: Allowance) -> bytearray:
     with path.open("rb") as file:
         start = file.peek(4)
-        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        if start.startswith((ZIP, b"\xd0\xcf\x11\xe0")):
             raise DataError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
-        stream = gzip.GzipFile(fileobj=file) if start.startswith(b"\x1f\x8b") else file
+        stream = gzip.GzipFile(fileobj=file) if start.startswith(GZIP) else file
         data, size = bytearray(), path.stat().st_size
         try:
+            if stream is not file:
+                size = measure_packed(str(path), path, allowance, MAX_FILE_BYTES)
             while max(size, len(data)) <= MAX_FILE_BYTES:
                 if not (chunk := stream.read(2**24)):
                     return data
