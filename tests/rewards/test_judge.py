@@ -303,3 +303,50 @@ def test_leaving_ends_requests_that_wait_and_their_thread(server, scorer):
     with scorer() as running:
         asyncio.run(give_up(running))
     assert "baton-judge" not in [thread.name for thread in threading.enumerate()]
+
+
+def refusal(message, field=None):
+    error = {"message": message, "type": "invalid_request_error", "param": field}
+    return 400, json.dumps({"error": error}), {}
+
+
+def without_temperature(asked):
+    """As OpenAI's reasoning models answer."""
+    if "temperature" in asked.body:
+        return refusal("'temperature' does not support 0 with this model.", "temperature")
+    return by_length(asked)
+
+
+def test_judge_that_takes_no_temperature_works_by_default(server, judge, caplog):
+    server.answer = without_temperature
+    assert values(judge(["a" * n for n in range(10)], concurrency=2)) == [n / 10 for n in range(10)]
+    assert sum("temperature" in asked.body for asked in server.asked) <= 2
+    assert caplog.text.count("refuses temperature 0") == 1
+
+
+def test_temperature_that_the_user_has_set_is_never_dropped(server, judge):
+    server.answer = without_temperature
+    with pytest.raises(RewardError, match=r"judge.kwargs.temperature=null.*does not support 0"):
+        judge("abcdef", kwargs={"temperature": 0})
+    assert all("temperature" in asked.body for asked in server.asked)
+
+
+def test_refusal_that_quotes_the_word_keeps_the_temperature(server, judge):
+    server.answer = lambda a: refusal(a.response) if len(a.response) > 5 else by_length(a)
+    assert values(judge(["temperature", "a"], concurrency=1)) == [FAILED, 0.1]
+    assert server.asked[-1].body["temperature"] == 0
+
+
+@pytest.mark.parametrize(("status", "taken"), [(400, 0), (403, 20), (422, 0)])
+def test_server_that_refuses_everything_is_not_asked_about_every_response(
+    server, judge, status, taken
+):
+    server.answer = lambda a: by_length(a) if a.number < taken else (status, f"no {a.number}", {})
+    with pytest.raises(RewardError, match=f"refuses every request.*status {status}, no"):
+        judge(map(str, range(200)), concurrency=4)
+    assert len(server.asked) < taken + 12
+
+
+def test_many_responses_that_are_refused_alike_only_get_the_lowest_score(server, judge):
+    server.answer = lambda asked: refusal("too long") if "Score" in asked.text else completion("OK")
+    assert values(judge("abcdefghijklmnopqrst")) == [FAILED] * 20
