@@ -2,6 +2,7 @@
 
 import copy
 import math
+from datetime import timedelta
 
 import on_ranks
 import parts
@@ -9,10 +10,12 @@ import pytest
 import reference
 import tiny
 import torch
+import torch.distributed as dist
 from parts import Rig
 
 from baton.errors import WorkerError
 from baton.learner.group import share_out
+from baton.model.ranks import Parallel, Ranks
 
 MODEL = tiny.model(tie_word_embeddings=True)
 BATCH = parts.batch(MODEL)
@@ -220,3 +223,19 @@ def test_stale_sampler_on_one_rank_stops_all(on, path):
     shares[1] = [e._replace(sampler_logprobs=(-1.0,) * len(e.response_ids)) for e in shares[1]]
     with pytest.raises(WorkerError, match="At step 1 the log-probability gap"):
         on(2, on_ranks.train, path=path, steps=[[shares]])
+
+
+def test_groups_of_a_layout_have_the_time_out_of_all_ranks(on, tmp_path):
+    timeout = timedelta(hours=10)
+
+    def timeouts(size, store):
+        dist.barrier()
+        rank = dist.get_rank()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+        groups = Ranks(size, 2, "cpu", Parallel(tensor=2)).mesh("tensor").get_all_groups()
+        cpu = torch.device("cpu")
+        return [(group.size(), group._get_backend(cpu).options._timeout) for group in groups]
+
+    wanted = [(2, timeout), (2, timeout), (1, timeout)]
+    assert on(4, timeouts, store=tmp_path / "store") == [wanted] * 4

@@ -1,7 +1,7 @@
 """The processes that train one model together."""
 
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -55,7 +55,9 @@ class Ranks:
     def _mesh(self, axis: str) -> DeviceMesh:
         """The grid as copies, by `axis` ("cuts"), by the rest ("shards"). All ranks ask at once."""
         grid = self._grid.movedim(_AXES.index(axis), 1).flatten(2)
-        return DeviceMesh(self._device_type, grid, mesh_dim_names=("copies", "cuts", "shards"))
+        groups = [_group_along(grid, dim) for dim in range(grid.ndim)]
+        names = ("copies", "cuts", "shards")
+        return DeviceMesh.from_group(groups, self._device_type, grid, mesh_dim_names=names)
 
     def gather(self, value: T) -> list[T]:
         """A value for each team, in their order. All ranks must call this together."""
@@ -78,3 +80,12 @@ class Ranks:
             group = self.mesh("tensor").get_group("copies" if axis == "copies" else "cuts")
             for work in [dist.all_reduce(t, group=group, async_op=True) for t in tensors]:
                 work.wait()
+
+
+def _group_along(grid: torch.Tensor, dim: int) -> dist.ProcessGroup:
+    """With the time-out of all ranks. A mesh's own groups would get torch's default."""
+    world: Any = dist.group.WORLD
+    if grid.shape[dim] == world.size():
+        return world
+    lines = grid.movedim(dim, -1).flatten(0, -2).tolist()
+    return dist.new_subgroups_by_enumeration(lines, timeout=world.get_group_store().timeout)[0]
