@@ -309,7 +309,7 @@ def test_errors_in_the_style_of_gcs_and_hdfs_are_told_apart(monkeypatch, error, 
 
 def test_a_missing_driver_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
-    with pytest.raises(CheckpointError, match=r"pip install 'baton-rl\[gcs\]'"):
+    with pytest.raises(CheckpointError, match=r"pip install 'gcsfs>="):
         place_of("gs://bucket/run")
 
 

@@ -33,7 +33,7 @@ def test_unknown_or_absent_engine_is_named_with_the_fix(monkeypatch):
     with pytest.raises(ConfigError, match="Did you mean vllm"):
         check_engine("vlm")
     monkeypatch.setitem(sys.modules, "sglang", None)
-    with pytest.raises(ConfigError, match=r"pip install 'baton-rl\[sglang\]'"):
+    with pytest.raises(ConfigError, match="pip install sglang=="):
         check_engine("sglang")
 
 

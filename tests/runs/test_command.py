@@ -102,7 +102,7 @@ def test_local_run_needs_no_ray_and_the_ray_runtime_says_how_to_get_it(folder):
     hide = "import sys; sys.modules.update(ray=None, tensordict=None); import baton.__main__"
     command = [sys.executable, "-c", hide]
     done = baton(folder, "run.yaml", "cluster.runtime=ray", command=command)
-    assert done.returncode == 2 and "pip install 'baton-rl[ray]'" in done.stderr
+    assert done.returncode == 2 and "pip install 'ray>=" in done.stderr
     assert baton(folder, "run.yaml", command=command).returncode == 0
     assert (folder / "out/model/model.safetensors").exists()
 

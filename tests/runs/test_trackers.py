@@ -236,7 +236,7 @@ def test_missing_package_is_not_mistaken_for_its_folder_of_logs(run, tmp_path, m
     (tmp_path / "wandb").mkdir()
     monkeypatch.delitem(sys.modules, "wandb", raising=False)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    with pytest.raises(ConfigError, match=r"not installed. Run `pip install 'baton-rl\[wandb\]'`"):
+    with pytest.raises(ConfigError, match=r"not installed.*pip install 'wandb>="):
         run({"tracking.backends": "wandb", "model.path": "/no/model"})
 
 

@@ -14,6 +14,7 @@ import fsspec
 from baton.checkpoint.places import Pieces, Place, ReadInto
 from baton.checkpoint.retries import in_time, is_refusal, retrying
 from baton.errors import CheckpointError
+from baton.extras import extra_command
 
 T = TypeVar("T")
 
@@ -192,7 +193,7 @@ def driver(url: str) -> Any:
             f"install a package that gives fsspec {scheme}://."
         ) from None
     except ImportError as error:
-        fix = f"Run: pip install 'baton-rl[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else error
+        fix = f"Run: {extra_command(_EXTRAS[scheme])}" if scheme in _EXTRAS else error
         raise CheckpointError(f"The driver for {url} is not installed. {fix}") from error
 
 

@@ -11,6 +11,7 @@ from baton.controller import WorkerGroup
 from baton.controller.runtime import Node, Pool, open_runtime
 from baton.device.kinds import ACCELERATORS
 from baton.errors import BatonError, WorkerError
+from baton.extras import extra_command
 
 _EXTRAS = {"ray": ("ray", "tensordict"), "datasets": ("datasets",)}
 _TIMEOUT_S = 60.0
@@ -39,8 +40,8 @@ def _examine(address: str | None, workers: int | None, say: Say) -> Iterator[str
     say("device", here.device)
     for extra, packages in _EXTRAS.items():
         found = {package: installed(package) for package in packages}
-        hint = f" (pip install 'baton-rl[{extra}]')"
-        say("extra", _listed(found) + ("" if all(found.values()) else hint))
+        needs_hint = here.versions["baton"] and not all(found.values())
+        say("extra", _listed(found) + (f". Run: {extra_command(extra)}" if needs_hint else ""))
     if missing := [name for name, number in here.versions.items() if number is None]:
         yield f"This machine lacks {' and '.join(missing)}. In a clone of baton: pip install ."
     if find_spec("ray") is None and not address and workers is None:

@@ -11,6 +11,7 @@ from typing import Any
 from baton.config.callables import load_callable, split_name
 from baton.device.kinds import KINDS
 from baton.errors import ConfigError, suggestion
+from baton.extras import extra_command
 from baton.sync.buckets import ALIGNMENT
 from baton.sync.engine import CheckpointEngine
 
@@ -73,8 +74,8 @@ class Backend:
         self._engine = _ENGINES.get(self.name) or _absolute(self.name)
         if self.name == "nixl" and find_spec("nixl") is None:
             raise ConfigError(
-                "The sync back end nixl needs the package nixl, which is not installed. Run "
-                "`pip install 'baton-rl[nixl]'`, or use the back end auto."
+                "The sync back end nixl needs the package nixl, which is not installed. Use the "
+                f"back end auto, or run: {extra_command('nixl')}"
             )
         self._options: dict[str, Any] = {}
         for name, options in config.engine_kwargs.items():

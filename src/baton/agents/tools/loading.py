@@ -18,6 +18,7 @@ from baton.agents.tools.verl.imports import stand_ins
 from baton.config import yaml_io
 from baton.config.callables import _load_file, load_callable
 from baton.errors import ConfigError
+from baton.extras import extra_command
 
 
 class Loader:
@@ -85,7 +86,7 @@ class Loader:
         except ImportError as error:
             raise ConfigError(
                 f"{where} is an MCP server, which needs version 2.4 or later of the MCP SDK "
-                f"({error}). Run: pip install 'baton-rl[mcp]'"
+                f"({error}). Run: {extra_command('mcp')}"
             ) from None
         source = ServerSource(settings, self._caller.timeout_s)
         self._stack.callback(source.close)

@@ -5,14 +5,12 @@ from importlib.util import find_spec
 
 from baton.config.callables import load_callable
 from baton.errors import ConfigError, suggestion
+from baton.extras import extra_command, install_command
 from baton.sampler.interface import EngineSettings, InferenceEngine
 
 _KEY = "rollout.engine"
-_PACKAGES = {  # what to import, and what to install
-    "vllm": ("vllm", "'baton-rl[vllm]'"),
-    "sglang": ("sglang", "'baton-rl[sglang]'"),
-    "trtllm": ("tensorrt_llm", "--pre 'tensorrt-llm>=1.3.0rc26' ray"),
-}
+_PACKAGES = {"vllm": "vllm", "sglang": "sglang", "trtllm": "tensorrt_llm"}
+_TRTLLM = ("--pre", "tensorrt-llm>=1.3.0rc26", "ray")  # it has no extra
 _METHODS = ("generate", "abort", "sleep", "begin", "load", "wake", "close")
 
 
@@ -26,10 +24,11 @@ def check_engine(name: str, *, runs_here: bool = True) -> None:
             f"{_KEY} is {name}, which is no engine.{suggestion(name, known)} Set it to "
             f"{', '.join(known)}, or your own as file.py:name."
         )
-    elif runs_here and find_spec(_PACKAGES[name][0]) is None:
+    elif runs_here and find_spec(_PACKAGES[name]) is None:
+        command = install_command(*_TRTLLM) if name == "trtllm" else extra_command(name)
         raise ConfigError(
-            f"{_KEY} is {name}, but {_PACKAGES[name][0]} is not installed. Run pip install "
-            f"{_PACKAGES[name][1]}, or set {_KEY}=native."
+            f"{_KEY} is {name}, but {_PACKAGES[name]} is not installed. Set {_KEY}=native, or "
+            f"run: {command}"
         )
 
 

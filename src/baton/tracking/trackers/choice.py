@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from baton.config import Config
 from baton.config.callables import load_callable
 from baton.errors import ConfigError, suggestion
+from baton.extras import extra_command
 from baton.tracking.trackers.function import FunctionTracker
 from baton.tracking.trackers.process import HostedTracker
 
@@ -27,8 +28,8 @@ def choose(config: Config) -> list[HostedTracker | FunctionTracker]:
             trackers.append(HostedTracker(backend))
         elif backend in BUILTINS:
             raise ConfigError(
-                f"{_KEY} has {backend}, which is not installed. Run `pip install "
-                f"'baton-rl[{backend}]'`, or take it out."
+                f"{_KEY} has {backend}, which is not installed. Take it out, or run: "
+                f"{extra_command(backend)}"
             )
         elif ":" in backend:
             trackers.append(FunctionTracker(load_callable(backend, _KEY)))
