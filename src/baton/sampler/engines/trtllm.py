@@ -7,6 +7,7 @@ import torch
 from tensorrt_llm import LLM, SamplingParams
 from tensorrt_llm._torch.utils import get_device_uuid
 from tensorrt_llm.llmapi import KvCacheConfig, SleepConfig
+from tensorrt_llm.llmapi.llm_args import ExecutorMemoryType
 from tensorrt_llm.llmapi.rlhf_utils import WorkerExtension
 from tensorrt_llm.sampling_params import LogprobMode
 
@@ -16,6 +17,9 @@ from baton.errors import ConfigError
 from baton.records import Request
 from baton.sampler.engines.backend import Launch, Sampled
 from baton.sampler.engines.parcel import Parcel
+
+# The others are for allocations during start-up, which sleep does not manage.
+_MEMORY_TAGS = [tag.value for tag in ExecutorMemoryType if not tag.name.startswith("INIT_")]
 
 
 def start(launch: Launch) -> "Trtllm":
@@ -80,13 +84,13 @@ class Trtllm:
             self._running[key].abort()
 
     async def release(self) -> None:
-        if not self._released:
-            self._llm.release()
+        if not self._released:  # before 1.4, only AsyncLLM wraps this call and the next
+            self._llm._collective_rpc("sleep", args=(_MEMORY_TAGS,))
             self._released = True
 
     async def begin(self) -> None:
         if self._released:
-            self._llm.resume()
+            self._llm._collective_rpc("wakeup", args=(_MEMORY_TAGS,))
             self._released = False
 
     async def load(self, parcel: Parcel) -> None:

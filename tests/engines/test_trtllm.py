@@ -1,0 +1,39 @@
+"""TensorRT-LLM needs CUDA. These are the calls that its 1.3 line has, as its source shows them."""
+
+import asyncio
+import enum
+import sys
+from contextlib import ExitStack
+from importlib import import_module
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+MODULES = [
+    "",
+    "._torch.utils",
+    ".llmapi",
+    ".llmapi.llm_args",
+    ".llmapi.rlhf_utils",
+    ".sampling_params",
+]
+
+
+class ExecutorMemoryType(enum.StrEnum):
+    INIT_KV_CACHE = "_no_capture_init_kv_cache"
+    KV_CACHE = "kv_cache"
+    MODEL_WEIGHTS_MAIN = "model_weights"
+
+
+def test_it_sleeps_and_wakes_through_calls_that_the_oldest_stated_version_has(monkeypatch):
+    library = MagicMock(ExecutorMemoryType=ExecutorMemoryType, WorkerExtension=object)
+    for name in MODULES:
+        monkeypatch.setitem(sys.modules, f"tensorrt_llm{name}", library)
+    adapter = import_module("baton.sampler.engines.trtllm")
+    del sys.modules[adapter.__name__]
+    calls = []
+    llm = SimpleNamespace(_collective_rpc=lambda method, args=(): calls.append((method, *args)))
+    engine = adapter.Trtllm(llm, ExitStack())
+    for call in (engine.release, engine.release, engine.begin, engine.resume):
+        asyncio.run(call())
+    tags = ["kv_cache", "model_weights"]
+    assert calls == [("sleep", tags), ("wakeup", tags), ("reset_prefix_cache",)]
