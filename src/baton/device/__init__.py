@@ -40,6 +40,12 @@ def get_device_id() -> int:
     return 0 if get_device_name() == "cpu" else get_torch_device().current_device()
 
 
+def set_device_id(index: int) -> None:
+    """Make it the current device of this thread. A CPU has no choice."""
+    if get_device_name() != "cpu":
+        get_torch_device().set_device(index)
+
+
 def get_nccl_backend() -> str:
     """The back end for `torch.distributed`: `nccl`, `hccl` or `gloo`."""
     return KINDS[get_device_name()].backend

@@ -10,6 +10,7 @@ from functools import partial
 
 from baton.controller import WorkerGroup
 from baton.controller.runtime import Pool, Runtime, open_runtime
+from baton.device.compiler import close_torch_cache
 from baton.errors import BatonError, ClusterError
 from baton.records import Request
 from baton.rewards import Scorer
@@ -32,6 +33,7 @@ _ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
 @contextmanager
 def start_crew(plan: Plan) -> Iterator["Crew"]:
     cluster = plan.config.cluster
+    close_torch_cache()
     with open_runtime(cluster.runtime, timeout_s=cluster.timeout_s) as runtime:
         crew = Crew(plan, runtime)
         try:

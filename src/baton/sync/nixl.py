@@ -36,6 +36,7 @@ class NixlEngine(CheckpointEngine):
 
     def prepare(self, buffers: Sequence[Tensor]) -> _Peer:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        os.environ.setdefault("UCX_TLS", "^sysv")  # its shared memory is open to the user's group
         if is_loopback(self.address):  # UCX would listen on every interface
             os.environ.setdefault("UCX_NET_DEVICES", socket.if_nameindex()[0][1])
         from nixl import nixl_agent, nixl_agent_config

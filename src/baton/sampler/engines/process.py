@@ -19,6 +19,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from baton.device.compiler import close_torch_cache
 from baton.errors import EngineLostError
 from baton.sampler.engines.environment import environment
 from baton.sampler.engines.host import LOG
@@ -35,6 +36,7 @@ class HostProcess:
         self._name = name
         path = os.environ.get(LOG)
         self._log = Path(path).open("a+b") if path else tempfile.TemporaryFile()  # noqa: SIM115
+        close_torch_cache()
         self._channel, theirs = Pipe()
         with theirs:
             program = ["-Pum", "baton.sampler.engines.host", str(theirs.fileno()), str(os.getpid())]
@@ -47,6 +49,7 @@ class HostProcess:
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C then reaches the parent alone, and the session names all that it started.
                 start_new_session=True,
+                umask=0o077,  # for its sockets, locks and caches of kernels
             )
         self._numbers = itertools.count()
         self._answers: dict[int, Future[Any]] = {}
