@@ -1,6 +1,7 @@
 import gc
 import pickle
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -222,3 +223,10 @@ def test_calls_leave_nothing_behind(make_group):
 
     before, after = use(), use()
     assert all(late < early + 90 for early, late in zip(before, after, strict=True))
+
+
+@pytest.mark.usefixtures("cluster")
+def test_no_other_user_can_enter_the_embedded_clusters_folder():
+    session = Path(ray._private.worker.global_worker.node.get_session_dir_path())
+    own = next(folder for folder in session.parents if folder.name.startswith("baton-"))
+    assert own.stat().st_mode & 0o077 == 0

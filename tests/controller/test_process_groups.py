@@ -29,6 +29,7 @@ def test_two_groups_share_a_file_setting_and_a_stale_file(make_group, tmp_path, 
             started.result()
     assert (ours.reduce(), theirs.reduce()) == ([3, 3], [23, 23])
     assert len(list(tmp_path.iterdir())) == 3
+    assert 0o600 in {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
     assert ours.master_port != theirs.master_port
     ours.close()
     theirs.close()

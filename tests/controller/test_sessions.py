@@ -21,8 +21,9 @@ NAMESPACE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh
 
 
 @contextmanager
-def driver(name, wrapper=()):
+def driver(name, wrapper=(), **variables):
     env = {k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", "RAY_TMPDIR")}
+    env |= variables
     command = [*wrapper, sys.executable, "-m", "controller.drivers", name]
     with psutil.Popen(
         command, cwd=TESTS, env=env, stdout=subprocess.PIPE, text=True, start_new_session=True
@@ -84,6 +85,16 @@ def test_groups_meet_over_tcp_by_batons_store_and_by_their_own():
     # In a namespace, because torch's TCPStore asks the name server about its peers.
     with driver("meet_over_tcp", available(NAMESPACE)) as process:
         assert "sums [3, 3] [3, 3]" in output_of(process)
+
+
+@pytest.mark.cluster
+def test_logs_that_the_user_keeps_are_private_too(tmp_path):
+    place = tmp_path / ("long" * 20)
+    with driver("reduce_and_list_listeners", RAY_TMPDIR=str(place)) as process:
+        output_of(process)
+    [kept] = place.iterdir()
+    assert kept.stat().st_mode & 0o077 == 0
+    assert list(kept.glob("ray/session_*/logs/raylet.out"))
 
 
 def test_an_address_with_no_cluster_is_reported():

@@ -35,7 +35,7 @@ with open_runtime("ray"):
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "[None, None]\n"
-    assert "ClusterError" in done.stderr and "pip install 'baton-rl[ray]'" in done.stderr
+    assert "ClusterError" in done.stderr and "pip install 'ray>=" in done.stderr
 
 
 def test_the_environment_is_left_as_it_was(monkeypatch):

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+from baton import device
 from baton.controller import Dispatch, Execute, Worker, register, register_dispatch_mode
 from baton.controller.futures import Deferred, fetch
 
@@ -113,6 +114,21 @@ class Mixed(Plain):
     @register(Dispatch.ONE_TO_ALL)
     def open_gate(self):
         self.gate.set()
+
+
+class Placed(Worker):
+    def __init__(self):
+        super().__init__()
+        self.at_start = device.get_device_id()
+
+    def devices(self):
+        return [int(os.environ["LOCAL_RANK"]), self.at_start, device.get_device_id()]
+
+
+class AsyncPlaced(Placed):
+    @register(Dispatch.ONE_TO_ALL)
+    async def devices(self):
+        return super().devices()
 
 
 class Unpicklable(Exception):

@@ -76,7 +76,7 @@ def open_meeting(init_method: str, node_address: str, timeout_s: float) -> str:
         parts = urlsplit(init_method)
         if parts.scheme == "file":
             Path(parts.path).parent.mkdir(parents=True, exist_ok=True)
-            Path(parts.path).write_bytes(b"")
+            os.close(os.open(parts.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
             return init_method
         host, port = (node_address, 0) if parts.scheme == "env" else (parts.hostname, parts.port)
         if parts.scheme not in ("env", "tcp") or host is None or port is None:
@@ -106,8 +106,7 @@ def join(url: str, rank: int, world_size: int, timeout_s: float) -> None:
         _reach(parts.hostname, parts.port)
         store = dist.TCPStore(parts.hostname, parts.port, timeout=timeout)
     store.set_timeout(timeout)
-    if device.get_device_name() != "cpu":
-        device.get_torch_device().set_device(int(os.environ["LOCAL_RANK"]))
+    device.set_device_id(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(
         _backend(), store=store, rank=rank, world_size=world_size, timeout=timeout
     )

@@ -13,6 +13,11 @@ from typing import Any, Literal, Protocol
 from baton.controller.group import WorkerGroup
 from baton.controller.local import LocalWorkerGroup
 from baton.errors import ClusterError
+from baton.extras import extra_command
+
+
+class ClusterLostError(ClusterError):
+    """The cluster itself has stopped, so new workers would do no better."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,6 +41,11 @@ class Runtime(ABC):
     def stop_waiting(self) -> None:
         """From now on, a pool that waits for an autoscaler gives up. Any thread may call this."""
         self._impatience.set()
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the cluster is known to have stopped."""
+        return False
 
     @abstractmethod
     def pool(self, size: int) -> Pool:
@@ -84,8 +94,8 @@ def open_runtime(
             raise ValueError(f"There is no runtime {name!r}. Give local or ray.")
         if find_spec("ray") is None:
             raise ClusterError(
-                "The ray runtime needs Ray, which is not installed. Run "
-                "`pip install 'baton-rl[ray]'`, or use the local runtime."
+                "The ray runtime needs Ray, which is not installed. Use the local runtime, or "
+                f"run: {extra_command('ray')}"
             )
         from baton.controller.ray.runtime import RayRuntime
 

@@ -8,7 +8,8 @@ import ray
 from ray._private import ray_constants, state
 from ray.experimental import internal_kv
 
-from baton.controller.runtime import Node
+from baton.controller.ray import vitals
+from baton.controller.runtime import ClusterLostError, Node
 from baton.device.kinds import ACCELERATORS
 from baton.errors import ClusterError
 
@@ -19,6 +20,7 @@ _BOOKKEEPING = re.compile(r"^node:|_group_")  # Ray's own, for nodes and placeme
 
 def nodes() -> list[Node]:
     """The living nodes, in the order of their addresses."""
+    vitals.check()
     free = state.available_resources_per_node()
     found = []
     for node in ray.nodes():
@@ -28,6 +30,8 @@ def nodes() -> list[Node]:
             found.append(
                 Node(id=node["NodeID"], address=node["NodeManagerAddress"], total=total, free=left)
             )
+    if not found:
+        raise ClusterLostError("The Ray cluster has no living node. Start Ray on its nodes again.")
     return sorted(found, key=lambda node: (node.address, node.id))
 
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import psutil
 import ray
+from ray._private.accelerators import get_accelerator_manager_for_resource
 
+from baton import device
 from baton.controller import distributed
 from baton.device.kinds import ACCELERATORS
 from baton.errors import ClusterError
@@ -58,6 +60,8 @@ def hold_port(candidates: Iterable[int]) -> int:
 def prepare(variables: Mapping[str, str], paths: Sequence[str], interface: str | None) -> None:
     """`paths` and `interface` are the driver's, and count where this node has them."""
     os.environ.update({**_device_variables(), **variables})
+    if index := int(os.environ["LOCAL_RANK"]):  # the first is current already, without torch
+        device.set_device_id(index)
     sys.path.extend(path for path in paths if path not in sys.path)
     # Left alone, gloo listens where the host name leads, which is often loopback.
     if interface not in psutil.net_if_addrs():
@@ -93,7 +97,8 @@ def _device_variables() -> dict[str, str]:
     )
     for kind in ACCELERATORS:
         if (ids := assigned.get(kind.resource)) and shows_all:
-            visible = os.environ.get(kind.visible_devices, "").split(",")
+            manager = get_accelerator_manager_for_resource(kind.resource)  # ROCm has its own names
+            visible = manager.get_current_process_visible_accelerator_ids() or []
             variables["LOCAL_RANK"] = str(visible.index(ids[0]) if ids[0] in visible else ids[0])
         elif not ids and not shows_all and ray.cluster_resources().get(kind.resource):
             variables[kind.visible_devices] = ""  # they are other pools' to use

@@ -14,6 +14,7 @@ import ray
 
 from baton.controller import distributed
 from baton.controller.group import Calls
+from baton.controller.ray import vitals
 from baton.controller.ray.environment import Identity
 from baton.controller.ray.pool import Slot
 from baton.controller.ray.watch import Watch
@@ -106,6 +107,7 @@ class Ranks:
         return self.watch(phase, ranks, self.start_timeout_s).wait()
 
     def check_open(self, method: str) -> None:
+        vitals.check()
         # Without a connection, Ray would start a new cluster to make the call.
         if self._closed or not ray.is_initialized():
             state = "the group is closed" if self._closed else "Ray has been shut down"
@@ -114,7 +116,7 @@ class Ranks:
     def close(self) -> None:
         was_open, self._closed = not self._closed, True
         self._vacate()
-        if not was_open or not self.actors or not ray.is_initialized():
+        if not was_open or not self.actors or not vitals.is_up():
             return
         init_method = self.variables.get(distributed.VARIABLE) or ""
         if init_method.startswith("file:"):

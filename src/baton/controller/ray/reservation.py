@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from baton.controller.layout import place
-from baton.controller.ray import cluster
+from baton.controller.ray import cluster, vitals
 from baton.controller.ray.session import is_embedded
 from baton.controller.runtime import Node
 from baton.device.kinds import ACCELERATORS
@@ -148,7 +148,7 @@ def reserve(
 
 
 def release(groups: Sequence[Any]) -> None:
-    if groups and ray.is_initialized():  # else they have gone with the job
+    if groups and vitals.is_up():  # else they have gone with the job
         for group in groups:
             ray.util.remove_placement_group(group)
         _await_view(groups, present=False)
@@ -158,6 +158,8 @@ def _await_view(groups: Sequence[Any], *, present: bool) -> None:
     """Wait until the free resources show the change, as the next pool is planned from them."""
     deadline = time.monotonic() + _GRACE_S
     while time.monotonic() < deadline:
+        if vitals.loss():
+            return
         free = ray.available_resources()
         if all((f"bundle_group_{group.id.hex()}" in free) == present for group in groups):
             return

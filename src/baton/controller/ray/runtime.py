@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from baton.controller.layout import divide
-from baton.controller.ray import cluster
+from baton.controller.ray import cluster, vitals
 from baton.controller.ray.classes import RayClassWithInitArgs
 from baton.controller.ray.group import RayWorkerGroup
 from baton.controller.ray.pool import RayResourcePool
@@ -19,6 +19,10 @@ class RayRuntime(Runtime):
         super().__init__(cleanup)
         self._timeout_s = timeout_s
         cleanup.enter_context(connect(address))
+
+    @property
+    def is_lost(self) -> bool:
+        return vitals.loss() is not None
 
     def pool(self, size: int) -> RayResourcePool:
         demand = Demand.of(use_gpu=True)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ import ray
 from ray._private import ray_constants, services
 from ray.exceptions import AuthenticationError
 
+from baton.controller.ray import vitals
 from baton.errors import ClusterError
 
 _EMBEDDED = "baton/embedded"
@@ -55,6 +56,7 @@ def connect(address: str | None = None, **embedded_options: Any) -> Iterator[Non
 
 def ensure_connected() -> None:
     """Connect until the process exits. Any Ray call would otherwise start a cluster its own way."""
+    vitals.check()
     if not ray.is_initialized():
         stack = ExitStack()
         stack.enter_context(connect())
@@ -79,7 +81,7 @@ def silent_environment(home: Path) -> dict[str, str]:
 
 def _embed(stack: ExitStack, options: Mapping[str, Any]) -> None:
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _MAX_TEMP_PATH else "/tmp"
-    home = Path(tempfile.mkdtemp(prefix="baton-ray-", dir=parent))
+    home = Path(tempfile.mkdtemp(prefix="baton-", dir=parent))
     command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), str(home)]
     janitor = stack.enter_context(
         subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
@@ -98,10 +100,12 @@ def _embed(stack: ExitStack, options: Mapping[str, Any]) -> None:
         "RAY_worker_niceness": "0",  # or any other process would take their cores
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # keeps the machine's other users out
     }
-    # Ray's logs and spilled objects go with the cluster, unless the user has a place for them.
-    folder = {} if "RAY_TMPDIR" in os.environ else {"_temp_dir": str(home)}
+    folder = _ray_folder(home)
     # Ray has read the variable for this process on import.
     stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    printing = partial(_unless_lost, ray._private.worker.print_to_stdstream)
+    stack.enter_context(patch.object(ray._private.worker, "print_to_stdstream", printing))
+    stack.callback(vitals.forget)
     stack.callback(ray.shutdown, wait_for_processes=True)
     # A signal to the driver's process group must leave it time to save. They still die with it.
     apart = partial(services.ConsolePopen, start_new_session=True)
@@ -113,11 +117,38 @@ def _embed(stack: ExitStack, options: Mapping[str, Any]) -> None:
             logging_level=logging.WARNING,
             labels={_EMBEDDED: "true"},
             runtime_env={"env_vars": for_workers},
-            **{"namespace": _NAMESPACE, **folder, **options},
+            **{"namespace": _NAMESPACE, "_temp_dir": str(folder), **options},
         )
-    for processes in ray._private.worker._global_node.all_processes.values():
+    node = ray._private.worker._global_node
+    for processes in node.all_processes.values():
         for each in processes:
             print(each.process.pid, file=janitor.stdin, flush=True)
+    stack.enter_context(vitals.watching(node))
+
+
+def _ray_folder(home: Path) -> Path:
+    """For Ray's sockets, logs and spilled objects. They go with `home`, unless RAY_TMPDIR is set.
+
+    Ray opens its folder to all users, so a private one must lie around it.
+    """
+    folder = home / "ray"
+    if place := os.environ.get("RAY_TMPDIR"):
+        try:
+            Path(place).mkdir(parents=True, exist_ok=True)
+            kept = Path(tempfile.mkdtemp(prefix="baton-", dir=place), "ray").absolute()
+        except OSError as error:
+            raise ClusterError(
+                f"RAY_TMPDIR is {place}, where no folder can be made ({error}). Change or unset it."
+            ) from None
+        kept.mkdir()
+        folder.symlink_to(kept)  # which keeps the sockets' paths short
+    return folder
+
+
+def _unless_lost(show: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A dying cluster sends the driver pages of its logs."""
+    if not vitals.loss():
+        show(*args, **kwargs)
 
 
 def _reload_token() -> None:

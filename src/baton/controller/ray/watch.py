@@ -13,11 +13,13 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError, Unserializab
 from baton.controller import blame
 from baton.controller.activity import Status
 from baton.controller.blame import Answer, Gone, Raised
+from baton.controller.ray import vitals
 from baton.errors import WorkerError
 
 _QUICK_S = 0.1
 _ANSWER_TIMEOUT_S = 5.0
 _COURTESY_S = 1.0  # to hear of an earlier cause than the error in hand
+_VITALS_S = 1.0  # between looks at the cluster's own processes
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _OWN_FRAMES = re.compile(r'  File ".*controller/(ray/host|activity)\.py".*\n(    .*\n)*')
 
@@ -75,10 +77,11 @@ class Watch:
                     future.exception()  # or asyncio logs the other ranks' errors
 
     def _left_s(self) -> float:
-        return min(max(self._deadline - time.monotonic(), 0.0), 3600.0)
+        return min(max(self._deadline - time.monotonic(), 0.0), _VITALS_S)
 
     def _check_progress(self) -> None:
         """Raise, or move the deadline. Ranks are asked only now, so progress costs them nothing."""
+        vitals.check()
         if time.monotonic() < self._deadline:
             return
         answers = self._ask(_ANSWER_TIMEOUT_S)
@@ -92,6 +95,7 @@ class Watch:
         self._deadline = time.monotonic() + left_s
 
     def _failure(self, ref: Any, error: BaseException) -> WorkerError:
+        vitals.check()
         first = _describe(error)
         is_echo = isinstance(first, Raised) and first.is_echo
         answers = self._ask(_ANSWER_TIMEOUT_S if is_echo else _COURTESY_S)
@@ -106,6 +110,7 @@ class Watch:
                 continue  # a large result, still on its way
             except RayError as found:
                 errors[self._ranks[other]] = _describe(found)
+        vitals.check()
         return blame.for_failure(self._method, self._names, errors, answers)
 
     def _ask(self, timeout_s: float) -> list[Answer]:
