@@ -44,6 +44,10 @@ class DivergedError(TrainingError):
     """The weights no longer give numbers."""
 
 
+class RunFolderError(TrainingError):
+    """A run's folder cannot be written to, as when its disk is full."""
+
+
 class SyncError(TrainingError):
     """Weights did not reach a sampler whole, or are not the ones that it expects."""
 

@@ -22,8 +22,7 @@ from checkpoint.export_checks import (
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from baton.checkpoint import CheckpointError, CheckpointManager
-from baton.checkpoint.export import folder as writing
-from baton.checkpoint.export import replace_model
+from baton.checkpoint.export import layout, replace_model
 from baton.checkpoint.places import LocalPlace, place_of
 from baton.checkpoint.stored import Checkpoint
 
@@ -81,7 +80,7 @@ def test_dtype_tokenizer_and_generation_settings_arrive(tmp_path, out):
 
 
 def test_a_large_model_gets_several_files_and_an_index(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(writing, "FILE_BYTES", 40_000)
+    monkeypatch.setattr(layout, "FILE_BYTES", 40_000)
     net = tiny.model("mixtral", **MOE)
     net.save_pretrained(tmp_path / "expected", max_shard_size=40_000)
     export(save(tmp_path / "step", net), out)

@@ -8,11 +8,13 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+import tiny
 from typer.testing import CliRunner
 
 import baton
 from baton.cli.commands import app
 from baton.config.recipes import RECIPES
+from baton.errors import ConfigError
 from baton.tracking.estimates import majority_at, pass_at
 
 ROWS = [{"prompt": f"Say {n}.", "answer": n % 3, "data_source": "ab"[n % 2]} for n in range(5)]
@@ -185,3 +187,26 @@ def test_help_names_every_recipe():
 )
 def test_ray_gives_the_same(evaluate, layout):
     assert responses(evaluate({"cluster.runtime": "ray"} | layout)) == responses(evaluate())
+
+
+@pytest.mark.parametrize("method", [{}, {"model.lora_rank": 2}], ids=["full", "lora"])
+def test_checkpoint_is_evaluated_as_its_run_validated_it(run, base, tmp_path, method):
+    own = {"data.val": [{"prompt": "Check."}], "data.chat_template": f"X{tiny.TEMPLATE}"}
+    result = run(own | method | {"checkpoint.every": 1, "train.eval_every": 1})
+    settings = base | {"data.val": own["data.val"], "output_dir": tmp_path}
+    for path, step in ((result.path / "checkpoints/global_step_1", 1), (result.path, 2)):
+        folder = baton.evaluate(settings | {"model.path": path}).output_dir
+        found = json.loads((folder / "responses.jsonl").read_text())
+        (expected,) = result.lines(f"validation/step_{step}.jsonl")
+        assert found["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-5)
+        assert f"path: {path}\n" in (folder / "config.yaml").read_text()
+    assert [path.name for path in tmp_path.iterdir()] == ["eval"]
+    with pytest.raises(ConfigError, match=r"is a checkpoint or a run.*checkpoint\.resume"):
+        run({"model.path": result.path})
+
+
+def test_merged_adapter_is_not_rounded_by_default(run, base, tmp_path):
+    merged = run({"model.lora_rank": 2, "train.steps": 1}).path / "model"
+    settings = base | {"data.val": [{"prompt": "Check."}], "output_dir": tmp_path}
+    folder = baton.evaluate(settings | {"model.path": merged, "model.dtype": "auto"}).output_dir
+    assert "dtype: float32" in (folder / "config.yaml").read_text()

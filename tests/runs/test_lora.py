@@ -1,5 +1,6 @@
 """A run with an adapter: what samples, what is stored and what is exported."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,15 +8,13 @@ import pytest
 import reference
 import tiny
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from baton.cli.commands import app
-from baton.config import ModelConfig
 from baton.errors import ConfigError
-from baton.model import ModelSource
 from baton.runner.worker import PolicyWorker
 
 LORA = {"model.lora_rank": 3, "model.lora_alpha": 7, "optim.lr": 0.03, "train.steps": 3}
@@ -108,16 +107,69 @@ def test_model_with_nothing_to_adapt_is_refused(run, tmp_path):
         run(LORA | {"model.path": path})
 
 
-def test_folder_with_an_adapter_is_no_model_to_start_from(run, monkeypatch):
-    model = run(LORA | {"train.steps": 1}).path / "model"
-    shutil.copytree(model / "adapter", model, dirs_exist_ok=True)
-    for path in (model / "adapter", model):
-        with pytest.raises(ConfigError, match=r"model\.path is .* holds a LoRA adapter"):
-            run({"model.path": path})
-    monkeypatch.chdir(model.parent)
-    source = ModelSource.open(ModelConfig(path="model"))  # a bare name, as on the Hub
-    with pytest.raises(ConfigError, match="holds a LoRA adapter"):
-        source.load(torch.float32, torch.device("cpu"))
+def test_first_values_follow_the_seed(run):
+    def down(seed):
+        path = run(LORA | {"train.steps": 1, "train.seed": seed}).path / "model/adapter"
+        weights = load_file(path / "adapter_model.safetensors")
+        return torch.cat([w.flatten() for name, w in weights.items() if "lora_A" in name])
+
+    first = down(1)  # while B is 0, A has no gradient
+    assert first.equal(down(1)) and (first != down(2)).all()
+
+
+@pytest.fixture
+def from_peft(model_path, tmp_path):
+    """An adapter that peft itself has made and saved."""
+    config = LoraConfig(
+        r=4, lora_alpha=3, use_rslora=True, target_modules=["v_proj"], init_lora_weights=False
+    )
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(model_path), config)
+    model.save_pretrained(tmp_path / "adapter")
+    return tmp_path / "adapter", model.get_base_model()
+
+
+@pytest.mark.parametrize("engine", [{}, OWN], ids=["native", "engine"])
+def test_training_goes_on_from_an_adapter(run, model_path, from_peft, engine):
+    path, start = from_peft
+    more = {"data.val": [{"prompt": "Check."}], "algorithm.kl_coef": 0.1, "optim.lr": 0.03}
+    result = run(engine | more | {"model.path": path})
+    assert_sampled_by(start, result.rollouts(1))
+    assert abs(result.metrics[1]["kl/mean"]) < 1e-6 < result.metrics[2]["kl/mean"]  # to its start
+    sampled = result.lines("validation/step_2.jsonl")
+    assert_sampled_by(start, sampled, agrees=False)
+    assert_sampled_by(AutoModelForCausalLM.from_pretrained(result.path / "model"), sampled)
+    base = AutoModelForCausalLM.from_pretrained(model_path)
+    adapted = PeftModel.from_pretrained(base, result.path / "model/adapter")
+    assert_sampled_by(adapted.get_base_model(), sampled)
+    again = run({"model.path": result.path / "model/adapter", "train.steps": 1})
+    assert_sampled_by(adapted.get_base_model(), again.rollouts(1))
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "cause"),
+    [
+        ({}, {"model.lora_rank": 8}, "model.lora_rank is 8, but the adapter at model.path has 4"),
+        ({}, {"model.lora_targets": ["q_proj"]}, "other layers than the adapter"),
+        ({"use_dora": True}, {}, "use_dora=True"),
+        ({"init_lora_weights": "pissa"}, {}, "init_lora_weights=pissa"),
+        ({"base_model_name_or_path": "/no/where"}, {}, "set base_model_name_or_path in"),
+        ({"r": 5}, {}, "does not fit"),
+        ({"r": None}, {}, "cannot be read"),
+    ],
+)
+def test_adapter_that_cannot_be_trained_as_asked_is_refused(
+    run, from_peft, change, settings, cause
+):
+    file = from_peft[0] / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(ConfigError, match=cause):
+        run(settings | {"model.path": file.parent})
+
+
+def test_folder_with_a_model_and_an_adapter_is_ambiguous(run, from_peft, model_path):
+    shutil.copytree(model_path, from_peft[0], dirs_exist_ok=True)
+    with pytest.raises(ConfigError, match="may or may not be merged"):
+        run({"model.path": from_peft[0]})
 
 
 EVERYTHING = LORA | SGD | {"recipe": "ppo", "critic.lr": 0.01, "checkpoint.every": 1}

@@ -28,6 +28,7 @@ from baton.sampler import NativeSampler
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 WEIGHTS = "model.safetensors"
+ALLOW = {"checkpoint.allow_changes": True}
 VAL = [{"prompt": f"Check {n}."} for n in range(3)]
 SIX = {"train.steps": 6, "train.updates_per_step": 2, "optim.warmup_steps": 2}
 SIX |= {"optim.schedule": "cosine", "data.val": VAL, "train.eval_every": 2}
@@ -88,14 +89,14 @@ def test_sigterm_in_a_rollout_or_a_validation_loses_nothing(run, here, result_at
     stopped, cut_short = result_at(tmp_path / "out"), []
     for call in (1, 11, 8, 11, 9, 11, 9):  # a validation has 3 calls, and a rollout 8
         with pytest.raises(SystemExit, match="143"):
-            here(SIX | reward_that(terminate, at=call))
+            here(SIX | ALLOW | reward_that(terminate, at=call))
         last = stopped.metrics[-1] if stopped.metrics else {"step": 0}
         assert last["step"] == max(stopped.saved_steps, default=0)
         assert len(stopped.saved_steps) <= 2
         if last["step"] % 2 == 0 and "val/reward/mean" not in last:
             cut_short.append(last["step"])
     assert cut_short == [0, 2, 4, 6]
-    result = here(SIX)
+    result = here(SIX | ALLOW)
     result.assert_is(run(SIX))
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
@@ -128,7 +129,7 @@ def test_failing_reward_saves_the_finished_steps(run, here, capsys):
             {"data.val": VAL, "reward.function": lambda response: next(calls) * 0 + score(response)}
         )
     assert "continues after step 2" in capsys.readouterr().out
-    here({"data.val": VAL}).assert_is(run({"data.val": VAL}))
+    here({"data.val": VAL} | ALLOW).assert_is(run({"data.val": VAL}))
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -187,7 +188,7 @@ def test_error_within_an_update_saves_nothing(here, monkeypatch, tmp_path):
 def test_finished_run_trains_no_further_until_it_is_extended(run, here, base, capsys):
     first = here()
     files = {path: path.read_bytes() for path in first.path.rglob("*") if path.is_file()}
-    again = baton.train(base | {"output_dir": first.path, "reward.function": lambda: 1 / 0})
+    again = baton.train(base | {"output_dir": first.path})
     assert again.metrics == first.metrics
     assert files == {path: path.read_bytes() for path in first.path.rglob("*") if path.is_file()}
     assert "Raise train.steps" in capsys.readouterr().out

@@ -2,11 +2,13 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from baton.checkpoint.manifest import MANIFEST, read_manifest, state_folders
 from baton.checkpoint.places import DRAFT, LocalPlace, Place
+from baton.checkpoint.saving import DESCRIPTION
 from baton.checkpoint.series import TRACKER, members, numbered, tracked_step
 from baton.checkpoint.stored import Checkpoint
 from baton.errors import CheckpointError, DamagedCheckpointError
@@ -14,6 +16,7 @@ from baton.errors import CheckpointError, DamagedCheckpointError
 logger = logging.getLogger(__name__)
 
 HF_MODEL = "huggingface"
+WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _KEPT_WITH_INTERIM = 2
 # Only such a word says that the number is a step, and that siblings are no other experiments.
 _STEP_PREFIX = r"[^{}]*(?:step|ckpt|checkpoint|iter)[_-]?"
@@ -89,9 +92,31 @@ def remove(place: Place) -> None:
     if _is_link(place):
         place.remove()
     elif ours := state_folders(place):
-        for name in (MANIFEST, f".{MANIFEST}{DRAFT}", HF_MODEL, *ours):
+        described = _described(place) if HF_MODEL in place.names() else []
+        for name in (MANIFEST, f".{MANIFEST}{DRAFT}"):
+            (place / name).remove()
+        remove_hf_model(place / HF_MODEL, described)
+        for name in ours:
             (place / name).remove()
         place.remove_if_empty()
+
+
+def remove_hf_model(folder: Place, described: Iterable[str]) -> None:
+    """Its weights and the files of the checkpoint's description, but none of the user's."""
+    if not (names := folder.names()):
+        return
+    weights = [name for name in names if WEIGHT_FILE.fullmatch(name) or name.endswith(DRAFT)]
+    for name in ("config.json", *described, *weights):
+        (folder / name).remove()
+        (folder / name).parent.remove_if_empty()
+
+
+def _described(place: Place) -> list[str]:
+    found = []
+    for folder in (place / state / DESCRIPTION.rstrip("/") for state in state_folders(place)):
+        for name in folder.names():
+            found += [f"{name}/{inner}" for inner in (folder / name).names()] or [name]
+    return found
 
 
 def _is_link(place: Place) -> bool:

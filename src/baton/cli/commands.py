@@ -71,7 +71,8 @@ def evaluate(arguments: Settings = None, dry_run: DryRun = False) -> None:
     """Measure a model. It needs model.path, data.val and reward.function.
 
     It gives the mean reward and, with eval.samples=N, pass@k and majority@k. A run's
-    config.yaml serves as the file, with model.path=RUN/model for the trained model.
+    config.yaml serves as the file, with model.path=RUN/model for the trained model,
+    or with a checkpoint as model.path.
     """
     _launch("eval", arguments, dry_run)
 
@@ -147,11 +148,18 @@ def export(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A folder that is new or empty.")],
     dtype: Annotated[
         str | None,
-        typer.Option(help="float32, bfloat16 or float16. Else the one that the model computed in."),
+        typer.Option(help="float32, bfloat16 or float16. Else the run's, or float32 with LoRA."),
     ] = None,
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write a LoRA run's adapter alone, for peft.")
     ] = False,
+    critic: Annotated[
+        bool, typer.Option("--critic", help="Write the run's critic, not its policy.")
+    ] = False,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="The model that the run began with, if it has moved."),
+    ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")
     ] = False,
@@ -163,7 +171,13 @@ def export(
 
         with Display() as display:
             source = export_model(
-                checkpoint, out, dtype=dtype, adapter=adapter, trust_remote_code=trust_remote_code
+                checkpoint,
+                out,
+                dtype=dtype,
+                adapter=adapter,
+                critic=critic,
+                base=base,
+                trust_remote_code=trust_remote_code,
             )
             display.say(f"The model of {source} is in {out}")
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from time import monotonic
-from typing import Self
+from typing import IO, Self
 
 from rich.console import Console
 from rich.progress import (
@@ -41,8 +41,13 @@ _COLUMNS = {
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """`baton train | head` goes on training; the run folder has all that would be shown."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+        _silence(self.file)
+
+
+def _silence(stream: IO[str]) -> None:
+    """A closed pipe or a full disk ends no run, whose folder has all that would be shown."""
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class Display(logging.Handler):
@@ -86,12 +91,17 @@ class Display(logging.Handler):
         if record.levelno < logging.WARNING:
             self.say(text)
         else:
-            with suppress(BrokenPipeError):
+            try:
                 print(f"warning: {text}", file=sys.stderr, flush=True)
+            except OSError:
+                _silence(sys.stderr)
 
     def say(self, text: str, style: str | None = None) -> None:
         text, encoding = hide_known(text), self._console.encoding
-        self._console.print(text.encode(encoding, "replace").decode(encoding), style=style)
+        try:
+            self._console.print(text.encode(encoding, "replace").decode(encoding), style=style)
+        except OSError:
+            _silence(self._console.file)
 
     def facts(self, facts: Mapping[str, str]) -> None:
         for name, text in facts.items():

@@ -2,6 +2,8 @@
 
 import logging
 import shlex
+from contextlib import ExitStack
+from pathlib import Path
 
 from baton import runner
 from baton.cli.display import Display
@@ -9,9 +11,11 @@ from baton.cli.results import describe_results
 from baton.compat.managers import make_scorer
 from baton.compat.metrics import VerlMetrics
 from baton.config import Config
-from baton.rewards import Scorer
+from baton.config.models import holds_checkpoints
+from baton.runner.checkpoint_model import with_model_folder
+from baton.runner.default_folder import choose_folder, claim_folder
 from baton.runner.events import complete
-from baton.runner.plan import Plan, eval_dir, output_dir
+from baton.runner.plan import eval_dir, in_folder, output_dir
 from baton.runner.signals import Signals
 from baton.tracking import EvalFolder, RunFolder, secrets
 
@@ -20,21 +24,29 @@ logger = logging.getLogger(__name__)
 
 def launch(config: Config, *, dry_run: bool = False) -> RunFolder | EvalFolder:
     secrets.remember(config.model_dump(exclude={"data": {"train", "val"}}))
-    folder, signals = RunFolder(output_dir(config)), Signals()
-    with signals.handled(), folder, Display() as display:
+    signals = Signals()
+    with signals.handled(), Display() as display:
         config = config if dry_run else _without_given_devices(config)
-        if not dry_run and config.command != "eval":
+        if dry_run:
+            _preview(config, display)
+            return RunFolder(output_dir(config))
+        run = _evaluate if config.command == "eval" else _train
+        return run(config, display, signals)
+
+
+def _train(config: Config, display: Display, signals: Signals) -> RunFolder:
+    with ExitStack() as stack:
+        if config.output_dir:  # one that is in use is refused before the data is read
+            folder = stack.enter_context(RunFolder(output_dir(config)))
             folder.open()
-        with runner.planned(config, make_scorer) as (plan, scorer):
-            if dry_run:
-                _preview(plan, scorer, display)
-            elif scorer and config.command == "eval":
-                return _evaluate(plan, scorer, display, signals)
-            else:
-                more = VerlMetrics(plan) if config.verl.metrics else None
-                runner.train(plan, scorer, folder, display, signals, more)
-                display.say(f"The trained model is in {folder.path / 'model'}")
-                display.say(f"To see the run: baton report {shlex.quote(str(folder.path))}")
+        plan, scorer = stack.enter_context(runner.planned(config, make_scorer))
+        if not config.output_dir:
+            folder = stack.enter_context(claim_folder(config, plan))
+            plan = in_folder(plan, config, folder.path)
+        more = VerlMetrics(plan) if config.verl.metrics else None
+        runner.train(plan, scorer, folder, display, signals, more)
+        display.say(f"The trained model is in {folder.path / 'model'}")
+        display.say(f"To see the run: baton report {shlex.quote(str(folder.path))}")
     return folder
 
 
@@ -51,10 +63,16 @@ def _without_given_devices(config: Config) -> Config:
     return config.model_copy(update={"cluster": cluster})
 
 
-def _preview(plan: Plan, scorer: Scorer | None, display: Display) -> None:
-    display.facts(runner.summarise(plan, runner.preview(plan)))
-    if scorer:
-        display.facts({"reward": complete(runner.try_reward(plan, scorer))})
+def _preview(config: Config, display: Display) -> None:
+    with (
+        with_model_folder(config, dry_run=True) as loadable,
+        runner.planned(loadable, make_scorer) as (plan, scorer),
+    ):
+        if not config.output_dir and config.command != "eval":
+            plan = in_folder(plan, config, choose_folder(config, plan))
+        display.facts(runner.summarise(plan, runner.preview(plan)))
+        if scorer:
+            display.facts({"reward": complete(runner.try_reward(plan, scorer))})
     if gib := plan.config.cluster.device_gb:
         display.say(f"Memory is an estimate of tensors alone, for empty devices of {gib:g} GiB.")
     elif plan.config.cluster.runtime != "local":
@@ -62,9 +80,21 @@ def _preview(plan: Plan, scorer: Scorer | None, display: Display) -> None:
     display.say("Dry run: no weights were loaded, and nothing was written.")
 
 
-def _evaluate(plan: Plan, scorer: Scorer, display: Display, signals: Signals) -> EvalFolder:
-    with EvalFolder(eval_dir(plan.config), plan.config) as folder:
-        results = runner.evaluate(plan, scorer, folder, display, signals)
+def _evaluate(config: Config, display: Display, signals: Signals) -> EvalFolder:
+    trained = output_dir(config) / "model"
+    is_own = Path(config.model.path).is_relative_to(trained.parent)
+    if trained.is_dir() and not (is_own or holds_checkpoints(config.model.path)):
+        logger.info("This is not the run's trained model. For that, set model.path=%s", trained)
+    with (
+        with_model_folder(config, dry_run=False) as loadable,
+        runner.planned(loadable, make_scorer) as (plan, scorer),
+    ):
+        assert scorer is not None
+        model = plan.config.model.model_copy(update={"path": config.model.path})
+        with EvalFolder(
+            eval_dir(config), plan.config.model_copy(update={"model": model})
+        ) as folder:
+            results = runner.evaluate(plan, scorer, folder, display, signals)
     for line in describe_results(results, plan.config.eval.samples):
         display.say(line)
     display.say(f"The metrics and responses are in {folder.path}")

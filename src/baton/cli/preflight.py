@@ -13,7 +13,7 @@ from baton.tracking import secrets
 def preflight(config: Config) -> None:
     """It opens no data and runs none of the user's code."""
     secrets.remember(config.model_dump(exclude={"data": {"train", "val"}}))
-    if not Path(config.model.path).is_dir():
+    if not (Path(config.model.path).is_dir() or "://" in config.model.path):
         check_model_folder("model.path", config.model.path)
     for key, source in (("data.train", config.data.train), ("data.val", config.data.val)):
         check_exists(source or [], key)

@@ -14,6 +14,7 @@ from baton.config.algorithm import Rejection, brought_defaults
 from baton.config.callables import split_name
 from baton.config.checks import check
 from baton.config.commands import Command, command_defaults, missing_keys, why_unused
+from baton.config.models import adapter_keys
 from baton.config.recipes import RECIPES, read_recipe
 from baton.config.schema import Config
 from baton.config.tables import rows_of
@@ -169,10 +170,11 @@ def load_config(
         values[key] = value
     unused = _unused(dict(typed) if is_for_training else values, command)
     values = {key: value for key, value in values.items() if not why_unused(command, key)}
+    _anchor_paths(values, folders)
+    values |= adapter_keys(values)
     if values.get("recipe") is not None:
         values = dict(_flatten(read_recipe(values["recipe"]))) | brought_defaults(values) | values
     values = brought_defaults(values) | command_defaults(command, values) | values
-    _anchor_paths(values, folders)
     config = _validate(values, command).model_copy(update={"command": command, "unused": unused})
     check(config)
     return config

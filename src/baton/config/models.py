@@ -1,8 +1,39 @@
 """What can be said of a setting that names a model, without transformers."""
 
+import json
+import math
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from baton.errors import ConfigError
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_OF_CHECKPOINTS = ("manifest.json", "state-*", "global_step_*", "run.json", "actor", "*_rank_0.pt")
+# peft's settings that change what a layer computes from its A and B, or change the base.
+_NOT_PLAIN = (
+    "use_dora",
+    "use_qalora",
+    "lora_bias",
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+    "trainable_token_indices",
+    "target_parameters",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+_LEAVE_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")  # of init_lora_weights
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A folder with a LoRA adapter, as peft saves it."""
+
+    folder: Path
+    base: str
+    rank: int
+    alpha: float  # it is scaled by alpha / rank
 
 
 def is_local(path: str) -> bool:
@@ -10,10 +41,78 @@ def is_local(path: str) -> bool:
     return Path(path).is_absolute() or path.startswith((".", "~"))
 
 
+def holds_checkpoints(path: str) -> bool:
+    """Whether it looks like a checkpoint, a folder of them or a run, and not like a model."""
+    folder = Path(path)
+    if "://" in path or (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists():
+        return "://" in path
+    return any(any(folder.glob(pattern)) for pattern in _OF_CHECKPOINTS)
+
+
 def check_model_folder(key: str, path: str) -> None:
+    if holds_checkpoints(path):
+        raise ConfigError(
+            f"{key} is {path}, which is a checkpoint or a run, and no model. Name the run's model "
+            "folder, or what `baton export` makes of a checkpoint. To continue a run, set "
+            "checkpoint.resume."
+        )
     if is_local(path) and not (Path(path) / "config.json").exists():
         raise ConfigError(
             f"{key} is {path}, but there is no config.json there. Name a folder that "
             "save_pretrained wrote, or a model on the Hub. On a cluster, every node needs it "
             "at that path."
         )
+
+
+def read_adapter(key: str, path: str) -> Adapter | None:
+    """None, unless `path` is a folder with an adapter."""
+    file = Path(path, ADAPTER_CONFIG)
+    if not file.is_file():
+        return None
+    setting = f"{key} is {path}, which holds a LoRA adapter"
+    if file.with_name("config.json").exists():
+        raise ConfigError(
+            f"{setting} ({ADAPTER_CONFIG}) and a model, into which it may or may not be merged. "
+            "Move the adapter to a folder of its own, and name the one that you mean."
+        )
+    try:
+        config = json.loads(file.read_bytes())
+        _check_plain(config, setting)
+        base, rank, alpha = config["base_model_name_or_path"], config["r"], config["lora_alpha"]
+        alpha = float(alpha) * (math.sqrt(rank) if config.get("use_rslora") else 1)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigError(
+            f"{setting}, but its {ADAPTER_CONFIG} cannot be read: {error!r}. Save it again."
+        ) from None
+    if not isinstance(base, str) or (is_local(base) and not Path(base, "config.json").exists()):
+        raise ConfigError(
+            f"{setting} for the model at {base}, which is not there. Put that back, or set "
+            f"base_model_name_or_path in {file} to where it is now."
+        )
+    return Adapter(file.parent, base, rank, alpha)
+
+
+def _check_plain(config: dict[str, Any], setting: str) -> None:
+    found = [name for name in _NOT_PLAIN if config.get(name)]
+    usual = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _LEAVE_THE_BASE}
+    found += [name for name, plain in usual.items() if config.get(name, plain[0]) not in plain]
+    if found:
+        raise ConfigError(
+            f"{setting} with {found[0]}={config[found[0]]}, and baton takes only plain ones. Name "
+            "a model that it is merged into, as peft's merge_and_unload gives in float32."
+        )
+
+
+def adapter_keys(values: dict[str, Any]) -> dict[str, Any]:
+    """The keys that an adapter at `model.path` decides. `values` may not say otherwise."""
+    path = values.get("model.path")
+    if not isinstance(path, str) or not (adapter := read_adapter("model.path", path)):
+        return {}
+    own = {"model.lora_rank": adapter.rank, "model.lora_alpha": adapter.alpha}
+    for key, value in own.items():
+        if values.get(key) not in (None, value):
+            raise ConfigError(
+                f"{key} is {values[key]}, but the adapter at model.path has {value:g}. Remove it "
+                "to go on training that adapter, or name the merged model to train a new one."
+            )
+    return own

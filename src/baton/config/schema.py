@@ -35,7 +35,8 @@ class ModelConfig(Section):
     """The model that is trained or evaluated."""
 
     path: Text
-    """A folder or Hub name of a causal language model."""
+    """A folder or Hub name of a causal language model, a folder with [an
+    adapter](lora.md#from-an-adapter), or for `baton eval` a checkpoint."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`bfloat16` computes over float32 master weights. `auto` is that on a GPU that has it."""
     trust_remote_code: bool = False
@@ -153,7 +154,7 @@ class OptimConfig(Section):
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: PositiveOrZero = 0.0
-    """Applies to all weights."""
+    """Applies to all weights but a vision or audio tower's."""
     max_grad_norm: Positive | None = 1.0
     """The gradient is clipped to this norm; `null` is off."""
 
@@ -187,7 +188,7 @@ class TrainConfig(Section):
     """Train a mixture of experts on [the experts that the sampler
     chose](large-models.md#routing)."""
     seed: Annotated[Int, Field(ge=0, lt=2**63)] = 0
-    """Decides the data order and every draw."""
+    """Decides the data order, every draw and a new adapter's first values."""
     eval_every: Count | None = None
     """Steps between validations, besides step 0 and the last."""
     eval_at_start: bool = True
@@ -216,8 +217,8 @@ class CheckpointConfig(Section):
     dir: Text | None = None
     """A folder that all nodes share, or a URL. Default: `checkpoints` in `output_dir`."""
     allow_changes: bool = False
-    """Continue an earlier baton's run although its [prompts or scores
-    differ](checkpoints.md#runs-of-an-earlier-baton) now."""
+    """Continue a run although its [data, reward or method has
+    changed](checkpoints.md#changed-settings)."""
 
 
 class ClusterConfig(Section):
@@ -322,7 +323,8 @@ class Config(Section):
     """The settings of a [known algorithm](algorithms.md#recipes), under all others. Its name can
     also stand in for the config file."""
     output_dir: Text | None = None
-    """The [run folder](run-folder.md). Default: `runs/MODEL-DATA`."""
+    """The [run folder](run-folder.md). Default: `runs/MODEL-DATA`,
+    [numbered](checkpoints.md#runs-without-an-output_dir) for other settings."""
     # These two are no keys: `load_config` sets them.
     command: Command = Field("train", exclude=True)
     unused: tuple[str, ...] = Field((), exclude=True)  # keys that were given, and left out for it

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from baton.config import OptimConfig
+from baton.model.names import is_of_tower
 from baton.model.ranks import Ranks
 from baton.model.spread import Spread, local
 
@@ -53,18 +54,22 @@ class Optimizer:
                 self._rounded.append((parameter, master))
             self.masters[name] = master
         masters = list(self.masters.values())
+        # Decay is all that would ever move a tower.
+        groups = [
+            {"params": chosen, "weight_decay": decay}
+            for is_tower, decay in ((False, config.weight_decay), (True, 0.0))
+            if (chosen := [m for n, m in self.masters.items() if is_of_tower(n) == is_tower])
+        ]
         self.inner: torch.optim.Optimizer
         if config.name == "adamw":
-            self.inner = torch.optim.AdamW(
-                masters, config.lr, config.betas, weight_decay=config.weight_decay, fused=True
-            )
+            self.inner = torch.optim.AdamW(groups, config.lr, config.betas, fused=True)
             # torch would allocate the moments after the first backward pass. A run that does not
             # fit would then fail only at its second step, and they would fragment the memory.
             for master in masters:
                 moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
                 self.inner.state[master] = {"step": local(master).new_zeros(()), **moments}
         else:
-            self.inner = torch.optim.SGD(masters, config.lr, weight_decay=config.weight_decay)
+            self.inner = torch.optim.SGD(groups, config.lr)
 
     def gradient_bytes(self) -> int:
         return sum(local(master).nbytes for master in self.masters.values())
@@ -97,7 +102,8 @@ class Optimizer:
         if limit is not None and norm > limit:
             for grad in grads:
                 grad *= limit / (norm + 1e-6)
-        self.inner.param_groups[0]["lr"] = self.rate(step)
+        for group in self.inner.param_groups:
+            group["lr"] = self.rate(step)
         self.inner.step()
         self.round_weights()
         return norm

@@ -5,7 +5,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForTokenClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.modeling_layers import GenericForTokenClassification
 from transformers.utils import logging as transformers_logging
 
@@ -21,6 +26,26 @@ def _head_name(model: nn.Module) -> str:
     return "score" if hasattr(model, "score") else "classifier"
 
 
+def critic_class(config: PreTrainedConfig) -> Any:
+    kind = type(config)
+    if kind in AutoModelForTokenClassification._model_mapping:
+        return AutoModelForTokenClassification._model_mapping[kind]
+    family = next(
+        parent
+        for parent in AutoModelForCausalLM._model_mapping[kind].__bases__
+        if issubclass(parent, PreTrainedModel)
+    )
+    return type(
+        family.__name__.replace("PreTrainedModel", "ForTokenClassification"),
+        (GenericForTokenClassification, family),
+        {
+            "__module__": family.__module__,
+            "config_class": kind,
+            "base_model_prefix": family.base_model_prefix,
+        },
+    )
+
+
 class CriticSource(ModelSource):
     def _read(self, dtype: torch.dtype) -> tuple[PreTrainedModel, set[str]]:
         """A head that the files lack starts at 0, and so gives no noise to the first advantages."""
@@ -31,13 +56,14 @@ class CriticSource(ModelSource):
             )
         # In some families, a sequence classifier and a token classifier name their heads apart.
         with torch.device("meta"):
-            prefix = _head_name(self._class()(deepcopy(self.config)))
+            prefix = _head_name(critic_class(self.config)(deepcopy(self.config)))
         is_renamed = self.is_classifier and prefix != "score"
         level = transformers_logging.get_verbosity()
         transformers_logging.set_verbosity_error()  # or it would warn of just that head
         try:
-            model, report = self._class().from_pretrained(
-                self.settings.path,
+            model, report = critic_class(self.config).from_pretrained(
+                self.files.path,
+                revision=self.files.commit,
                 dtype=dtype,
                 num_labels=1,
                 output_loading_info=True,
@@ -56,25 +82,6 @@ class CriticSource(ModelSource):
                 missing.remove(f"{prefix}.{name}")
                 setattr(head, name, nn.Parameter(weight.new_zeros(weight.shape)))
         return model, missing
-
-    def _class(self) -> Any:
-        kind = type(self.config)
-        if kind in AutoModelForTokenClassification._model_mapping:
-            return AutoModelForTokenClassification._model_mapping[kind]
-        family = next(
-            parent
-            for parent in AutoModelForCausalLM._model_mapping[kind].__bases__
-            if issubclass(parent, PreTrainedModel)
-        )
-        return type(
-            family.__name__.replace("PreTrainedModel", "ForTokenClassification"),
-            (GenericForTokenClassification, family),
-            {
-                "__module__": family.__module__,
-                "config_class": kind,
-                "base_model_prefix": family.base_model_prefix,
-            },
-        )
 
     @property
     def is_classifier(self) -> bool:

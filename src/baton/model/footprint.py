@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple, Self
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from baton.model import lora
 from baton.model.critic import CriticSource
 from baton.model.layers import separate_layers
 from baton.model.loading import ModelSource
@@ -62,8 +61,8 @@ class Footprint:
     @classmethod
     def of(cls, source: ModelSource, skeleton: PreTrainedModel) -> Self:
         # A cut over one rank changes nothing, so these serve every layout.
-        splits, settings = Splits(skeleton, Parallel(tensor=2, expert=2)), source.settings
-        adapted = lora.targets(skeleton, settings) if settings.lora_rank else {}
+        splits = Splits(skeleton, Parallel(tensor=2, expert=2))
+        adapted = set(source.adapted_layers(skeleton))
         layers = separate_layers(skeleton)
         places = {weight: n for n, layer in enumerate(layers) for weight in layer.parameters()}
         units: list[list[_Weight]] = [[] for _ in range(len(layers) + 1)]
@@ -72,7 +71,7 @@ class Footprint:
             path, unit = name.removesuffix(".weight"), units[places.get(tensor, -1)]
             use: Use = "trained" if source.trains_all else "frozen"
             if path in adapted:
-                use, rank, (rows, columns) = "adapted", settings.lora_rank or 0, tensor.shape
+                use, rank, (rows, columns) = "adapted", source.lora_rank, tensor.shape
                 for part, shape in (("lora_A", (rank, columns)), ("lora_B", (rows, rank))):
                     unit.append(_Weight(shape, splits.cut(f"{path}.{part}.weight"), "trained"))
             weight = _Weight(tuple(tensor.shape), splits.cut(name), use)

@@ -1,13 +1,11 @@
 """Read a model and its tokenizer from a folder or the Hub."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import (
     AutoConfig,
@@ -22,8 +20,10 @@ from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 import baton.model.lora as lora
 from baton.config import ModelConfig
-from baton.config.models import check_model_folder, is_local
-from baton.errors import ConfigError, TrainingError
+from baton.config.models import ADAPTER_CONFIG, Adapter, check_model_folder, read_adapter
+from baton.errors import ConfigError
+from baton.model.adapter_loading import Factors, load_adapter, read_factors
+from baton.model.files import ModelFiles, commit_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,26 +35,37 @@ class ModelSource:
     tokenizer: PreTrainedTokenizerBase
     token_count: int
     stop_ids: frozenset[int]
+    files: ModelFiles  # of the base, where the settings name an adapter
+    adapter: Adapter | None = None
     key: str = "model.path"  # the setting that errors speak of
     is_frozen: bool = False
+    seed: int = 0  # of a new adapter
 
     @classmethod
     def open(
-        cls, settings: ModelConfig, *, key: str = "model.path", is_frozen: bool = False
+        cls,
+        settings: ModelConfig,
+        *,
+        key: str = "model.path",
+        is_frozen: bool = False,
+        commits: Mapping[str, str] | None = None,
     ) -> Self:
-        path, trust = settings.path, settings.trust_remote_code
-        if is_local(path) and (Path(path) / lora.ADAPTER_CONFIG).exists():
-            raise _holds_adapter(key, path)
+        """`commits` are those to take of models on the Hub, by name."""
+        adapter = read_adapter(key, settings.path)
+        path = adapter.base if adapter else settings.path
         check_model_folder(key, path)
         with _reading("config", key, path):
-            config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
+            commit = (commits or {}).get(path) or commit_of(path)
+            options: Any = {"trust_remote_code": settings.trust_remote_code, "revision": commit}
+            config = AutoConfig.from_pretrained(path, **options)
         if getattr(config, "quantization_config", None):
             raise ConfigError(
                 f"{key} is {path}, whose weights are quantized, which baton cannot run. Name "
                 "the unquantized model."
             )
         with _reading("tokenizer", key, path):
-            tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
+            has_own = adapter and (adapter.folder / "tokenizer_config.json").exists()
+            tokenizer = AutoTokenizer.from_pretrained(settings.path if has_own else path, **options)
             if not tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("It has no vocabulary; save the tokenizer beside the model.")
         # The generation config gives its end-of-sequence ids and nothing else.
@@ -62,19 +73,44 @@ class ModelSource:
         with _reading("generation config", key, path):
             # A model need not have one, but a damaged one must not pass for none.
             if cached_file(
-                path, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False
+                path,
+                GENERATION_CONFIG_NAME,
+                revision=commit,
+                _raise_exceptions_for_missing_entries=False,
             ):
-                holders.append(GenerationConfig.from_pretrained(path))
+                holders.append(GenerationConfig.from_pretrained(path, revision=commit or "main"))
         stop_ids: set[int] = set()
         for holder in holders:
             ids = getattr(holder, "eos_token_id", None)
             stop_ids.update([ids] if isinstance(ids, int) else ids or [])
         token_count = max(tokenizer.get_vocab().values()) + 1
-        return cls(settings, config, tokenizer, token_count, frozenset(stop_ids), key, is_frozen)
+        stops, files = frozenset(stop_ids), ModelFiles(path, commit)
+        return cls(settings, config, tokenizer, token_count, stops, files, adapter, key, is_frozen)
 
     @property
     def trains_all(self) -> bool:
         return not (self.is_frozen or self.settings.lora_rank)
+
+    @property
+    def lora_rank(self) -> int:
+        return self.adapter.rank if self.adapter else self.settings.lora_rank or 0
+
+    def adapted_layers(self, skeleton: PreTrainedModel) -> list[str]:
+        """The names of those that have the adapter, new or given."""
+        if not self.adapter:
+            return lora.targets(skeleton, self.settings) if self.settings.lora_rank else []
+        layers = list(self._factors(skeleton))
+        if self.settings.lora_targets and {*layers} != {*lora.targets(skeleton, self.settings)}:
+            raise ConfigError(
+                f"model.lora_targets names other layers than the adapter at {self.key} has. "
+                "Remove it to go on training that adapter, or name the merged model for a new one."
+            )
+        return layers
+
+    def _factors(self, model: PreTrainedModel) -> Factors:
+        assert self.adapter
+        with _reading("adapter", self.key, self.settings.path):
+            return read_factors(model, self.adapter, self.key)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Text as it was generated. A spare row of the embedding has none."""
@@ -98,7 +134,10 @@ class ModelSource:
         with _reading("weights", key, path):
             model, lacking = self._read(dtype)
         if lora.has_adapter(model):  # transformers has found one on the Hub, and frozen the rest
-            raise _holds_adapter(key, path)
+            raise ConfigError(
+                f"{key} is {path}, which holds a LoRA adapter ({ADAPTER_CONFIG}). Download the "
+                "adapter's files to a folder of their own, and name that."
+            )
         if missing := sorted(lacking):
             raise ConfigError(
                 f"{key} is {path}, which lacks {len(missing)} of the weights of "
@@ -108,16 +147,19 @@ class ModelSource:
         model.config.return_dict = True
         if model.config.model_type == "rwkv":
             model.config.rescale_every = 0  # or its first pass would divide its weights in place
+        if self.adapter:
+            load_adapter(model, self.adapter, self._factors(model))
+        elif self.settings.lora_rank:
+            lora.add_adapter(model, self.settings, self.seed)
         if self.is_frozen:
             model.requires_grad_(False)
-        elif self.settings.lora_rank:
-            lora.add_adapter(model, self.settings)
         return model.to(device)
 
     def _read(self, dtype: torch.dtype) -> tuple[PreTrainedModel, set[str]]:
         """The model, and the names of the weights that its files lack."""
         model, report = AutoModelForCausalLM.from_pretrained(
-            self.settings.path,
+            self.files.path,
+            revision=self.files.commit,
             dtype=dtype,
             trust_remote_code=self.settings.trust_remote_code,
             output_loading_info=True,
@@ -132,32 +174,6 @@ class ModelSource:
         if not self.is_rounded_by(dtype):
             return None
         return dict(self.load(torch.float32, torch.device("cpu")).named_parameters())
-
-    def export(self, model: PreTrainedModel, folder: Path) -> None:
-        """Write the files for `from_pretrained`. An adapter is also merged into `model`."""
-        generation = model.generation_config
-        # transformers loads generation configs that it refuses to save, such as a temperature
-        # without do_sample. That must not cost a finished run its weights.
-        model.generation_config = GenerationConfig()
-        try:
-            if lora.has_adapter(model):
-                trained = {n: w.detach() for n, w in model.named_parameters() if w.requires_grad}
-                lora.save_adapter(lora.adapter_config(model), trained, folder / "adapter")
-                lora.merge(model)
-            model.save_pretrained(folder)
-            generation.to_json_file(folder / GENERATION_CONFIG_NAME)
-            self.tokenizer.save_pretrained(folder)
-        except (OSError, SafetensorError) as error:
-            raise TrainingError(f"Cannot write the model to {folder}: {error}") from error
-        finally:
-            model.generation_config = generation
-
-
-def _holds_adapter(key: str, path: str) -> ConfigError:
-    return ConfigError(
-        f"{key} is {path}, which holds a LoRA adapter ({lora.ADAPTER_CONFIG}). Name a model that "
-        "it is merged into: a run's model folder, or what peft's merge_and_unload gives."
-    )
 
 
 @contextmanager

@@ -1,13 +1,11 @@
 """LoRA through peft. The model keeps its class, and peft's layers replace its linear ones."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
@@ -18,16 +16,25 @@ from baton.config import ModelConfig
 from baton.errors import ConfigError, suggestion
 from baton.model.activations import replaced_forwards
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-
-def targets(model: PreTrainedModel, settings: ModelConfig) -> dict[str, Any]:
-    """The layers to adapt, by name. The output head is never among them."""
-    linear = {
+def linear_layers(model: PreTrainedModel) -> dict[str, Any]:
+    """Those that an adapter can have, by name. The output head is never among them."""
+    return {
         name: module
         for name, module in model.named_modules()
         if type(module) in (nn.Linear, Conv1D) and module is not model.get_output_embeddings()
     }
+
+
+def shape_of(layer: Any) -> tuple[int, int]:
+    """Its outputs and inputs."""
+    rows, columns = layer.weight.shape
+    return (columns, rows) if isinstance(layer, Conv1D) else (rows, columns)
+
+
+def targets(model: PreTrainedModel, settings: ModelConfig) -> list[str]:
+    """The names of the layers that a new adapter gets."""
+    linear = linear_layers(model)
     if not linear:
         raise ConfigError(
             f"model.lora_rank is set, but {type(model).__name__} has no plain linear layer for "
@@ -42,36 +49,42 @@ def targets(model: PreTrainedModel, settings: ModelConfig) -> dict[str, Any]:
                 "for all of them."
             )
     ends = tuple(f".{target}" for target in settings.lora_targets or known)
-    return {name: module for name, module in linear.items() if f".{name}".endswith(ends)}
+    return [name for name in linear if f".{name}".endswith(ends)]
 
 
-def adapter_parameters(model: PreTrainedModel, settings: ModelConfig) -> int:
-    layers = targets(model, settings).values()
-    return (settings.lora_rank or 0) * sum(sum(layer.weight.shape) for layer in layers)
+def adapter_parameters(model: PreTrainedModel, layers: Iterable[str], rank: int) -> int:
+    return rank * sum(sum(shape_of(model.get_submodule(name))) for name in layers)
 
 
-def add_adapter(model: PreTrainedModel, settings: ModelConfig) -> None:
+def add_adapter(model: PreTrainedModel, settings: ModelConfig, seed: int = 0) -> None:
     """Freeze the model and give it an adapter that changes nothing yet, alike in every process."""
-    from peft import LoraConfig, inject_adapter_in_model  # it takes a second to import
-
     assert settings.lora_rank
-    layers = targets(model, settings)
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
-        target_modules=list(layers),
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
-    )
-    with torch.random.fork_rng(devices=[]):
-        inject_adapter_in_model(config, model)
-    config.base_model_name_or_path = settings.path
-    for name, layer in _adapted(model).items():
+    rank, alpha = settings.lora_rank, settings.lora_alpha or 2 * settings.lora_rank
+    for name, layer in inject(model, targets(model, settings), rank, alpha, settings.path).items():
         down = layer.lora_A.default.weight
-        generator = torch.Generator().manual_seed(xxh64_intdigest(name.encode()))
+        generator = torch.Generator().manual_seed(xxh64_intdigest(name.encode(), seed))
         bound = down.shape[1] ** -0.5  # peft's own distribution
         values = torch.empty(down.shape, device="cpu").uniform_(-bound, bound, generator=generator)
         down.detach().copy_(values)
+
+
+def inject(
+    model: PreTrainedModel, layers: list[str], rank: int, alpha: float, base: str
+) -> dict[str, Any]:
+    """Put peft's layers in the place of those named, and return them."""
+    from peft import LoraConfig, inject_adapter_in_model  # it takes a second to import
+
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha,
+        target_modules=layers,
+        fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in layers),
+    )
+    with torch.random.fork_rng(devices=[]):
+        inject_adapter_in_model(config, model)
+    config.base_model_name_or_path = base
+    return _adapted(model)
 
 
 def has_adapter(model: nn.Module) -> bool:
@@ -109,25 +122,9 @@ def merged_weights(model: nn.Module) -> dict[str, Tensor]:
     return weights | {f"{n}.weight": merged_weight(layer) for n, layer in _adapted(model).items()}
 
 
-def merge(model: nn.Module) -> None:
-    """Fold the adapter into the weights, for good."""
-    for name, layer in _adapted(model).items():
-        layer.base_layer.weight.data = merged_weight(layer)
-        model.set_submodule(name, layer.base_layer)
-    del model.peft_config
-
-
 def adapter_config(model: Any) -> bytes:
     settings = model.peft_config["default"].to_dict() | {"inference_mode": True}
     return json.dumps(settings, indent=2, sort_keys=True, default=sorted).encode()
-
-
-def save_adapter(config: bytes, weights: Mapping[str, Tensor], folder: Path) -> None:
-    """Write the files for `PeftModel.from_pretrained`, from the model's trained weights."""
-    folder.mkdir(parents=True, exist_ok=True)
-    named = {f"base_model.model.{n.replace('.default.', '.')}": w for n, w in weights.items()}
-    save_file(named, folder / ADAPTER_WEIGHTS, {"format": "pt"})
-    (folder / ADAPTER_CONFIG).write_bytes(config)
 
 
 def _adapted(model: nn.Module) -> dict[str, Any]:

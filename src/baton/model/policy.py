@@ -88,9 +88,9 @@ class Policy:
     def scatter(self) -> None:
         """Free the memory of `whole`."""
 
-    def exported(self, *, keep: bool) -> PreTrainedModel:
-        """The model to write. All ranks ask, and a sharded one is put on the host where `keep`."""
-        return self.model
+    def gathered(self, name: str, own: Tensor) -> Tensor:
+        """All of a weight. Every rank asks, with its own part."""
+        return own
 
     def settle(self) -> None:
         """Passes have ended, and the optimizer is about to change the weights."""

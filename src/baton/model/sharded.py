@@ -132,17 +132,9 @@ class ShardedPolicy(Policy):
     def scatter(self) -> None:
         _free(self._whole.parameters())
 
-    def exported(self, *, keep: bool) -> PreTrainedModel:
-        self.settle()
-        host = torch.device("cpu")
-        model = _rebuilt(self._whole, host, lambda weight: _unallocated(weight, host))
-        for name, weight in model.named_parameters():
-            values = self._gathered(name, weight.dtype)
-            weight.data = values.to(host) if keep else weight.data
-        return model
-
-    def _gathered(self, name: str, dtype: torch.dtype) -> Tensor:
-        own = self.model.get_parameter(name).detach().to(dtype)
+    def gathered(self, name: str, own: Tensor) -> Tensor:
+        if not isinstance(own, DTensor):  # a buffer
+            return own
         weight = cast(DTensor, self.whole_weight(name, own))
         # The shards and then the cuts. Asked for both at once, torch warns of doing just that.
         return weight.redistribute(placements=[*weight.placements[:-1], Replicate()]).full_tensor()
@@ -151,7 +143,9 @@ class ShardedPolicy(Policy):
     def _fill(self, weights: Iterable[nn.Parameter]) -> None:
         for weight in weights:
             _allocate([weight])
-            weight.copy_(self._gathered(self._names[weight], weight.dtype))
+            name = self._names[weight]
+            own = self.model.get_parameter(name).detach().to(weight.dtype)
+            weight.copy_(self.gathered(name, own))
 
     @contextmanager
     def _layer_by_layer(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The models that a run holds beside its policy: a critic, a reference and a teacher."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -24,19 +25,22 @@ _KEYS = {
 
 @dataclass(frozen=True, slots=True)
 class Companions:
-    """A LoRA run's reference is the policy without its adapter, and is not among these."""
+    """A new adapter's reference is the policy without it, and is not among these."""
 
     models: dict[Role, ModelConfig] = field(default_factory=dict)
     parameters: dict[Role, int] = field(default_factory=dict)
     adapter_parameters: int = 0
     skeletons: Skeletons = field(default_factory=dict)  # the policy's too
     footprints: dict[str, Footprint] = field(default_factory=dict)  # by role, and the "policy"
+    commits: dict[str, str] = field(default_factory=dict)  # of all that are on the Hub, by name
 
 
-def open_companion(role: Role, settings: ModelConfig) -> ModelSource:
+def open_companion(
+    role: Role, settings: ModelConfig, commits: Mapping[str, str] | None = None
+) -> ModelSource:
     if role == "critic":
-        return CriticSource.open(settings, key=_KEYS[role])
-    return ModelSource.open(settings, key=_KEYS[role], is_frozen=True)
+        return CriticSource.open(settings, key=_KEYS[role], commits=commits)
+    return ModelSource.open(settings, key=_KEYS[role], is_frozen=True, commits=commits)
 
 
 def find_companions(
@@ -46,12 +50,13 @@ def find_companions(
     algorithm, model = config.algorithm, config.model
     paths: dict[Role, str] = {}
     if has_critic:
-        paths["critic"] = config.critic.path or model.path
-    if algorithm.kl_coef and (algorithm.reference or not model.lora_rank):
+        paths["critic"] = config.critic.path or policy.files.path
+    if algorithm.kl_coef and (algorithm.reference or not model.lora_rank or policy.adapter):
         paths["reference"] = algorithm.reference or model.path
     if algorithm.teacher:
         paths["teacher"] = algorithm.teacher
     models, parameters, skeletons = {}, {}, {"model.path": skeleton}
+    files = [policy.files]
     footprints = {"policy": Footprint.of(policy, skeleton)}
     for role, path in paths.items():
         models[role] = ModelConfig(
@@ -59,13 +64,15 @@ def find_companions(
         )
         source = open_companion(role, models[role])
         _check_fit(source, policy, tokens)
+        files.append(source.files)
         shapes = skeleton if path == model.path else source.skeleton()
         parameters[role] = sum(weight.numel() for weight in shapes.parameters())
         skeletons[source.key] = shapes
         footprints[role] = Footprint.of(source, shapes)
     check_layout(config, skeletons)
-    adapter = (model.lora_rank and adapter_parameters(skeleton, model)) or 0
-    return Companions(models, parameters, adapter, skeletons, footprints)
+    adapter = adapter_parameters(skeleton, policy.adapted_layers(skeleton), policy.lora_rank)
+    commits = {each.path: each.commit for each in files if each.commit}
+    return Companions(models, parameters, adapter, skeletons, footprints, commits)
 
 
 def _check_fit(source: ModelSource, policy: ModelSource, tokens: int) -> None:
@@ -75,6 +82,8 @@ def _check_fit(source: ModelSource, policy: ModelSource, tokens: int) -> None:
             f"The critic would start from {source.settings.path}, which is not one of "
             "transformers' own language models. Set critic.path to one that is."
         )
+    if isinstance(source, CriticSource) and source.adapter:
+        raise ConfigError(f"{setting}, which is an adapter. Name the model that it is merged into.")
     theirs = {index: token for token, index in source.tokenizer.get_vocab().items()}
     for token, index in sorted(policy.tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
         if theirs.get(index) != token:

@@ -3,14 +3,13 @@
 import logging
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from time import monotonic
 
 from baton.agents import Episodes
 from baton.rewards import Scorer
 from baton.runner.crew import Crew
 from baton.runner.parts import make_job
-from baton.runner.plan import Plan, output_dir
+from baton.runner.plan import Plan
 from baton.runner.signals import Signals
 from baton.runner.summary import summarise
 from baton.runner.supervision import supervise
@@ -28,9 +27,6 @@ def evaluate(
     plan: Plan, scorer: Scorer, folder: EvalFolder, watcher: Watcher, signals: Signals
 ) -> Results:
     config, clock = plan.config, Clock()
-    trained = output_dir(config) / "model"
-    if trained.is_dir() and not Path(config.model.path).is_relative_to(trained.parent):
-        logger.info("This is not the run's trained model. For that, set model.path=%s", trained)
     results = validation.new_results(config.eval, scorer.weights)
     folder.keep_tokenizer(plan.source.tokenizer)
 

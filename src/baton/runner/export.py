@@ -1,37 +1,57 @@
-"""Bring the trained model from rank 0 into the run folder."""
+"""Export the workers' policy to the run folder, through the exporter that checkpoints take."""
 
-import os
-import shutil
-import uuid
-from pathlib import Path
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from baton.checkpoint.export.base import Base
+from baton.checkpoint.export.base_reader import BaseReader
+from baton.checkpoint.export.folder import layout_of
+from baton.checkpoint.export.source import Source, Weight
+from baton.checkpoint.export.writing import write
+from baton.checkpoint.places import place_of
 from baton.controller import WorkerGroup
-from baton.errors import TrainingError
+from baton.errors import CheckpointError, TrainingError
+from baton.runner.model_folder import replacing_model
+from baton.runner.state import Contents
+from baton.tracking import RunFolder
 
-_PIECE_BYTES = 2**26
 
+class Exporter:
+    """It reads the workers and not the last checkpoint, which may be remote or may have failed."""
 
-def export(group: WorkerGroup, folder: Path) -> None:
-    """Write a folder for `from_pretrained`, which replaces an older one only once it is whole."""
-    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
-    token = partial / uuid.uuid4().hex
-    try:
-        for leftover in (partial, old):  # of a killed run
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir()
-        token.touch()
-        group.gather()
-        files = group.execute_rank_zero_sync("export", partial, token.name) or {}
-        token.unlink()
-        for path, size in files.items():
-            target = partial / path.relative_to(os.path.commonpath(files))
-            target.parent.mkdir(exist_ok=True)
-            with target.open("wb") as file:
-                for start in range(0, size, _PIECE_BYTES):
-                    file.write(group.execute_rank_zero_sync("read", path, start, _PIECE_BYTES))
-        if folder.exists():
-            folder.rename(old)
-        partial.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
-    except OSError as error:
-        raise TrainingError(f"Cannot write the model to {folder}: {error}") from error
+    def __init__(
+        self, group: WorkerGroup, contents: Contents, folder: RunFolder, settings: Mapping[str, Any]
+    ) -> None:
+        self._group, self._folder, self._trust = group, folder, settings["model.trust_remote_code"]
+        weights = {
+            name: Weight(dtype, shape, partial(self._read, name))
+            for name, dtype, shape in contents.weights.values()
+        }
+        self._source = Source(
+            place=place_of(folder.path),
+            description=contents.description,
+            weights={name: weights[first] for name, (first, *_) in contents.weights.items()},
+            settings=settings,
+        )
+        base = Base.recorded(self._source)
+        assert base is not None
+        self._base = BaseReader(base)
+        self._base.hold()
+
+    def export(self) -> None:
+        try:
+            layout = layout_of(self._source, self._base, None, self._trust)
+            with replacing_model(self._folder, self._source.files) as draft:
+                write(layout, place_of(draft))
+        except (OSError, CheckpointError) as error:
+            raise TrainingError(
+                f"Cannot write the model to {self._folder.path / 'model'}: {error}\nOnce that is "
+                "mended, the same command continues from the last checkpoint, and writes it."
+            ) from error
+
+    def _read(self, name: str, dtype: torch.dtype) -> Tensor:
+        return self._group.read_weight(name, dtype)[0]

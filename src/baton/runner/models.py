@@ -37,6 +37,7 @@ class Job:
     critic: CriticConfig = field(default_factory=CriticConfig)
     sends_merged: bool = False  # the samplers know nothing of an adapter
     parallel: Parallel = PLAIN
+    commits: dict[str, str] = field(default_factory=dict)  # of models on the Hub, by name
     source: ModelSource | None = None  # the driver's, for a rank in its process
 
 
@@ -91,7 +92,7 @@ class Models:
         job, temperature = self._job, objective.temperature
         optimizer, critic = self._optimizer(self.policy, source, job.optim), None
         for role, settings in job.companions.items():
-            companion = open_companion(role, settings)
+            companion = open_companion(role, settings, job.commits)
             model = self._load(companion)
             if role == "critic":
                 optim = job.optim.model_copy(update={"lr": job.critic.lr})

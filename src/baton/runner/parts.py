@@ -1,5 +1,6 @@
 """The parts of a run, built from its plan."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -96,8 +97,10 @@ def _book(plan: Plan, samplers: Fleet) -> RouteBook | None:
     return RouteBook(samplers, 1 if config.train.replay_routing else few, config.rollout.max_lag)
 
 
-def make_job(plan: Plan, placement: Placement) -> Job:
-    config = plan.config
+def make_job(plan: Plan, placement: Placement, began_with: Mapping[str, str] | None = None) -> Job:
+    """A run keeps the commits that it `began_with`, when the Hub has newer ones."""
+    config, commits = plan.config, {**plan.companions.commits, **(began_with or {})}
+    is_here = config.cluster.runtime == "local" and commits == plan.companions.commits
     return Job(
         model=config.model,
         optim=config.optim,
@@ -110,5 +113,6 @@ def make_job(plan: Plan, placement: Placement) -> Job:
         critic=config.critic,
         sends_merged=bool(config.model.lora_rank) and config.rollout.engine != "native",
         parallel=parallel_of(config),
-        source=plan.source if config.cluster.runtime == "local" else None,
+        commits=commits,
+        source=plan.source if is_here else None,
     )

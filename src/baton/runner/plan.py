@@ -1,20 +1,23 @@
 """All that can be read, checked and worked out before any worker starts."""
 
 import logging
+import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
 
+import torch
 from transformers import PreTrainedModel
 
 from baton.agents import Agents
 from baton.checkpoint.places import Place, place_of
 from baton.config import Config, DataSource
 from baton.config.checks import idle_settings
+from baton.config.models import ADAPTER_CONFIG
 from baton.config.schema import SyncConfig
 from baton.data import Conversation, PromptSet, load_prompts
 from baton.data.columns import fold, unread_columns
@@ -98,7 +101,7 @@ class Plan:
 
 
 def output_dir(config: Config) -> Path:
-    """`output_dir`, or else a name that the same command always gives."""
+    """`output_dir`, or else the folder of the first run of this model and data."""
     if config.output_dir:
         return Path(config.output_dir)
     if config.command == "eval":
@@ -111,6 +114,8 @@ def eval_dir(config: Config) -> Path:
     """Below `output_dir`, which may be a run's, or that of a run that has yet to start."""
     model = Path(config.model.path)
     name = model.parent.name if model.name == "model" else model.name
+    if model.parent.name == "checkpoints":
+        name = f"{model.parent.parent.name}-{name}"
     return output_dir(config) / "eval" / _name(name, config.data.val)
 
 
@@ -127,7 +132,7 @@ def make_plan(config: Config, scorer: Scorer, agents: Agents) -> Plan:
     if config.rollout.engine != "native":
         check_engine(config.rollout.engine, runs_here=not config.cluster.device_gb)
     sync, source = _sync(config.sync), ModelSource.open(config.model)
-    context = context_tokens(source.config)
+    config, context = with_exact_dtype(config, source), context_tokens(source.config)
     response = config.rollout.max_response_tokens or min(
         DEFAULT_RESPONSE_TOKENS, (context or 2 * DEFAULT_RESPONSE_TOKENS) // 2
     )
@@ -156,8 +161,7 @@ def make_plan(config: Config, scorer: Scorer, agents: Agents) -> Plan:
     else:
         rows = len(train.prompts)
         per_step = prompts_per_step(config, rows, train.dropped, DEFAULT_PROMPTS_PER_STEP)
-        is_whole = config.verl.drop_last or has_whole_epochs(config)
-        steps = config.train.length(rows // per_step if is_whole else Fraction(rows, per_step))
+        steps = run_length(config, rows, per_step)
     config = filled_in(config.model_copy(update={"rollout": rollout}), steps, per_step)
     if not source.stop_ids:
         logger.warning("The model names no end-of-sequence id, so every response is cut off.")
@@ -187,6 +191,37 @@ def _unread(prompts: Sequence[Prompt], named: set[str]) -> list[str]:
     folded = {fold(name) for name in named}
     found = (unread_columns(prompt.columns, prompt.read | folded) for prompt in prompts)
     return list(dict.fromkeys(chain.from_iterable(found)))
+
+
+def run_length(config: Config, rows: int, per_step: int) -> int:
+    epoch = Fraction(rows, per_step)
+    if config.verl.drop_last or has_whole_epochs(config):
+        return config.train.length(math.ceil(epoch) if config.command == "sft" else int(epoch))
+    return config.train.length(epoch)
+
+
+def in_folder(plan: Plan, given: Config, folder: Path) -> Plan:
+    """The plan of a run that named no folder. `given` is its config as it was given."""
+    given = given.model_copy(update={"output_dir": str(folder)})
+    steps = run_length(given, len(plan.train or plan.train_conversations), plan.prompts_per_step)
+    unsized = plan.config.model_copy(update={"optim": given.optim, "output_dir": str(folder)})
+    return replace(plan, steps=steps, config=filled_in(unsized, steps, plan.prompts_per_step))
+
+
+def with_exact_dtype(config: Config, source: ModelSource) -> Config:
+    """`auto` does not round away a change that an adapter has learned and that is merged."""
+    model = config.model
+    adapter = Path(model.path, "adapter")
+    if (adapter / ADAPTER_CONFIG).exists() and source.config.dtype == torch.float32:
+        faster = f"model.path={adapter} computes the same in bfloat16"
+    elif source.adapter and config.command == "eval" and config.rollout.engine != "native":
+        faster = "rollout.engine=native takes it unmerged, in bfloat16"
+    else:
+        return config
+    if model.dtype != "auto":
+        return config
+    logger.info("An adapter that is merged needs float32. On a GPU, %s, and is faster.", faster)
+    return config.model_copy(update={"model": model.model_copy(update={"dtype": "float32"})})
 
 
 def has_whole_epochs(config: Config) -> bool:

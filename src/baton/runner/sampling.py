@@ -59,8 +59,10 @@ class SamplerWorker(HostSharer, WeightReceiver):
             if job.engine == "native":
                 self._engine, self._weights = self._native(settings)
             else:
-                skeleton = ModelSource.open(settings.model).skeleton().to(settings.dtype)
-                plain = settings.model.model_copy(update={"lora_rank": None})  # it comes merged
+                source = ModelSource.open(settings.model)
+                skeleton = source.skeleton().to(settings.dtype)
+                merged = {"path": source.files.path, "lora_rank": None}  # as the weights come
+                plain = settings.model.model_copy(update=merged)
                 own = replace(settings, model=plain, devices=settings.devices[self.rank :][:size])
                 self._engine = await open_engine(job.engine, own)
                 self._weights = dict(skeleton.named_parameters())

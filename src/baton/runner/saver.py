@@ -4,13 +4,15 @@ import logging
 import secrets
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from time import monotonic
 
 from baton.checkpoint import should_save_ckpt_esi
 from baton.checkpoint.places import Place
+from baton.checkpoint.reserve import Reserve
 from baton.checkpoint.series import STEP_FOLDER
 from baton.controller import WorkerGroup
-from baton.errors import ConfigError
+from baton.errors import ConfigError, RunFolderError, TrainingError
 from baton.runner.plan import Plan
 from baton.runner.resume import Start
 from baton.runner.state import Saved
@@ -20,6 +22,7 @@ from baton.tracking import RunFolder
 logger = logging.getLogger(__name__)
 
 _UNMEASURED_SAVE_S = 60.0
+_SPARE_BYTES = 2**17
 _SPARE_S = 60.0  # before the capacity ends, for a step or a save that is slower than any before
 
 
@@ -31,15 +34,22 @@ class Saver:
         sampler: Sampler | None,
         folder: RunFolder,
         start: Start,
+        checkpoint_bytes: int,
     ) -> None:
         self._plan, self._config, self._start = plan, plan.config.checkpoint, start
         self._group, self._sampler, self._folder = group, sampler, folder
         self.saved_step = start.step
         self.error: str | None = None  # of the latest save
+        self._is_quiet = False
         self._permanent_step = start.step if start.is_permanent else None
         self._under_way: tuple[int, bool] | None = None  # its step, and whether it is interim
         self._saved_at = self._stepped_at = monotonic()
         self._longest_step_s = self._longest_save_s = 0.0
+        self._reserve, self._checkpoint_bytes = Reserve(plan.checkpoint_dir), checkpoint_bytes
+        self._keep_room()
+
+    def close(self) -> None:
+        self._reserve.release()
 
     async def after(self, step: int) -> None:
         """Save if it is due, unless this is the last step."""
@@ -58,6 +68,25 @@ class Saver:
             if self._sampler and self._plan.offloads:
                 await self._sampler.wake(step)
             self._stepped_at = monotonic()
+        self._keep_room()
+
+    async def at_full_disk(self, error: RunFolderError, is_sound: bool) -> TrainingError:
+        """Save what can be saved, the checkpoint first, and say all of it in one message."""
+        self._is_quiet = True
+        for work in (self.settle, partial(self.at_stop, self._folder.step))[: 1 + is_sound]:
+            with suppress(RunFolderError):
+                await work()
+        self.close()
+        lost = ""
+        try:
+            self._folder.flush()
+        except RunFolderError:
+            lost = f" The responses of step {self._folder.step} could not be written."
+        done, saved = self._folder.step, self.saved_step
+        state = f"Step {saved} is saved." if saved else "No step is saved."
+        state += lost if saved == done else f" Step {done} is not: {self.error}" * bool(self.error)
+        then = "continues from there" if saved else "starts again"
+        return TrainingError(f"{error} {state} Make room, and the same command {then}.")
 
     async def at_stop(self, step: int) -> None:
         await self.settle()
@@ -78,7 +107,8 @@ class Saver:
         saved: Saved = (await self._group.call("end_save"))[0]
         self.error = saved.error
         if saved.error:
-            logger.warning("Step %d is not saved. %s", step, saved.error)
+            if not self._is_quiet:
+                logger.warning("Step %d is not saved. %s", step, saved.error)
             return
         self.saved_step, self._permanent_step = step, None if interim else step
         self._longest_save_s = max(self._longest_save_s, saved.seconds)
@@ -96,6 +126,7 @@ class Saver:
         }
         if self._sampler and self._plan.offloads:  # the state comes back to the device
             await self._sampler.sleep()
+        self._reserve.release()
         await self._group.call(
             "begin_save",
             run,
@@ -108,6 +139,12 @@ class Saver:
         self._under_way, self._saved_at = (step, interim), monotonic()
         if blocking:
             await self.settle()
+
+    def _keep_room(self) -> None:
+        """For the next checkpoint, and for the responses of the step that fills the disk."""
+        if not self._under_way:
+            logs = 2 * (self._folder.step_bytes + len(self._folder.metrics_text))
+            self._reserve.hold(self._checkpoint_bytes + logs + _SPARE_BYTES)
 
     def _is_scheduled(self, step: int) -> bool:
         return self._config.every is not None and step % self._config.every == 0

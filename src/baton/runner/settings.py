@@ -1,35 +1,40 @@
 """What a run was started with, and which changes a resumed one can take."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from xxhash import xxh3_64
-
-from baton.data import Conversation
-from baton.data.columns import ANSWER_KEYS, LAYOUT_ANSWER_KEYS
 from baton.errors import ConfigError
-from baton.model.fingerprint import fingerprint
-from baton.records import Prompt
+from baton.runner.fingerprints import (
+    COLUMNS,
+    CRITIC,
+    MODEL,
+    OF_KEY,
+    PREFIX,
+    PROMPTS,
+    ROWS,
+    TOKENIZER,
+    fingerprints,
+    of_prompts,
+)
 from baton.runner.plan import WHOLE_EPOCHS, Plan, has_whole_epochs
 from baton.tracking.lines import plain
 from baton.tracking.secrets import redact
 
 Settings = dict[str, Any]  # by dotted key, as JSON gives them back, without secrets
 
-# These are told by their contents, so that files may move.
-_MODEL, _PROMPTS = "fingerprint.model", "fingerprint.prompts"
+COMMITS = "commits"  # of the models on the Hub, by name
 # Raised whenever the same rows and responses come to give other prompts or scores.
 _READING, _READING_VERSION = "reading", 2
+_FROM_THESE_WEIGHTS = (
+    "To start that from these weights, `baton export` them and name the result as model.path."
+)
 UPGRADE_ADVICE = (
     "CHANGELOG.md lists what has changed. Set checkpoint.allow_changes=true to continue all the "
-    "same, or set another output_dir for a new run. To start that from these weights, `baton "
-    "export` them and name the result as model.path."
+    f"same, or set another output_dir for a new run. {_FROM_THESE_WEIGHTS}"
 )
-_CRITIC = "fingerprint.critic"
-_ROWS = "fingerprint.rows"  # what `_PROMPTS`, whose form is stored, leaves out
 _LORA = ("model.lora_rank", "model.lora_alpha", "model.lora_targets")
-_FIXED = ("optim.name", "train.seed", "data.shuffle", *_LORA)
 _DECIDE_PROMPTS = (
     "data.train",
     "data.prompt_key",
@@ -40,17 +45,23 @@ _DECIDE_PROMPTS = (
     "data.system_prompt",
     "rollout.max_response_tokens",
 )
-_NOT_SHAPING = (
-    "model.path",
-    "data.train",
-    "data.val",
-    "eval.",
-    "checkpoint.",
-    "cluster.",
-    "sync.",
-    "tracking.",
-    "verl.metrics",
-    "output",
+# A checkpoint does not fit other values of these.
+_FIXED = ("optim.name", *_LORA, "model.path", "critic.path")
+# With other values of these, the steps before and after would be of two experiments.
+_MEANING = (
+    *(key for key in OF_KEY if key not in _FIXED),
+    *("train.seed", "data.shuffle", "data.system_prompt", "data.raw_text", "data.template_kwargs"),
+    *("reward.weights", "reward.kwargs", "verl.reward_manager"),
+    *("verl.overlong_after", "verl.overlong_per_token"),
+    *("reward_model.label", "reward_model.text", "reward_model.weight"),
+    *("judge.model", "judge.weight", "judge.kwargs"),
+)
+# These say where, how fast and how long a run goes, and what is measured, but not what it learns.
+_NOT_SHAPING = re.compile(
+    r"(eval|checkpoint|cluster|sync|tracking)\..*|output_dir|recipe|data\.val|verl\.metrics"
+    r"|model\.trust_remote_code|.*\.(\w*timeout_s|workers|retries)|judge\.(url|key_env|concurrency)"
+    r"|train\.(micro_batch_tokens|recompute|offload|overlap|eval_\w+|max_logprob_gap)"
+    r"|rollout\.(cache_mb|engine|engine_kwargs|tensor_parallel)|reward\.max_failure_rate"
 )
 
 
@@ -59,26 +70,17 @@ def settings_of(plan: Plan) -> Settings:
     nested = plain(config.model_dump(exclude={"data": {"train", "val"}}))
     flat = {key: nested.pop(key) for key in ("output_dir", "recipe")}
     flat |= {f"{name}.{key}": v for name, section in nested.items() for key, v in section.items()}
-    flat["command"], train = config.command, plan.train or plan.train_conversations
+    flat["command"] = config.command
     for key, source, prompts in (
-        ("data.train", config.data.train, train),
+        ("data.train", config.data.train, plan.train or plan.train_conversations),
         ("data.val", config.data.val, plan.val or plan.val_conversations),
     ):
         is_rows = isinstance(source, list) and source and isinstance(source[0], dict)
         flat[key] = (
-            f"rows from Python ({_of_prompts(prompts, answer_key)[:8]})" if is_rows else source
+            f"rows from Python ({of_prompts(prompts, answer_key)[:8]})" if is_rows else source
         )
-    models = plan.companions.models
-    flat[_CRITIC] = fingerprint(models["critic"].path) if "critic" in models else None
-    for role in ("reference", "teacher"):
-        if path := getattr(config.algorithm, role):
-            flat[f"fingerprint.{role}"] = fingerprint(path)
     flat |= {_READING: _READING_VERSION, WHOLE_EPOCHS: has_whole_epochs(config)}
-    flat[_ROWS] = _digest([p.answer, p.system, p.template_kwargs] for p in plan.train)
-    return redact(flat) | {
-        _MODEL: fingerprint(config.model.path),
-        _PROMPTS: _of_prompts(train, answer_key),
-    }
+    return redact(flat) | fingerprints(plan) | {COMMITS: plan.companions.commits}
 
 
 def is_earlier(settings: Mapping[str, Any]) -> bool:
@@ -96,83 +98,100 @@ def changes(
             "continue. Set another output_dir. To start from that run's weights, name its model "
             "folder, or what `baton export` makes of a checkpoint, as model.path."
         )
-    before = {**dict.fromkeys((*_LORA, _CRITIC)), **redact(before)}  # absent, it had none
-    keys = [key for key in now if key in before and before[key] != now[key]]
-    lines = {key: f"{key} was {_show(before[key])} and is now {_show(now[key])}" for key in keys}
-    lines.pop(WHOLE_EPOCHS, None)  # train.steps shows its effect
-    if lines.pop(_ROWS, None):
-        lines.setdefault(_PROMPTS, "")
-    for role in ("reference", "teacher"):
-        if lines.pop(f"fingerprint.{role}", None):
-            lines.setdefault(f"algorithm.{role}", f"algorithm.{role} holds other weights now")
-    refused = [lines[key] for key in _FIXED if key in lines]
-    if _MODEL in lines:
-        refused.append(lines.get("model.path", "the files at model.path have changed"))
-    if _CRITIC in lines:
-        causes = ", ".join(lines[k] for k in ("algorithm.advantage", "critic.path") if k in lines)
-        if causes or _MODEL not in lines:
-            refused.append(f"the critic is not the same ({causes or 'its files have changed'})")
-    if _PROMPTS in lines and is_earlier(before) and not refused:
-        causes = "".join(f"{lines[key]}, or " for key in _DECIDE_PROMPTS if key in lines)
-        lines[_PROMPTS] = (
-            f"data.train gives other prompts ({causes}its files have changed, or this baton reads "
-            "more of their rows)"
-        )
-        if goes_on and not now["checkpoint.allow_changes"]:
-            raise ConfigError(
-                f"{run} is of a run that an earlier baton began, and {lines[_PROMPTS]}. "
-                f"{UPGRADE_ADVICE}"
-            )
-    elif _PROMPTS in lines:
-        causes = ", ".join(lines[key] for key in _DECIDE_PROMPTS if key in lines)
-        refused.append(f"data.train gives other prompts ({causes or 'its files have changed'})")
-    if refused:
+    shown, differing = _shown(before, now), differences(before, now)
+    if fixed := [line for key, line in differing.items() if key in _FIXED]:
         raise ConfigError(
-            f"{run} is of a run that cannot take this change: {'; '.join(refused)}. Restore the "
-            "setting to continue, or set another output_dir for a new run. To start that from "
-            "these weights, `baton export` them and name the result as model.path."
+            f"{run} is of a run that cannot take this change: {'; '.join(fixed)}. Restore the "
+            f"setting to continue, or set another output_dir for a new run. {_FROM_THESE_WEIGHTS}"
         )
-    return [line for key, line in lines.items() if key != "checkpoint.resume"]
+    meant = "; ".join(line for key, line in differing.items() if key in _MEANING)
+    if meant and goes_on and not now["checkpoint.allow_changes"]:
+        if is_earlier(before) and "data.train" in differing:
+            raise ConfigError(
+                f"{run} is of a run that an earlier baton began, and {meant}. {UPGRADE_ADVICE}"
+            )
+        raise ConfigError(
+            f"{run} is of a run that this would turn into another: {meant}. Undo that to continue "
+            "the run, set checkpoint.allow_changes=true to continue it with the change, or set "
+            f"another output_dir for a new run. {_FROM_THESE_WEIGHTS}"
+        )
+    return [line for key, line in (shown | differing).items() if key != "checkpoint.resume"]
 
 
 def changes_when_finished(before: Mapping[str, Any], now: Settings, run: object) -> list[str]:
     """No step is left to apply them to, so those that shape a model are refused."""
-    lines = changes(before, now, run, goes_on=False)
-    if refused := [line for line in lines if not line.startswith(_NOT_SHAPING)]:
+    lines, differing = changes(before, now, run, goes_on=False), differences(before, now)
+    if is_earlier(before) and not _shown(before, now).keys() & {*_DECIDE_PROMPTS}:
+        differing.pop("data.train", None)  # the same rows may read differently now
+    if differing:
+        allow = ", with checkpoint.allow_changes=true," * any(k in _MEANING for k in differing)
         raise ConfigError(
             f"{run} holds a finished run, which was trained with other settings: "
-            f"{'; '.join(refused)}. Set another output_dir for a new run, or raise train.steps to "
-            "extend this one."
+            f"{'; '.join(differing.values())}. Set another output_dir for a new run, or raise "
+            f"train.steps{allow} to extend this one."
         )
     return lines
+
+
+def differences(before: Mapping[str, Any], now: Settings) -> dict[str, str]:
+    """A line for each key that shapes the model and differs. Files are told by their contents."""
+    shown = _shown(before, now)
+    lines = {key: line for key, line in shown.items() if not _NOT_SHAPING.fullmatch(key)}
+    before = {CRITIC: None, **before}  # absent, it had none
+    for key, hashed in OF_KEY.items():
+        if hashed not in before:  # it was stored without, so only its name can be compared
+            if key in lines and _last_names(before[key]) == _last_names(now[key]):
+                del lines[key]
+        elif before[hashed] == now[hashed]:
+            lines.pop(key, None)
+        else:
+            lines.setdefault(key, f"{key} ({_show(now[key])}) has been edited")
+    if before.get(MODEL) != now[MODEL] and "model.path" not in shown:
+        lines["model.path"] = "the files at model.path have changed"
+    if "critic.path" in lines:
+        causes = ", ".join(shown[k] for k in ("algorithm.advantage", "critic.path") if k in shown)
+        lines["critic.path"] = f"the critic is not the same ({causes or 'its files have changed'})"
+        if not causes and "model.path" in lines:
+            del lines["critic.path"]
+    if "data.chat_template" in lines and "data.chat_template" not in shown:
+        lines["data.chat_template"] = "the chat template has changed"
+    if before.get(TOKENIZER, now[TOKENIZER]) != now[TOKENIZER]:
+        lines["data.chat_template"] = "the tokenizer or the end-of-sequence ids have changed"
+    lines.pop("data.train", None)
+    return lines | dict(_of_rows(before, now, shown))
+
+
+def _of_rows(
+    before: Mapping[str, Any], now: Settings, shown: Settings
+) -> Iterator[tuple[str, str]]:
+    causes = [shown[key] for key in _DECIDE_PROMPTS if key in shown]
+    if any(before.get(key, now[key]) != now[key] for key in (PROMPTS, ROWS)):
+        if is_earlier(before):
+            causes += ["its files have changed", "this baton reads more of their rows"]
+        cause = (", or " if is_earlier(before) else ", ").join(causes) or "its files have changed"
+        yield "data.train", f"data.train gives other prompts ({cause})"
+    elif other := [n for n, then in before.get(COLUMNS, {}).items() if now[COLUMNS].get(n) != then]:
+        yield "data.train", f"data.train has other values in the column {', '.join(other)}"
+
+
+def _shown(before: Mapping[str, Any], now: Settings) -> dict[str, str]:
+    """A line for each key whose value differs."""
+    before = {**dict.fromkeys(_LORA), **redact(before)}  # absent, it had none
+    return {
+        key: f"{key} was {_show(before[key])} and is now {_show(value)}"
+        for key, value in now.items()
+        if before.get(key, value) != value
+        and not key.startswith((PREFIX, COMMITS, WHOLE_EPOCHS, _READING))
+    }
+
+
+def _last_names(value: Any) -> list[str]:
+    """Without the folders or modules, which differ with the way that a function is given."""
+    return [
+        re.split(r"[/:]", str(each))[-1] for each in (value if isinstance(value, list) else [value])
+    ]
 
 
 def _show(value: Any) -> str:
     text = value if isinstance(value, str) and value.isprintable() else json.dumps(value)
     return text if len(text) <= 200 else f"{text[:200]}..."
-
-
-def has_usual_answer(prompt: Prompt, answer_key: str | None) -> bool:
-    """Whether it is from a column that is the answer's in any layout, or from a last turn."""
-    is_usual = not prompt.read.isdisjoint(ANSWER_KEYS)
-    return bool(answer_key) or is_usual or prompt.read.isdisjoint(LAYOUT_ANSWER_KEYS)
-
-
-def _of_prompts(prompts: Sequence[Prompt | Conversation], answer_key: str | None) -> str:
-    def row(prompt: Prompt | Conversation) -> list[object]:
-        if isinstance(prompt, Conversation):
-            return [prompt.digest]
-        answer = prompt.answer if has_usual_answer(prompt, answer_key) else None
-        return [prompt.index, prompt.content, answer, prompt.source]
-
-    return _digest(map(row, prompts))
-
-
-def _digest(rows: Iterable[object]) -> str:
-    def stand_in(value: Any) -> Any:  # an object's text may hold its address
-        return value.tolist() if hasattr(value, "tolist") else type(value).__name__
-
-    digest, encoder = xxh3_64(), json.JSONEncoder(default=stand_in, skipkeys=True)
-    for row in rows:
-        digest.update(encoder.encode(row).encode())
-    return digest.hexdigest()

@@ -1,8 +1,6 @@
 """The plan and the loop of `baton sft`. The rest of its workflow is that of any run."""
 
-import math
 from collections.abc import Sequence
-from fractions import Fraction
 from functools import partial
 
 from baton import algorithms
@@ -23,8 +21,9 @@ from baton.runner.plan import (
     check_embedded,
     check_places,
     filled_in,
-    has_whole_epochs,
     prompts_per_step,
+    run_length,
+    with_exact_dtype,
 )
 from baton.runner.resume import Start
 from baton.runner.saver import Saver
@@ -42,7 +41,7 @@ _METHOD = Method(lambda: 1.0, Objective(algorithms.reinforce, _MEAN, temperature
 def make_sft_plan(config: Config) -> Plan:
     check_places(config)
     source = ModelSource.open(config.model)
-    context = context_tokens(source.config)
+    config, context = with_exact_dtype(config, source), context_tokens(source.config)
     limit = config.data.max_row_tokens or context
     if context and limit and limit > context:
         raise ConfigError(
@@ -52,8 +51,7 @@ def make_sft_plan(config: Config) -> Plan:
     train, dropped = _load(config, source, limit, "train")
     val, dropped_val = _load(config, source, limit, "val")
     per_step = prompts_per_step(config, len(train), dropped, DEFAULT_ROWS_PER_STEP)
-    epoch = Fraction(len(train), per_step)
-    steps = config.train.length(math.ceil(epoch) if has_whole_epochs(config) else epoch)
+    steps = run_length(config, len(train), per_step)
     config, skeleton = filled_in(config, steps, per_step), source.skeleton()
     return Plan(
         config=config,

@@ -2,18 +2,24 @@
 
 import time
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from baton.checkpoint import CheckpointManager
 from baton.checkpoint.description import describe
+from baton.checkpoint.export.base import Base
+from baton.checkpoint.export.source import CONFIG, CRITIC
 from baton.checkpoint.places import place_of
+from baton.config.models import ADAPTER_CONFIG
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from baton.learner.descent import Descent
-from baton.model.lora import ADAPTER_CONFIG, adapter_config, has_adapter
+from baton.model import ModelSource
+from baton.model.lora import adapter_config, has_adapter
 
+_BYTES_ABOUT_A_TENSOR = 1024  # in headers and state.json
 _SEE_TIMEOUT_S = 10.0  # a network file system may be slow to show a new file
 
 
@@ -22,18 +28,30 @@ class Saved(NamedTuple):
     error: str | None
 
 
+class Contents(NamedTuple):
+    """What a checkpoint holds of the policy, without the values."""
+
+    description: dict[str, bytes]
+    weights: dict[str, tuple[str, torch.dtype, torch.Size]]  # tied ones have one first name
+    checkpoint_bytes: int  # about, with all its parts
+
+
 class _Weights:
     """The model's state with float32 masters in place of rounded weights, or its adapter alone."""
 
     def __init__(self, learner: Descent) -> None:
         self._model, self._optimizer = learner.policy.model, learner.optimizer
-        self._whole = learner.policy.whole_weight
+        self._whole, self._gathered = learner.policy.whole_weight, learner.policy.gathered
 
     def state_dict(self) -> dict[str, Tensor]:
         state = self._own()
-        first = {own: name for name, own in reversed(state.items())}  # tied ones stay one tensor
-        views = {own: self._whole(name, own) for own, name in first.items()}
+        views = {own: self._whole(name, own) for own, name in _first_names(state).items()}
         return {name: views[own] for name, own in state.items()}
+
+    def gathered(self, name: str, dtype: torch.dtype) -> Tensor:
+        own = self._optimizer.masters.get(name)
+        own = self._own()[name] if own is None else own
+        return self._gathered(name, own.detach().to(dtype))
 
     def _own(self) -> dict[str, Tensor]:
         if has_adapter(self._model):
@@ -44,6 +62,11 @@ class _Weights:
 
     def load_state_dict(self, _: object) -> None:
         self._optimizer.round_weights()  # the manager has filled the tensors in place
+
+
+def _first_names(state: dict[str, Tensor]) -> dict[Tensor, str]:
+    """Tied weights stay one tensor."""
+    return {tensor: name for name, tensor in reversed(state.items())}
 
 
 class _Run(dict[str, Any]):
@@ -59,10 +82,11 @@ class _Run(dict[str, Any]):
 class RankState(CheckpointManager):
     """Failures that all ranks share are returned, as the group is fit to go on after them."""
 
-    def __init__(self, learners: Sequence[Descent], tokenizer: Any) -> None:
+    def __init__(self, learners: Sequence[Descent], source: ModelSource) -> None:
         learner, *critics = learners
-        super().__init__(_Weights(learner), learner.optimizer, processing_class=tokenizer)
-        self._whole, self._run = learner.policy.whole.model, _Run()
+        super().__init__(_Weights(learner), learner.optimizer)
+        self._learners, self._run = learners, _Run()
+        self._description = {} if self.rank else _describe(learners, source)
         self._blocking = Saved(0.0, None)
         self.register("learner", learner)
         self.register("run", self._run)
@@ -71,13 +95,19 @@ class RankState(CheckpointManager):
             self.register("critic_optimizer", critic.optimizer)
             self.register("critic_learner", critic)
 
-    @cached_property
-    def _description(self) -> dict[str, bytes]:
-        if self.rank:
-            return {}
-        model = self._whole
-        adapter = {ADAPTER_CONFIG: adapter_config(model)} if has_adapter(model) else {}
-        return describe(model, self.processing_class) | adapter
+    def contents(self) -> Contents:
+        state = self.model.state_dict()
+        first = _first_names(state)
+        weights = {name: (first[t], t.dtype, t.shape) for name, t in state.items()}
+        tensors = [
+            tensor
+            for each in self._learners
+            for tensor in {*tree_leaves([_Weights(each).state_dict(), each.optimizer.state_dict()])}
+        ]
+        size = sum(t.numel() * t.element_size() + _BYTES_ABOUT_A_TENSOR for t in tensors)
+        return Contents(
+            self._description, weights, size + sum(map(len, self._description.values()))
+        )
 
     def begin_save(self, run: dict[str, Any], *, blocking: bool, **arguments: Any) -> None:
         self._run.update(run)
@@ -110,6 +140,20 @@ class RankState(CheckpointManager):
         except DamagedCheckpointError as error:
             return str(error)
         return None
+
+
+def _describe(learners: Sequence[Descent], source: ModelSource) -> dict[str, bytes]:
+    model, *critics = (learner.policy.whole.model for learner in learners)
+    files = describe(model, source.tokenizer)
+    files |= {ADAPTER_CONFIG: adapter_config(model)} if has_adapter(model) else {}
+    files |= {CRITIC + CONFIG: describe(critics[0], None)[CONFIG]} if critics else {}
+    try:
+        return files | Base.of(source).description()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read all files of model.path={source.files.path}, which the trained model "
+            f"would need too: {error}"
+        ) from None
 
 
 def check_shared(probe: str, rank: int) -> None:

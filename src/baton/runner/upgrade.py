@@ -22,9 +22,10 @@ from baton.records import LastTurn, Prompt, Rollout, StopReason
 from baton.rewards import Scorer
 from baton.rewards.builtin import BUILTINS
 from baton.runner.events import complete
+from baton.runner.fingerprints import has_usual_answer
 from baton.runner.plan import Plan
 from baton.runner.resume import Start
-from baton.runner.settings import UPGRADE_ADVICE, has_usual_answer, is_earlier
+from baton.runner.settings import UPGRADE_ADVICE, is_earlier
 
 Line = Mapping[str, Any]  # of a file in rollouts/
 

@@ -1,11 +1,10 @@
 """One rank's learner, which takes turns on its device with a colocated sampler."""
 
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.modules.module import (
     register_module_forward_pre_hook,
@@ -22,7 +21,7 @@ from baton.model.ranks import Ranks
 from baton.records import Example, Metrics, Reading
 from baton.runner.models import Job, Models
 from baton.runner.sampling import SamplerWorker, SamplingJob, explaining_memory
-from baton.runner.state import RankState, Saved, check_shared
+from baton.runner.state import Contents, RankState, Saved, check_shared
 from baton.sampler import NativeSampler
 from baton.sampler.interface import EngineSettings
 from baton.sync import WeightSender
@@ -32,7 +31,8 @@ class PolicyWorker(SamplerWorker, WeightSender):
     @register(Dispatch.ONE_TO_ALL)
     def load(self, job: Job) -> None:
         here = Hardware.here(job.model.dtype)
-        self._source = source = job.source or ModelSource.open(job.model)
+        source = job.source or ModelSource.open(job.model, commits=job.commits)
+        source = replace(source, seed=job.train.seed)
         source.tokenizer.chat_template = job.chat_template
         ranks = Ranks(self.world_size, job.shard_size, here.device.type, job.parallel)
         # Reading and probing a large model can take longer than cluster.timeout_s.
@@ -46,7 +46,7 @@ class PolicyWorker(SamplerWorker, WeightSender):
         self._policy = self._models.policy
         self._sends_merged = job.sends_merged
         if self._models.learners:
-            self._state = RankState(self._models.learners, source.tokenizer)
+            self._state = RankState(self._models.learners, source)
             self._until_finished.callback(self._state.abandon)
         for model in self._models.all:
             model.get_input_embeddings().register_forward_pre_hook(_note_progress)
@@ -131,30 +131,17 @@ class PolicyWorker(SamplerWorker, WeightSender):
     def restore(self, checkpoint: Place) -> str | None:
         return self._state.restore(str(checkpoint))
 
+    def contents(self) -> Contents:
+        return self._state.contents()
+
     @register(Dispatch.ONE_TO_ALL)
-    def gather(self) -> None:
+    def read_weight(self, name: str, dtype: torch.dtype) -> Tensor | None:
+        """The first rank gives all of it."""
         with explaining_memory():
             self._parking.fetch()
-            self._exported = self._policy.exported(keep=self.rank == 0)
-
-    def export(self, folder: Path, token: str) -> dict[Path, int] | None:
-        """After `gather`, write the model to `folder`, if the driver's `token` file is there.
-
-        Otherwise write it on this node, and return the files with their sizes.
-        """
-        model = self._exported
-        if (folder / token).exists():
-            self._source.export(model, folder)
-            return None
-        own = Path(tempfile.mkdtemp(prefix="baton-model-"))
-        self._until_finished.callback(shutil.rmtree, own, ignore_errors=True)
-        self._source.export(model, own)
-        return {path: path.stat().st_size for path in own.rglob("*") if path.is_file()}
-
-    def read(self, path: Path, start: int, size: int) -> bytes:
-        with path.open("rb") as file:
-            file.seek(start)
-            return file.read(size)
+            self._policy.settle()
+            values = self._state.model.gathered(name, dtype)
+            return None if self.rank else values.to("cpu", copy=True)
 
     def _native(self, settings: EngineSettings) -> tuple[NativeSampler, dict[str, Tensor]]:
         """It reads the learner's own weights, or a sharded learner's whole copy."""

@@ -8,15 +8,17 @@ from typing import Any, Protocol
 
 from baton.agents import Agents
 from baton.config import Config
-from baton.errors import DivergedError, TrainingError, WorkerError
+from baton.controller import WorkerGroup
+from baton.errors import DivergedError, RunFolderError, TrainingError, WorkerError
 from baton.rewards import Scorer
 from baton.runner import upgrade
 from baton.runner.crew import Crew
-from baton.runner.export import export
+from baton.runner.export import Exporter
 from baton.runner.parts import make_job, make_trainer
 from baton.runner.plan import Plan, make_plan
 from baton.runner.resume import Resume, Start
 from baton.runner.saver import Saver, check_can_save
+from baton.runner.settings import COMMITS
 from baton.runner.sft import make_sft_plan, make_sft_trainer, tracked_rows
 from baton.runner.signals import Signals
 from baton.runner.summary import summarise
@@ -72,7 +74,10 @@ def train(
         with Trackers(plan.config, folder):  # one that is new, or has failed, catches up
             return
     attempt = _Attempt(plan, scorer, folder, watcher, signals, resume, start, add_metrics)
-    supervise(plan, signals, attempt.run, attempt.restart)
+    try:
+        supervise(plan, signals, attempt.run, attempt.restart)
+    except RunFolderError as error:  # before the first step or after the last, so none is lost
+        raise TrainingError(f"{error} Once that is mended, the same command goes on.") from error
 
 
 @dataclass(slots=True)
@@ -104,14 +109,17 @@ class _Attempt:
         check_can_save(plan.checkpoint_dir, group)
         if self.scorer:
             await crew.start_reward_model(self.scorer)
-        await group.call("load", make_job(plan, placement))
+        job = make_job(plan, placement, start.settings.get(COMMITS))
+        await group.call("load", job)
         while start.checkpoint and (damage := (await group.call("restore", start.checkpoint))[0]):
             start = self.resume.instead(start.checkpoint, damage)
+        contents, settings = await group.call_rank(0, "contents"), self.resume.settings
+        exporter = Exporter(group, contents, folder, settings)
         if self.scorer:
             samplers = await crew.start_samplers()
             await samplers.wake(start.step)
         warned = folder.info.get("warned", []) if folder.info.get("id") == start.run_id else []
-        info = {"id": start.run_id, "settings": self.resume.settings, "warned": warned}
+        info = {"id": start.run_id, "settings": settings | {COMMITS: job.commits}, "warned": warned}
         folder.start(plan.config, start.step, start.metrics, **info)
         if self.scorer:
             folder.keep_tokenizer(plan.source.tokenizer)
@@ -122,12 +130,15 @@ class _Attempt:
             Trackers(plan.config, folder, tracked_rows(plan)) as self.trackers,
             self.signals.deferred(),
             closing(samplers) if samplers else nullcontext(),
+            closing(
+                Saver(plan, group, samplers, folder, start, contents.checkpoint_bytes)
+            ) as saver,
         ):
-            await self._train(crew, samplers, start)
+            await self._train(crew, samplers, start, saver)
+            await self._finish(group, samplers, saver, exporter)
 
-    async def _train(self, crew: Crew, samplers: Fleet | None, start: Start) -> None:
+    async def _train(self, crew: Crew, samplers: Fleet | None, start: Start, saver: Saver) -> None:
         plan, folder, stop, group = self.plan, self.folder, self.signals.stop, crew.trainers
-        saver = Saver(plan, group, samplers, folder, start)
         trainer: Trainer | SftTrainer
         if samplers and self.scorer:
             trainer = make_trainer(
@@ -152,7 +163,10 @@ class _Attempt:
             # The finished steps have been paid for. But weights that have diverged, or that hold
             # part of an update, must not take a good checkpoint's place.
             is_sound = not isinstance(getattr(error, "cause", error), DivergedError)
-            if is_sound and trainer.learner.version == folder.step:
+            is_sound &= trainer.learner.version == folder.step
+            if isinstance(error, RunFolderError):
+                raise await saver.at_full_disk(error, is_sound) from error
+            if is_sound:
                 await saver.at_stop(folder.step)
             await saver.settle()
             if saver.saved_step:
@@ -160,12 +174,18 @@ class _Attempt:
             if isinstance(error, StoppedError):
                 raise self.signals.ending() from None
             raise
+
+    async def _finish(
+        self, group: WorkerGroup, samplers: Fleet | None, saver: Saver, exporter: Exporter
+    ) -> None:
+        folder = self.folder
         await saver.at_end()
+        saver.close()
         if samplers:
             await samplers.sleep()
-        export(group, folder.path / "model")
-        folder.note(finished_step=plan.steps)
-        group.execute_rank_zero_sync("finish")  # it may have a copy of the model to remove
+        exporter.export()
+        folder.note(finished_step=self.plan.steps)
+        group.execute_rank_zero_sync("finish")
         if saver.error:
             raise TrainingError(
                 f"The trained model is in {folder.path / 'model'}, but the last step has no "

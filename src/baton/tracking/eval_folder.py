@@ -13,6 +13,7 @@ from baton.records import Metrics, Rollout
 from baton.tracking.files import (
     metrics_line,
     replace_file,
+    undoing_failure,
     write_config,
     write_lines,
     write_tokenizer,
@@ -53,8 +54,9 @@ class EvalFolder:
             write_tokenizer(self.path, tokenizer)
 
     def add(self, rollouts: Sequence[Rollout]) -> None:
-        with self._writing():
-            write_lines(self.path / "responses.jsonl", map(rollout_line, rollouts), append=True)
+        path = self.path / "responses.jsonl"
+        with self._writing(), undoing_failure(path):
+            write_lines(path, map(rollout_line, rollouts), append=True)
 
     def finish(self, metrics: Metrics) -> None:
         self.history = [metrics]

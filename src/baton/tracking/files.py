@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ def write_config(folder: Path, config: Config) -> None:
     for key in settings["data"].keys() & {"train", "val"}:
         if _are_rows(rows := getattr(config.data, key)):
             settings["data"][key] = str(write_lines(folder / "rows" / f"{key}.jsonl", rows))
+    if "checkpoint" in settings:  # it was meant for one change, and would hide the next
+        settings["checkpoint"]["allow_changes"] = False
     replace_file(folder / "config.yaml", [yaml_io.dump(settings)])
 
 
@@ -69,10 +72,22 @@ def write_lines(path: Path, lines: Iterable[Any], *, append: bool = False) -> Pa
     return path
 
 
+@contextmanager
+def undoing_failure(path: Path) -> Iterator[None]:
+    """A write that fails leaves no part of a line. The file is new, or is added to."""
+    size = path.stat().st_size if path.exists() else None
+    try:
+        yield
+    except OSError:
+        with suppress(OSError):
+            path.unlink() if size is None else os.truncate(path, size)
+        raise
+
+
 def replace_file(path: Path, texts: Iterable[str]) -> None:
     """A kill leaves the old file or the new one."""
     draft = path.with_name(f".{path.name}.partial")
-    with draft.open("w", encoding="utf-8") as file:
+    with undoing_failure(draft), draft.open("w", encoding="utf-8") as file:
         file.writelines(texts)
         file.flush()
         os.fsync(file.fileno())

@@ -123,11 +123,18 @@ def _validation_falls(lines: Lines, _: Mapping[str, Any]) -> str | None:
     if now - before <= _mean(lines[-size:], "reward/std") * math.sqrt(2 / responses):
         return None
     return (
-        f"From step {best['step']} to {last['step']} the training reward rose from {before:.3g} to "
-        f"{now:.3g}, while validation fell from {best[key]:.3g} to {last[key]:.3g}. The model may "
-        "be gaming the reward or learning its prompts by heart. Read the best responses in "
-        "rollouts/ and mend reward.function, add rows to data.train, or raise algorithm.kl_coef."
+        f"From step {best['step']} to {last['step']} the training reward rose "
+        f"{_change(before, now)}, while validation fell {_change(best[key], last[key])}. "
+        "The model may be gaming the reward or learning its prompts by heart. Read the best "
+        "responses in rollouts/ and mend reward.function, add rows to data.train, or raise "
+        "algorithm.kl_coef."
     )
+
+
+def _change(old: float, new: float) -> str:
+    """With as many digits as tell them apart."""
+    digits = next((n for n in range(3, 13) if f"{old:.{n}g}" != f"{new:.{n}g}"), 3)
+    return f"from {old:.{digits}g} to {new:.{digits}g}"
 
 
 def _trainers_idle(lines: Lines, config: Mapping[str, Any]) -> str | None:

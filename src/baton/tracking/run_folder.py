@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -11,11 +12,12 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from baton.config import Config
-from baton.errors import ConfigError, TrainingError
-from baton.records import Metrics
+from baton.errors import ConfigError, RunFolderError
+from baton.records import Metrics, Rollout
 from baton.tracking.files import (
     metrics_line,
     replace_file,
+    undoing_failure,
     write_config,
     write_lines,
     write_tokenizer,
@@ -60,6 +62,7 @@ class RunFolder:
         self.info: dict[str, Any] = {}  # run.json, or nothing where there is no run
         self.history: list[Metrics] = []
         self._lines: list[str] = []  # the same, as in metrics.jsonl
+        self._unwritten: list[Callable[[], object]] = []  # each can be tried again
         self._unfinished = path / "validation" / ".partial"  # the batches so far
         self._lock = FileLock(path / ".lock", blocking=False, thread_local=False)
 
@@ -82,6 +85,29 @@ class RunFolder:
             self._lock.acquire()
             if self._read_info() != self.info:  # another process has been here since `open`
                 raise Timeout(self._lock.lock_file)
+
+    def reserve(self, settings: dict[str, Any]) -> None:
+        """Claim it before the run starts, and let other commands see whose it is."""
+        self.open()
+        self.claim()
+        if not (self.has_results or (self.info.get("id") and self._has_steps)):
+            self.note(format=FORMAT, baton=version("baton-rl"), settings=settings)
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether a new run would meet another, or files that are no run's."""
+        try:
+            with self:
+                self.open()
+                return self.has_results or self._has_steps
+        except ConfigError:
+            return self.path.exists()
+
+    @property
+    def _has_steps(self) -> bool:
+        other = RunFolder(self.path)
+        other.read_history()
+        return other.step > 0
 
     @property
     def has_results(self) -> bool:
@@ -114,9 +140,13 @@ class RunFolder:
         self.note(format=FORMAT, baton=version("baton-rl"), **info)
         with self._writing():
             self._set_history(metrics)
-            replace_file(self.path / "metrics.jsonl", self._lines)
-            for path in (*self.path.glob("rollouts/step_*"), *self.path.glob("validation/step_*")):
-                number = path.name.removeprefix("step_").removesuffix(".jsonl")
+            self._unwritten.clear()
+            self._write_metrics()
+            for path in (
+                *self.path.glob("rollouts/*.jsonl"),
+                *self.path.glob("validation/*.jsonl"),
+            ):
+                number = path.stem.removeprefix("step_") if path.stem.startswith("step_") else ""
                 if number.isdecimal() and (int(number) > step or not step):
                     path.unlink()
             self._unfinished.unlink(missing_ok=True)
@@ -132,28 +162,47 @@ class RunFolder:
         self.info |= info
 
     def record(self, report: StepReport) -> None:
-        """A second report of the last step brings a validation that a stop had cut short."""
-        with self._writing():
-            if report.validation:
-                write_lines(self._unfinished, map(rollout_line, report.validation), append=True)
-        if not report.metrics:
-            return
-        is_second = bool(self.history) and self.step == report.step
-        metrics = {"step": report.step, **(self.history[-1] if is_second else {}), **report.metrics}
-        line, kept = metrics_line(metrics), len(self.history) - is_second
-        name = f"step_{report.step}.jsonl"
-        with self._writing():
+        """A second report of the last step brings a validation that a stop had cut short.
+
+        The history has the step even if its files fail, so that it can still be saved.
+        """
+        name, writes = f"step_{report.step}.jsonl", self._unwritten
+        if report.validation:
+            writes.append(partial(_add, self._unfinished, report.validation))
+        if report.metrics:
+            is_second = bool(self.history) and self.step == report.step
+            earlier = self.history[-1] if is_second else {}
+            metrics = {"step": report.step, **earlier, **report.metrics}
+            kept, line = len(self.history) - is_second, metrics_line(metrics)
+            self.history[kept:], self._lines[kept:] = [metrics], [line]
             if report.rollouts:
-                write_lines(self.path / "rollouts" / name, map(rollout_line, report.rollouts))
+                writes.append(partial(_add, self.path / "rollouts" / name, report.rollouts))
             if report.validation:
-                self._unfinished.replace(self._unfinished.with_name(name))
+                writes.append(partial(self._unfinished.replace, self._unfinished.with_name(name)))
             # Last, so that a step with a line here has all its files.
-            if is_second:
-                replace_file(self.path / "metrics.jsonl", [*self._lines[:kept], line])
-            else:
-                with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-                    file.write(line)
-        self.history[kept:], self._lines[kept:] = [metrics], [line]
+            writes.append(self._write_metrics if is_second else partial(self._add_metrics, line))
+        self.flush()
+
+    def flush(self) -> None:
+        """Write what `record` has not yet been able to."""
+        with self._writing():
+            while self._unwritten:
+                self._unwritten[0]()
+                del self._unwritten[0]
+
+    @property
+    def step_bytes(self) -> int:
+        """What the newest step's responses take."""
+        paths = self.path.glob(f"*/step_{self.step}.jsonl")
+        return sum(path.stat().st_size for path in paths)
+
+    def _add_metrics(self, line: str) -> None:
+        path = self.path / "metrics.jsonl"
+        with undoing_failure(path), path.open("a", encoding="utf-8") as file:
+            file.write(line)
+
+    def _write_metrics(self) -> None:
+        replace_file(self.path / "metrics.jsonl", self._lines)
 
     def _set_history(self, text: str) -> None:
         self._lines = text.splitlines(keepends=True)
@@ -192,7 +241,11 @@ class RunFolder:
         try:
             yield
         except OSError as error:
-            raise TrainingError(
-                f"Cannot write to the run folder {self.path}: {error}. Once that is mended, the "
-                "same command continues from the last checkpoint."
+            raise RunFolderError(
+                f"Cannot write to the run folder {self.path}: {error.strerror or error}."
             ) from error
+
+
+def _add(path: Path, rollouts: Sequence[Rollout]) -> None:
+    with undoing_failure(path):
+        write_lines(path, map(rollout_line, rollouts), append=True)

@@ -1,60 +1,57 @@
-"""A LoRA run's checkpoint, which holds the adapter alone."""
+"""A LoRA run's adapter, as peft loads it on the run's base."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
-import torch
-from torch import Tensor
-
-from baton.checkpoint.export.skeleton import DTYPES
-from baton.checkpoint.export.source import Source, Weight
-from baton.config import ModelConfig
-from baton.errors import CheckpointError, ConfigError
-from baton.model import ModelSource
-from baton.model.fingerprint import fingerprint
-from baton.model.lora import ADAPTER_CONFIG, save_adapter
+from baton.checkpoint.export import skeleton
+from baton.checkpoint.export.base import Base
+from baton.checkpoint.export.base_files import GENERATION, as_json
+from baton.checkpoint.export.layout import Layout
+from baton.checkpoint.export.source import CONFIG, Source
+from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from baton.errors import CheckpointError
+from baton.model.names import LoadedNames
 
 
-def write_adapter(source: Source, dtype: str | None, folder: Path) -> None:
-    if ADAPTER_CONFIG not in source.files:
+def adapter_layout(
+    source: Source, base: Base | None, dtype_name: str | None, trust: bool
+) -> Layout:
+    """It has the tokenizer too, whose template may not be the base's."""
+    if ADAPTER_CONFIG not in source.description or source.is_critic:
         raise CheckpointError(
-            f"The checkpoint {source.place} is not of a baton run with model.lora_rank, so it has "
+            f"The checkpoint {source.place} is not of a policy with model.lora_rank, so it has "
             "no adapter to write. Leave --adapter out."
         )
-    weights = {n: weight.read(DTYPES[dtype or "float32"]) for n, weight in source.weights.items()}
-    save_adapter(source.files[ADAPTER_CONFIG], weights, folder)
-
-
-def with_base(source: Source, trust_remote_code: bool) -> Source:
-    """The source with the weights that its adapter was trained on, if it holds an adapter alone."""
-    files = dict(source.files)
-    if ADAPTER_CONFIG not in files:
-        return source
-    config = json.loads(files.pop(ADAPTER_CONFIG))
-    path = config["base_model_name_or_path"]
-    try:
-        if source.base_fingerprint not in (None, fingerprint(path)):
-            raise ConfigError("Its files are gone or have changed.")
-        base = ModelSource.open(ModelConfig(path=path, trust_remote_code=trust_remote_code))
-        model = base.load(base.config.dtype or torch.float32, torch.device("cpu"))
-    except (ConfigError, OSError) as error:
-        raise CheckpointError(
-            f"The checkpoint {source.place} holds an adapter for the model at {path}, which cannot "
-            f"be merged with it. Put that model back, or export with --adapter.\n{error}"
-        ) from None
-    weights = _as_weights(model.state_dict(keep_vars=True)) | dict(source.weights)
-    return replace(
-        source, files=files, weights=weights, lora_scale=lambda rank: config["lora_alpha"] / rank
+    config, dtype = (
+        json.loads(source.files[ADAPTER_CONFIG]),
+        skeleton.DTYPES[dtype_name or "float32"],
     )
+    layers = {name.partition(".lora_")[0] for name in source.weights}
+    renamed = _in_base_class(source, base, layers, trust) if base else {}
+    weights = {}
+    for name, weight in source.weights.items():
+        layer, _, rest = name.replace(".default.", ".").partition(".lora_")
+        # AutoModelForCausalLM gives the language model alone. peft skips the other class's names.
+        for each in (layer, renamed.get(layer, layer)):
+            weights[f"base_model.model.{each}.lora_{rest}"] = weight.cast(dtype)
+    config["target_modules"] = sorted({*layers, *renamed.values()})
+    if base:
+        config |= {"base_model_name_or_path": base.path, "revision": base.commit}
+    files = {name: data for name, data in source.files.items() if name not in (CONFIG, GENERATION)}
+    return Layout(files | {ADAPTER_CONFIG: as_json(config)}, {ADAPTER_WEIGHTS: weights})
 
 
-def _as_weights(state: Mapping[str, Tensor]) -> dict[str, Weight]:
-    weights = {t: Weight(t.dtype, t.shape, partial(_copy, t)) for t in state.values()}
-    return {name: weights[tensor] for name, tensor in state.items()}
-
-
-def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.detach().to(dtype, copy=True)
+def _in_base_class(source: Source, base: Base, layers: set[str], trust: bool) -> dict[str, str]:
+    """Their names there, if baton has trained the language model within a larger class."""
+    as_published = replace(source, description=base.files, weights={})
+    classes = (skeleton.read_config(each).get("architectures") for each in (source, as_published))
+    if (name := next(classes)) == (next(classes) or name):
+        return {}
+    trained, whole = (skeleton.build(each, None, trust) for each in (source, as_published))
+    if not whole.can_generate():
+        return {}
+    ours, theirs, renamed = LoadedNames(trained), LoadedNames(whole), {}
+    for stored in (name for header in base.tensors.values() for name in header):
+        if (own := ours(stored)) and (other := theirs(stored)):
+            renamed[own.name.removesuffix(".weight")] = other.name.removesuffix(".weight")
+    return {layer: renamed[layer] for layer in layers & renamed.keys()}

@@ -1,6 +1,8 @@
-"""A PEFT state dict with its LoRA adapter merged into the weights."""
+"""Merge a LoRA adapter into weights."""
 
+import json
 import logging
+import math
 import re
 from functools import partial
 
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from baton.checkpoint.export.source import Source, Weight
+from baton.config.models import ADAPTER_CONFIG
 from baton.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -18,53 +21,99 @@ _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])\.default(?:\.weight)?")
 _ADAPTER = re.compile(r"\.lora_(embedding_)?[AB]\.|\.lora_magnitude_vector\b")
 
 
-def merged(source: Source, model: nn.Module) -> dict[str, Weight]:
-    """The weights under the names that `model`, which has no adapter, gives them."""
-    if not any(map(_ADAPTER.search, source.weights)):
+class Merger:
+    """Sums in float32, rounds once, and says at the last weight what the rounding has cost."""
+
+    def __init__(self, source: Source, dtype: torch.dtype) -> None:
+        self._source, self._dtype = source, dtype
+        self._left, self._learned, self._lost = 0, 0.0, 0.0
+
+    def add(self, weight: Weight, change: Weight) -> Weight:
+        self._left += 1
+        return Weight(self._dtype, weight.shape, partial(self._read, weight, change))
+
+    def _read(self, weight: Weight, change: Weight, dtype: torch.dtype) -> Tensor:
+        learned = change.read(torch.float32)
+        whole = weight.read(torch.float32).add_(learned)
+        if dtype == torch.float32:
+            return whole
+        rounded = whole.to(dtype)
+        self._learned = math.hypot(self._learned, learned.norm())
+        self._lost = math.hypot(self._lost, whole.sub_(rounded).norm())
+        self._left -= 1
+        if not self._left and self._lost > 0.05 * self._learned:
+            logger.warning(
+                "Rounding to %s loses %.0f%% of what the adapter in %s has learned. Leave --dtype "
+                "out to keep it all.",
+                *(dtype, 100 * self._lost / self._learned, self._source.place),
+            )
+        return rounded
+
+
+def has_factors(source: Source) -> bool:
+    return any(map(_ADAPTER.search, source.weights))
+
+
+def merged(source: Source, model: nn.Module, dtype: torch.dtype) -> dict[str, Weight]:
+    """A PEFT state dict's weights, under the names that `model`, which has no adapter, gives."""
+    if not has_factors(source):
         return dict(source.weights)
-    weights: dict[str, Weight] = {}
-    factors: dict[str, dict[str, Weight]] = {}
-    for name, weight in source.weights.items():
-        plain = _WRAPPERS.sub("", name)
-        if match := _FACTOR.fullmatch(plain):
-            factors.setdefault(match[1], {})[match[2]] = weight
-        elif _ADAPTER.search(name):
-            raise _unsupported(source, name)
-        elif ".original_module." not in name:  # the untrained twin of one in modules_to_save
-            weights[plain] = weight
+    weights = {
+        _WRAPPERS.sub("", name): weight
+        for name, weight in source.weights.items()
+        # The second is the untrained twin of one in modules_to_save.
+        if not _ADAPTER.search(name) and ".original_module." not in name
+    }
     if not weights:
         raise CheckpointError(
             f"The checkpoint {source.place} holds a LoRA adapter without the model that it "
             "belongs to, as save_lora_only writes it. Save one without that setting."
         )
-    if source.lora_scale is None:
-        raise CheckpointError(
-            f"The checkpoint {source.place} holds a LoRA adapter, but not its lora_alpha. For one "
-            "of verl's, write the run's value to lora_train_meta.json there: {\"lora_alpha\": 32}. "
-            "In a script of your own, use PEFT's save_pretrained."
-        )
-    modules = dict(model.named_modules())
-    for name, pair in factors.items():
-        base, down, up = weights.get(f"{name}.weight"), pair.get("A"), pair.get("B")
-        if not (base and down and up):
-            raise _unsupported(source, name)
-        is_transposed = isinstance(modules.get(name), nn.Embedding | Conv1D)
-        shape = (up.shape[0], *down.shape[1:])
-        if base.shape != (shape[::-1] if is_transposed else shape) or len(shape) != 2:
-            raise _unsupported(source, name)
-        read = partial(_read, base, down, up, source.lora_scale(down.shape[0]), is_transposed)
-        weights[f"{name}.weight"] = Weight(base.dtype, base.shape, read)
-    logger.info("Merging the LoRA adapter into %d weights.", len(factors))
+    merger, found = Merger(source, dtype), changes(source, model)
+    for name, change in found.items():
+        if name not in weights or weights[name].shape != change.shape:
+            raise _unsupported(source, name.removesuffix(".weight"))
+        weights[name] = merger.add(weights[name], change)
+    logger.info("Merging the LoRA adapter into %d weights.", len(found))
     return weights
 
 
-def _read(
-    base: Weight, down: Weight, up: Weight, scale: float, is_transposed: bool, dtype: torch.dtype
+def changes(source: Source, model: nn.Module) -> dict[str, Weight]:
+    """What the adapter adds to each weight of `model`."""
+    factors: dict[str, dict[str, Weight]] = {}
+    for name in filter(_ADAPTER.search, source.weights):
+        if not (match := _FACTOR.fullmatch(_WRAPPERS.sub("", name))):
+            raise _unsupported(source, name)
+        factors.setdefault(match[1], {})[match[2]] = source.weights[name]
+    modules, found = dict(model.named_modules()), {}
+    for name, pair in factors.items():
+        down, up = pair.get("A"), pair.get("B")
+        if not (down and up) or len(down.shape) != 2:
+            raise _unsupported(source, name)
+        is_transposed = isinstance(modules.get(name), nn.Embedding | Conv1D)
+        shape = torch.Size((up.shape[0], down.shape[1])[:: -1 if is_transposed else 1])
+        read = partial(_product, down, up, _scale(source, down.shape[0]), is_transposed)
+        found[f"{name}.weight"] = Weight(torch.float32, shape, read)
+    return found
+
+
+def _scale(source: Source, rank: int) -> float:
+    if source.lora_scale:
+        return source.lora_scale(rank)
+    if source.settings:
+        return float(json.loads(source.description[ADAPTER_CONFIG])["lora_alpha"] / rank)
+    raise CheckpointError(
+        f"The checkpoint {source.place} holds a LoRA adapter, but not its lora_alpha. For one "
+        "of verl's, write the run's value to lora_train_meta.json there: {\"lora_alpha\": 32}. "
+        "In a script of your own, use PEFT's save_pretrained."
+    )
+
+
+def _product(
+    down: Weight, up: Weight, scale: float, is_transposed: bool, dtype: torch.dtype
 ) -> Tensor:
-    """W + scale * B A, summed in float32 and rounded once."""
-    change = up.read(torch.float32) @ down.read(torch.float32)
-    whole = base.read(torch.float32)
-    return whole.add_(change.T if is_transposed else change, alpha=scale).to(dtype)
+    change = (up.read(torch.float32) @ down.read(torch.float32)).mul_(scale)
+    return (change.T if is_transposed else change).to(dtype)
 
 
 def _unsupported(source: Source, name: str) -> CheckpointError:

@@ -14,13 +14,15 @@ from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
 logger = logging.getLogger(__name__)
 
 
-def find(place: Place) -> Source:
+def find(place: Place, *, is_critic: bool = False) -> Source:
     """The verified model at `place`, or in the newest whole checkpoint under it."""
-    if source := _open(place):
+    if place.name == "critic" and not place.names():  # as verl's checkpoints have it
+        return find(place.parent, is_critic=True)
+    if source := _open(place, is_critic):
         return source
     for root in (*_named_by_run(place), place / "checkpoints", place):
         if steps := numbered(root):
-            return _newest(root, list(steps.values()))
+            return _newest(root, list(steps.values()), is_critic)
     if CONFIG in place.names():
         raise CheckpointError(
             f"{place} is no checkpoint, but a Hugging Face folder. Give it to from_pretrained as "
@@ -32,14 +34,16 @@ def find(place: Place) -> Source:
     )
 
 
-def _open(place: Place) -> Source | None:
+def _open(place: Place, is_critic: bool = False) -> Source | None:
     names = place.names()
     if MANIFEST in names or state_folders(place):
         checkpoint = Checkpoint(place)
         checkpoint.verify()
-        return from_checkpoint(checkpoint)
-    if "actor" in names:
-        return _open(place / "actor")
+        return from_checkpoint(checkpoint, is_critic=is_critic)
+    if (role := "critic" if is_critic else "actor") in names:
+        return _open(place / role)
+    if is_critic and place.name != "critic":
+        return None
     if "critic" in names:
         raise DamagedCheckpointError(
             f"The checkpoint {place} has no actor. For its critic, name {place / 'critic'}."
@@ -47,12 +51,13 @@ def _open(place: Place) -> Source | None:
     return verl.open_role(place)
 
 
-def _newest(root: Place, folders: list[Place]) -> Source:
+def _newest(root: Place, folders: list[Place], is_critic: bool) -> Source:
     for folder in folders:
         try:
-            if source := _open(folder):
+            if source := _open(folder, is_critic):
                 return source
-            logger.warning("%s holds no model. It is passed over.", folder)
+            role = "critic" if is_critic else "model"
+            logger.warning("%s holds no %s. It is passed over.", folder, role)
         except DamagedCheckpointError as error:
             logger.warning("%s It is passed over.", error)
     raise CheckpointError(f"No checkpoint in {root} is whole. Restore one from a copy.")

@@ -14,6 +14,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from baton.checkpoint.export.source import CONFIG, Source
 from baton.errors import CheckpointError
+from baton.model.critic import critic_class
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
 _VALUE_HEAD = re.compile(r"(base_model\.model\.)?score\.")
@@ -35,7 +36,7 @@ def read_config(source: Source) -> dict[str, Any]:
     return config
 
 
-def build(source: Source, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
+def build(source: Source, dtype: torch.dtype | None, trust_remote_code: bool) -> PreTrainedModel:
     with tempfile.TemporaryDirectory(prefix="baton-export-") as temporary:
         folder = Path(temporary, "baton_export")  # transformers caches code under this name
         for name, data in source.files.items():
@@ -59,13 +60,16 @@ def build(source: Source, dtype: torch.dtype, trust_remote_code: bool) -> PreTra
 
 def _class_and_config(source: Source, folder: Path, trust: bool) -> tuple[Any, Any]:
     settings = read_config(source)
+    if source.is_critic:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return critic_class(config), config
     name = (settings.get("architectures") or [""])[0].removeprefix("FSDP")
     references = [ref for ref in settings.get("auto_map", {}).values() if isinstance(ref, str)]
     own_code = next((ref for ref in references if ref.endswith(f".{name}")), None)
     if own_code and trust:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
         return get_class_from_dynamic_module(own_code, folder), config
-    # A critic keeps the config of the language model that it was made from.
+    # A critic of verl's keeps the config of the language model that it was made from.
     if any(map(_VALUE_HEAD.match, source.weights)):
         has_bias = any(_VALUE_HEAD.match(n) and n.endswith(".bias") for n in source.weights)
         name = name.replace(

@@ -1,8 +1,9 @@
-"""A model in storage, whose weights are read one at a time."""
+"""A trained model, in storage or in workers, whose weights are read one at a time."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from torch import Tensor
 from baton.checkpoint.places import Place
 from baton.checkpoint.stored import Checkpoint, StoredTensor
 from baton.errors import CheckpointError
-from baton.model.lora import ADAPTER_CONFIG
 
 CONFIG = "config.json"
+# In a run's description, beside the files of the model as it was trained.
+BASE, BASE_RECORD, CRITIC = "base/", "base.json", "critic/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,36 +30,53 @@ class Weight:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Source:
     place: Place
-    files: Mapping[str, bytes]  # config and tokenizer
+    description: Mapping[str, bytes]
     weights: Mapping[str, Weight]  # names that are known to be tied have the same object
     dtype: str | None = None  # what to export in, if not the config's
     lora_scale: Callable[[int], float] | None = None  # from an adapter's rank
-    base_fingerprint: str | None = None  # of the model that a run began with
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of the run, if it is baton's
+    is_critic: bool = False  # of such a run
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """The config and tokenizer."""
+        others = (BASE, BASE_RECORD, CRITIC)
+        return {n: data for n, data in self.description.items() if not n.startswith(others)}
+
+    def under(self, folder: str) -> dict[str, bytes]:
+        return {n[len(folder) :]: d for n, d in self.description.items() if n.startswith(folder)}
 
 
-def from_checkpoint(checkpoint: Checkpoint) -> Source:
+def from_checkpoint(checkpoint: Checkpoint, *, is_critic: bool = False) -> Source:
     def read(stored: StoredTensor, dtype: torch.dtype) -> Tensor:
         values = torch.empty(stored.shape, dtype=dtype, device="cpu")
         checkpoint.fill([(stored, values)])
         return values
 
-    place, files = checkpoint.place, checkpoint.description()
+    place, description = checkpoint.place, checkpoint.description()
+    run = checkpoint.part("run") if "run" in checkpoint.parts else None
+    settings = run.get("settings", {}) if isinstance(run, dict) else {}
+    if is_critic and not ("critic" in checkpoint.parts and "model.path" in settings):
+        raise CheckpointError(
+            f"The checkpoint {place} is not of a run with a critic. Leave --critic out."
+        )
     if "model" not in checkpoint.parts:
         raise CheckpointError(
             f"The checkpoint {place} holds no model. Name one that was saved with model in "
             "save_contents."
         )
-    if CONFIG not in files:
+    if CONFIG not in description:
         raise CheckpointError(
             f"The model in {place} is not a transformers model, so it has no Hugging Face form. "
             "Load it with CheckpointManager, and leave hf_model out of save_contents."
         )
-    state = {n: t for n, t in checkpoint.part("model").items() if isinstance(t, StoredTensor)}
+    part = checkpoint.part("critic" if is_critic else "model")
+    state = {n: t for n, t in part.items() if isinstance(t, StoredTensor)}
     weights = {t: Weight(t.dtype, t.shape, partial(read, t)) for t in state.values()}
-    run = checkpoint.part("run") if ADAPTER_CONFIG in files and "run" in checkpoint.parts else {}
     return Source(
         place=place,
-        files=files,
+        description=description,
         weights={name: weights[stored] for name, stored in state.items()},
-        base_fingerprint=run.get("settings", {}).get("fingerprint.model"),
+        settings=settings if "model.path" in settings else {},
+        is_critic=is_critic,
     )

@@ -48,7 +48,7 @@ def open_role(place: Place) -> Source | None:
         verl_pickle.verify(path)
     return Source(
         place=place,
-        files=files,
+        description=files,
         weights=_weights(paths),
         dtype="bfloat16",
         lora_scale=_lora_scale(folder),

@@ -1,0 +1,47 @@
+"""A checkpoint as the model of `baton eval`."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from baton.checkpoint.export.base_reader import find_base
+from baton.checkpoint.export.folder import layout_of
+from baton.checkpoint.export.search import find
+from baton.checkpoint.export.writing import write
+from baton.checkpoint.places import place_of
+from baton.config import Config
+from baton.config.models import ADAPTER_CONFIG, adapter_keys, holds_checkpoints
+from baton.errors import CheckpointError
+from baton.runner.plan import output_dir
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def with_model_folder(config: Config, *, dry_run: bool) -> Iterator[Config]:
+    """Export it for as long as this is entered, below `output_dir`, which workers can reach."""
+    path, trust = config.model.path, config.model.trust_remote_code
+    if config.command != "eval" or not holds_checkpoints(path):
+        yield config
+        return
+    parent = None if dry_run else output_dir(config)
+    with ExitStack() as stack:
+        try:
+            source = find(place_of(path))
+            logger.info("Evaluating the checkpoint %s", source.place)
+            is_lora = ADAPTER_CONFIG in source.description  # unmerged, it is as it was trained
+            layout = layout_of(source, find_base(source, None, trust), None, trust, adapter=is_lora)
+            if parent:
+                parent.mkdir(parents=True, exist_ok=True)
+            name = stack.enter_context(tempfile.TemporaryDirectory(prefix="export-", dir=parent))
+            is_whole = is_lora or not dry_run
+            write(layout if is_whole else replace(layout, shards={}, copies={}), place_of(name))
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot export model.path={path} to {parent}: {error}."
+            ) from None
+        keys = {"model.path": name} | adapter_keys({"model.path": name})
+        model = config.model.model_copy(update={k.partition(".")[2]: v for k, v in keys.items()})
+        yield config.model_copy(update={"model": model})
