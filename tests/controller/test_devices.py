@@ -1,5 +1,7 @@
 """Which device a worker uses where Ray hides none. The devices are Ray's logical ones."""
 
+import os
+
 import pytest
 
 from controller.workers import AsyncPlaced, Placed
@@ -21,7 +23,8 @@ def test_each_worker_starts_on_its_own_device_without_a_process_group(
     make_pool, make_group, tmp_path, cls
 ):
     (tmp_path / "torch.py").write_text(TORCH)
-    env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "PYTHONPATH": str(tmp_path)}
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "PYTHONPATH": paths}
     group = make_group(make_pool([2]), cls, worker_env=env)
     first, second = group.execute_all_sync("devices")
     assert first == [first[0]] * 3 and second == [second[0]] * 3

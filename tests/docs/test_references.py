@@ -75,3 +75,12 @@ def test_make_targets_and_extras_exist(page):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = re.findall(r"(?:\.|baton-rl)\[([\w,]+)\]", text)
     assert {e for some in extras for e in some.split(",")} <= set(project["optional-dependencies"])
+
+
+@each_page
+def test_tests_that_a_cpu_skips_are_not_cited_as_run(page):
+    for paragraph in (ROOT / page).read_text().split("\n\n"):
+        for name in re.findall(r"`(tests/[\w/]+\.py)`", paragraph):
+            assert "pytestmark = pytest.mark.gpu" not in (ROOT / name).read_text() or (
+                "skipped" in paragraph
+            )

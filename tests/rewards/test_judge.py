@@ -319,7 +319,8 @@ def without_temperature(asked):
 
 def test_judge_that_takes_no_temperature_works_by_default(server, judge, caplog):
     server.answer = without_temperature
-    assert values(judge(["a" * n for n in range(10)], concurrency=2)) == [n / 10 for n in range(10)]
+    scores = judge(["a" * n for n in range(10)], concurrency=2)
+    assert [score.value for score in scores] == [n / 10 for n in range(10)]
     assert sum("temperature" in asked.body for asked in server.asked) <= 2
     assert caplog.text.count("refuses temperature 0") == 1
 

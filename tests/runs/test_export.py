@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import families
 import pytest
@@ -262,3 +263,42 @@ def test_extending_a_run_removes_only_what_baton_wrote(run, tmp_path):
     assert (model / "config.json.yours-1").read_text() == edited
     assert AutoModelForCausalLM.from_pretrained(model).dtype == torch.bfloat16
     assert files(model).keys() == {*own, *files(base), "config.json.yours-1"}
+
+
+def test_stored_lora_run_exports_resumes_and_reports(tmp_path, monkeypatch):
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored/format-1-lora", tmp_path / "copy")
+    monkeypatch.chdir(stored)
+    run, start = stored / "runs/start-rows", stored / "start"
+    assert "--base" in export(run, "out").stderr
+    assert export(run, "out", "--base", start).exit_code == 0
+    then, now = tensors(run / "model"), tensors(stored / "out")
+    assert now.keys() == tensors(start).keys() > then.keys()
+    torch.testing.assert_close({name: now[name] for name in then}, then)
+    assert export(run, "critic", "--critic", "--base", start).exit_code == 0
+    critic, report = AutoModelForTokenClassification.from_pretrained(
+        "critic", output_loading_info=True
+    )
+    assert not any(report.values()) and critic.score.weight.any()
+
+    (run / "model/notes.txt").write_text("mine")
+    command = "train ppo model.path=start data.train=rows.jsonl reward.function=reward.py:score "
+    command += "reward.workers=0 rollout.group_size=2 rollout.max_response_tokens=4 optim.lr=0.03 "
+    command += "train.prompts_per_step=2 model.lora_rank=2 critic.lr=0.01 train.steps=2"
+    assert "Resuming after step 1" in CliRunner().invoke(app, command).output
+    assert files(run / "model").keys() == {*files(stored / "out"), "notes.txt"}
+    assert tensors(run / "model").keys() == now.keys()
+    assert CliRunner().invoke(app, ["report", str(run)]).exit_code == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
+def test_run_on_an_accelerator_resumes_and_exports(run, tmp_path, monkeypatch, method):
+    monkeypatch.undo()  # of on_cpu
+    base = published(tmp_path / "base", tiny.model().bfloat16())
+    settings = CHECKED | method | {"model.path": base, "model.dtype": "auto", "train.offload": True}
+    result = run(settings)
+    trained = gap(AutoModelForCausalLM.from_pretrained(result.path / "model"), result)
+    assert trained < 0.1 < gap(AutoModelForCausalLM.from_pretrained(base), result)
+    assert run(settings | {"output_dir": result.path, "train.steps": 2}).saved_steps == [1, 2]
+    assert export(result.path, tmp_path / "again").exit_code == 0
+    assert files(tmp_path / "again") == files(result.path / "model")

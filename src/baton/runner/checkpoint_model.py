@@ -30,6 +30,8 @@ def with_model_folder(config: Config, *, dry_run: bool) -> Iterator[Config]:
     with ExitStack() as stack:
         try:
             source = find(place_of(path))
+            if source.is_critic:
+                raise CheckpointError(f"model.path is {path}, a critic. Name its checkpoint.")
             logger.info("Evaluating the checkpoint %s", source.place)
             is_lora = ADAPTER_CONFIG in source.description  # unmerged, it is as it was trained
             layout = layout_of(source, find_base(source, None, trust), None, trust, adapter=is_lora)

@@ -72,7 +72,7 @@ def find_base(
     """None, if it is no run's model, or if the checkpoint has to do without."""
     if not source.settings or source.is_critic:
         if given:
-            raise CheckpointError(f"{source.place} is no policy of a baton run. Leave --base out.")
+            raise CheckpointError(f"{source.place} is not of a baton run. Leave --base out.")
         return None
     recorded, is_lora = Base.recorded(source), ADAPTER_CONFIG in source.description
     if recorded and not given:

@@ -38,6 +38,8 @@ def export_model(
     try:
         with _whole_or_nothing(out) as folder:
             source = find(place_of(checkpoint), is_critic=critic)
+            if source.is_critic:
+                source, base = with_own_config(source, base), None
             reader = find_base(source, base, trust_remote_code, is_needed=not adapter)
             write(layout_of(source, reader, dtype, trust_remote_code, adapter=adapter), folder)
     except OSError as error:
@@ -56,8 +58,7 @@ def layout_of(
     if adapter:
         return adapter_layout(source, reader.base if reader else None, dtype, trust_remote_code)
     if not reader:
-        alone = with_own_config(source) if source.is_critic else source
-        return standalone(alone, dtype, trust_remote_code)
+        return standalone(source, dtype, trust_remote_code)
     layout = on_base(source, reader, dtype, trust_remote_code)
     if ADAPTER_CONFIG not in source.description:
         return layout
