@@ -57,7 +57,8 @@ def write_arrow(path, table, new=pa.ipc.new_stream):
     ("name", "unit", "message"),
     [
         ("t.jsonl.gz", b'{"prompt": "a"}\n', "more than 2,000,000 rows"),
-        ("t.csv.gz", b"\n", "more than 50,000,000 values"),
+        ("t.csv.gz", b"prompt\n", "more than 2,000,000 rows"),
+        ("t.csv.gz", b",", "more than 50,000,000 values"),
         ("t.json.gz", b"[],", "more than 50,000,000 values"),
         ("t.csv.gz", b"a", "more than 16,000,000 characters"),
     ],
@@ -77,6 +78,10 @@ LONG = "x" * MIB
 TABLES = {
     "rows": (lambda: {"prompt": repeated("a", 2_000_001)}, "2,000,000 rows"),
     "dictionary": (lambda: {"prompt": repeated(LONG, 2100)}, "2,147,483,648 bytes"),
+    "late": (
+        lambda: {"prompt": pa.DictionaryArray.from_arrays([None] * 9000 + [0] * 2100, [LONG])},
+        "2,147,483,648 bytes",
+    ),
     "nested": (
         lambda: {
             "prompt": pa.ListArray.from_arrays(

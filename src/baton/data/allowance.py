@@ -23,6 +23,11 @@ LIMITS = {
 }
 
 
+def is_within_rate(measure: str, amount: int, stored: int) -> bool:
+    _, rate = LIMITS[measure]
+    return amount <= rate * stored
+
+
 class Allowance:
     """One for all the files, or many small ones would each get the floor."""
 

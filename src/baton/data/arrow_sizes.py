@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from baton.data.allowance import Allowance
+from baton.data.allowance import Allowance, is_within_rate
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
-_BATCH_ROWS = 2**16
+_BATCH_ROWS = 4096
 _PREFIXED = "DELTA_BYTE_ARRAY"  # a text may repeat the one before it, and only decoding tells
 _PREFIXED_BATCH_ROWS = 16
 
@@ -34,13 +34,30 @@ def measure_parquet(name: str, path: Path, allowance: Allowance) -> None:
             is_prefixed = any(_PREFIXED in chunk.encodings for chunk in chunks)
             (prefixed if is_prefixed else texts).add(number)
     allowance.check(name, bytes=stated)
-    size, rows = 0, _PREFIXED_BATCH_ROWS if prefixed else _BATCH_ROWS
+    rows = _PREFIXED_BATCH_ROWS if prefixed else _BATCH_ROWS
     with parquet.ParquetFile(path, metadata=metadata, read_dictionary=sorted(texts)) as file:
-        for number in range(len(groups)):  # a nested dictionary cannot span two of them
+        for number, group in enumerate(groups):  # each has its own dictionaries
+            size = 0
             for batch in file.iter_batches(rows, row_groups=[number]):
                 size += sum(map(_size, batch.columns))
                 allowance.check(name, bytes=size)
-    allowance.take(name, bytes=size)
+                if _is_harmless(group, batch):  # read on, and Arrow would hold all its texts
+                    size = max(size, group.total_byte_size)
+                    break
+            allowance.take(name, bytes=size)
+
+
+def _is_harmless(group: Any, batch: Any) -> bool:
+    """Whether the row group keeps to the rate, even if each text is its dictionary's longest."""
+    most = stored = 0
+    for number, leaf in enumerate(_leaves(*batch.columns)):
+        chunk = group.column(number)
+        stored += chunk.total_compressed_size
+        if chunk.physical_type == "BYTE_ARRAY":
+            lengths = _lengths(leaf)
+            longest = lengths.to_numpy().max().item() if lengths else chunk.total_uncompressed_size
+            most += longest * chunk.num_values
+    return is_within_rate("bytes", most, stored)
 
 
 def measure_arrow(name: str, path: Path, allowance: Allowance) -> None:
@@ -75,15 +92,22 @@ def _leaves(*arrays: Any) -> Iterator[Any]:
 
 def _size(array: Any) -> int:
     """In bytes, with a dictionary's text counted each time that it is used."""
-    from pyarrow import compute, types
-
     size = 0
     for leaf in _leaves(array):
-        size += leaf.indices.nbytes if types.is_dictionary(leaf.type) else leaf.nbytes
-        if types.is_dictionary(leaf.type) and not types.is_primitive(leaf.type.value_type):
-            lengths = compute.binary_length(leaf.dictionary)
-            size += compute.sum(lengths.take(leaf.indices)).as_py() or 0
+        lengths = _lengths(leaf)
+        size += (lengths.take(leaf.indices).sum().as_py() or 0) if lengths else leaf.nbytes
     return size
+
+
+def _lengths(leaf: Any) -> Any:
+    """Those of the texts in its dictionary, or None if it has no such dictionary."""
+    import pyarrow
+    from pyarrow import compute
+
+    texts = (pyarrow.string(), pyarrow.binary(), pyarrow.large_string(), pyarrow.large_binary())
+    if isinstance(leaf, pyarrow.DictionaryArray) and leaf.type.value_type in texts:
+        return compute.binary_length(leaf.dictionary).fill_null(0)
+    return None
 
 
 def _unpacked_buffers(message: Any) -> Iterator[int]:

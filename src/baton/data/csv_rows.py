@@ -4,7 +4,7 @@ import csv
 import logging
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from statistics import mode
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ MAX_TITLE_LINES = 50
 
 DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\0"  # read_text refuses this character, so it splits nothing
+_LINE = re.compile("^.*", re.MULTILINE)
 _SEP_LINE = re.compile(r'"?sep=([^ "])"?[,;\t]*', re.IGNORECASE)
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _FIGURE = re.compile(r"[-\u2212($€£]*\d[\d.,\s]*[-)%€]?")
@@ -61,9 +62,10 @@ def _is_total(row: Row) -> bool:
 def _rows(name: str, text: str, columns: Columns) -> Iterator[Row]:
     # The limit is the whole process's, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    lines = text.split("\n")
-    header = _find_header(name, lines[: MAX_TITLE_LINES + 1], columns)
-    records = _records(name, lines, header)
+    lines = (line[0] for line in _LINE.finditer(text))  # one at a time, as there may be too many
+    top = list(islice(lines, MAX_TITLE_LINES + 1))
+    header = _find_header(name, top, columns)
+    records = _records(name, top[header.above], chain(top[header.above + 1 :], lines), header)
     origin, names = next(records)
     names = [cell.strip() for cell in names]
     check_names(origin, [cell for cell in names if cell])
@@ -134,13 +136,15 @@ def _may_be_header(reading: _Header, readings: list[_Header], columns: Columns) 
     )
 
 
-def _records(name: str, lines: list[str], header: _Header) -> Iterator[tuple[str, list[str]]]:
+def _records(
+    name: str, first: str, others: Iterator[str], header: _Header
+) -> Iterator[tuple[str, list[str]]]:
     """Yield the header and each record after it, with the line on which it starts."""
     reader = csv.reader(
-        (line + "\n" for line in lines[header.above :]),
+        (line + "\n" for line in chain([first], others)),
         delimiter=header.delimiter,
         # After a header like "question, answer", such a space is layout and not part of a value.
-        skipinitialspace=header.delimiter + " " in lines[header.above].rstrip(),
+        skipinitialspace=header.delimiter + " " in first.rstrip(),
         strict=True,
     )
     while True:

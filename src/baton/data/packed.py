@@ -23,12 +23,14 @@ _LONGEST_VALUE = 12 * MAX_ROW_CHARS  # in bytes: JSON may write a character as t
 def measure_packed(name: str, path: Path, allowance: Allowance, stop: float = math.inf) -> int:
     """The unpacked size, or some size beyond `stop`. A file that is not compressed has 0."""
     size = values = rows = unbroken = 0
+    has_quotes = False
     for chunk in _chunks(path):
         separators = len(chunk) - len(chunk.translate(None, _SEPARATORS))
         size, values = size + len(chunk), values + separators
         if size > stop:
             return size
-        rows += chunk.count(b"\n{")  # an early sign. The readers count them exactly
+        has_quotes = has_quotes or b'"' in chunk  # from then on, a row may have many lines
+        rows += chunk.count(b"\n{" if has_quotes else b"\n")  # the readers count them exactly
         allowance.check(name, bytes=size, values=values, rows=rows)
         if (unbroken := 0 if separators else unbroken + len(chunk)) > _LONGEST_VALUE:
             raise too_large(name)
