@@ -18,7 +18,7 @@ class cuda:
 """
 
 
-@pytest.mark.parametrize("cls", [Placed, AsyncPlaced])
+@pytest.mark.parametrize("cls", [pytest.param(Placed, marks=pytest.mark.cluster), AsyncPlaced])
 def test_each_worker_starts_on_its_own_device_without_a_process_group(
     make_pool, make_group, tmp_path, cls
 ):

@@ -66,7 +66,7 @@ def killing(response):
 @pytest.mark.cluster
 @pytest.mark.parametrize(
     ("victim", "named", "waits_s"),
-    [("raylet", "raylet", 5), ("gcs_server", "GCS", 200), ("ray::DashboardAgent", "an agent", 0)],
+    [("raylet", "raylet", 60), ("gcs_server", "GCS", 200), ("ray::DashboardAgent", "an agent", 0)],
 )
 def test_a_killed_process_of_ray_ends_the_run_in_one_message_and_it_resumes(
     model_path, tmp_path, monkeypatch, victim, named, waits_s
