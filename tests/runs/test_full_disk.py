@@ -84,6 +84,13 @@ def test_message_says_what_is_not_saved(run, base, tmp_path, capsys):
     run(here | ALLOW).assert_is(run(FOUR))
 
 
+def test_run_says_at_its_start_that_no_checkpoint_will_fit(run, disk, tmp_path, capsys):
+    (disk / "other").write_bytes(bytes(4 * 2**20 - 100_000))
+    with pytest.raises(TrainingError, match="last step has no checkpoint"):
+        run({"checkpoint.dir": disk / "saves"})
+    assert "has no room for the next checkpoint" in capsys.readouterr().err.splitlines()[0]
+
+
 def test_run_goes_on_when_only_its_output_has_no_room(run, monkeypatch):
     with open("/dev/full", "w") as full:  # noqa: PTH123
         monkeypatch.setattr("sys.stdout", full)

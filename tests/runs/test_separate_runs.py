@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,7 @@ REWARD = """
 import zlib
 from scale import SCALE
 
-def score(response, weight):
+def score(response, weight, bonus=0):
     return SCALE * weight * zlib.crc32(response.encode()) / 2**32
 """
 ROWS = [{"prompt": f"Say {n}.", "answer": str(n), "other": "x", "weight": 1} for n in range(4)]
@@ -51,9 +53,11 @@ def project(base, model_path, tmp_path, monkeypatch):
     [
         (
             lambda: replace_in(Path("reward.py"), "32\n", "31\n"),
-            r"reward\.py:score\) has been edited",
+            "reward.function has changed in reward.py",
         ),
-        (lambda: replace_in(Path("scale.py"), "1", "-1"), r"reward\.py:score\) has been edited"),
+        (lambda: replace_in(Path("scale.py"), "1", "-1"), "has changed in scale.py"),
+        (lambda: write_rows(Path("rows.jsonl"), bonus=2), "other values in the column bonus"),
+        (lambda: {"algorithm.overlong_share": 0.5}, "algorithm.overlong_share was"),
         (lambda: write_rows(Path("rows.jsonl"), weight=2), "other values in the column weight"),
         (lambda: replace_in(Path("tiny/chat_template.jinja"), "a:", "A:"), "the chat template"),
         (lambda: replace_in(Path("tiny/generation_config.json"), ": 2", ": 3"), "end-of-sequence"),
@@ -80,11 +84,14 @@ def test_change_of_meaning_is_refused_until_it_is_meant(project, change, cause, 
 
 
 def test_comments_and_moves_are_no_change(project, tmp_path, monkeypatch):
-    project()
+    Path("prompt.jinja").write_text("Q: {{ prompt }}")
+    same = {"data.prompt_template": "prompt.jinja", "reward.kwargs": {"bonus": Decimal(0)}}
+    project(same)
     replace_in(Path("reward.py"), "def score", "def unused(): ...\n# A remark\ndef score")
+    write_rows(Path("rows.jsonl"), other="nothing reads it")
     moved = shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-moved"))
     monkeypatch.chdir(moved)
-    again = project({"train.steps": 2, "train.micro_batch_tokens": 64})
+    again = project(same | {"train.steps": 2, "train.micro_batch_tokens": 64})
     assert again.output_dir == moved / "runs/tiny-rows"
 
 
@@ -102,8 +109,26 @@ def test_runs_of_a_sweep_get_their_own_folders_and_find_them_again(project, caps
     shutil.rmtree("runs/tiny-rows")
     assert names(warm | {"train.steps": 4}, {"train.seed": 1}) == ["tiny-rows-4", "tiny-rows-3"]
     replace_in(Path("scale.py"), "1", "2")
-    with pytest.raises(ConfigError, match=r"tiny-rows-3 holds a finished run.*edited"):
+    with pytest.raises(ConfigError, match=r"tiny-rows-3 holds a finished run.*scale"):
         project({"train.seed": 1})
+
+
+def test_sweep_over_a_partials_arguments_gets_folders_too(project):
+    runs = [project({"reward.function": partial(scaled, by=by)}) for by in (1, 2, 1)]
+    assert [run.output_dir.name for run in runs] == ["tiny-rows", "tiny-rows-2", "tiny-rows"]
+
+
+def scaled(response, by):
+    return by * len(response)
+
+
+def test_numbered_run_survives_the_loss_of_all_folders(project):
+    elsewhere = {"optim.lr": 0.5, "checkpoint.dir": "saves"}
+    project(), project(elsewhere)
+    shutil.rmtree("runs")
+    with pytest.raises(ConfigError, match="holds the checkpoints of the run in"):
+        project(elsewhere | {"optim.lr": 0.4})
+    assert len(project(elsewhere | {"train.steps": 2}).metrics) == 2
 
 
 def test_runs_that_start_together_do_not_meet(project, base):

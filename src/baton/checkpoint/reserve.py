@@ -1,9 +1,9 @@
 """Disk space that is set aside for the next checkpoint, so that nothing else can take it."""
 
 import ctypes
+import errno
 import sys
 import tempfile
-from contextlib import suppress
 from typing import IO
 
 from baton.checkpoint.places import LocalPlace, Place
@@ -16,17 +16,21 @@ class Reserve:
         self._place, self._size = place, 0
         self._file: IO[bytes] | None = None
 
-    def hold(self, size: int) -> None:
+    def hold(self, size: int) -> bool:
+        """False if the disk lacks the room. Where that cannot be known, it is taken to have it."""
         if size <= self._size or sys.platform != "linux" or not isinstance(self._place, LocalPlace):
-            return
-        with suppress(OSError):
+            return True
+        try:
             self._file = self._file or tempfile.TemporaryFile(dir=self._place.path)  # noqa: SIM115
             # Where the file system cannot do this, os.posix_fallocate would write every block.
-            fallocate, whole = ctypes.CDLL(None).fallocate, ctypes.c_int64
+            fallocate, whole = ctypes.CDLL(None, use_errno=True).fallocate, ctypes.c_int64
             if fallocate(self._file.fileno(), 0, whole(0), whole(size)):
                 self._file.truncate(self._size)  # a call that fails may keep what it got
-            else:
-                self._size = size
+                raise OSError(ctypes.get_errno(), "")
+        except OSError as error:
+            return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+        self._size = size
+        return True
 
     def release(self) -> None:
         if self._file:

@@ -26,6 +26,7 @@ _OF_RL = (
 _VERL_NAMES = {
     "output_dir": "trainer.default_local_dir (or trainer.experiment_name)",
     "checkpoint.resume": "trainer.resume_mode",
+    "checkpoint.allow_changes": "baton.checkpoint.allow_changes",
     "model.path": f"{MODEL}.path",
     "critic.path": "critic.model.path",
     "data.train": "data.train_files",

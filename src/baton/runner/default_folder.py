@@ -11,9 +11,9 @@ from typing import Any
 from filelock import FileLock
 
 from baton.config import Config
-from baton.errors import ConfigError
+from baton.errors import ConfigError, RunFolderError
 from baton.runner.plan import Plan, output_dir
-from baton.runner.settings import Settings, differences, settings_of
+from baton.runner.settings import Settings, differences, is_typed, settings_of
 from baton.tracking import RunFolder
 from baton.tracking.run_folder import read_info
 
@@ -36,9 +36,9 @@ def claim_folder(config: Config, plan: Plan) -> RunFolder:
             folder = RunFolder(_choose(config, settings))
             folder.reserve(settings)
             return folder
-    except OSError as error:
+    except (OSError, RunFolderError) as error:
         raise ConfigError(
-            f"Cannot make a run folder in {parent}: {error}. Set output_dir."
+            f"Cannot make a run folder in {parent}. Mend that, or set output_dir.\n{error}"
         ) from None
 
 
@@ -72,4 +72,4 @@ def _typed_differences(config: Config, before: Mapping[str, Any], now: Settings)
     ratio = config.optim.warmup_ratio
     if ratio and before["optim.warmup_steps"] == int(ratio * before["train.steps"]):
         lines.pop("optim.warmup_steps", None)
-    return [line for key, line in lines.items() if before.get(key) != now[key]]
+    return [line for key, line in lines.items() if is_typed(key, before, now)]

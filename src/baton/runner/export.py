@@ -48,9 +48,10 @@ class Exporter:
             with replacing_model(self._folder, self._source.files) as draft:
                 write(layout, place_of(draft))
         except (OSError, CheckpointError) as error:
+            saved = self._folder.info["saved_step"]
             raise TrainingError(
                 f"Cannot write the model to {self._folder.path / 'model'}: {error}\nOnce that is "
-                "mended, the same command continues from the last checkpoint, and writes it."
+                f"mended, the same command goes on after step {saved}, the last that is saved."
             ) from error
 
     def _read(self, name: str, dtype: torch.dtype) -> Tensor:

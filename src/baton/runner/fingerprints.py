@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import Any
 
 from xxhash import xxh3_64
 
-from baton.config.code_hash import code_hash
 from baton.data import Conversation
 from baton.data.columns import ANSWER_KEYS, LAYOUT_ANSWER_KEYS
 from baton.model.fingerprint import fingerprint
 from baton.records import Prompt
 from baton.runner.plan import Plan
+from baton.tracking.lines import describe
+from baton.user_code import UserCode
 
 PREFIX = "fingerprint."
 MODEL, CRITIC, PROMPTS = "fingerprint.model", "fingerprint.critic", "fingerprint.prompts"
@@ -31,6 +33,7 @@ OF_KEY = {
     "data.chat_template": "fingerprint.chat_template",
     "judge.prompt": "fingerprint.judge_prompt",
     "reward.function": "fingerprint.reward",
+    "reward.kwargs": "fingerprint.reward_kwargs",
     "rollout.agent": "fingerprint.agent",
     "data.agent_key": "fingerprint.row_agents",
     "tools.use": "fingerprint.tools",
@@ -40,8 +43,15 @@ OF_KEY = {
 
 
 def fingerprints(plan: Plan) -> dict[str, Any]:
+    if not plan.fingerprints:
+        plan.fingerprints.update(_fingerprints(plan))
+    return plan.fingerprints
+
+
+def _fingerprints(plan: Plan) -> dict[str, Any]:
     config, tokenizer, critic = plan.config, plan.source.tokenizer, plan.companions.models
-    algorithm, prompts = config.algorithm, plan.train
+    algorithm, prompts, code = config.algorithm, plan.train, UserCode()
+    kwargs = config.reward.kwargs
     models = {
         "model.path": config.model.path,
         "critic.path": critic["critic"].path if "critic" in critic else None,
@@ -50,22 +60,25 @@ def fingerprints(plan: Plan) -> dict[str, Any]:
         "reward_model.path": config.reward_model.path,
     }
     agents = (p.columns.get(config.data.agent_key or "") for p in prompts)
-    schemas = {id(prompt.tools): prompt.tools for prompt in prompts}.values()
+    schemas = sorted({*map(_json, {id(p.tools): p.tools for p in prompts}.values())})
     by_key = {key: path and fingerprint(path) for key, path in models.items()} | {
         "data.train": of_prompts(prompts or plan.train_conversations, config.data.answer_key),
         "data.chat_template": _digest([tokenizer.chat_template]),
         "judge.prompt": _digest([_text(config.judge.prompt)]),
-        "reward.function": code_hash(config.reward.functions, "compute_score"),
-        "rollout.agent": code_hash(config.rollout.agent),
-        "data.agent_key": code_hash(sorted({name for name in agents if isinstance(name, str)})),
-        "tools.use": _digest([code_hash(config.tools.use), sorted({*map(_json, schemas)})]),
-        "algorithm.advantage": code_hash(algorithm.advantage),
-        "algorithm.loss": code_hash(algorithm.loss),
+        "reward.function": code.of_functions(config.reward.functions, "compute_score"),
+        "reward.kwargs": code.of_value(kwargs, {*kwargs, *code.words}),
+        "rollout.agent": code.of_functions(config.rollout.agent),
+        "data.agent_key": code.of_functions(sorted({a for a in agents if isinstance(a, str)})),
+        "tools.use": code.of_functions(config.tools.use) | {"a schema": _digest(schemas)},
+        "algorithm.advantage": code.of_functions(algorithm.advantage),
+        "algorithm.loss": code.of_functions(algorithm.loss),
     }
-    names = dict.fromkeys(chain.from_iterable(prompt.columns for prompt in prompts))
+    # A function can also take a column from **kwargs, and one of verl's takes extra_info.
+    unread = {*plan.unread} - code.words - {"extra_info"}
+    names = [n for n in {*chain.from_iterable(p.columns for p in prompts)} if n not in unread]
     return {OF_KEY[key]: value for key, value in by_key.items()} | {
         ROWS: _digest([p.answer, p.system, p.template_kwargs] for p in prompts),
-        COLUMNS: {str(n): _digest(p.columns.get(n) for p in prompts) for n in names},
+        COLUMNS: {str(name): _of_column(prompts, name) for name in sorted(names, key=str)},
         TOKENIZER: _digest([sorted(tokenizer.get_vocab().items()), sorted(plan.source.stop_ids)]),
     }
 
@@ -86,13 +99,27 @@ def of_prompts(prompts: Sequence[Prompt | Conversation], answer_key: str | None)
     return _digest(map(row, prompts))
 
 
+def _of_column(prompts: Sequence[Prompt], name: str) -> str:
+    """Its values as a run's copy of the rows has them."""
+    digest, encode = xxh3_64(), json.JSONEncoder(default=describe, skipkeys=True).encode
+    for first in range(0, len(prompts), 256):
+        values = encode([prompt.columns.get(name) for prompt in prompts[first : first + 256]])
+        digest.update(without_addresses(values).encode())
+    return digest.hexdigest()
+
+
+def without_addresses(text: str) -> str:
+    """An object's text may hold its place in memory."""
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
+
+
 def _text(value: str | None) -> str | None:
     """Of a key that takes a text or a file with it."""
     is_file = value and os.path.isfile(value)  # noqa: PTH113 (Path's form raises on a long text)
     return Path(value).read_bytes().hex() if value and is_file else value
 
 
-def _stand_in(value: Any) -> Any:  # an object's text may hold its address
+def _stand_in(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 

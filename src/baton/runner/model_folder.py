@@ -33,10 +33,10 @@ def replacing_model(run: RunFolder, described: Mapping[str, bytes]) -> Iterator[
         yield draft
         files = (path for path in draft.rglob("*") if path.is_file())
         new = {path.relative_to(draft).as_posix(): [_hash(path)] for path in files}
-        old = run.info.get("model_files") or _without_record(folder, described)
-        # Both, so that after a kill either is known for baton's.
-        run.note(model_files={n: old.get(n, []) + new.get(n, []) for n in old | new})
         if folder.is_dir():
+            old = run.info.get("model_files") or _without_record(folder, described)
+            # Both, so that after a kill either is known for baton's.
+            run.note(model_files={n: old.get(n, []) + new.get(n, []) for n in old | new})
             _move(draft, folder, old, new)
         else:
             draft.rename(folder)

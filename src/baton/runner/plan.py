@@ -5,10 +5,11 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -55,6 +56,7 @@ class Plan:
     companions: Companions
     unread: Sequence[str] = ()  # the columns that nothing reads
     agents: Agents | None = None
+    fingerprints: dict[str, Any] = field(default_factory=dict)  # filled when first asked for
     # `baton sft` has these in place of prompts.
     train_conversations: Sequence[Conversation] = ()
     val_conversations: Sequence[Conversation] = ()

@@ -1,9 +1,11 @@
 """Where a run starts: afresh, from a checkpoint, or nowhere because it is finished."""
 
 import logging
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from baton.checkpoint.manifest import MANIFEST, state_folders
@@ -13,7 +15,7 @@ from baton.checkpoint.stored import Checkpoint
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from baton.records import Progress
 from baton.runner.plan import Plan
-from baton.runner.settings import Settings, changes, changes_when_finished, settings_of
+from baton.runner.settings import Settings, changes, changes_when_finished, differences, settings_of
 from baton.tracking import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -125,7 +127,11 @@ class Resume:
                 f"{'' if is_default else ' and checkpoint.dir'}. To continue, set "
                 "checkpoint.resume=auto."
             )
-        has_lost_folder = not folder.has_results and before["output_dir"] == str(folder.path)
+        was, usual = before["output_dir"], re.sub(r"-\d+$", "", before["output_dir"])
+        # A run that was numbered beside others gets the first name once they are all gone.
+        is_same = differences(before, self.settings).keys() <= {"train.steps"}
+        is_renumbered = usual == str(folder.path) and is_same and not Path(was).exists()
+        has_lost_folder = not folder.has_results and (was == str(folder.path) or is_renumbered)
         if not (is_default or run["id"] == folder.info.get("id") or has_lost_folder):
             raise ConfigError(
                 f"checkpoint.dir is {self._root}, which holds the checkpoints of the run in "
@@ -149,9 +155,9 @@ class Resume:
         if not folder.has_results:
             return start
         before = folder.info.get("settings", {})
-        changes(
-            before, self.settings, folder.path, goes_on=not folder.is_finished(self._plan.steps)
-        )
+        # One that has saved nothing starts again, and so joins nothing.
+        goes_on = bool(folder.info.get("saved_step")) and not folder.is_finished(self._plan.steps)
+        changes(before, self.settings, folder.path, goes_on=goes_on)
         if (
             named
             and before.get("checkpoint.resume") != self._wish

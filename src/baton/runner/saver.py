@@ -40,7 +40,7 @@ class Saver:
         self._group, self._sampler, self._folder = group, sampler, folder
         self.saved_step = start.step
         self.error: str | None = None  # of the latest save
-        self._is_quiet = False
+        self._is_quiet, self._has_room = False, True
         self._permanent_step = start.step if start.is_permanent else None
         self._under_way: tuple[int, bool] | None = None  # its step, and whether it is interim
         self._saved_at = self._stepped_at = monotonic()
@@ -68,7 +68,8 @@ class Saver:
             if self._sampler and self._plan.offloads:
                 await self._sampler.wake(step)
             self._stepped_at = monotonic()
-        self._keep_room()
+        if step < self._plan.steps:
+            self._keep_room()
 
     async def at_full_disk(self, error: RunFolderError, is_sound: bool) -> TrainingError:
         """Save what can be saved, the checkpoint first, and say all of it in one message."""
@@ -142,9 +143,17 @@ class Saver:
 
     def _keep_room(self) -> None:
         """For the next checkpoint, and for the responses of the step that fills the disk."""
-        if not self._under_way:
-            logs = 2 * (self._folder.step_bytes + len(self._folder.metrics_text))
-            self._reserve.hold(self._checkpoint_bytes + logs + _SPARE_BYTES)
+        if self._under_way:
+            return
+        had_room, self._has_room = self._has_room, self._reserve.hold(self._checkpoint_bytes)
+        logs = 2 * (self._folder.step_bytes + len(self._folder.metrics_text)) + _SPARE_BYTES
+        self._reserve.hold(self._checkpoint_bytes + logs)
+        if had_room and not self._has_room:
+            logger.warning(
+                "%s has no room for the next checkpoint, of %.3g GB. Make room, or all steps "
+                "after step %d are lost when the run stops.",
+                *(self._plan.checkpoint_dir, self._checkpoint_bytes / 1e9, self.saved_step),
+            )
 
     def _is_scheduled(self, step: int) -> bool:
         return self._config.every is not None and step % self._config.every == 0

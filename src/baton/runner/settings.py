@@ -17,10 +17,12 @@ from baton.runner.fingerprints import (
     TOKENIZER,
     fingerprints,
     of_prompts,
+    without_addresses,
 )
 from baton.runner.plan import WHOLE_EPOCHS, Plan, has_whole_epochs
 from baton.tracking.lines import plain
 from baton.tracking.secrets import redact
+from baton.user_code import ARGUMENTS, SETTING, changed_parts
 
 Settings = dict[str, Any]  # by dotted key, as JSON gives them back, without secrets
 
@@ -51,7 +53,12 @@ _FIXED = ("optim.name", *_LORA, "model.path", "critic.path")
 _MEANING = (
     *(key for key in OF_KEY if key not in _FIXED),
     *("train.seed", "data.shuffle", "data.system_prompt", "data.raw_text", "data.template_kwargs"),
-    *("reward.weights", "reward.kwargs", "verl.reward_manager"),
+    *(
+        "reward.weights",
+        "algorithm.overlong_share",
+        "algorithm.overlong_penalty",
+        "verl.reward_manager",
+    ),
     *("verl.overlong_after", "verl.overlong_per_token"),
     *("reward_model.label", "reward_model.text", "reward_model.weight"),
     *("judge.model", "judge.weight", "judge.kwargs"),
@@ -142,10 +149,16 @@ def differences(before: Mapping[str, Any], now: Settings) -> dict[str, str]:
         if hashed not in before:  # it was stored without, so only its name can be compared
             if key in lines and _last_names(before[key]) == _last_names(now[key]):
                 del lines[key]
-        elif before[hashed] == now[hashed]:
-            lines.pop(key, None)
+        elif parts := _changed(before[hashed], now[hashed]):
+            named = ", ".join(filter(None, parts))
+            lines.setdefault(key, f"{key} has changed{f' in {named}' * bool(named)}")
         else:
-            lines.setdefault(key, f"{key} ({_show(now[key])}) has been edited")
+            lines.pop(key, None)
+    if is_earlier(before) and (before.get("model.dtype"), now["model.dtype"]) == (
+        "auto",
+        "float32",
+    ):
+        del lines["model.dtype"]  # as which a merged adapter is now stored
     if before.get(MODEL) != now[MODEL] and "model.path" not in shown:
         lines["model.path"] = "the files at model.path have changed"
     if "critic.path" in lines:
@@ -157,8 +170,25 @@ def differences(before: Mapping[str, Any], now: Settings) -> dict[str, str]:
         lines["data.chat_template"] = "the chat template has changed"
     if before.get(TOKENIZER, now[TOKENIZER]) != now[TOKENIZER]:
         lines["data.chat_template"] = "the tokenizer or the end-of-sequence ids have changed"
-    lines.pop("data.train", None)
+    for key in ("data.train", "data.prompt_key", "data.prompt_template", "data.answer_key"):
+        lines.pop(key, None)  # the rows show what they do
     return lines | dict(_of_rows(before, now, shown))
+
+
+def is_typed(key: str, before: Mapping[str, Any], now: Settings) -> bool:
+    """Whether a key that differs was given another value, and not a file that was edited."""
+    if key == "data.train":
+        return any(before.get(each) != now[each] for each in _DECIDE_PROMPTS)
+    hashed = OF_KEY.get(key, "")
+    is_bound = hashed in before and ARGUMENTS in _changed(before[hashed], now[hashed])
+    return is_bound or before.get(key) != now[key]
+
+
+def _changed(before: Any, now: Any) -> list[str]:
+    """The parts of a key's fingerprint that differ."""
+    return changed_parts(
+        *(each if isinstance(each, dict) else {SETTING: each} for each in (before, now))
+    )
 
 
 def _of_rows(
@@ -170,7 +200,7 @@ def _of_rows(
             causes += ["its files have changed", "this baton reads more of their rows"]
         cause = (", or " if is_earlier(before) else ", ").join(causes) or "its files have changed"
         yield "data.train", f"data.train gives other prompts ({cause})"
-    elif other := [n for n, then in before.get(COLUMNS, {}).items() if now[COLUMNS].get(n) != then]:
+    elif other := _changed(before.get(COLUMNS, now[COLUMNS]), now[COLUMNS]):
         yield "data.train", f"data.train has other values in the column {', '.join(other)}"
 
 
@@ -186,10 +216,13 @@ def _shown(before: Mapping[str, Any], now: Settings) -> dict[str, str]:
 
 
 def _last_names(value: Any) -> list[str]:
-    """Without the folders or modules, which differ with the way that a function is given."""
-    return [
-        re.split(r"[/:]", str(each))[-1] for each in (value if isinstance(value, list) else [value])
-    ]
+    """Without the folders, modules and addresses, which differ where the thing is the same."""
+    if isinstance(value, dict):
+        return [name for key in sorted(value) for name in (key, *_last_names(value[key]))]
+    if isinstance(value, list):
+        return [name for each in value for name in _last_names(each)]
+    text = without_addresses(str(value))
+    return [] if "://" in text else [re.split(r"[/:]", text)[-1]]
 
 
 def _show(value: Any) -> str:

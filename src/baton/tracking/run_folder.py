@@ -105,9 +105,8 @@ class RunFolder:
 
     @property
     def _has_steps(self) -> bool:
-        other = RunFolder(self.path)
-        other.read_history()
-        return other.step > 0
+        self.read_history()
+        return self.step > 0
 
     @property
     def has_results(self) -> bool:
