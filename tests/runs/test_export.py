@@ -1,6 +1,7 @@
 """A run's model is its base, trained: whatever loaded the base loads it."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -134,16 +135,20 @@ def test_tensors_keep_the_names_and_files_that_they_had(run, tmp_path, save, met
 def test_all_of_the_folder_is_kept_but_other_weights_and_data(run, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("baton.checkpoint.export.base._RECORDED_BYTES", 50_000)
     base = published(tmp_path / "base", tiny.model())
-    save_file(MTP, base / "mtp.safetensors")
+    save_file({"draft.weight": torch.ones(2)}, base / "mtp.safetensors")
     kept = {"LICENSE": b"terms", "code/parser.py": b"pass", "large.model": bytes(60_000)}
     left = ["consolidated.safetensors", "original/params.json", "original/weights.pth"]
-    left += ["train.jsonl", ".env", ".git/config"]
+    left += ["code/rows.csv", "hf_token.txt", ".env", ".git/config"]
     for name, data in (kept | dict.fromkeys(left, b"stale")).items():
         (base / name).parent.mkdir(exist_ok=True)
         (base / name).write_bytes(data)
+    shutil.copy(base / "model.safetensors", base / "backup.safetensors")
+    expected = files(base).keys() - {*left, "backup.safetensors"} | {"linked/parser.py"}
+    (base / "linked").symlink_to(base / "code")
+    (base / "code/up").symlink_to(base)
     found = files(run(SHORT | {"model.path": base}).path / "model")
-    assert found.keys() == files(base).keys() - {*left} and kept.items() <= found.items()
-    assert "leaves out consolidated.safetensors, original, train.jsonl" in capsys.readouterr().out
+    assert found.keys() == expected and kept.items() <= found.items()
+    assert "leaves out backup.safetensors, code/rows.csv, consolidated" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("has_file", [True, False])
@@ -192,8 +197,12 @@ def test_small_change_survives_the_merge_into_a_bfloat16_base(run, tmp_path):
 
 
 @pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
-def test_base_may_go_during_the_run_and_is_named_afterwards(run, base, tmp_path, method):
-    start, moved = published(tmp_path / "base", tiny.model()), tmp_path / "moved"
+def test_base_may_go_during_the_run_and_is_named_afterwards(
+    run, base, tmp_path, monkeypatch, method
+):
+    monkeypatch.setattr("baton.checkpoint.export.base._RECORDED_BYTES", 50_000)
+    more = {"mtp.large": torch.ones(60_000, dtype=torch.uint32)}
+    start, moved = published(tmp_path / "base", tiny.model(), more), tmp_path / "moved"
     shutil.copytree(start, moved)
 
     def reward(response):
@@ -205,7 +214,8 @@ def test_base_may_go_during_the_run_and_is_named_afterwards(run, base, tmp_path,
     failed = export(result.path, tmp_path / "out")
     assert failed.exit_code == 2 and "--base" in failed.stderr and not (tmp_path / "out").exists()
     other = export(result.path, tmp_path / "out", "--base", tiny.save(tmp_path / "other"))
-    assert other.exit_code == 2 and "does not hold the files" in other.stderr
+    assert other.exit_code == 2 and "does not hold the weights" in other.stderr
+    assert export(result.path, tmp_path / "alone", "--base", "none").exit_code == 2 * bool(method)
     assert export(result.path, tmp_path / "out", "--base", moved).exit_code == 0
     assert (
         files(tmp_path / "out")["model.safetensors"]
@@ -213,8 +223,8 @@ def test_base_may_go_during_the_run_and_is_named_afterwards(run, base, tmp_path,
     )
 
 
-def test_checkpoint_with_all_tensors_needs_no_base(run, tmp_path):
-    base = published(tmp_path / "base", tiny.model(), more={})
+def test_checkpoint_with_few_untrained_tensors_needs_no_base(run, tmp_path):
+    base = published(tmp_path / "base", tiny.model())
     result = run(SHORT | {"model.path": base})
     shutil.rmtree(base)
     assert export(result.path, tmp_path / "out").exit_code == 0
@@ -242,6 +252,17 @@ def test_critic_is_exported_and_starts_another_run(run, tmp_path, net):
         torch.testing.assert_close(dict(critic.state_dict()), stored, atol=0, rtol=0)
     again = run(ppo | {"model.path": tmp_path / "base", "critic.path": tmp_path / "critic"})
     assert again.metrics[0]["critic/loss"] != result.metrics[0]["critic/loss"]
+
+
+def test_touching_the_base_is_no_change(run, base, tmp_path):
+    start = published(tmp_path / "base", tiny.model())
+
+    def reward(response):
+        os.utime(start / "model.safetensors", (0, 0))
+        return base["reward.function"](response)
+
+    result = run(CHECKED | LORA | {"model.path": start, "reward.function": reward})
+    assert gap(AutoModelForCausalLM.from_pretrained(result.path / "model"), result) < 1e-4
 
 
 def test_run_without_a_critic_says_so(run, tmp_path):

@@ -10,11 +10,12 @@ import tiny
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
+import baton
 from baton.cli.commands import app
-from baton.errors import ConfigError
+from baton.errors import BatonError, ConfigError
 from baton.runner.worker import PolicyWorker
 
 LORA = {"model.lora_rank": 3, "model.lora_alpha": 7, "optim.lr": 0.03, "train.steps": 3}
@@ -164,6 +165,29 @@ def test_adapter_that_cannot_be_trained_as_asked_is_refused(
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(ConfigError, match=cause):
         run(settings | {"model.path": file.parent})
+
+
+def test_adapters_own_tokenizer_is_exported(run, from_peft):
+    own = tiny.tokenizer()
+    own.eos_token = "<eot>"
+    own.save_pretrained(from_peft[0])
+    model = run({"model.path": from_peft[0], "train.steps": 1}).path / "model"
+    assert AutoTokenizer.from_pretrained(model).eos_token == "<eot>"
+
+
+def test_adapter_is_not_put_on_other_weights(run, base, tmp_path):
+    start = tiny.save(tmp_path / "base")
+    result = run(LORA | {"model.path": start, "train.steps": 1})
+    tiny.save(start, tiny.model(seed=1))
+    settings = base | {"data.val": [{"prompt": "Check."}], "output_dir": tmp_path}
+    for path in (result.path, result.path / "model/adapter"):
+        with pytest.raises(BatonError, match=r"gone or have changed|on other weights"):
+            baton.evaluate(settings | {"model.path": path})
+
+
+def test_layer_that_peft_cannot_adapt_is_named(run, tmp_path):
+    with pytest.raises(ConfigError, match=r"(?s)model\.lora_targets.*out_proj"):
+        run(LORA | {"model.path": tiny.save(tmp_path, tiny.model("mamba"))})
 
 
 def test_folder_with_a_model_and_an_adapter_is_ambiguous(run, from_peft, model_path):

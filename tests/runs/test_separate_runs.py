@@ -13,7 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 import baton
+from baton.config import ModelConfig
 from baton.errors import ConfigError
+from baton.model import ModelSource
 from baton.tracking import RunFolder
 
 REWARD = """
@@ -170,6 +172,8 @@ def test_run_keeps_the_commit_that_it_began_with(run, tmp_path, monkeypatch):
     unbroken, stopped = run(settings), run(settings | {"train.steps": 1})
     publish(2)
     run(settings | {"output_dir": stopped.path})
+    adapter = ModelSource.open(ModelConfig(path=str(stopped.path / "model/adapter")))
+    assert adapter.files.commit == "1" * 40
     torch.testing.assert_close(
         load_file(stopped.path / "model/model.safetensors"), unbroken.weights
     )

@@ -24,11 +24,9 @@ from baton.checkpoint.codec import decode
 from baton.checkpoint.manifest import PIECE_BYTES, checksum_of, read_manifest, state_folders
 from baton.checkpoint.places import Place, ReadInto
 from baton.checkpoint.saving import DESCRIPTION, STATE
-from baton.checkpoint.shards import DTYPES, shard_name
+from baton.checkpoint.shards import DTYPE_OF, shard_name
 from baton.controller import Worker
 from baton.errors import CheckpointError, DamagedCheckpointError
-
-_BY_CODE = {code: dtype for dtype, code in DTYPES.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +96,7 @@ class Checkpoint:
         for item in planner.create_local_plan().items:
             entry = entries[item.storage_index.fqn]
             chunk = entry["chunks"][item.storage_index.index]
-            by_shard[chunk["rank"]].append((item, chunk, _BY_CODE[entry["dtype"]]))
+            by_shard[chunk["rank"]].append((item, chunk, DTYPE_OF[entry["dtype"]]))
         for rank, reads in by_shard.items():
             with (self._folder / shard_name(rank)).reading() as read_into:
                 for item, chunk, dtype in sorted(reads, key=lambda read: read[1]["start"]):
@@ -113,7 +111,7 @@ class Checkpoint:
 
     def _describe(self, name: str) -> StoredTensor:
         entry = self._state["tensors"][name]
-        return StoredTensor(name, _BY_CODE[entry["dtype"]], torch.Size(entry["shape"]))
+        return StoredTensor(name, DTYPE_OF[entry["dtype"]], torch.Size(entry["shape"]))
 
     def _read(self, name: str) -> bytes:
         data = (self._folder / name).read()
@@ -130,7 +128,7 @@ def _metadata(entry: dict[str, Any]) -> TensorStorageMetadata:
         ChunkStorageMetadata(torch.Size(chunk["offset"]), torch.Size(chunk["shape"]))
         for chunk in entry["chunks"]
     ]
-    properties = TensorProperties(_BY_CODE[entry["dtype"]])
+    properties = TensorProperties(DTYPE_OF[entry["dtype"]])
     return TensorStorageMetadata(properties, torch.Size(entry["shape"]), chunks)
 
 

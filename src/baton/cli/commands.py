@@ -158,7 +158,7 @@ def export(
     ] = False,
     base: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="The model that the run began with, if it has moved."),
+        typer.Option(metavar="MODEL", help="Where the run's first model is now, or none."),
     ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")

@@ -9,6 +9,7 @@ from typing import Any
 from baton.errors import ConfigError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BASE_HASH = "base_weights.xxh3"  # beside an adapter that baton has exported
 _OF_CHECKPOINTS = ("manifest.json", "state-*", "global_step_*", "run.json", "actor", "*_rank_0.pt")
 # peft's settings that change what a layer computes from its A and B, or change the base.
 _NOT_PLAIN = (
@@ -32,6 +33,7 @@ class Adapter:
 
     folder: Path
     base: str
+    revision: str | None  # of a base on the Hub
     rank: int
     alpha: float  # it is scaled by alpha / rank
 
@@ -75,6 +77,8 @@ def read_adapter(key: str, path: str) -> Adapter | None:
             f"{setting} ({ADAPTER_CONFIG}) and a model, into which it may or may not be merged. "
             "Move the adapter to a folder of its own, and name the one that you mean."
         )
+    if not file.with_name(ADAPTER_WEIGHTS).exists():
+        raise ConfigError(f"{setting}, but no {ADAPTER_WEIGHTS}. Save it again, with peft.")
     try:
         config = json.loads(file.read_bytes())
         _check_plain(config, setting)
@@ -89,7 +93,7 @@ def read_adapter(key: str, path: str) -> Adapter | None:
             f"{setting} for the model at {base}, which is not there. Put that back, or set "
             f"base_model_name_or_path in {file} to where it is now."
         )
-    return Adapter(file.parent, base, rank, alpha)
+    return Adapter(file.parent, base, config.get("revision"), rank, alpha)
 
 
 def _check_plain(config: dict[str, Any], setting: str) -> None:

@@ -6,13 +6,28 @@ import torch
 from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
-from baton.config.models import ADAPTER_WEIGHTS, Adapter
+from baton.config.models import ADAPTER_WEIGHTS, BASE_HASH, Adapter
 from baton.errors import ConfigError
 from baton.model import lora
+from baton.model.files import ModelFiles
+from baton.model.fingerprint import sample_hash
 from baton.model.names import LoadedNames
 
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 Factors = dict[str, dict[str, torch.Tensor]]  # A and B, by the layer's name
+
+
+def check_base(adapter: Adapter, files: ModelFiles, key: str) -> None:
+    """A folder may have been written over since the adapter was trained on it."""
+    if files.commit or not (record := adapter.folder / BASE_HASH).exists():
+        return
+    weights = [name for name in files.weight_files(files.sizes()) if not name.endswith(".json")]
+    if sample_hash(map(files.get, weights)) != record.read_text():
+        raise ConfigError(
+            f"{key} is {adapter.folder}, an adapter that was trained on other weights than "
+            f"{adapter.base} holds now. Put those back, or name the merged model. To use it on "
+            f"these all the same, delete {record}."
+        )
 
 
 def read_factors(model: PreTrainedModel, adapter: Adapter, key: str) -> Factors:
@@ -23,7 +38,7 @@ def read_factors(model: PreTrainedModel, adapter: Adapter, key: str) -> Factors:
     def unfit(cause: str) -> ConfigError:
         return ConfigError(
             f"{key} is {adapter.folder}, an adapter that does not fit {adapter.base}: {cause}. "
-            "Check its base_model_name_or_path, or name a model that it is merged into."
+            "If that is its base, name a model that it is merged into."
         )
 
     for name, values in load_file(adapter.folder / ADAPTER_WEIGHTS).items():
@@ -31,7 +46,7 @@ def read_factors(model: PreTrainedModel, adapter: Adapter, key: str) -> Factors:
         weight = loaded(f"{match[1]}.weight") if match else None
         layer = weight.name.removesuffix(".weight") if weight and not weight.part else None
         if not match or not layer or layer not in linear:
-            raise unfit(f"{name} belongs to no layer that baton adapts")
+            raise unfit(f"{name} is of no linear layer of the language model")
         factors.setdefault(layer, {})[match[2]] = values
     for layer, pair in factors.items():
         rows, columns = lora.shape_of(linear[layer])

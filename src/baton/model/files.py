@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,9 +20,11 @@ _WEIGHTS = [
 ]
 
 
-def commit_of(path: str) -> str | None:
+def commit_of(path: str, revision: str | None = None) -> str | None:
     """The Hub's commit that the name stands for now. A folder has none."""
-    return None if Path(path).is_dir() else Path(str(cached_file(path, "config.json"))).parent.name
+    if Path(path).is_dir():
+        return None
+    return Path(str(cached_file(path, "config.json", revision=revision))).parent.name
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +42,7 @@ class ModelFiles:
         found = self._on_hub() or _in_folder(self.get("config.json").parent)
         return {n: size for n, size in sorted(found.items()) if not any(map(_hides, n.split("/")))}
 
-    def weight_files(self, names: list[str]) -> list[str]:
+    def weight_files(self, names: Collection[str]) -> list[str]:
         """Those among `names` that from_pretrained reads, with their index first."""
         own = json.loads(self.get("config.json").read_bytes()).get("transformers_weights")
         first = next(name for name in (own, *_WEIGHTS) if name in names)
@@ -62,8 +65,9 @@ class ModelFiles:
 
 def _in_folder(folder: Path) -> dict[str, int]:
     sizes = {}
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not _hides(name)]
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        above = {each.resolve() for each in (Path(parent), *Path(parent).parents)}
+        folders[:] = [n for n in folders if not (_hides(n) or Path(parent, n).resolve() in above)]
         for path in (Path(parent, name) for name in names):
             if path.is_file() and os.access(path, os.R_OK):
                 sizes[path.relative_to(folder).as_posix()] = path.stat().st_size

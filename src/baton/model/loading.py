@@ -22,7 +22,7 @@ import baton.model.lora as lora
 from baton.config import ModelConfig
 from baton.config.models import ADAPTER_CONFIG, Adapter, check_model_folder, read_adapter
 from baton.errors import ConfigError
-from baton.model.adapter_loading import Factors, load_adapter, read_factors
+from baton.model.adapter_loading import Factors, check_base, load_adapter, read_factors
 from baton.model.files import ModelFiles, commit_of
 
 
@@ -55,7 +55,9 @@ class ModelSource:
         path = adapter.base if adapter else settings.path
         check_model_folder(key, path)
         with _reading("config", key, path):
-            commit = (commits or {}).get(path) or commit_of(path)
+            commit = (commits or {}).get(path) or commit_of(
+                path, adapter.revision if adapter else None
+            )
             options: Any = {"trust_remote_code": settings.trust_remote_code, "revision": commit}
             config = AutoConfig.from_pretrained(path, **options)
         if getattr(config, "quantization_config", None):
@@ -85,6 +87,9 @@ class ModelSource:
             stop_ids.update([ids] if isinstance(ids, int) else ids or [])
         token_count = max(tokenizer.get_vocab().values()) + 1
         stops, files = frozenset(stop_ids), ModelFiles(path, commit)
+        if adapter:
+            with _reading("weights", key, path):
+                check_base(adapter, files, key)
         return cls(settings, config, tokenizer, token_count, stops, files, adapter, key, is_frozen)
 
     @property

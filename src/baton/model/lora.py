@@ -81,8 +81,13 @@ def inject(
         target_modules=layers,
         fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in layers),
     )
-    with torch.random.fork_rng(devices=[]):
-        inject_adapter_in_model(config, model)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            inject_adapter_in_model(config, model)
+    except ValueError as error:  # as for a layer that Mamba's kernels read directly
+        raise ConfigError(
+            f"peft cannot adapt all of these layers. Name others with model.lora_targets.\n{error}"
+        ) from None
     config.base_model_name_or_path = base
     return _adapted(model)
 

@@ -33,13 +33,17 @@ def with_model_folder(config: Config, *, dry_run: bool) -> Iterator[Config]:
             if source.is_critic:
                 raise CheckpointError(f"model.path is {path}, a critic. Name its checkpoint.")
             logger.info("Evaluating the checkpoint %s", source.place)
-            is_lora = ADAPTER_CONFIG in source.description  # unmerged, it is as it was trained
-            layout = layout_of(source, find_base(source, None, trust), None, trust, adapter=is_lora)
+            # An adapter stays unmerged, as it was trained. Else the language model alone will do.
+            is_lora = ADAPTER_CONFIG in source.description and bool(source.settings)
+            reader = find_base(source, None, trust) if is_lora else None
+            if reader:
+                reader.hold()  # it fails if the base is not the run's
+            layout = layout_of(source, reader, None, trust, adapter=bool(reader))
             if parent:
                 parent.mkdir(parents=True, exist_ok=True)
             name = stack.enter_context(tempfile.TemporaryDirectory(prefix="export-", dir=parent))
             is_whole = is_lora or not dry_run
-            write(layout if is_whole else replace(layout, shards={}, copies={}), place_of(name))
+            write(layout if is_whole else replace(layout, shards={}), place_of(name))
         except OSError as error:
             raise CheckpointError(
                 f"Cannot export model.path={path} to {parent}: {error}."

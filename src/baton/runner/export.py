@@ -14,7 +14,7 @@ from baton.checkpoint.export.source import Source, Weight
 from baton.checkpoint.export.writing import write
 from baton.checkpoint.places import place_of
 from baton.controller import WorkerGroup
-from baton.errors import CheckpointError, TrainingError
+from baton.errors import CheckpointError, ConfigError, TrainingError
 from baton.runner.model_folder import replacing_model
 from baton.runner.state import Contents
 from baton.tracking import RunFolder
@@ -26,7 +26,7 @@ class Exporter:
     def __init__(
         self, group: WorkerGroup, contents: Contents, folder: RunFolder, settings: Mapping[str, Any]
     ) -> None:
-        self._group, self._folder, self._trust = group, folder, settings["model.trust_remote_code"]
+        self._group, self._folder = group, folder
         weights = {
             name: Weight(dtype, shape, partial(self._read, name))
             for name, dtype, shape in contents.weights.values()
@@ -39,14 +39,20 @@ class Exporter:
         )
         base = Base.recorded(self._source)
         assert base is not None
-        self._base = BaseReader(base)
-        self._base.hold()
+        reader = BaseReader(base)
+        # Now, so that nothing is trained that cannot be written.
+        try:
+            reader.hold()
+            self._layout = layout_of(
+                self._source, reader, None, settings["model.trust_remote_code"]
+            )
+        except OSError as error:
+            raise ConfigError(f"Cannot read all of model.path={base.path}: {error}.") from None
 
     def export(self) -> None:
         try:
-            layout = layout_of(self._source, self._base, None, self._trust)
             with replacing_model(self._folder, self._source.files) as draft:
-                write(layout, place_of(draft))
+                write(self._layout, place_of(draft))
         except (OSError, CheckpointError) as error:
             saved = self._folder.info["saved_step"]
             raise TrainingError(

@@ -18,6 +18,7 @@ from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from baton.learner.descent import Descent
 from baton.model import ModelSource
 from baton.model.lora import adapter_config, has_adapter
+from baton.model.names import LoadedNames
 
 _BYTES_ABOUT_A_TENSOR = 1024  # in headers and state.json
 _SEE_TIMEOUT_S = 10.0  # a network file system may be slow to show a new file
@@ -148,7 +149,9 @@ def _describe(learners: Sequence[Descent], source: ModelSource) -> dict[str, byt
     files |= {ADAPTER_CONFIG: adapter_config(model)} if has_adapter(model) else {}
     files |= {CRITIC + CONFIG: describe(critics[0], None)[CONFIG]} if critics else {}
     try:
-        return files | Base.of(source).description()
+        # An adapter needs its base in any case.
+        is_loaded = LoadedNames(model) if source.trains_all else lambda _: True
+        return files | Base.of(source, files, is_loaded).description()
     except OSError as error:
         raise ConfigError(
             f"Cannot read all files of model.path={source.files.path}, which the trained model "

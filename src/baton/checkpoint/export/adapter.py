@@ -8,7 +8,7 @@ from baton.checkpoint.export.base import Base
 from baton.checkpoint.export.base_files import GENERATION, as_json
 from baton.checkpoint.export.layout import Layout
 from baton.checkpoint.export.source import CONFIG, Source
-from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASH
 from baton.errors import CheckpointError
 from baton.model.names import LoadedNames
 
@@ -35,9 +35,11 @@ def adapter_layout(
         for each in (layer, renamed.get(layer, layer)):
             weights[f"base_model.model.{each}.lora_{rest}"] = weight.cast(dtype)
     config["target_modules"] = sorted({*layers, *renamed.values()})
+    of_model = (CONFIG, GENERATION, "modeling_", "configuration_")
+    files = {name: data for name, data in source.files.items() if not name.startswith(of_model)}
     if base:
         config |= {"base_model_name_or_path": base.path, "revision": base.commit}
-    files = {name: data for name, data in source.files.items() if name not in (CONFIG, GENERATION)}
+        files[BASE_HASH] = base.weights_hash.encode()
     return Layout(files | {ADAPTER_CONFIG: as_json(config)}, {ADAPTER_WEIGHTS: weights})
 
 

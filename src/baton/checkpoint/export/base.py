@@ -1,32 +1,24 @@
 """The model that a run began with, of which an export keeps all that was not trained."""
 
 import json
-import re
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path, PurePosixPath
-from typing import Any, Self
-from zipfile import is_zipfile
+from pathlib import PurePosixPath
+from typing import Self
 
-import torch
-from safetensors import safe_open
-from torch import Tensor
+from safetensors.torch import save
+from transformers import AutoTokenizer
 
-from baton.checkpoint.export.source import BASE, BASE_RECORD, CONFIG, Source
-from baton.checkpoint.shards import DTYPES
+from baton.checkpoint.export.base_folder import left_out
+from baton.checkpoint.export.source import BASE, BASE_RECORD, BASE_TENSORS, CONFIG, Source
+from baton.checkpoint.export.tensor_file import Header, TensorFile
+from baton.checkpoint.shards import DTYPE_OF
 from baton.errors import CheckpointError
 from baton.model import ModelSource
-from baton.model.fingerprint import fingerprint
+from baton.model.fingerprint import sample_hash
 
-_RECORDED_BYTES = 2**26  # of files in each checkpoint; larger ones come from the base itself
-# Weights in another form would stay untrained, and some servers prefer them. Data and logs are
-# no part of a model, and may be private.
-_NO_PART = re.compile(
-    r"(^|/)(model|adapter_model|consolidated|optimizer)([-.][^/]*)?\.safetensors$"
-    r"|\.(bin|pt|pth|ckpt|gguf|ggml|onnx|onnx_data|h5|msgpack|ot|tflite|task|npz|distcp|nemo)$"
-    r"|\.index\.json$|\.(parquet|arrow|jsonl|csv|log|wandb)(\.gz)?$|tfevents|(^|/)run\.json$"
-)
-Header = dict[str, tuple[str, list[int]]]  # for each tensor, safetensors' dtype and the shape
+_RECORDED_BYTES = 2**26  # of files, and of tensors, in each checkpoint
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,42 +27,61 @@ class Base:
 
     path: str
     commit: str | None
-    fingerprint: str
+    weights_hash: str
     stop_ids: list[int]
+    has_other_tokenizer: bool
     tensors: dict[str, Header]  # by file
     large: list[str]
     left_out: list[str]
     files: Mapping[str, bytes]
+    untrained: bytes = b""  # safetensors
 
     @classmethod
-    def of(cls, model: ModelSource) -> Self:
+    def of(
+        cls,
+        model: ModelSource,
+        needed: Collection[str],
+        is_loaded: Callable[[str], object] = lambda _: True,
+    ) -> Self:
+        """Files that are `needed` are always kept. Tensors that are not loaded are recorded."""
         files, sizes = model.files, model.files.sizes()
-        weights = files.weight_files(list(sizes))
+        weights = files.weight_files(sizes)
+        opened = {name: TensorFile(files.get(name)) for name in weights if name[-5:] != ".json"}
+        tensors = {name: file.header for name, file in opened.items()}
         others = [name for name in sizes if name not in weights]
-        # A folder goes as a whole, since the rest of it describes what is left out.
-        left_out = {name.partition("/")[0] for name in others if _NO_PART.search(name)}
-        kept = [name for name in others if name.partition("/")[0] not in left_out]
+        names = {name for header in tensors.values() for name in header}
+        left = left_out(files, [name for name in others if name not in needed], names)
+        kept = [name for name in others if left.isdisjoint((name, name.partition("/")[0]))]
         small, room = [], _RECORDED_BYTES
-        for name in sorted(kept, key=lambda n: ("/" in n, "token" not in n, sizes[n])):
-            if (sizes[name] <= room or name == CONFIG) and not name.endswith(".safetensors"):
+        for name in sorted(kept, key=lambda n: (n not in needed, "/" in n, sizes[n])):
+            if sizes[name] <= room or name == CONFIG:
                 small.append(name)
                 room -= sizes[name]
+        rest = [(f, n, *tensors[f][n]) for f in tensors for n in tensors[f] if not is_loaded(n)]
+        size = sum(math.prod(shape) * DTYPE_OF[code].itemsize for *_, code, shape in rest)
+        rest = rest if size <= _RECORDED_BYTES else []
         return cls(
             path=files.path,
             commit=files.commit,
-            fingerprint=fingerprint(files.path),
+            weights_hash=sample_hash(map(files.get, opened)),
             stop_ids=sorted(model.stop_ids),
-            tensors={n: TensorFile(files.get(n)).header for n in weights if n[-5:] != ".json"},
+            has_other_tokenizer=_has_other_tokenizer(model),
+            tensors=tensors,
             large=sorted({*kept} - {*small}),
-            left_out=sorted(left_out),
+            left_out=sorted(left),
             files={name: files.get(name).read_bytes() for name in sorted(small)},
+            untrained=save({n: opened[f].read(n).contiguous() for f, n, *_ in rest})
+            if rest
+            else b"",
         )
 
     @classmethod
     def recorded(cls, source: Source) -> Self | None:
         if BASE_RECORD not in source.description:
             return None
-        base = cls(**json.loads(source.description[BASE_RECORD]), files=source.under(BASE))
+        untrained = source.description.get(BASE_TENSORS, b"")
+        record = json.loads(source.description[BASE_RECORD])
+        base = cls(**record, files=source.under(BASE), untrained=untrained)
         paths = map(PurePosixPath, (*base.tensors, *base.large))
         if outside := next((p for p in paths if p.is_absolute() or ".." in p.parts), None):
             raise CheckpointError(f"The checkpoint {source.place} names the file {outside}.")
@@ -78,35 +89,18 @@ class Base:
 
     def description(self) -> dict[str, bytes]:
         record = asdict(replace(self, files={}))
-        del record["files"]
+        del record["files"], record["untrained"]
         files = {BASE + name: data for name, data in self.files.items()}
+        files |= {BASE_TENSORS: self.untrained} if self.untrained else {}
         return files | {BASE_RECORD: json.dumps(record).encode()}
 
 
-class TensorFile:
-    """It stays readable when the file is removed or replaced."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._opened = path, path.stat()
-        self._file: Any = None
-        self._state: dict[str, Tensor] = {}
-        if path.suffix == ".safetensors":
-            self._file = safe_open(path, "pt")
-        else:
-            self._state = torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
-
-    @property
-    def header(self) -> Header:
-        slices = {name: self._file.get_slice(name) for name in self._names()}
-        header = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
-        return header | {name: (DTYPES[t.dtype], list(t.shape)) for name, t in self._state.items()}
-
-    def read(self, name: str, dtype: torch.dtype) -> Tensor:
-        then, now = self._opened, self._path.stat() if self._path.exists() else self._opened
-        if now.st_ino == then.st_ino and now.st_mtime_ns != then.st_mtime_ns:
-            raise OSError(f"{self._path}, of the model that the run began with, was written to")
-        values = self._file.get_tensor(name) if self._file else self._state[name]
-        return values.detach().to(dtype, copy=True)
-
-    def _names(self) -> Iterable[str]:
-        return self._file.keys() if self._file else ()
+def _has_other_tokenizer(model: ModelSource) -> bool:
+    """An adapter can bring its own."""
+    if not model.adapter:
+        return False
+    trust, own = model.settings.trust_remote_code, model.tokenizer
+    base = AutoTokenizer.from_pretrained(
+        model.files.path, revision=model.files.commit, trust_remote_code=trust
+    )
+    return (own.get_vocab(), own.special_tokens_map) != (base.get_vocab(), base.special_tokens_map)

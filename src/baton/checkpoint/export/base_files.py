@@ -1,6 +1,7 @@
 """The base's files, with the few settings that training has changed."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from baton.checkpoint.export.base import Base
 
 GENERATION, TEMPLATE = "generation_config.json", "chat_template.jinja"
 _MORE_TEMPLATES = "additional_chat_templates/"
+_OF_A_TOKENIZER = re.compile(r"tokenizer|vocab|merges|special_tokens_map|added_tokens")
 _HOLD_A_TEMPLATE = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 
 
@@ -15,6 +17,9 @@ def as_trained(base: Base, trained: Mapping[str, bytes]) -> dict[str, bytes]:
     """`trained` are the files of the model and tokenizer as the run held them."""
     files = dict(base.files)
     files[GENERATION] = with_stop_ids(files.get(GENERATION) or trained[GENERATION], base.stop_ids)
+    if base.has_other_tokenizer:
+        files = {name: data for name, data in files.items() if not _OF_A_TOKENIZER.match(name)}
+        files |= {name: data for name, data in trained.items() if _OF_A_TOKENIZER.match(name)}
     if TEMPLATE not in trained or (template := trained[TEMPLATE].decode()) == _template(files):
         return files
     for name in _HOLD_A_TEMPLATE:

@@ -40,7 +40,7 @@ def export_model(
             source = find(place_of(checkpoint), is_critic=critic)
             if source.is_critic:
                 source, base = with_own_config(source, base), None
-            reader = find_base(source, base, trust_remote_code, is_needed=not adapter)
+            reader = find_base(source, base, trust_remote_code)
             write(layout_of(source, reader, dtype, trust_remote_code, adapter=adapter), folder)
     except OSError as error:
         raise CheckpointError(f"Cannot export {checkpoint} to {out}: {error}.") from error
@@ -57,6 +57,11 @@ def layout_of(
 ) -> Layout:
     if adapter:
         return adapter_layout(source, reader.base if reader else None, dtype, trust_remote_code)
+    if not reader and source.settings and ADAPTER_CONFIG in source.description:
+        raise CheckpointError(
+            f"{source.place} holds an adapter, which cannot be merged without its base. Name that "
+            "with --base, or export with --adapter."
+        )
     if not reader:
         return standalone(source, dtype, trust_remote_code)
     layout = on_base(source, reader, dtype, trust_remote_code)

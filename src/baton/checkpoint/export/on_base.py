@@ -71,7 +71,7 @@ def on_base(source: Source, reader: BaseReader, dtype_name: str | None, trust: b
     config.pop("transformers_weights", None)  # from_pretrained finds the usual names
     if config != json.loads(files[CONFIG]):
         files[CONFIG] = as_json(config)
-    return Layout(files, shards, {name: reader.path(name) for name in base.large})
+    return Layout(files, shards, reader.large_files())
 
 
 def _changes(

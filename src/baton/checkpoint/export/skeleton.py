@@ -83,7 +83,7 @@ def _class_and_config(source: Source, folder: Path, trust: bool) -> tuple[Any, A
     if references and not trust:
         raise CheckpointError(
             f"The model in {source.place} comes with code of its own. If you trust it, add "
-            "--trust-remote-code."
+            "--trust-remote-code, or for `baton eval` model.trust_remote_code=true."
         )
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     return AutoModelForCausalLM._model_mapping[type(config)], config

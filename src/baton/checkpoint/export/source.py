@@ -14,7 +14,7 @@ from baton.errors import CheckpointError
 
 CONFIG = "config.json"
 # In a run's description, beside the files of the model as it was trained.
-BASE, BASE_RECORD, CRITIC = "base/", "base.json", "critic/"
+BASE, BASE_RECORD, BASE_TENSORS, CRITIC = "base/", "base.json", "base.safetensors", "critic/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class Source:
     @property
     def files(self) -> dict[str, bytes]:
         """The config and tokenizer."""
-        others = (BASE, BASE_RECORD, CRITIC)
+        others = (BASE, BASE_RECORD, BASE_TENSORS, CRITIC)
         return {n: data for n, data in self.description.items() if not n.startswith(others)}
 
     def under(self, folder: str) -> dict[str, bytes]:

@@ -1,5 +1,6 @@
 """Write an export's files, a tensor at a time."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -14,13 +15,18 @@ from baton.checkpoint.shards import DTYPES as CODES
 from baton.checkpoint.shards import header_bytes
 from baton.controller import Worker
 
+logger = logging.getLogger(__name__)
+
 
 def write(layout: Layout, folder: Place) -> None:
     """config.json comes last, and without it nothing takes the folder for a model."""
     for file, weights in layout.shards.items():
         (folder / file).write(partial(_safetensors, weights))
     for file, path in layout.copies.items():
-        (folder / file).write(partial(_pieces, path))
+        if path.is_file():
+            (folder / file).write(partial(_pieces, path))
+        else:
+            logger.warning("%s is gone, so the export lacks it.", path)
     for name in sorted(layout.files, key=lambda name: name == CONFIG):
         (folder / name).put(layout.files[name])
 
