@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._redistribute import _gen_transform_infos
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.nn.modules.module import register_module_forward_pre_hook
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from baton import algorithms
 from baton.config import ModelConfig, OptimConfig, TrainConfig
@@ -123,7 +123,7 @@ def leaving(size, path, parallel, checkpoint, shard_size=None):
     policy = open_policy(path, ranks)
     learner = learner_of(policy, ranks)
     masters = learner.optimizer.masters
-    RankState([learner], AutoTokenizer.from_pretrained(path)).save_checkpoint(checkpoint)
+    RankState([learner], ModelSource.open(ModelConfig(path=path))).save_checkpoint(checkpoint)
     tensors = {name: policy.whole_weight(name, w) for name, w in masters.items()}
     return {
         "to_first": handed_over(tensors, ranks.rank, on_all=False),
