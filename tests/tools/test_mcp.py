@@ -158,7 +158,7 @@ def test_bad_server_is_refused_without_showing_secrets(server, message):
 
 def test_missing_sdk_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "baton.agents.tools.mcp.source", None)
-    with pytest.raises(ConfigError, match="pip install 'mcp[<>]"), box(STDIO):
+    with pytest.raises(ConfigError, match=r"pip install 'mcp[<>]"), box(STDIO):
         pass
 
 
