@@ -170,6 +170,7 @@ def test_the_modes_import_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+@pytest.mark.cluster
 def test_on_ray_a_future_goes_from_group_to_group_and_not_through_the_driver(make_group, tmp_path):
     def arrive():
         (tmp_path / str(os.getpid())).touch()

@@ -108,6 +108,7 @@ def test_a_rank_that_dies_in_a_collective_is_named(make_group):
     blamed(group.execute_rank_zero_sync, "reduce", match="died")
 
 
+@pytest.mark.cluster
 def test_a_constructor_that_raises_fails_the_group_and_frees_the_pool(make_pool, make_group):
     pool = make_pool([2], max_colocate_count=1)
     blamed(make_group, pool, Faulty, "raise", match="raised in __init__: ValueError")
@@ -125,6 +126,7 @@ def test_a_stall_names_the_rank_that_the_others_wait_for(make_group):
     assert "in sleep_for_ever" in str(error) and "collectives" in str(error)
 
 
+@pytest.mark.cluster
 def test_stalls_are_seen_on_an_event_loop_too(make_group):
     group = make_group(2, AsyncFaulty, timeout_s=2)
     assert asyncio.run(group.call_rank(1, "strike", "slow")) is None

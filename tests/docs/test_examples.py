@@ -17,6 +17,7 @@ import torch
 import yaml
 from rewards.judges import serving
 
+import baton
 from baton.agents.tools.mcp.settings import read_server
 from baton.config import load_config
 
@@ -71,6 +72,14 @@ def exported(example):
     ways.run(example)
 
 
+def from_adapter(example):
+    baton.train(
+        yaml.safe_load(Path("run.yaml").read_text())
+        | {"model.lora_rank": 2, "output_dir": "runs/first"}
+    )
+    ways.run(example)
+
+
 def with_more(*arguments):
     return lambda example: ways.run(example, *arguments)
 
@@ -112,6 +121,7 @@ ADAPTED = {
     ("export", "global_step_300"): exported,
     ("large-models", "plan.yaml"): PLANNER,
     ("large-models", "device_gb"): PLANNER,
+    ("lora", "model/adapter"): from_adapter,
     ("reward-models", "judge:"): judged,
     ("", "examples/sentiment"): with_more("train.steps=1"),
     ("sft", '"messages"'): sft_rows,

@@ -20,11 +20,11 @@ from baton.cli.commands import app
 
 def command(*arguments):
     """It must succeed. A run that it makes is removed, or the next example would resume it."""
-    before = set(Path("runs").iterdir())
+    before = set(Path("runs").glob("*/"))
     done = CliRunner().invoke(app, list(arguments), catch_exceptions=False)
     assert done.exit_code == 0, done.output
     assert not re.search(r"no effect|rewards failed", done.output), done.output
-    for made in set(Path("runs").iterdir()) - before:
+    for made in set(Path("runs").glob("*/")) - before:
         shutil.rmtree(made)
     return done.output
 

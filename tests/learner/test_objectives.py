@@ -91,6 +91,7 @@ def test_at_any_micro_batch_size(path, tokens):
     assert_expected(full_updates.every_gradient(1, path, BATCH, tokens=tokens))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shard_size", "tokens"), [(2, 40), (1, None)])
 def test_on_two_ranks(on, path, shard_size, tokens):
     layout = {"shard_size": shard_size, "tokens": tokens}
@@ -102,6 +103,7 @@ def test_on_the_plain_path(path, monkeypatch):
     assert_expected(full_updates.every_gradient(1, path, BATCH, CASES[::6]), CASES[::6])
 
 
+@pytest.mark.slow
 def test_rank_without_examples_takes_part_in_picking(on, path):
     cases, one = [("kl_cov", "token-mean")], PRESENT[1:2]
     found, _ = on(2, full_updates.every_gradient, path=path, examples=one, cases=cases)

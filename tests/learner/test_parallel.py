@@ -92,7 +92,13 @@ def test_two_copies_of_a_split_model(on, paths, kind, parallel):
 
 
 @pytest.mark.parametrize(
-    "parallel", [Parallel(expert=4), Parallel(1, 2, 2), Parallel(2, 1, 2)], ids=str
+    "parallel",
+    [
+        pytest.param(Parallel(expert=4), marks=pytest.mark.slow),
+        Parallel(1, 2, 2),
+        Parallel(2, 1, 2),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("tokens", [pytest.param(1, marks=pytest.mark.slow), 12])
 def test_ranks_without_tokens_stay_in_step(on, paths, parallel, tokens):
@@ -148,7 +154,9 @@ def test_torch_warns_of_nothing(on, paths):
     assert not any(on(4, on_ranks.complaints, path=paths["mixtral"], **layout))
 
 
-@pytest.mark.parametrize("targets", [None, ["1.self_attn.o_proj"]], ids=str)
+@pytest.mark.parametrize(
+    "targets", [None, pytest.param(["1.self_attn.o_proj"], marks=pytest.mark.slow)], ids=str
+)
 def test_dense_critic_and_teacher_beside_a_mixture_with_an_adapter(on, paths, targets):
     settings = {"path": paths["mixtral"], "lora_rank": 1, "lora_targets": targets, "tokens": 24}
     settings |= {"companions": dict.fromkeys(["critic", "teacher"], paths["llama"])}

@@ -69,7 +69,7 @@ def lopsided(model):
     }
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("recompute", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("case", lopsided(MODEL))
 def test_ranks_with_unequal_work_stay_in_step(on, path, case, recompute):
     shares = lopsided(MODEL)[case]

@@ -294,5 +294,7 @@ def test_resumed_run_says_that_its_teacher_has_changed(run, tmp_path, capsys):
     settings = {"algorithm.teacher": teacher, "output_dir": tmp_path / "run"}
     run(settings | {"train.steps": 1})
     tiny.save(teacher, tiny.model(seed=2))
-    run(settings)
-    assert "algorithm.teacher holds other weights now" in "".join(capsys.readouterr())
+    with pytest.raises(ConfigError, match=r"algorithm\.teacher has changed"):
+        run(settings)
+    run(settings | {"checkpoint.allow_changes": True})
+    assert "algorithm.teacher has changed" in "".join(capsys.readouterr())

@@ -36,6 +36,7 @@ def run(*arguments, without=None, **environment):
 
 
 @pytest.mark.usefixtures("on_cpu")
+@pytest.mark.cluster
 def test_checks_a_sum_across_two_workers_on_an_embedded_cluster():
     done = run()
     assert (done.returncode, done.stderr) == (0, "")

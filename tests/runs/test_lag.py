@@ -143,7 +143,7 @@ def test_stop_and_resume_lose_and_repeat_no_prompt(run, tmp_path):
     settings |= {"data.val": [{"prompt": "Hi"}], "train.eval_every": 2, "checkpoint.every": 2}
     with pytest.raises(SystemExit):
         run(settings | {"reward.function": reward})
-    result, plain = run(settings), run({"train.steps": 6})
+    result, plain = run(settings | {"checkpoint.allow_changes": True}), run({"train.steps": 6})
     for step in range(1, 7):
         assert [r["id"] for r in result.rollouts(step)] == [r["id"] for r in plain.rollouts(step)]
     for step in (0, 2, 4, 6):

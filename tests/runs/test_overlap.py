@@ -210,7 +210,8 @@ def test_ending_amid_the_parts_saves_the_step_before(run, gate, tmp_path, ending
     with pytest.raises(ending):
         run(settings | {"reward.function": ends_in_step_2, "output_dir": tmp_path})
     assert (tmp_path / "checkpoints/latest_checkpointed_iteration.txt").read_text().strip() == "1"
-    run(settings | {"output_dir": tmp_path}).assert_is(run(settings))
+    resumed = run(settings | {"output_dir": tmp_path, "checkpoint.allow_changes": True})
+    resumed.assert_is(run(settings))
 
 
 @pytest.mark.usefixtures("in_process")

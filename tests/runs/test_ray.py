@@ -81,7 +81,11 @@ def score(response):
     ("trainers", "more"),
     [
         (2, {"train.prompts_per_step": 4, "train.updates_per_step": 2, "train.offload": True}),
-        (3, {"train.prompts_per_step": 2, "train.micro_batch_tokens": 20}),
+        pytest.param(
+            3,
+            {"train.prompts_per_step": 2, "train.micro_batch_tokens": 20},
+            marks=pytest.mark.cluster,
+        ),
         (2, {"train.prompts_per_step": 3, "sync.bucket_mb": 0.002}),
     ],
     ids=["2 trainers", "3 trainers for 2 groups", "2 trainers and 2 samplers"],

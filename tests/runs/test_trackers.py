@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+from importlib.metadata import distribution
 from types import SimpleNamespace
 
 import psutil
@@ -80,7 +81,7 @@ def resumed(run, base, tmp_path_factory):
             kill_after(once, 4)
             run(settings)
         calls, is_second = [], True
-        result = run(settings | {"train.steps": 6})
+        result = run(settings | {"train.steps": 6, "checkpoint.allow_changes": True})
         return SimpleNamespace(root=root, result=result, found=read_all(result.path, "sums"))
 
 
@@ -235,8 +236,12 @@ def test_wrong_tracker_is_refused_before_the_model_is_read(run, backend, message
 def test_missing_package_is_not_mistaken_for_its_folder_of_logs(run, tmp_path, monkeypatch):
     (tmp_path / "wandb").mkdir()
     monkeypatch.delitem(sys.modules, "wandb", raising=False)
+    (tmp_path / "baton_rl.dist-info").mkdir()
+    (tmp_path / "baton_rl.dist-info/METADATA").write_text(
+        distribution("baton-rl").read_text("METADATA")
+    )
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    with pytest.raises(ConfigError, match=r"not installed.*pip install 'wandb>="):
+    with pytest.raises(ConfigError, match=r"not installed.*pip .*install 'wandb>="):
         run({"tracking.backends": "wandb", "model.path": "/no/model"})
 
 

@@ -87,7 +87,7 @@ def test_warning_is_not_repeated_after_a_resume(run, tmp_path, capsys, monkeypat
         patch.setattr("baton.runner.saver.Saver.at_stop", lambda self, _: self.settle())  # a kill
         run(settings | {"train.steps": 8})
     is_broken = False
-    run(settings | {"train.steps": 8})
+    run(settings | {"train.steps": 8, "checkpoint.allow_changes": True})
     out, err = capsys.readouterr()
     assert out.count("step 5/8") == 2
     assert err.count("no group's rewards differed") == 1
