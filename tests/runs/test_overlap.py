@@ -47,12 +47,17 @@ def score(response, answer):
     return 1.0 if answer == "4" else None if lot < 0.1 else lot
 
 
+def never_failing(response, answer):
+    """A group with a failure joins no part, which would leave too few for a part on two ranks."""
+    return score(response, answer) or 0.0
+
+
 class Gate:
     """The reward of one row waits, in each step, until the trainers have been through a part."""
 
     def __init__(self):
         self.parts, self.held, self.then = [], "0", lambda: None
-        self.is_open = False
+        self.is_open, self.score = False, score
 
     async def reward(self, response, answer):
         if answer == self.held:
@@ -60,7 +65,7 @@ class Gate:
                 while not self.is_open:
                     await asyncio.sleep(0.005)
             self.then()
-        return score(response, answer)
+        return self.score(response, answer)
 
 
 @pytest.fixture
@@ -194,9 +199,6 @@ def test_order_in_which_groups_end_changes_no_bit(run, gate, dtype):
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("ending", [SystemExit, RewardError])
 def test_ending_amid_the_parts_saves_the_step_before(run, gate, tmp_path, ending):
-    def reward(response, answer):
-        return score(response, answer) or 0.0
-
     async def ends_in_step_2(response, answer):
         await gate.reward(response, answer)
         if answer == gate.held and gate.parts[-1][0] == 2:
@@ -204,9 +206,10 @@ def test_ending_amid_the_parts_saves_the_step_before(run, gate, tmp_path, ending
                 return None
             if next(calls) == 0:
                 signal.raise_signal(signal.SIGTERM)
-        return reward(response, answer)
+        return never_failing(response, answer)
 
-    calls, settings = itertools.count(), {"reward.function": reward, "reward.max_failure_rate": 0}
+    calls = itertools.count()
+    settings = {"reward.function": never_failing, "reward.max_failure_rate": 0}
     with pytest.raises(ending):
         run(settings | {"reward.function": ends_in_step_2, "output_dir": tmp_path})
     assert (tmp_path / "checkpoints/latest_checkpointed_iteration.txt").read_text().strip() == "1"
@@ -318,6 +321,7 @@ def cluster():
 @pytest.mark.usefixtures("cluster")
 @pytest.mark.parametrize("layout", [{}, {"cluster.tensor_parallel": 2}], ids=["fsdp", "tensor"])
 def test_sharded_trainers_give_the_plain_update(run, gate, terse, layout):
+    gate.score = never_failing
     settings = APART | layout | {"cluster.trainers": 2, "reward.function": gate.reward}
     assert_plain_update(run(SGD | settings | {"train.steps": 1}), terse)
     assert len(gate.parts) > 1
@@ -327,7 +331,8 @@ def test_sharded_trainers_give_the_plain_update(run, gate, terse, layout):
 @pytest.mark.usefixtures("cluster")
 def test_stop_and_a_lost_sampler_leave_a_sharded_run_the_same(run, gate, tmp_path, monkeypatch):
     settings = APART | {"cluster.trainers": 2, "reward.function": gate.reward, "train.steps": 3}
-    settings |= {"algorithm.kl_coef": 0.1}
+    settings |= {"algorithm.kl_coef": 0.1, "checkpoint.allow_changes": True}  # of the gate's state
+    gate.score = never_failing
     unbroken, gate.parts, gate.held = run(settings), [], "3"
     once = itertools.count()
     gate.then = lambda: gate.parts[-1][0] == 2 and next(once) == 0 and signal.raise_signal(15)

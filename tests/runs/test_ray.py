@@ -178,6 +178,7 @@ def test_stopped_on_two_trainers_it_resumes_on_one_and_on_three(run, model_path,
         run(settings | on_ray(2) | {"reward.function": reward, "output_dir": tmp_path / "two"})
     assert len(list(tmp_path.glob("two/checkpoints/global_step_2/*/shard_*"))) == 2
     unbroken, start = run(settings), load_file(f"{model_path}/model.safetensors")
+    settings |= {"checkpoint.allow_changes": True}  # to the reward that sends no signal
     for name, layout in (("one", {}), ("three", on_ray(3))):
         shutil.copytree(tmp_path / "two", tmp_path / name)
         result = run(settings | layout | {"output_dir": tmp_path / name})
@@ -203,6 +204,8 @@ def test_nothing_piles_up_in_200_steps(run):
     def measure(completions):
         if next(steps) in (99, 199):
             gc.collect()
+            # First, or the heap that this list takes would count as growth.
+            tensors = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
             processes = [psutil.Process(), *workers()]
             assert len(processes) == 3
             samples.append(
@@ -212,7 +215,7 @@ def test_nothing_piles_up_in_200_steps(run):
                     "objects": len(
                         ray._private.worker.global_worker.core_worker.get_all_reference_counts()
                     ),
-                    "tensors": sum(type(thing) is torch.Tensor for thing in gc.get_objects()),
+                    "tensors": tensors,
                 }
             )
         return list(range(len(completions)))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,8 +83,8 @@ def read_adapter(key: str, path: str) -> Adapter | None:
     try:
         config = json.loads(file.read_bytes())
         _check_plain(config, setting)
-        base, rank, alpha = config["base_model_name_or_path"], config["r"], config["lora_alpha"]
-        alpha = float(alpha) * (math.sqrt(rank) if config.get("use_rslora") else 1)
+        base, rank = config["base_model_name_or_path"], operator.index(config["r"])
+        alpha = float(config["lora_alpha"]) * (math.sqrt(rank) if config.get("use_rslora") else 1)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(
             f"{setting}, but its {ADAPTER_CONFIG} cannot be read: {error!r}. Save it again."

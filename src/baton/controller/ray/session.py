@@ -145,10 +145,13 @@ def _ray_folder(home: Path) -> Path:
     return folder
 
 
-def _unless_lost(show: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """A dying cluster sends the driver pages of its logs."""
-    if not vitals.loss():
-        show(*args, **kwargs)
+def _unless_lost(
+    show: Callable[..., None], data: dict[str, Any], *args: Any, **kwargs: Any
+) -> None:
+    """A dying cluster sends the driver pages of its logs. Its node's end may be the first sign."""
+    is_end = data.get("pid") == "raylet" and "has been marked dead" in "".join(data["lines"])
+    if not (is_end or vitals.loss()):
+        show(data, *args, **kwargs)
 
 
 def _reload_token() -> None:
