@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,8 +34,12 @@ class CollectiveEngine(CheckpointEngine):
         if self.rank != 0:
             return None
         if is_loopback(self.address):  # a TCPStore would ask the name server about each peer
-            folder = tempfile.TemporaryDirectory(prefix="baton-sync-", ignore_cleanup_errors=True)
-            return f"{self._cleanup.enter_context(folder)}/store"
+            # In no folder of its own: a member whose store ends as the folder goes would retry
+            # to open the file, with the GIL held, and abort at the time-out.
+            descriptor, path = tempfile.mkstemp(prefix="baton-sync-")
+            os.close(descriptor)
+            self._cleanup.callback(Path(path).unlink, missing_ok=True)
+            return path
         self._store = open_store(self.address, 0, _JOIN_TIMEOUT)
         return self._store.port
 
