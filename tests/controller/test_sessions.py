@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from baton.controller.ray.session import _unless_lost
 from controller.drivers import survivors
 
 TESTS = Path(__file__).parents[1]
@@ -104,3 +105,11 @@ def test_an_address_with_no_cluster_is_reported():
         program = f"from baton.controller.ray import connect\nwith connect({address!r}): pass"
         done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert f"ClusterError: Cannot join the Ray cluster at {address}" in done.stderr
+
+
+def test_notice_of_the_dead_node_is_held_back_before_the_loss_is_seen():
+    notice, shown = "The node with node id: 84 has been marked dead because ...", []
+    others = [{"pid": 7, "lines": [notice]}, {"pid": "raylet", "lines": ["The disk is 95% full"]}]
+    for data in ({"pid": "raylet", "lines": [notice]}, *others):
+        _unless_lost(shown.append, data)
+    assert shown == others

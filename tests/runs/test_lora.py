@@ -156,7 +156,7 @@ def test_training_goes_on_from_an_adapter(run, model_path, from_peft, engine):
         ({"base_model_name_or_path": "/no/where"}, {}, "set base_model_name_or_path in"),
         ({"r": 5}, {}, "does not fit"),
         ({"r": None}, {}, "cannot be read"),
-        ({"r": "4"}, {}, "cannot be read"),
+        ({"r": "4", "use_rslora": False}, {}, "cannot be read"),
     ],
 )
 def test_adapter_that_cannot_be_trained_as_asked_is_refused(
