@@ -5,9 +5,9 @@ import asyncio
 import torch
 
 from baton.config import load_config
+from baton.loops.advantages import Credit
 from baton.records import Prompt, Rollout, Score, StopReason
 from baton.runner.method import make_method
-from baton.trainer import Credit
 
 BASE = {"model.path": "m", "data.train": "d.csv", "reward.function": "exact"}
 BASE |= {"rollout.max_response_tokens": 16, "train.steps": 9, "train.prompts_per_step": 2}

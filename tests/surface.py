@@ -29,6 +29,7 @@ from baton.controller import DataProtoFuture, Worker
 from baton.controller.proto import DataProtoItem
 from baton.errors import BatonError
 from baton.learner.objective import LOSS_ARGUMENTS
+from baton.loops.advantages import ADVANTAGE_ARGUMENTS
 from baton.records import Prompt, Reply, Request
 from baton.rewards.arguments import row_arguments
 from baton.rewards.builtin import BUILTINS
@@ -39,7 +40,6 @@ from baton.sampler.interface import EngineSettings, InferenceEngine
 from baton.sync import config as sync
 from baton.tracking import health
 from baton.tracking.trackers import choice, function
-from baton.trainer.table import ADVANTAGE_ARGUMENTS
 
 # Users' code is given these, or implements them, and neither imports nor constructs them.
 HANDED = (DataProtoItem, Endpoint, EngineSettings, InferenceEngine, Reply, Request)

@@ -1,7 +1,7 @@
 """The records that the stages of a step hand to each other. Token ids are the truth."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple, Self
 
@@ -71,6 +71,16 @@ class Request:
     may_continue: bool = False  # a later turn may extend the response, so it stays in the cache
     wants_routes: bool = False
 
+    def after(self, completion: "Completion") -> Self:
+        """The request for what is left to sample once `completion` has been."""
+        tokens = completion.token_ids
+        return replace(
+            self,
+            prompt_ids=self.prompt_ids + tokens,
+            max_tokens=self.max_tokens - len(tokens),
+            sampled=self.sampled + len(tokens),
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Completion:
@@ -80,6 +90,16 @@ class Completion:
     stop_reason: StopReason
     # If wanted, a mixture's choices of experts for the prompt and all tokens but the last.
     routes: bytes = b""
+
+    def __add__(self, more: "Completion") -> "Completion":
+        """This one, continued by `more`."""
+        return Completion(
+            self.token_ids + more.token_ids,
+            self.logprobs + more.logprobs,
+            self.policy_versions + more.policy_versions,
+            more.stop_reason,
+            self.routes + more.routes[len(self.routes) :],  # as sampled, not as read again
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +163,8 @@ class Rollout:
     score: Score = Score(None)
     advantage: float | tuple[float, ...] | None = None  # None leaves it out of the loss
     greedy: "Rollout | None" = None  # to the same prompt, where the advantage asks for it
+    temperature: float | None = None  # that it was sampled at
+    routes: tuple[bytes, ...] = ()  # for each of its sequences, as in a Completion, if recorded
     # An agent's episode has these too.
     turns: int = 1  # the model's
     messages: tuple[Message, ...] = ()  # those after the prompt
@@ -178,6 +200,7 @@ class Example(NamedTuple):
     tokens_before: int = 0  # trained ones in its episode's other sequences
     tokens_after: int = 0
     routes: bytes = b""  # the sampler's, as in a Completion
+    old_logprobs: tuple[float, ...] = ()  # for the loss's ratio, in place of the learner's own
 
 
 @dataclass(slots=True)

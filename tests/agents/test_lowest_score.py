@@ -5,7 +5,7 @@ import scripted
 import tiny
 from scripted import Script
 
-from baton.trainer.pipeline import with_greedy
+from baton.loops.rollouts import with_greedy
 
 
 def signed(response, answer):

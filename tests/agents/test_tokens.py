@@ -7,9 +7,9 @@ import tiny
 from scripted import REWRITING, TOKENIZER, Script, ids, sampled, text
 
 from baton.errors import RewardError
+from baton.loops.advantages import sequences
 from baton.model import ModelSource
 from baton.records import StopReason
-from baton.trainer.examples import sequences
 
 START = "<s>user\nHi</s>\n<s>assistant\n"
 AGAIN = {"role": "user", "content": "Again"}

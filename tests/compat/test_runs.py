@@ -249,7 +249,7 @@ def test_manager_gives_verls_scores(verl, manager, name):
 
 
 def test_metrics_have_verls_meaning(verl, monkeypatch):
-    monkeypatch.setattr("baton.trainer.validation.BATCH_RESPONSES", (4, 4))  # a batch a prompt
+    monkeypatch.setattr("baton.loops.evaluation.BATCH_RESPONSES", (4, 4))  # a batch a prompt
     changes = "custom_reward_function.name=parity "
     verl(GRPO, OWN + changes + "actor_rollout_ref.rollout.val_kwargs={n:4,temperature:1}")
     metrics, rollouts = lines("run/metrics.jsonl")[2], lines("run/rollouts/step_2.jsonl")

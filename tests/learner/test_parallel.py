@@ -15,11 +15,11 @@ from transformers import AutoModelForCausalLM
 
 from baton.checkpoint.export.folder import export_model
 from baton.config import ModelConfig
-from baton.learner.group import share_out
 from baton.model import ModelSource
 from baton.model.ranks import Parallel
 from baton.model.shard_loading import load_shards
 from baton.model.splits import Splits
+from baton.workers.group import share_out
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MODELS = {

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from parts import Rig
 
 from baton.errors import WorkerError
-from baton.learner.group import share_out
 from baton.model.ranks import Parallel, Ranks
+from baton.workers.group import share_out
 
 MODEL = tiny.model(tie_word_embeddings=True)
 BATCH = parts.batch(MODEL)

@@ -5,9 +5,9 @@ import parts
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.learner.group import share_out
 from baton.model.balance import balance
 from baton.records import Example
+from baton.workers.group import share_out
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), max_size=8)
 

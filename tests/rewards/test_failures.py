@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 from rewards.scoring import FAILED, group, prompt, run, score, scorer, values
 
+from baton.loops.evaluation import PassRule, Results
 from baton.records import Score
 from baton.rewards import score_metrics
-from baton.trainer.results import PassRule, Results
 
 
 def signed(response):

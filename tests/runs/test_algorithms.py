@@ -63,7 +63,7 @@ def test_the_recipes_are_the_documented_ones():
     ids=str,
 )
 def test_one_key_is_enough_and_no_tensor_takes_the_default_device(run, chosen, monkeypatch):
-    from baton.trainer import Trainer
+    from baton.loops.rl import Trainer
 
     async def on_meta(*args, plain=Trainer.run, **kwargs):
         with torch.device("meta"):

@@ -119,7 +119,7 @@ def test_runs_config_gives_its_last_validation_and_leaves_the_run_alone(run, mon
     """In batches of two prompts, against a run in one batch."""
     settings = SETTINGS | {"reward.function": f"{__file__}:guess", "recipe": "ppo"}
     whole = run(settings)
-    monkeypatch.setattr("baton.trainer.validation.BATCH_RESPONSES", (12, 12))
+    monkeypatch.setattr("baton.loops.evaluation.BATCH_RESPONSES", (12, 12))
     batched = run(settings)
     assert scores(batched.metrics[-1]) == pytest.approx(scores(whole.metrics[-1]))
     assert sorted(path.name for path in (batched.path / "validation").iterdir()) == [

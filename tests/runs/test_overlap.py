@@ -20,11 +20,11 @@ from baton.controller.ray import connect
 from baton.controller.ray.runtime import RayRuntime
 from baton.errors import RewardError, TrainingError
 from baton.learner.exact_sum import ExactSum
-from baton.learner.group import GroupLearner
+from baton.loops.overlap import Cutter, PartSize
 from baton.records import Prompt, Rollout, StopReason
 from baton.runner.sampling import SamplerWorker
-from baton.sampler.router import Router
-from baton.trainer.cutter import Cutter, PartSize
+from baton.workers.group import GroupLearner
+from baton.workers.router import Router
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

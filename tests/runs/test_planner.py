@@ -17,7 +17,6 @@ from baton.cli.commands import app
 from baton.config import load_config
 from baton.device.hardware import Hardware
 from baton.errors import ConfigError
-from baton.learner.group import share_out
 from baton.model import ModelSource
 from baton.model.ranks import Ranks
 from baton.model.spread import local
@@ -28,6 +27,7 @@ from baton.runner.layouts import parallel_of
 from baton.runner.models import Models
 from baton.runner.parts import make_job
 from baton.runner.placement import place
+from baton.workers.group import share_out
 
 GIB = 2**30
 QWEN = {"vocab_size": 151936, "num_attention_heads": 64, "head_dim": 128}

@@ -12,10 +12,10 @@ import torch
 from baton.controller.ray import connect
 from baton.controller.ray.runtime import RayRuntime
 from baton.errors import TrainingError
-from baton.learner.group import GroupLearner
 from baton.runner.sampling import SamplerWorker
-from baton.sampler.router import Router
 from baton.sync.channel import Channel
+from baton.workers.group import GroupLearner
+from baton.workers.router import Router
 
 APART = {"cluster.runtime": "ray", "cluster.colocate": False, "cluster.samplers": 2}
 COLOCATED = {"cluster.runtime": "ray", "cluster.trainers": 2, "train.offload": True}

@@ -87,7 +87,7 @@ def test_gradient_and_losses_are_transformers(sft, model_path, template, tokens)
 
 @pytest.mark.cluster
 def test_gradient_is_the_same_when_sharded(sft, model_path, monkeypatch):
-    monkeypatch.setattr("baton.trainer.sft.VALIDATION_ROWS", 1)  # at times none for one rank
+    monkeypatch.setattr("baton.loops.sft.VALIDATION_ROWS", 1)  # at times none for one rank
     check_one_step(sft, model_path, REWRITING, {"cluster.runtime": "ray", "cluster.trainers": 2})
 
 

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.records import Request
-from baton.sampler.assignment import assign
+from baton.workers.router import assign
 
 
 def requests(*groups):

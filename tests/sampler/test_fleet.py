@@ -9,11 +9,10 @@ import pytest
 from baton.controller import LocalWorkerGroup
 from baton.controller.blame import worker_error
 from baton.errors import EngineLostError, TrainingError
+from baton.loops.stop import Stop, StoppedError
 from baton.records import Completion, Request, StopReason
-from baton.sampler.desk import Desk
-from baton.sampler.fleet import Fleet
-from baton.sampler.spares import Spares
-from baton.trainer import Stop, StoppedError
+from baton.workers.desk import Desk
+from baton.workers.fleet import Fleet, Spares
 
 
 def request(seed):

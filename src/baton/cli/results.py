@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from baton.trainer.results import Results
+from baton.loops.evaluation import Results
 
 _HEADER = ("source", "prompts", "metric", "value", "95% interval")
 

@@ -20,10 +20,9 @@ from baton.runner.reward_group import RewardGroup
 from baton.runner.reward_worker import PolicyRewardWorker, RewardJob, RewardWorker
 from baton.runner.sampling import SamplerWorker, SamplingJob
 from baton.runner.worker import PolicyWorker
-from baton.sampler.fleet import Fleet
 from baton.sampler.interface import EngineSettings
-from baton.sampler.spares import Spares
 from baton.sync import CheckpointEngineManager
+from baton.workers.fleet import Fleet, Spares
 
 _PROBE_TOKENS = 16
 # Methods do not run on an actor's main thread, and other threads' arenas give memory back.

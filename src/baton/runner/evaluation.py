@@ -6,6 +6,8 @@ from dataclasses import replace
 from time import monotonic
 
 from baton.agents import Episodes
+from baton.loops import evaluation as validation
+from baton.loops.evaluation import Results
 from baton.rewards import Scorer
 from baton.runner.crew import Crew
 from baton.runner.parts import make_job
@@ -15,8 +17,6 @@ from baton.runner.summary import summarise
 from baton.runner.supervision import supervise
 from baton.runner.workflow import Watcher
 from baton.tracking import Clock, EvalFolder
-from baton.trainer import validation
-from baton.trainer.results import Results
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from baton.config.checks import is_changed
 from baton.errors import ConfigError, suggestion
 from baton.learner import Objective
 from baton.learner.objective import LOSS_ARGUMENTS
-from baton.trainer.table import ADVANTAGE_ARGUMENTS
+from baton.loops.advantages import ADVANTAGE_ARGUMENTS
 
 logger = logging.getLogger(__name__)
 

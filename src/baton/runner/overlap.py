@@ -5,10 +5,10 @@ from baton.algorithms.calls import names
 from baton.algorithms.losses import LOSSES
 from baton.device.hardware import Hardware
 from baton.device.sizes import tuning
+from baton.loops.overlap import PartSize
 from baton.runner.estimate import Estimate
 from baton.runner.layouts import parallel_of
 from baton.runner.plan import Plan
-from baton.trainer.cutter import PartSize
 
 _MOST_OF_FREE = 0.85  # the estimate counts tensors alone
 

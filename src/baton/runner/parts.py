@@ -7,7 +7,12 @@ from functools import partial
 from baton.agents import Episodes
 from baton.controller import WorkerGroup
 from baton.data import draws
-from baton.learner.group import GroupLearner
+from baton.loops.advantages import Credit
+from baton.loops.evaluation import Validator
+from baton.loops.overlap import Overlap
+from baton.loops.rl import Trainer
+from baton.loops.rollouts import RolloutQueue, with_greedy
+from baton.loops.stop import Stop
 from baton.model.memory import attention_span
 from baton.model.splits import expert_count
 from baton.rewards import Scorer
@@ -18,12 +23,10 @@ from baton.runner.placement import Placement
 from baton.runner.plan import Plan
 from baton.runner.resume import Start
 from baton.runner.saver import Saver
-from baton.sampler.fleet import Fleet
-from baton.sampler.route_book import RouteBook
 from baton.tracking import Observer
-from baton.trainer import Credit, Pipeline, Stop, Trainer, Validator
-from baton.trainer.overlap import Overlap
-from baton.trainer.pipeline import with_greedy
+from baton.workers.fleet import Fleet
+from baton.workers.group import GroupLearner
+from baton.workers.route_book import RouteBook
 
 _COMPARED_RESPONSES = 16
 
@@ -54,7 +57,7 @@ def make_trainer(
         team=parallel_of(config).team,
         prepare=book.attach if book else lambda _, batches: batches,
     )
-    pipeline = Pipeline(
+    pipeline = RolloutQueue(
         sample=partial(with_greedy, episodes) if method.samples_greedily else episodes.run,
         draws=partial(draws, plan.train, seed=seed, shuffle=config.data.shuffle),
         drawn=start.progress.drawn,

@@ -16,10 +16,10 @@ from baton.model import ModelSource, Policy
 from baton.records import Completion, Request
 from baton.runner.hosts import HostSharer
 from baton.sampler import NativeSampler
-from baton.sampler.desk import Desk
 from baton.sampler.engines import open_engine
 from baton.sampler.interface import EngineSettings, InferenceEngine
 from baton.sync import WeightReceiver
+from baton.workers.desk import Desk
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,8 @@ from baton.controller import WorkerGroup
 from baton.data import Conversation, load_conversations
 from baton.errors import ConfigError
 from baton.learner import Objective
-from baton.learner.group import GroupLearner
+from baton.loops.sft import SftTrainer
+from baton.loops.stop import Stop
 from baton.model import ModelSource
 from baton.model.architectures import context_tokens
 from baton.model.memory import attention_span
@@ -29,7 +30,7 @@ from baton.runner.resume import Start
 from baton.runner.saver import Saver
 from baton.sync.config import CheckpointEngineConfig
 from baton.tracking import Observer
-from baton.trainer import SftTrainer, Stop
+from baton.workers.group import GroupLearner
 
 DEFAULT_ROWS_PER_STEP = 32
 

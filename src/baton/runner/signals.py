@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from baton.trainer import Stop
+from baton.loops.stop import Stop
 
 
 class Signals:

@@ -10,6 +10,9 @@ from baton.agents import Agents
 from baton.config import Config
 from baton.controller import WorkerGroup
 from baton.errors import DivergedError, RunFolderError, TrainingError, WorkerError
+from baton.loops.rl import Trainer
+from baton.loops.sft import SftTrainer
+from baton.loops.stop import StoppedError
 from baton.rewards import Scorer
 from baton.runner import upgrade
 from baton.runner.crew import Crew
@@ -23,11 +26,10 @@ from baton.runner.sft import make_sft_plan, make_sft_trainer, tracked_rows
 from baton.runner.signals import Signals
 from baton.runner.summary import summarise
 from baton.runner.supervision import supervise
-from baton.sampler.fleet import Fleet
 from baton.tracking import RunFolder, StepReport, health
 from baton.tracking.files import config_copy
 from baton.tracking.trackers import Trackers, check_trackers
-from baton.trainer import SftTrainer, StoppedError, Trainer
+from baton.workers.fleet import Fleet
 
 logger = logging.getLogger(__name__)
 

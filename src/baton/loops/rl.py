@@ -4,22 +4,22 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass
 
-from baton.learner.group import GroupLearner
+from baton.loops.advantages import Credit
+from baton.loops.evaluation import Validator
+from baton.loops.overlap import Overlap
+from baton.loops.rollouts import RolloutQueue
+from baton.loops.stop import Stop
 from baton.records import Metrics, Progress, Rollout
 from baton.rewards import score_metrics
-from baton.sampler.fleet import Fleet
 from baton.tracking import Clock, Observer, StepReport, rollout_metrics
-from baton.trainer.credit import Credit
-from baton.trainer.overlap import Overlap
-from baton.trainer.pipeline import Pipeline
-from baton.trainer.stop import Stop
-from baton.trainer.validation import Validator
+from baton.workers.fleet import Fleet
+from baton.workers.group import GroupLearner
 
 
 @dataclass(frozen=True, slots=True)
 class Trainer:
     steps: int
-    pipeline: Pipeline
+    pipeline: RolloutQueue
     overlap: Overlap
     credit: Credit
     samplers: Fleet

@@ -1,16 +1,62 @@
-"""Send requests to the samplers' workers, and see each through hand-overs and deaths."""
+"""Which server gets which request."""
 
 import asyncio
 import itertools
-from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from baton.controller import WorkerGroup
 from baton.errors import WorkerError
 from baton.records import Completion, Request, StopReason
-from baton.sampler.assignment import assign, cost
+
+S = TypeVar("S", bound=Hashable)
+
+_PROMPT_COST = 1 / 8  # of a prompt's token, beside a sampled one
+
+
+def cost(request: Request) -> float:
+    return len(request.prompt_ids) * _PROMPT_COST + request.max_tokens
+
+
+def _episode(request: Request) -> str:
+    return f"{request.group}/{request.seed}"
+
+
+def assign(
+    requests: Mapping[int, Request], loads: Mapping[S, float], homes: dict[str, S]
+) -> dict[S, list[int]]:
+    """Each server's tickets, in rising order. A group goes to its home, or else gets one.
+
+    That is the least loaded server. Only a group that exceeds a server's fair share is divided.
+    """
+    groups: dict[str | int, list[int]] = defaultdict(list)
+    for ticket, request in sorted(requests.items()):
+        own = _episode(request)
+        groups[own if own in homes else request.group or ticket].append(ticket)
+    costs = {ticket: cost(request) for ticket, request in requests.items()}
+    load = dict(loads)
+    shares: dict[S, list[int]] = defaultdict(list)
+    fair = (sum(load.values()) + sum(costs.values())) / len(load)
+    for name, tickets in groups.items():
+        group = name if isinstance(name, str) else ""
+        home = homes.get(group) if homes.get(group) in load else None
+        whole = sum(costs[ticket] for ticket in tickets)
+        pieces = math.ceil(whole / fair - 1e-9) if home is None else 1
+        for piece in range(pieces):
+            server = min(load, key=load.__getitem__) if home is None else home
+            shares[server] += tickets[piece::pieces]
+            load[server] += sum(costs[ticket] for ticket in tickets[piece::pieces])
+            if group:
+                homes[group] = server
+            if pieces > 1:  # a later turn goes where the earlier ones are cached
+                homes.update({_episode(requests[t]): server for t in tickets[piece::pieces]})
+    return {server: sorted(tickets) for server, tickets in shares.items() if tickets}
+
+
 
 _NOTHING = Completion((), (), (), StopReason.ABORT)
 
@@ -27,20 +73,7 @@ class _Ticket:
     so_far: Completion = _NOTHING
 
     def add(self, more: Completion) -> None:
-        tokens, old, request = more.token_ids, self.so_far, self.request
-        self.so_far = Completion(
-            old.token_ids + tokens,
-            old.logprobs + more.logprobs,
-            old.policy_versions + more.policy_versions,
-            more.stop_reason,
-            old.routes + more.routes[len(old.routes) :],  # as sampled, not as read again
-        )
-        self.request = replace(
-            request,
-            prompt_ids=request.prompt_ids + tokens,
-            max_tokens=request.max_tokens - len(tokens),
-            sampled=request.sampled + len(tokens),
-        )
+        self.so_far, self.request = self.so_far + more, self.request.after(more)
 
 
 class Router:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from baton.config import Config
 from baton.data import Conversation, visits
-from baton.learner.group import GroupLearner
+from baton.loops.evaluation import is_due
+from baton.loops.stop import Stop, StoppedError
 from baton.records import Metrics, Progress
 from baton.tracking import Clock, Observer, StepReport
-from baton.trainer.stop import Stop, StoppedError
-from baton.trainer.validation import is_due
+from baton.workers.group import GroupLearner
 
 VALIDATION_ROWS = 256  # between two chances to stop
 _OF_SAMPLING = ("logprob_gap/", "policy/approx_kl")  # the learner's metrics that mean nothing here

@@ -23,7 +23,7 @@ Watch = Callable[[Sequence[Draw]], Ended]
 
 
 @dataclass(kw_only=True)
-class Pipeline:
+class RolloutQueue:
     """Steps take prompts in the order drawn, so at any lag none is starved or trained on twice."""
 
     sample: Callable[[Sequence[Draw], int, Ended | None], Coroutine[Any, Any, Groups]]

@@ -1,0 +1,1 @@
+"""The built-in training and evaluation loops, each written on a `Session`."""
