@@ -24,6 +24,11 @@ class WorkerGroup(ABC):
     def world_size(self) -> int:
         return len(self.nodes)
 
+    @property
+    @abstractmethod
+    def pids(self) -> list[int]:
+        """Each rank's process id, on that rank's node."""
+
     @abstractmethod
     def resolve(self, refs: Sequence[Any]) -> list[Any]:
         """Wait for the results of a non-blocking call, watched like a blocking one."""

@@ -53,6 +53,10 @@ class LocalWorkerGroup(WorkerGroup):
             with _environment(env | {"RANK": str(rank)}):
                 self.workers.append(cls(*args, **kwargs))
 
+    @property
+    def pids(self) -> list[int]:
+        return [os.getpid()] * self.world_size
+
     def resolve(self, refs: Sequence[Any]) -> list[Any]:
         return fetch(refs)
 

@@ -111,6 +111,10 @@ class RayWorkerGroup(WorkerGroup):
         return self._ranks.actors
 
     @property
+    def pids(self) -> list[int]:
+        return [identity.pid for identity in self._ranks.identities]
+
+    @property
     def worker_names(self) -> list[str]:
         return self._ranks.actor_names
 
