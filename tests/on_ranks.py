@@ -29,8 +29,8 @@ from baton.model.sharded import ShardedPolicy
 from baton.model.splits import part_of
 from baton.model.spread import local
 from baton.runner.state import RankState
-from baton.sync.buckets import Entry, lay_out, write
-from baton.sync.packing import Packer
+from baton.sync.packing import BucketPacker
+from baton.sync.plan import TensorEntry, lay_out, write
 
 
 class Host(Worker):
@@ -107,10 +107,12 @@ def learner_of(policy, ranks):
 
 def handed_over(tensors, rank, on_all):
     """In buckets that end within rows and shards."""
-    packer = Packer(tensors, rank, on_all=on_all)
+    packer = BucketPacker(tensors, rank, on_all=on_all)
     buffer = torch.zeros(1008, dtype=torch.uint8, device=get_device())
     found = {name: torch.zeros(t.shape, dtype=torch.bfloat16) for name, t in tensors.items()}
-    for bucket in lay_out([Entry(n, t.numel(), t.dtype) for n, t in found.items()], len(buffer)):
+    for bucket in lay_out(
+        [TensorEntry(n, t.numel(), t.dtype) for n, t in found.items()], len(buffer)
+    ):
         packer.pack(bucket, buffer.fill_(255))
         for piece in bucket:
             write(found[piece.name], piece.start, piece.within(buffer))

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from baton.checkpoint import CheckpointError, CheckpointManager, manager
-from baton.checkpoint.places import LocalPlace
+from baton.checkpoint.storage import LocalPath
 
 IDS = torch.tensor([3, 1, 4, 1, 5, 9, 2, 6, 0, 7, 8, 10])  # on all ranks, so that means are equal
 
@@ -171,10 +171,10 @@ def with_fault_on_rank_1(root, fault, async_save):
     script = Script(wrap=fsdp2, async_save=async_save)
     first = script.save(root, 1, keep=1)
     script.manager.wait()
-    real = LocalPlace.write, Path.open
+    real = LocalPath.write, Path.open
     if dist.get_rank() == 1:
         if fault == "full":
-            LocalPlace.write = lambda *_: _raise(OSError(errno.ENOSPC, "No space left on device"))
+            LocalPath.write = lambda *_: _raise(OSError(errno.ENOSPC, "No space left on device"))
         elif fault == "raises":
             script.scheduler.state_dict = lambda: _raise(KeyError("lost"))
         elif fault == "disagrees":
@@ -187,7 +187,7 @@ def with_fault_on_rank_1(root, fault, async_save):
         error = _error_of(lambda: script.manager.load_checkpoint(first))
     else:
         error = _error_of(lambda: (script.save(root, 2, keep=1), script.manager.wait()))
-    LocalPlace.write, Path.open = real
+    LocalPath.write, Path.open = real
     vars(script.scheduler).pop("state_dict", None)
     return error, script.resume(root)
 
@@ -196,7 +196,7 @@ def with_rank_killed(root, victim):
     script = Script(wrap=fsdp2)
     script.save(root, 1, keep=1)
     if dist.get_rank() == victim:
-        LocalPlace.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        LocalPath.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     return _error_of(lambda: script.save(root, 2, keep=1))
 
 
@@ -209,13 +209,13 @@ def load_error(path):
 
 
 def end_without_waiting(root):
-    script, real = Script(wrap=fsdp2, async_save=True), LocalPlace.write
+    script, real = Script(wrap=fsdp2, async_save=True), LocalPath.write
 
     def late(*arguments):
         while dist.is_initialized():
             time.sleep(0.01)
         real(*arguments)
 
-    LocalPlace.write = late
+    LocalPath.write = late
     script.save(root, 1)
     dist.destroy_process_group()

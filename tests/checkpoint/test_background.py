@@ -10,14 +10,14 @@ import pytest
 from checkpoint.training import Script, assert_same, steps_in
 
 from baton.checkpoint import CheckpointError, find_latest_ckpt_path, manager
-from baton.checkpoint.places import LocalPlace
+from baton.checkpoint.storage import LocalPath
 
 
 @pytest.fixture
 def gate(monkeypatch):
     """No file is written while it is clear."""
-    opened, real = Event(), LocalPlace.write
-    monkeypatch.setattr(LocalPlace, "write", lambda *both: opened.wait(30) and real(*both))
+    opened, real = Event(), LocalPath.write
+    monkeypatch.setattr(LocalPath, "write", lambda *both: opened.wait(30) and real(*both))
     yield opened
     opened.set()
 
@@ -50,7 +50,7 @@ def test_a_failure_is_raised_once_by_the_next_call(tmp_path, monkeypatch, has_me
     script.save(tmp_path, 1, keep=1)
     script.manager.wait()
     with monkeypatch.context() as patch:
-        patch.setattr(LocalPlace, "write", full)
+        patch.setattr(LocalPath, "write", full)
         script.save(tmp_path, 2, keep=1)
         with pytest.raises(CheckpointError, match=r"Cannot save step 2 .* No space left"):
             script.save(tmp_path, 3, keep=1)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from baton.checkpoint import CheckpointError
-from baton.checkpoint.codec import TensorTable, decode, encode
+from baton.checkpoint.format import TensorTable, decode, encode
 
 TEXT = st.text(max_size=4) | st.sampled_from(["$tensor", "$dict", "$float", "$", "1", "a/b"])
 SIMPLE = st.none() | st.booleans() | st.integers() | TEXT | st.binary(max_size=4)

@@ -12,8 +12,8 @@ from checkpoint.training import Net, Script, assert_same, file_of, flip, steps_i
 from xxhash import xxh3_128_hexdigest
 
 from baton.checkpoint import CheckpointError, find_latest_ckpt_path
-from baton.checkpoint.manifest import read_manifest
-from baton.checkpoint.places import place_of
+from baton.checkpoint.format import read_manifest
+from baton.checkpoint.storage import storage_path
 from baton.errors import DamagedCheckpointError
 
 
@@ -66,7 +66,7 @@ def test_a_damaged_file_is_named_passed_over_and_saved_again(newest, caplog, nam
 
 def test_no_flipped_bit_in_the_manifest_changes_its_meaning(tmp_path):
     Script().manager.save_checkpoint(tmp_path)
-    path, place = tmp_path / "manifest.json", place_of(tmp_path)
+    path, place = tmp_path / "manifest.json", storage_path(tmp_path)
     manifest, size = read_manifest(place), path.stat().st_size
     file_of(tmp_path, "manifest.json").unlink()
     for position in range(size):

@@ -23,8 +23,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 
 from baton.checkpoint import CheckpointError, CheckpointManager
 from baton.checkpoint.export import layout, replace_model
-from baton.checkpoint.places import LocalPlace, place_of
-from baton.checkpoint.stored import Checkpoint
+from baton.checkpoint.reader import Checkpoint
+from baton.checkpoint.storage import LocalPath, storage_path
 
 MODELS = {
     "llama": {},
@@ -187,7 +187,7 @@ def test_mistakes_name_their_cause_and_leave_nothing(tmp_path, out):
 @pytest.fixture
 def room(monkeypatch):
     """The disk is full after as many writes as the list has entries."""
-    write, left = LocalPlace.write, [None] * 100
+    write, left = LocalPath.write, [None] * 100
 
     def counted(self, pieces):
         if not left:
@@ -195,7 +195,7 @@ def room(monkeypatch):
         left.pop()
         write(self, pieces)
 
-    monkeypatch.setattr(LocalPlace, "write", counted)
+    monkeypatch.setattr(LocalPath, "write", counted)
     return left
 
 
@@ -216,12 +216,12 @@ def test_a_full_disk_leaves_out_as_it_was(tmp_path, out, room, exists):
 
 
 def test_a_replacement_that_fails_does_not_look_whole(tmp_path, out, room):
-    checkpoint = Checkpoint(place_of(save(tmp_path / "step")))
+    checkpoint = Checkpoint(storage_path(save(tmp_path / "step")))
     for writes in range(6):
         tiny.save(out, tiny.model(seed=1))
         room[:] = [None] * writes
         with pytest.raises(OSError, match="No space left"):
-            replace_model(checkpoint, place_of(out))
+            replace_model(checkpoint, storage_path(out))
         assert not (out / "config.json").exists()
 
 

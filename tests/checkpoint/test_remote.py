@@ -18,14 +18,9 @@ from checkpoint.training import Script, assert_same, file_of, flip, steps_in
 from fsspec.implementations.arrow import ArrowFSWrapper
 from pyarrow.fs import LocalFileSystem
 
-from baton.checkpoint import (
-    CheckpointError,
-    CheckpointManager,
-    find_latest_ckpt_path,
-    remote,
-    retries,
-)
-from baton.checkpoint.places import place_of
+from baton.checkpoint import CheckpointError, CheckpointManager, find_latest_ckpt_path, remote
+from baton.checkpoint import remote as retries
+from baton.checkpoint.storage import storage_path
 from baton.errors import DamagedCheckpointError
 
 MIB = 2**20
@@ -50,8 +45,8 @@ def quick(monkeypatch):
 @pytest.fixture(params=["disk", "s3", "arrow"])
 def root(request, tmp_path):
     if request.param == "s3":
-        return place_of(request.getfixturevalue("s3")())
-    return place_of(f"{'arrowdisk://' * (request.param == 'arrow')}{tmp_path}/root")
+        return storage_path(request.getfixturevalue("s3")())
+    return storage_path(f"{'arrowdisk://' * (request.param == 'arrow')}{tmp_path}/root")
 
 
 @pytest.fixture
@@ -147,7 +142,7 @@ def test_a_missing_bucket_is_named_and_not_created(s3):
     ):
         with pytest.raises(CheckpointError, match="There is no bucket absent"):
             call()
-    file = place_of(root)
+    file = storage_path(root)
     for call in (file.size, file.names, lambda: file.put(b"1"), lambda: file.write(lambda: [b"1"])):
         with pytest.raises(OSError, match="There is no bucket absent"):
             call()
@@ -205,7 +200,7 @@ def test_an_outage_or_a_refusal_is_neither_damage_nor_absence(
 
 
 def test_a_request_that_gets_no_answer_is_made_again(s3, proxy, monkeypatch, caplog):
-    file, faults = place_of(s3()) / "file", ["hang"]
+    file, faults = storage_path(s3()) / "file", ["hang"]
     file.put(b"data")
     monkeypatch.setattr(retries, "DEADLINE_S", 1)
     proxy.fault = lambda *_: faults.pop() if faults else None
@@ -221,7 +216,7 @@ def test_a_commit_that_seems_to_fail_and_arrives_late_finds_its_files(s3, proxy)
         script.save(root, 1)
     (folder,) = set(s3.path_of(root).glob("*/state-*")) - before
     proxy.fault = lambda *_: None
-    (place_of(root) / manifest).put((folder / "manifest.json").read_bytes())
+    (storage_path(root) / manifest).put((folder / "manifest.json").read_bytes())
     resumed = Script(seed=2)
     resumed.resume(root)
     assert_same(resumed.state(), script.state())
@@ -229,7 +224,7 @@ def test_a_commit_that_seems_to_fail_and_arrives_late_finds_its_files(s3, proxy)
 
 @pytest.mark.parametrize("stage", ["uploads", "partNumber=2", "POST"])
 def test_a_large_file_goes_in_parts_and_survives_a_failure_at_each_stage(s3, proxy, stage):
-    file, data, faults = place_of(s3()) / "file", random.Random(0).randbytes(11 * MIB), ["drop"]
+    file, data, faults = storage_path(s3()) / "file", random.Random(0).randbytes(11 * MIB), ["drop"]
 
     def fault(method, path):
         return (
@@ -244,7 +239,7 @@ def test_a_large_file_goes_in_parts_and_survives_a_failure_at_each_stage(s3, pro
 
 
 def test_an_upload_survives_a_restart_of_the_server(s3, monkeypatch, caplog):
-    file, restarts = place_of(s3()) / "file", [s3.start, s3.stop]
+    file, restarts = storage_path(s3()) / "file", [s3.start, s3.stop]
     monkeypatch.setattr(retries, "sleep", lambda _: restarts and restarts.pop()())
 
     def pieces():
@@ -258,7 +253,7 @@ def test_an_upload_survives_a_restart_of_the_server(s3, monkeypatch, caplog):
 
 
 def test_an_upload_that_the_server_has_forgotten_starts_again(s3):
-    file, restarts = place_of(s3()) / "file", [s3.restart]
+    file, restarts = storage_path(s3()) / "file", [s3.restart]
 
     def pieces():
         yield bytes(6 * MIB)
@@ -303,14 +298,14 @@ def test_errors_in_the_style_of_gcs_and_hdfs_are_told_apart(monkeypatch, error, 
     monkeypatch.setattr(ArrowDisk, "ls", listing)
     monkeypatch.setattr(ArrowDisk, "info", Mock(side_effect=error))
     with pytest.raises(OSError, match="failed to list") as caught:
-        place_of("arrowdisk:///run").names()
+        storage_path("arrowdisk:///run").names()
     assert (caught.type, listing.call_count) == (kind, attempts)
 
 
 def test_a_missing_driver_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(CheckpointError, match=r"pip install 'gcsfs>="):
-        place_of("gs://bucket/run")
+        storage_path("gs://bucket/run")
 
 
 def test_missing_hadoop_says_what_to_install(monkeypatch):
@@ -328,4 +323,4 @@ def test_missing_hadoop_says_what_to_install(monkeypatch):
 )
 def test_a_mistaken_url_is_explained(path, message):
     with pytest.raises(CheckpointError, match=message):
-        place_of(path)
+        storage_path(path)

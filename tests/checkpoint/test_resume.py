@@ -11,7 +11,9 @@ from safetensors.torch import load_file
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedules
 
-from baton.checkpoint import CheckpointError, CheckpointManager, shards, stored
+from baton.checkpoint import CheckpointError, CheckpointManager
+from baton.checkpoint import format as shards
+from baton.checkpoint import reader as stored
 
 
 def over_all(kind, **settings):

@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 import baton
 from baton.checkpoint import CheckpointManager
 from baton.checkpoint.export import export_model
-from baton.checkpoint.places import LocalPlace
+from baton.checkpoint.storage import LocalPath
 from baton.cli.commands import app
 from baton.errors import CheckpointError, ConfigError, DivergedError, RewardError, TrainingError
 from baton.learner import Optimizer
@@ -345,9 +345,9 @@ def test_failed_save_is_reported_and_costs_neither_the_run_nor_a_checkpoint(
         write(self, pieces)
 
     settings = {"train.steps": 3, "checkpoint.every": 1, "checkpoint.keep": 1}
-    write, result = LocalPlace.write, result_at(tmp_path / "out")
+    write, result = LocalPath.write, result_at(tmp_path / "out")
     with monkeypatch.context() as patch, pytest.raises(TrainingError, match="last step has no"):
-        patch.setattr(LocalPlace, "write", full)
+        patch.setattr(LocalPath, "write", full)
         here(settings)
     assert "Step 2 is not saved. Cannot save step 2" in capsys.readouterr().err
     assert result.saved_steps == [1]

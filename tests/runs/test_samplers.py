@@ -13,7 +13,7 @@ from baton.controller.ray import connect
 from baton.controller.ray.runtime import RayRuntime
 from baton.errors import TrainingError
 from baton.runner.sampling import SamplerWorker
-from baton.sync.channel import Channel
+from baton.sync.transfer import Channel
 from baton.workers.group import GroupLearner
 from baton.workers.router import Router
 

@@ -6,7 +6,7 @@ import torch
 from baton.controller import LocalWorkerGroup
 from baton.device.hardware import get_device
 from baton.sync import plan
-from baton.sync.checksums import checksum
+from baton.sync.packing import checksum
 from sync.workers import Side, assert_same, blanks, config, weights
 
 

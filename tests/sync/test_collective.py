@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from baton.sync.collective import CollectiveEngine
+from baton.sync.transports import CollectiveEngine
 
 
 def test_member_can_leave_the_store_while_rank_0_removes_it():

@@ -9,7 +9,8 @@ from torch import nn
 
 from baton.controller import LocalWorkerGroup, Worker
 from baton.errors import ConfigError, SyncError
-from baton.sync import CheckpointEngineConfig, CheckpointEngineManager, checksums
+from baton.sync import CheckpointEngineConfig, CheckpointEngineManager
+from baton.sync import packing as checksums
 from sync.workers import Side, assert_same, blanks, config, weights
 
 OWN = f"{Path(__file__).with_name('engines.py')}:Queues"

@@ -1,11 +1,12 @@
 """Atomic checkpoints that any number of ranks can read, in a folder or on remote storage."""
 
-from baton.checkpoint.expiry import should_save_ckpt_esi
-from baton.checkpoint.manager import CheckpointManager
+from baton.checkpoint.manager import CheckpointManager, is_capacity_ending
 from baton.checkpoint.series import find_latest_ckpt_path, get_checkpoint_tracker_filename
 from baton.errors import CheckpointError
 
-BaseCheckpointManager = CheckpointManager  # verl's name, for subclasses
+# verl's names
+BaseCheckpointManager = CheckpointManager
+should_save_ckpt_esi = is_capacity_ending
 
 __all__ = [
     "BaseCheckpointManager",

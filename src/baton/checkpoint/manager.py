@@ -1,7 +1,8 @@
-"""The checkpoint manager, with verl's names."""
+"""What a manager saves and loads, from verl's `checkpoint_config`."""
 
 import logging
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -9,18 +10,60 @@ from typing import Any
 
 import torch
 
-from baton.checkpoint import pruning, random_state
-from baton.checkpoint.background import Background
-from baton.checkpoint.description import describe
-from baton.checkpoint.parts import ModelPart, OptimizerPart, Pairs, Part, Stateful, holds
-from baton.checkpoint.peers import Peers, rank_and_size
-from baton.checkpoint.places import LocalPlace, Place, place_of
-from baton.checkpoint.saving import Contents, Save
-from baton.checkpoint.settings import Settings
-from baton.checkpoint.shards import Shard
-from baton.checkpoint.stored import Checkpoint
+from baton.checkpoint import parts as random_state
+from baton.checkpoint import series as pruning
+from baton.checkpoint.format import ShardFile
+from baton.checkpoint.group import CheckpointGroup, rank_and_size
+from baton.checkpoint.parts import ModelPart, OptimizerPart, Pairs, Part, Stateful, describe, holds
+from baton.checkpoint.reader import Checkpoint
+from baton.checkpoint.storage import LocalPath, StoragePath, storage_path
+from baton.checkpoint.writer import BackgroundSave, CheckpointWriter, Contents
 from baton.device.hardware import free_bytes
-from baton.errors import CheckpointError, DamagedCheckpointError
+from baton.errors import CheckpointError, DamagedCheckpointError, suggestion
+
+_DEFAULT = ("model", "optimizer", "extra")
+_CHOICES = (*_DEFAULT, "hf_model")
+
+
+class Settings:
+    def __init__(self, config: Any) -> None:
+        """`config` is None, a mapping, or an object with the keys as attributes."""
+        self.checkpoint_config = config
+        self.checkpoint_save_contents = _contents(config, "save_contents")
+        self.checkpoint_load_contents = _contents(config, "load_contents")
+        self.async_save = bool(_get(config, "async_save"))
+        for key in config if isinstance(config, Mapping) else ():
+            # verl's own configs have further keys, so only a near miss is a mistake.
+            known = ("save_contents", "load_contents", "async_save")
+            if key not in known and (hint := suggestion(key, known)):
+                raise CheckpointError(f"checkpoint_config has the unknown key {key}.{hint}")
+
+    should_save_model = property(lambda self: "model" in self.checkpoint_save_contents)
+    should_save_optimizer = property(lambda self: "optimizer" in self.checkpoint_save_contents)
+    should_save_extra = property(lambda self: "extra" in self.checkpoint_save_contents)
+    should_save_hf_model = property(lambda self: "hf_model" in self.checkpoint_save_contents)
+    should_load_model = property(lambda self: "model" in self.checkpoint_load_contents)
+    should_load_optimizer = property(lambda self: "optimizer" in self.checkpoint_load_contents)
+    should_load_extra = property(lambda self: "extra" in self.checkpoint_load_contents)
+    should_load_hf_model = property(lambda self: "hf_model" in self.checkpoint_load_contents)
+
+
+def _get(config: Any, key: str) -> Any:
+    return config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)
+
+
+def _contents(config: Any, key: str) -> list[str]:
+    given = _get(config, key)
+    names = list(_DEFAULT if given is None else [given] if isinstance(given, str) else given)
+    for name in names:
+        if name not in _CHOICES:
+            raise CheckpointError(
+                f"{key} names {name!r}, which is none of {', '.join(_CHOICES)}."
+                f"{suggestion(str(name), _CHOICES)}"
+            )
+    return names
+
+
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +90,7 @@ class CheckpointManager(Settings):
         self.rank, self.world_size = rank_and_size()
         self.previous_saved_paths: list[str] = []
         self._registered: dict[str, Stateful] = {}
-        self._background, self._pruner = Background(), pruning.Pruner()
+        self._background, self._pruner = BackgroundSave(), pruning.Pruner()
 
     def register(self, name: str, stateful: Stateful) -> None:
         """Save and load one more thing with `extra`. It has `state_dict` and `load_state_dict`."""
@@ -75,7 +118,7 @@ class CheckpointManager(Settings):
         places, step = self._places(local_path, hdfs_path), int(global_step)
         self.wait()
         with _explaining(f"save step {step}"):
-            save = Save(self._peers, self._contents, step, interim)
+            save = CheckpointWriter(self._peers, self._contents, step, interim)
         write = partial(self._write, save, places, step, max_ckpt_to_keep)
         if not self.async_save:
             write()
@@ -111,7 +154,7 @@ class CheckpointManager(Settings):
                     logger.warning("%s Loading %s instead.", error, others[0])
                 checkpoint = self._verified(others[0])
             self._load(checkpoint)
-            if del_local_after_load and isinstance(checkpoint.place, LocalPlace):
+            if del_local_after_load and isinstance(checkpoint.place, LocalPath):
                 self._peers.first(partial(pruning.remove, checkpoint.place))
         return checkpoint.manifest.step
 
@@ -132,8 +175,8 @@ class CheckpointManager(Settings):
                 place.remove()
 
     @cached_property
-    def _peers(self) -> Peers:
-        peers = Peers()
+    def _peers(self) -> CheckpointGroup:
+        peers = CheckpointGroup()
         self.rank, self.world_size = peers.rank, peers.size
         return peers
 
@@ -141,11 +184,11 @@ class CheckpointManager(Settings):
     def _description(self) -> dict[str, bytes]:
         return describe(self.model, self.processing_class) if self.rank == 0 else {}
 
-    def _places(self, local_path: AnyPath | None, hdfs_path: AnyPath | None) -> list[Place]:
+    def _places(self, local_path: AnyPath | None, hdfs_path: AnyPath | None) -> list[StoragePath]:
         self.checkpath(local_path, hdfs_path)
         if "" in (local_path, hdfs_path):
             raise ValueError("A checkpoint's path is empty. Name a folder, or give None.")
-        return [place_of(path) for path in (local_path, hdfs_path) if path is not None]
+        return [storage_path(path) for path in (local_path, hdfs_path) if path is not None]
 
     def _part_for(self, stateful: Any) -> Part:
         if isinstance(stateful, torch.nn.Module):
@@ -176,17 +219,21 @@ class CheckpointManager(Settings):
             description=self._description,
         )
 
-    def _write(self, save: Save, places: list[Place], step: int, keep: int | None) -> None:
+    def _write(
+        self, save: CheckpointWriter, places: list[StoragePath], step: int, keep: int | None
+    ) -> None:
         for place in places:
             with _explaining(f"save step {step} to {place}", " Earlier checkpoints are untouched."):
                 save.write(place)
                 if self.should_save_hf_model:
                     self._peers.first(partial(_add_hf_model, place))
-            others = [place_of(p) for p in reversed(self.previous_saved_paths) if p != str(place)]
+            others = [
+                storage_path(p) for p in reversed(self.previous_saved_paths) if p != str(place)
+            ]
             gone = self._peers.first(partial(self._pruner.after_save, place, step, keep, others))
             self.previous_saved_paths = [str(p) for p in (*others[::-1], place) if p not in gone]
 
-    def _verified(self, place: Place) -> Checkpoint:
+    def _verified(self, place: StoragePath) -> Checkpoint:
         peers = self._peers
         try:
             checkpoint = peers.first(partial(Checkpoint, place))
@@ -225,7 +272,7 @@ class CheckpointManager(Settings):
                 self._peers.all(ending)
 
 
-def _has_copied(shard: Shard) -> bool:
+def _has_copied(shard: ShardFile) -> bool:
     """Take a snapshot, if host memory has room for it."""
     if shard.nbytes > free_bytes(torch.device("cpu")) / 2:
         return False
@@ -236,7 +283,7 @@ def _has_copied(shard: Shard) -> bool:
     return True
 
 
-def _verify_share(checkpoint: Checkpoint, peers: Peers) -> None:
+def _verify_share(checkpoint: Checkpoint, peers: CheckpointGroup) -> None:
     try:
         checkpoint.verify(peers.rank, peers.size)
         _ = checkpoint.parts  # a rank's share of the files may be empty
@@ -247,7 +294,7 @@ def _verify_share(checkpoint: Checkpoint, peers: Peers) -> None:
         ) from error
 
 
-def _add_hf_model(place: Place) -> None:
+def _add_hf_model(place: StoragePath) -> None:
     from baton.checkpoint.export import replace_model  # imports transformers
 
     replace_model(Checkpoint(place), place / pruning.HF_MODEL)
@@ -259,3 +306,31 @@ def _explaining(task: str, comfort: str = "") -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(f"Cannot {task}: {error}.{comfort}") from error
+
+
+
+_MLP = "MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"
+_SAGEMAKER = "SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"
+
+
+def is_capacity_ending(
+    max_steps_duration: float, save_ckpt_duration: float = 60, redundant_time: float = 0
+) -> bool:
+    """Whether the capacity block ends within the sum of these seconds.
+
+    The two variables differ at the edges, as they do in verl.
+    """
+    needed = max_steps_duration + save_ckpt_duration + redundant_time
+    if text := os.environ.get(_MLP):
+        try:
+            return max_steps_duration > 0 and 0 < float(text) - time.time() <= needed
+        except ValueError:
+            return False
+    if text := os.environ.get(_SAGEMAKER):
+        try:
+            return int(text) - time.time() < needed
+        except ValueError:
+            raise ValueError(
+                f"{_SAGEMAKER} is {text!r}. Set it to whole seconds since 1970, or unset it."
+            ) from None
+    return False

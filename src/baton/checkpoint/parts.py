@@ -1,16 +1,22 @@
 """Adapters that give a model and an optimizer state dicts which no layout of ranks changes."""
 
+import copy
+import random
 import re
+import tempfile
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as canonical
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from baton.checkpoint.stored import StoredTensor
+from baton.checkpoint.reader import StoredTensor
+from baton.device import get_device_name, get_torch_device
 from baton.errors import CheckpointError
 
 Pairs = dict[int, tuple[StoredTensor, Tensor]]  # what to copy, by the id of its target
@@ -191,3 +197,50 @@ def _check_same(part: str, saved: Mapping[str, str], present: Mapping[str, str])
             f"there and {present.get(names[0], 'absent')} here{others}. Build the {part} as it "
             f"was saved, or leave {part} out of load_contents."
         )
+
+
+
+
+def get_rng_state() -> dict[str, Any]:
+    state = {
+        "cpu": torch.get_rng_state(),
+        "numpy": np.random.get_state(),
+        "random": random.getstate(),
+    }
+    if (name := get_device_name()) != "cpu":
+        state[name] = get_torch_device().get_rng_state()
+    return state
+
+
+def load_rng_state(rng_state: Mapping[str, Any]) -> None:
+    torch.set_rng_state(rng_state["cpu"])
+    np.random.set_state(rng_state["numpy"])
+    random.setstate(rng_state["random"])
+    if (name := get_device_name()) != "cpu" and name in rng_state:
+        get_torch_device().set_rng_state(rng_state[name])
+
+
+
+
+def describe(model: Any, processing_class: Any) -> dict[str, bytes]:
+    """The files by name. A model that is not transformers' has none."""
+    model = unwrapped(model)
+    with tempfile.TemporaryDirectory(prefix="baton-description-") as name:
+        folder = Path(name)
+        if hasattr(getattr(model, "config", None), "save_pretrained"):
+            config = copy.deepcopy(model.config)
+            own = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
+            config.architectures = [own.__name__]
+            if getattr(model, "_auto_class", None):
+                from transformers.dynamic_module_utils import custom_object_save
+
+                # It names the class of an instance, and the model's own may be FSDP's.
+                custom_object_save(object.__new__(own), folder, config=config)
+            config.save_pretrained(folder)
+        # Its save_pretrained would refuse some settings that load, such as an unused temperature.
+        if generation := getattr(model, "generation_config", None):
+            generation.to_json_file(folder / "generation_config.json")
+        if processing_class is not None:
+            processing_class.save_pretrained(folder)
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

@@ -3,10 +3,14 @@
 import logging
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
-from baton.checkpoint.manifest import MANIFEST, state_folders
-from baton.checkpoint.places import Place, place_of
-from baton.checkpoint.stored import Checkpoint
+from baton.checkpoint.format import MANIFEST, read_manifest, state_folders
+from baton.checkpoint.reader import Checkpoint
+from baton.checkpoint.storage import DRAFT, LocalPath, StoragePath, storage_path
+from baton.checkpoint.writer import DESCRIPTION
 from baton.errors import CheckpointError, DamagedCheckpointError
 
 logger = logging.getLogger(__name__)
@@ -29,13 +33,13 @@ def find_latest_ckpt_path(
     if path is None:
         return None
     try:
-        folder = _latest(place_of(path), directory_format)
+        folder = _latest(storage_path(path), directory_format)
     except OSError as error:
         raise CheckpointError(f"Cannot look for checkpoints in {path}: {error}.") from error
     return None if folder is None else os.path.join(path, folder.name)  # noqa: PTH118
 
 
-def _latest(root: Place, directory_format: str) -> Place | None:
+def _latest(root: StoragePath, directory_format: str) -> StoragePath | None:
     tracked, folders = tracked_step(root), numbered(root, directory_format)
     # Only the caller's tracker says that all roles of a step have been saved.
     last = tracked if tracked in folders and members(folders[tracked]) else None
@@ -54,7 +58,7 @@ def _latest(root: Place, directory_format: str) -> Place | None:
     return None
 
 
-def numbered(root: Place, pattern: str = STEP_FOLDER) -> dict[int, Place]:
+def numbered(root: StoragePath, pattern: str = STEP_FOLDER) -> dict[int, StoragePath]:
     """The entries of `root` that are named by `pattern`, newest first."""
     found = {}
     for name in root.names():
@@ -64,14 +68,14 @@ def numbered(root: Place, pattern: str = STEP_FOLDER) -> dict[int, Place]:
     return dict(sorted(found.items(), reverse=True))
 
 
-def members(folder: Place) -> list[Place]:
+def members(folder: StoragePath) -> list[StoragePath]:
     """A step's folder is a checkpoint, or holds one for each role, as verl's `actor/`."""
     if state_folders(folder) or MANIFEST in folder.names():
         return [folder]
     return [folder / name for name in folder.names() if state_folders(folder / name)]
 
 
-def tracked_step(root: Place) -> int | None:
+def tracked_step(root: StoragePath) -> int | None:
     try:
         return int((root / TRACKER).read())
     except (FileNotFoundError, NotADirectoryError):
@@ -79,3 +83,124 @@ def tracked_step(root: Place) -> int | None:
     except ValueError:
         logger.warning("%s names no step, and is ignored.", root / TRACKER)
         return None
+
+
+
+
+HF_MODEL = "huggingface"
+WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_KEPT_WITH_INTERIM = 2
+# Only such a word says that the number is a step, and that siblings are no other experiments.
+_STEP_PREFIX = r"[^{}]*(?:step|ckpt|checkpoint|iter)[_-]?"
+
+
+class Pruner:
+    def __init__(self) -> None:
+        self.damaged: set[StoragePath] = set()  # in ways that only their checksums show
+        self._permanent: set[StoragePath] = set()  # spares a long series being read at each save
+
+    def after_save(
+        self, place: StoragePath, step: int, keep: int | None, own: list[StoragePath]
+    ) -> list[StoragePath]:
+        """Track, prune, and return what went. `own` are this process's saves, newest first."""
+        self.damaged.discard(place)
+        self._permanent.discard(place)
+        removed: list[StoragePath] = []
+        try:
+            if prefix := _prefix(place, step):
+                (place.parent / TRACKER).put(b"%d" % step)
+                self._prune(list(_earlier(place, prefix, step).values()), keep, removed)
+            elif prefix := _prefix(place.parent, step):  # a role's, as in global_step_N/actor
+                folders = _earlier(place.parent, prefix, step)
+                # Until the caller tracks this step, only that one is sure to have all its roles.
+                tracked = folders.get(tracked_step(place.parent.parent) or 0)
+                spared = tracked / place.name if tracked and len(members(tracked)) > 1 else None
+                self._prune([each / place.name for each in folders.values()], keep, removed, spared)
+                for each in removed:
+                    each.parent.remove_if_empty()
+            else:
+                self._prune([each for each in own if type(each) is type(place)], keep, removed)
+        except OSError as error:
+            logger.warning("%s is saved, but older checkpoints may be left: %s.", place, error)
+        return removed
+
+    def _prune(
+        self,
+        older: list[StoragePath],
+        keep: int | None,
+        removed: list[StoragePath],
+        spared: StoragePath | None = None,
+    ) -> None:
+        newer = 1
+        for place in older:
+            if place == spared or (not keep and place in self._permanent):
+                newer += 1
+            elif state_folders(place):
+                with suppress(CheckpointError):  # a later release wrote it
+                    is_whole, goes = self._judge(place, newer, keep)
+                    newer += is_whole
+                    if goes:
+                        remove(place)
+                        removed.append(place)
+            else:
+                place.remove_if_empty()  # a save or a removal was killed at its very edge
+
+    def _judge(self, place: StoragePath, newer: int, keep: int | None) -> tuple[bool, bool]:
+        """Whether it is whole, and whether it goes, given the number of whole ones after it."""
+        with suppress(DamagedCheckpointError):
+            if read_manifest(place) is None:
+                return False, True
+            interim = Checkpoint(place).manifest.interim
+            if place not in self.damaged:
+                if not interim:
+                    self._permanent.add(place)
+                limit = keep or (_KEPT_WITH_INTERIM if interim else None)
+                return True, limit is not None and newer >= limit
+        return False, bool(keep)
+
+
+def remove(place: StoragePath) -> None:
+    """The manifest goes first and the state folders last, so a later call can end a killed one."""
+    if _is_link(place):
+        place.remove()
+    elif ours := state_folders(place):
+        described = _described(place) if HF_MODEL in place.names() else []
+        for name in (MANIFEST, f".{MANIFEST}{DRAFT}"):
+            (place / name).remove()
+        remove_hf_model(place / HF_MODEL, described)
+        for name in ours:
+            (place / name).remove()
+        place.remove_if_empty()
+
+
+def remove_hf_model(folder: StoragePath, described: Iterable[str]) -> None:
+    """Its weights and the files of the checkpoint's description, but none of the user's."""
+    if not (names := folder.names()):
+        return
+    weights = [name for name in names if WEIGHT_FILE.fullmatch(name) or name.endswith(DRAFT)]
+    for name in ("config.json", *described, *weights):
+        (folder / name).remove()
+        (folder / name).parent.remove_if_empty()
+
+
+def _described(place: StoragePath) -> list[str]:
+    found = []
+    for folder in (place / state / DESCRIPTION.rstrip("/") for state in state_folders(place)):
+        for name in folder.names():
+            found += [f"{name}/{inner}" for inner in (folder / name).names()] or [name]
+    return found
+
+
+def _is_link(place: StoragePath) -> bool:
+    """What it leads to may be another run's."""
+    return isinstance(place, LocalPath) and Path(place.path).is_symlink()
+
+
+def _prefix(folder: StoragePath, step: int) -> str | None:
+    match = re.fullmatch(rf"({_STEP_PREFIX})0*{step}", folder.name, re.IGNORECASE)
+    return match[1] if match else None
+
+
+def _earlier(folder: StoragePath, prefix: str, step: int) -> dict[int, StoragePath]:
+    folders = numbered(folder.parent, f"{prefix}{{}}")
+    return {n: each for n, each in folders.items() if n < step and not _is_link(each)}

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from baton.checkpoint.export.base_reader import find_base
-from baton.checkpoint.export.folder import layout_of
-from baton.checkpoint.export.search import find
-from baton.checkpoint.export.writing import write
-from baton.checkpoint.places import place_of
+from baton.checkpoint.export.base import find_base
+from baton.checkpoint.export.folder import find_source, layout_of, write_layout
+from baton.checkpoint.storage import storage_path
 from baton.config import Config
 from baton.config.models import ADAPTER_CONFIG, adapter_keys, holds_checkpoints
 from baton.errors import CheckpointError
@@ -29,7 +27,7 @@ def with_model_folder(config: Config, *, dry_run: bool) -> Iterator[Config]:
     parent = None if dry_run else output_dir(config)
     with ExitStack() as stack:
         try:
-            source = find(place_of(path))
+            source = find_source(storage_path(path))
             if source.is_critic:
                 raise CheckpointError(f"model.path is {path}, a critic. Name its checkpoint.")
             logger.info("Evaluating the checkpoint %s", source.place)
@@ -43,7 +41,7 @@ def with_model_folder(config: Config, *, dry_run: bool) -> Iterator[Config]:
                 parent.mkdir(parents=True, exist_ok=True)
             name = stack.enter_context(tempfile.TemporaryDirectory(prefix="export-", dir=parent))
             is_whole = is_lora or not dry_run
-            write(layout if is_whole else replace(layout, shards={}), place_of(name))
+            write_layout(layout if is_whole else replace(layout, shards={}), storage_path(name))
         except OSError as error:
             raise CheckpointError(
                 f"Cannot export model.path={path} to {parent}: {error}."

@@ -16,7 +16,7 @@ from baton.runner.layouts import parallel_of
 from baton.runner.plan import Plan
 from baton.runner.reward_facts import reward_model_parameters
 from baton.sampler.fused import may_fuse
-from baton.sync.config import Backend
+from baton.sync.config import SyncBackend
 
 
 class Update(NamedTuple):
@@ -73,7 +73,7 @@ class Estimator:
         rewarder = (
             reward_model_parameters(plan.config) * hardware.dtype.itemsize if is_beside else 0
         )
-        bucket = Backend(plan.sync).transport([hardware.device.type], 0).bucket_bytes
+        bucket = SyncBackend(plan.sync).transport([hardware.device.type], 0).bucket_bytes
         return cls(plan, hardware, plan.longest_prompt, rewarder, bucket)
 
     def estimate(self, config: Config, shard_size: int, cache_bytes: int) -> Estimate:

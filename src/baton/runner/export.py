@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.checkpoint.export.base import Base
-from baton.checkpoint.export.base_reader import BaseReader
-from baton.checkpoint.export.folder import layout_of
-from baton.checkpoint.export.source import Source, Weight
-from baton.checkpoint.export.writing import write
-from baton.checkpoint.places import place_of
+from baton.checkpoint.export.base import BaseReader, BaseRecord
+from baton.checkpoint.export.folder import layout_of, write_layout
+from baton.checkpoint.export.source import ExportSource, LazyTensor
+from baton.checkpoint.storage import storage_path
 from baton.controller import WorkerGroup
 from baton.errors import CheckpointError, ConfigError, TrainingError
 from baton.runner.model_folder import replacing_model
@@ -28,16 +26,16 @@ class Exporter:
     ) -> None:
         self._group, self._folder = group, folder
         weights = {
-            name: Weight(dtype, shape, partial(self._read, name))
+            name: LazyTensor(dtype, shape, partial(self._read, name))
             for name, dtype, shape in contents.weights.values()
         }
-        self._source = Source(
-            place=place_of(folder.path),
+        self._source = ExportSource(
+            place=storage_path(folder.path),
             description=contents.description,
             weights={name: weights[first] for name, (first, *_) in contents.weights.items()},
             settings=settings,
         )
-        base = Base.recorded(self._source)
+        base = BaseRecord.recorded(self._source)
         assert base is not None
         reader = BaseReader(base)
         # Now, so that nothing is trained that cannot be written.
@@ -52,7 +50,7 @@ class Exporter:
     def export(self) -> None:
         try:
             with replacing_model(self._folder, self._source.files) as draft:
-                write(self._layout, place_of(draft))
+                write_layout(self._layout, storage_path(draft))
         except (OSError, CheckpointError) as error:
             saved = self._folder.info["saved_step"]
             raise TrainingError(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
-from baton.checkpoint.pruning import WEIGHT_FILE
+from baton.checkpoint.series import WEIGHT_FILE
 from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from baton.model.fingerprint import sample_hash
 from baton.tracking import RunFolder

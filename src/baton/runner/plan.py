@@ -15,7 +15,7 @@ import torch
 from transformers import PreTrainedModel
 
 from baton.agents import Agents
-from baton.checkpoint.places import Place, place_of
+from baton.checkpoint.storage import StoragePath, storage_path
 from baton.config import Config, DataSource
 from baton.config.checks import idle_settings
 from baton.config.models import ADAPTER_CONFIG
@@ -30,7 +30,7 @@ from baton.rewards import Scorer
 from baton.runner.companions import Companions, find_companions
 from baton.runner.method import Method, make_method
 from baton.sampler.engines import check_engine
-from baton.sync.config import Backend, CheckpointEngineConfig
+from baton.sync.config import CheckpointEngineConfig, SyncBackend
 from baton.tracking.run_folder import read_info
 
 logger = logging.getLogger(__name__)
@@ -98,8 +98,8 @@ class Plan:
         }
 
     @property
-    def checkpoint_dir(self) -> Place:
-        return place_of(self.config.checkpoint.dir or output_dir(self.config) / "checkpoints")
+    def checkpoint_dir(self) -> StoragePath:
+        return storage_path(self.config.checkpoint.dir or output_dir(self.config) / "checkpoints")
 
 
 def output_dir(config: Config) -> Path:
@@ -267,7 +267,7 @@ def _unsharded(config: Config) -> Config:
 def _sync(config: SyncConfig) -> CheckpointEngineConfig:
     try:
         sync = CheckpointEngineConfig(config.backend, config.bucket_mb, config.engine_kwargs)
-        Backend(sync)  # checks it now, and not once the weights are loaded
+        SyncBackend(sync)  # checks it now, and not once the weights are loaded
     except ConfigError as error:
         raise ConfigError(f"Check sync.backend and sync.engine_kwargs. {error}") from None
     return sync

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from baton.checkpoint.manifest import MANIFEST, state_folders
-from baton.checkpoint.places import Place, place_of
+from baton.checkpoint.format import MANIFEST, state_folders
+from baton.checkpoint.reader import Checkpoint
 from baton.checkpoint.series import STEP_FOLDER, numbered
-from baton.checkpoint.stored import Checkpoint
+from baton.checkpoint.storage import StoragePath, storage_path
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from baton.records import Progress
 from baton.runner.plan import Plan
@@ -27,7 +27,7 @@ class Start:
     step: int = 0  # the last that is done
     progress: Progress = field(default_factory=Progress)  # the loop moves it on
     metrics: str = ""  # the text of metrics.jsonl
-    checkpoint: Place | None = None
+    checkpoint: StoragePath | None = None
     settings: Settings = field(default_factory=dict)  # the checkpoint's
     is_permanent: bool = False  # the checkpoint is this run's own, and no interim one
     is_finished: bool = False
@@ -40,12 +40,12 @@ class Resume:
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._plan, self._folder, self.settings = plan, folder, settings_of(plan)
         self._root, self._wish = plan.checkpoint_dir, plan.config.checkpoint.resume
-        self._rejected: dict[Place, str] = {}
+        self._rejected: dict[StoragePath, str] = {}
 
     def start(self) -> Start:
         return self._find(must_be_unused=self._wish == "disable")
 
-    def instead(self, damaged: Place, reason: str) -> Start:
+    def instead(self, damaged: StoragePath, reason: str) -> Start:
         self._reject(damaged, reason)
         return self._find()
 
@@ -61,14 +61,14 @@ class Resume:
         except OSError as error:
             raise CheckpointError(f"Cannot read the run's checkpoints: {error}.") from error
 
-    def _reject(self, place: Place, reason: str) -> None:
+    def _reject(self, place: StoragePath, reason: str) -> None:
         if place != self._named:
             logger.warning("%s It is passed over.", reason)
         self._rejected[place] = reason
 
     @property
-    def _named(self) -> Place | None:
-        return None if self._wish in ("auto", "disable") else place_of(self._wish)
+    def _named(self) -> StoragePath | None:
+        return None if self._wish in ("auto", "disable") else storage_path(self._wish)
 
     def _check_unused(self) -> None:
         if self._folder.has_results or any(map(_is_committed, numbered(self._root).values())):
@@ -117,7 +117,7 @@ class Resume:
     def _check_is_own(self, checkpoint: Checkpoint) -> None:
         run, named, folder = _run_of(checkpoint), self._named, self._folder
         before, is_default = run["settings"], self._plan.config.checkpoint.dir is None
-        if named in (checkpoint.place, self._root, place_of(folder.path)):
+        if named in (checkpoint.place, self._root, storage_path(folder.path)):
             return
         if named and before["checkpoint.resume"] != self._wish:
             self._open_named(named)
@@ -182,7 +182,7 @@ class Resume:
     def _is_done(self, step: int) -> bool:
         return step == self._plan.steps and self._folder.is_finished(step)
 
-    def _open_named(self, named: Place) -> Checkpoint:
+    def _open_named(self, named: StoragePath) -> Checkpoint:
         if named in self._rejected:
             raise DamagedCheckpointError(self._rejected[named])
         if state_folders(named):
@@ -194,7 +194,7 @@ class Resume:
             "global_step_N folder or a run, or set it to auto or disable."
         )
 
-    def _newest(self, root: Place) -> Checkpoint | None:
+    def _newest(self, root: StoragePath) -> Checkpoint | None:
         for place in numbered(root).values():
             if place in self._rejected:
                 continue
@@ -229,7 +229,7 @@ class Resume:
         )
 
 
-def _is_committed(place: Place) -> bool:
+def _is_committed(place: StoragePath) -> bool:
     return MANIFEST in place.names()
 
 

@@ -8,9 +8,8 @@ from functools import partial
 from time import monotonic
 
 from baton.checkpoint import should_save_ckpt_esi
-from baton.checkpoint.places import Place
-from baton.checkpoint.reserve import Reserve
 from baton.checkpoint.series import STEP_FOLDER
+from baton.checkpoint.storage import DiskReservation, StoragePath
 from baton.controller import WorkerGroup
 from baton.errors import ConfigError, RunFolderError, TrainingError
 from baton.runner.plan import Plan
@@ -45,7 +44,10 @@ class Saver:
         self._under_way: tuple[int, bool] | None = None  # its step, and whether it is interim
         self._saved_at = self._stepped_at = monotonic()
         self._longest_step_s = self._longest_save_s = 0.0
-        self._reserve, self._checkpoint_bytes = Reserve(plan.checkpoint_dir), checkpoint_bytes
+        self._reserve, self._checkpoint_bytes = (
+            DiskReservation(plan.checkpoint_dir),
+            checkpoint_bytes,
+        )
         self._keep_room()
 
     def close(self) -> None:
@@ -158,11 +160,11 @@ class Saver:
     def _is_scheduled(self, step: int) -> bool:
         return self._config.every is not None and step % self._config.every == 0
 
-    def _place(self, step: int) -> Place:
+    def _place(self, step: int) -> StoragePath:
         return self._plan.checkpoint_dir / STEP_FOLDER.format(step)
 
 
-def check_can_save(root: Place, group: WorkerGroup) -> None:
+def check_can_save(root: StoragePath, group: WorkerGroup) -> None:
     """Find out now, and not at the first save, whether every rank can write to `root`."""
     try:
         should_save_ckpt_esi(0)

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from baton.checkpoint import CheckpointManager
-from baton.checkpoint.description import describe
-from baton.checkpoint.export.base import Base
+from baton.checkpoint.export.base import BaseRecord
 from baton.checkpoint.export.source import CONFIG, CRITIC
-from baton.checkpoint.places import place_of
+from baton.checkpoint.parts import describe
+from baton.checkpoint.storage import storage_path
 from baton.config.models import ADAPTER_CONFIG
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from baton.learner.descent import Descent
@@ -151,7 +151,7 @@ def _describe(learners: Sequence[Descent], source: ModelSource) -> dict[str, byt
     try:
         # An adapter needs its base in any case.
         is_loaded = LoadedNames(model) if source.trains_all else lambda _: True
-        return files | Base.of(source, files, is_loaded).description()
+        return files | BaseRecord.of(source, files, is_loaded).description()
     except OSError as error:
         raise ConfigError(
             f"Cannot read all files of model.path={source.files.path}, which the trained model "
@@ -161,7 +161,7 @@ def _describe(learners: Sequence[Descent], source: ModelSource) -> dict[str, byt
 
 def check_shared(probe: str, rank: int) -> None:
     """The driver has put a file into the folder `probe`. This rank must see it, and add its own."""
-    folder, deadline = place_of(probe), time.monotonic() + _SEE_TIMEOUT_S
+    folder, deadline = storage_path(probe), time.monotonic() + _SEE_TIMEOUT_S
     try:
         while folder.name not in folder.parent.names():
             if time.monotonic() > deadline:

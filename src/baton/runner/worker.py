@@ -11,7 +11,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from baton.checkpoint.places import Place
+from baton.checkpoint.storage import StoragePath
 from baton.controller import Dispatch, register
 from baton.device.hardware import Hardware, release_memory, reusing_memory
 from baton.device.parking import Parking
@@ -128,7 +128,7 @@ class PolicyWorker(SamplerWorker, WeightSender):
         return self._state.end_save()
 
     @register(Dispatch.ONE_TO_ALL)
-    def restore(self, checkpoint: Place) -> str | None:
+    def restore(self, checkpoint: StoragePath) -> str | None:
         return self._state.restore(str(checkpoint))
 
     def contents(self) -> Contents:

@@ -2,10 +2,11 @@
 
 from baton.errors import SyncError
 from baton.sync.config import CheckpointEngineConfig
-from baton.sync.engine import CheckpointEngine
-from baton.sync.manager import CheckpointEngineManager
-from baton.sync.receiver import WeightReceiver
-from baton.sync.sender import WeightSender
+from baton.sync.manager import WeightSyncManager
+from baton.sync.transports import CheckpointEngine
+from baton.sync.workers import WeightReceiver, WeightSender
+
+CheckpointEngineManager = WeightSyncManager  # verl's name
 
 __all__ = [
     "CheckpointEngine",

@@ -12,13 +12,13 @@ from baton.config.callables import load_callable, split_name
 from baton.device.kinds import KINDS
 from baton.errors import ConfigError, suggestion
 from baton.extras import extra_command
-from baton.sync.buckets import ALIGNMENT
-from baton.sync.engine import CheckpointEngine
+from baton.sync.plan import ALIGNMENT
+from baton.sync.transports import CheckpointEngine
 
-_COLLECTIVE = "baton.sync.collective:CollectiveEngine"
+_COLLECTIVE = "baton.sync.transports:CollectiveEngine"
 _ENGINES = {
     **dict.fromkeys(("auto", "naive", *(kind.backend for kind in KINDS.values())), _COLLECTIVE),
-    "nixl": "baton.sync.nixl:NixlEngine",
+    "nixl": "baton.sync.transports:NixlEngine",
 }
 _COMMON_OPTIONS = ("device", "rebuild_group", "timeout_s")
 # Each bucket costs about a millisecond on a CPU, and nothing overlaps the first and the last.
@@ -55,7 +55,7 @@ class _UnknownBackend(ConfigError, ValueError):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Transport:
+class TransportSettings:
     """What each member needs to build its end."""
 
     engine: str
@@ -65,7 +65,7 @@ class Transport:
     timeout_s: float
 
 
-class Backend:
+class SyncBackend:
     """A checked config."""
 
     def __init__(self, config: CheckpointEngineConfig) -> None:
@@ -97,11 +97,11 @@ class Backend:
                 f"takes {', '.join(_COMMON_OPTIONS)}, and the rest goes to its constructor."
             ) from None
 
-    def transport(self, devices: Collection[str], stall_s: float) -> Transport:
+    def transport(self, devices: Collection[str], stall_s: float) -> TransportSettings:
         """`devices` are the members' kinds, and `stall_s` is their groups' longest deadline."""
         device = self._device or (next(iter(devices)) if len(set(devices)) == 1 else "cpu")
         size = self._bucket_mb or (_CPU_BUCKET_MB if device == "cpu" else _ACCELERATOR_BUCKET_MB)
-        return Transport(
+        return TransportSettings(
             engine=self._engine,
             options=self._options,
             device=device,

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from baton.controller import Worker
 from baton.device.hardware import get_device
-from baton.sync.buckets import Bucket, Piece, in_place, messages
-from baton.sync.config import Transport, load_engine
-from baton.sync.engine import CheckpointEngine
+from baton.sync.config import TransportSettings, load_engine
+from baton.sync.plan import Bucket, Piece, in_place, messages
+from baton.sync.transports import CheckpointEngine
 
 log = logging.getLogger(__name__)
 _BEAT_S = 0.2
@@ -24,7 +24,7 @@ _CLOSE_TIMEOUT_S = 0.5
 Pending = asyncio.Future[Any]
 
 
-class Broken(Exception):
+class TransportError(Exception):
     """The transport failed or was closed, most likely because of another member."""
 
 
@@ -34,8 +34,10 @@ def new_buffer(kind: str, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-class Link:
-    def __init__(self, transport: Transport, rank: int, world_size: int, address: str) -> None:
+class TransportEnd:
+    def __init__(
+        self, transport: TransportSettings, rank: int, world_size: int, address: str
+    ) -> None:
         self.buffers = [new_buffer(transport.device, transport.bucket_bytes) for _ in range(2)]
         self._device = self.buffers[0].device
         self._timeout_s = transport.timeout_s
@@ -46,7 +48,7 @@ class Link:
         # On a CPU the copy into a bucket would cost half as much as the transfer itself.
         self._relay = getattr(self._engine, "_relay", None) if transport.device == "cpu" else None
         self._is_connected = False
-        self._failure: Broken | None = None
+        self._failure: TransportError | None = None
         self._pending: set[Pending] = set()
         self._calls: SimpleQueue[tuple[Pending, Callable[[Any], Any], Any] | None] = SimpleQueue()
         # A daemon, so that an engine which never returns does not keep the process.
@@ -79,15 +81,15 @@ class Link:
             await asyncio.wait([pending], timeout=_BEAT_S)
             Worker.report_progress()
             if not pending.done() and time.monotonic() > deadline:
-                raise Broken(f"Nothing moved for {self._timeout_s:g} s.")
-        if isinstance(result := pending.result(), Broken):
-            raise Broken(*result.args)
+                raise TransportError(f"Nothing moved for {self._timeout_s:g} s.")
+        if isinstance(result := pending.result(), TransportError):
+            raise TransportError(*result.args)
         if not self.buffers:
-            raise Broken  # closed since
+            raise TransportError  # closed since
         return result
 
     def close(self) -> None:
-        self._failure = self._failure or Broken()
+        self._failure = self._failure or TransportError()
         if self._pending:
             self._engine.interrupt()
         for pending in list(self._pending):
@@ -117,7 +119,9 @@ class Link:
                 result = self._failure or function(argument)
                 self._await_device()
             except Exception as error:
-                result = self._failure = self._failure or Broken(f"{type(error).__name__}: {error}")
+                result = self._failure = self._failure or TransportError(
+                    f"{type(error).__name__}: {error}"
+                )
             self._report(pending, result)
         try:
             self._engine.close()

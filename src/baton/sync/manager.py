@@ -8,14 +8,13 @@ from typing import Any, Self
 
 from baton.controller import WorkerGroup
 from baton.errors import ConfigError, SyncError, WorkerError
-from baton.sync.config import Backend, CheckpointEngineConfig
-from baton.sync.handover import Courier
-from baton.sync.roll import Roll
+from baton.sync.config import CheckpointEngineConfig, SyncBackend
+from baton.sync.transfer import ReplicaHealth, WeightTransfer
 
 log = logging.getLogger(__name__)
 
 
-class CheckpointEngineManager:
+class WeightSyncManager:
     """`trainer` is a group of `WeightSender`s, and each replica a group of `WeightReceiver`s.
 
     `update_weights`, `sleep_replicas` and `wake_up_replicas` must be awaited where an event loop
@@ -37,8 +36,8 @@ class CheckpointEngineManager:
         self.trainer = _checked(trainer or actor_wg, "The trainer", "sync_offer", "WeightSender")
         self.replicas: list[WorkerGroup] = []
         self.lost: dict[WorkerGroup, WorkerError] = {}
-        self._backend = Backend(chosen)
-        self._courier = Courier(self.trainer, self._backend)
+        self._backend = SyncBackend(chosen)
+        self._courier = WeightTransfer(self.trainer, self._backend)
         self._version = -1
         self._turn = asyncio.Lock()
         self._runner: asyncio.Runner | None = None
@@ -88,7 +87,7 @@ class CheckpointEngineManager:
 
     async def _update(self, version: int | None) -> dict[str, Any]:
         async with self._turn:
-            started, roll = time.perf_counter(), Roll(self.trainer, self.replicas)
+            started, roll = time.perf_counter(), ReplicaHealth(self.trainer, self.replicas)
             self.lost = {}
             if not roll.replicas:
                 raise SyncError("There is no replica to update. Call add_replicas() first.")
@@ -102,18 +101,18 @@ class CheckpointEngineManager:
 
     async def _tell(self, method: str, action: str) -> None:
         async with self._turn:
-            roll = Roll(self.trainer, self.replicas)
+            roll = ReplicaHealth(self.trainer, self.replicas)
             await roll.each(roll.replicas, lambda replica: replica.call(method))
             self._drop(roll)
             self._conclude(roll, action)
 
-    def _drop(self, roll: Roll) -> None:
+    def _drop(self, roll: ReplicaHealth) -> None:
         for replica, error in roll.lost.items():
             log.warning(f"Replica {roll.replicas.index(replica)} is lost. {error}")
         self.lost |= roll.lost
         self.remove_replicas(roll.lost)
 
-    def _conclude(self, roll: Roll, action: str) -> None:
+    def _conclude(self, roll: ReplicaHealth, action: str) -> None:
         roll.raise_faults(action)
         if roll.lost and len(roll.lost) == len(roll.replicas):
             error = next(iter(roll.lost.values()))

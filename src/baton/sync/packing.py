@@ -1,20 +1,23 @@
 """Fill buckets from a trainer's tensors, gathering no more of a sharded one than a bucket holds."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from baton.controller import Worker
-from baton.sync.buckets import Bucket, Piece, read
+from baton.sync.plan import Bucket, Piece, TransferPlan, read, write
 
 
-class Packer:
+class BucketPacker:
     """Every rank packs the same buckets in order. They come out whole on rank 0, or `on_all`."""
 
     def __init__(self, tensors: Mapping[str, Tensor], rank: int, *, on_all: bool) -> None:
@@ -104,3 +107,124 @@ def _runs(sizes: Sequence[int], first: int, end: int) -> Iterator[tuple[tuple[in
     for index in range(sizes[0]):
         start, stop = (min(first + n * share, end) for n in (index, index + 1))
         yield from (((index, *place), a, b) for place, a, b in _runs(sizes[1:], start, stop))
+
+
+
+Load = Callable[[Sequence[tuple[str, Tensor]]], Awaitable[None]]
+
+
+class BucketUnpacker:
+    """After a failure it ignores further buckets, as the others in a collective still need them."""
+
+    def __init__(self, targets: Mapping[str, Tensor], plan: TransferPlan, load: Load) -> None:
+        # Names that the plan has for another rank's sake may be absent here.
+        self._targets = {name: targets[name] for name, _, _ in plan.entries if name in targets}
+        self._on_host = plan.on_host
+        self._load = load
+        self._sums: dict[Piece, int | Tensor] = {}
+        self._joined: Tensor | None = None  # a tensor for `load` that is larger than a bucket
+        self._error: Exception | None = None
+        real = {name: each for name, each in self._targets.items() if not each.is_meta}
+        storages = {name: each.untyped_storage().data_ptr() for name, each in real.items()}
+        users = Counter(storages.values())
+        self._may_overlap = {name for name, storage in storages.items() if users[storage] > 1}
+        self.separate = {name: each for name, each in real.items() if name not in self._may_overlap}
+        # A transport that writes to them directly would not tell what is cached from them.
+        torch.autograd.graph.increment_version(list(self.separate.values()))
+
+    async def take(self, bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor]) -> None:
+        """The pieces that are `placed` have arrived in their tensors, and the rest in `buffer`."""
+        if self._error is None:
+            try:
+                if whole := self._unpack(bucket, buffer, placed):
+                    await self._load(whole)
+            except Exception as error:
+                self._error = error
+        Worker.report_progress()
+
+    @torch.inference_mode()
+    def finish(self, buffer: Tensor) -> list[int]:
+        """Each piece's checksum. `buffer` is free to be used."""
+        if self._error is not None:
+            raise self._error
+        for piece in self._sums:
+            if piece.name in self._may_overlap:  # a later piece may have overwritten it
+                self._sums[piece] = self._sum(self._targets[piece.name], piece, buffer)
+        return as_numbers(list(self._sums.values()))
+
+    @torch.inference_mode()
+    def _unpack(
+        self, bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor]
+    ) -> list[tuple[str, Tensor]]:
+        """Return the tensors for `load` that this bucket completes."""
+        whole = []
+        for piece in bucket:
+            if piece in placed:
+                self._sums[piece] = checksum(placed[piece], on_host=self._on_host)
+                continue
+            flat, target = piece.within(buffer), self._targets.get(piece.name)
+            if target is None:
+                self._sums[piece] = checksum(flat, on_host=self._on_host)
+                continue
+            if not target.is_meta:
+                write(target, piece.start, flat)
+            else:
+                target = self._join(piece, flat, target.shape)
+                if piece.stop == target.numel():
+                    whole.append((piece.name, target))
+                    self._joined = None
+            is_early = piece.name in self._may_overlap
+            self._sums[piece] = 0 if is_early else self._sum(target, piece, buffer)
+        return whole
+
+    def _join(self, piece: Piece, flat: Tensor, shape: torch.Size) -> Tensor:
+        if flat.numel() == shape.numel():
+            return flat.view(shape)
+        if self._joined is None:
+            self._joined = flat.new_empty(shape)
+        write(self._joined, piece.start, flat)
+        return self._joined
+
+    def _sum(self, target: Tensor, piece: Piece, buffer: Tensor) -> int | Tensor:
+        if target.is_contiguous():
+            flat = target.view(-1)[piece.start : piece.stop]
+        else:
+            flat = piece.within(buffer).zero_()
+            read(target, piece.start, flat)
+        return checksum(flat, on_host=self._on_host)
+
+
+
+_ROW_WORDS = 1024
+_ODD = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)
+
+
+def checksum(flat: Tensor, *, on_host: bool) -> int | Tensor:
+    """Of a contiguous tensor. Both sides must agree on `on_host`, which needs it on the CPU."""
+    data = flat.view(torch.uint8)
+    # Tensor.numpy() would fix the storage's size for good, and a colocated sampler frees it.
+    return xxhash.xxh3_64_intdigest(np.from_dlpack(data).data) if on_host else _fold(data)
+
+
+def as_numbers(sums: list[int | Tensor]) -> list[int]:
+    """Reading an accelerator's result waits for it, so that is left until the end."""
+    return [int(each) for each in sums]
+
+
+def _fold(data: Tensor) -> Tensor:
+    """Sum 64-bit words by row and by column, so that one which moves changes some sum.
+
+    Integer sums wrap around and do not depend on their order, so all devices agree.
+    """
+    if data.storage_offset() % 8:
+        data = data.clone()
+    whole = data.numel() - data.numel() % (8 * _ROW_WORDS)
+    parts = [data[whole:].long()]
+    if whole:
+        words = data[:whole].view(torch.int64).view(-1, _ROW_WORDS)
+        parts += [words.sum(0), words.sum(1)]
+    sums = torch.cat(parts)
+    sums += torch.arange(1, len(sums) + 1, device=sums.device) * _ODD[0]
+    for factor in _ODD[1:]:
+        sums = (sums ^ (sums >> 31)) * factor
+    return sums.sum()

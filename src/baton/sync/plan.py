@@ -1,7 +1,10 @@
 """Compare what the trainer offers with what a replica expects, and decide what travels."""
 
-from collections.abc import Collection, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from math import prod
 from typing import NamedTuple
 
@@ -11,10 +14,9 @@ from torch.distributed.tensor import DTensor
 
 from baton.device import get_device_name
 from baton.errors import SyncError, suggestion
-from baton.sync.buckets import Bucket, Entry, lay_out
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     tied_to: str  # the first name of this very tensor, which may be its own
@@ -24,14 +26,14 @@ class Spec(NamedTuple):
 class Inventory:
     """One rank's tensors."""
 
-    specs: Mapping[str, Spec]
+    specs: Mapping[str, TensorSpec]
     stamps: Mapping[str, str] = field(default_factory=dict)  # of the frozen ones that it holds
     device: str = "cpu"  # the accelerator that this rank has, if any
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
-    entries: tuple[Entry, ...]
+class TransferPlan:
+    entries: tuple[TensorEntry, ...]
     bucket_bytes: int
     on_host: bool  # whether no member has an accelerator
 
@@ -47,15 +49,15 @@ def take_inventory(tensors: Mapping[str, Tensor], stamps: Mapping[str, str]) -> 
         local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
         address = 0 if local.is_meta else local.data_ptr()
         place = (address, local.device, shape, local.stride(), local.dtype) if address else name
-        specs[name] = Spec(shape, tensor.dtype, first.setdefault(place, name))
+        specs[name] = TensorSpec(shape, tensor.dtype, first.setdefault(place, name))
     return Inventory(specs=specs, stamps=stamps, device=get_device_name() if specs else "cpu")
 
 
-def entries_for(pairs: Sequence[tuple[Inventory, Inventory]]) -> tuple[Entry, ...]:
+def entries_for(pairs: Sequence[tuple[Inventory, Inventory]]) -> tuple[TensorEntry, ...]:
     """What a replica needs, given the offer and the expectation for each rank that receives."""
     if not pairs:
         raise SyncError("weights_to_fill() is empty on every rank. One at least must take weights.")
-    entries: dict[str, Entry] = {}
+    entries: dict[str, TensorEntry] = {}
     for offer, expected in pairs:
         _check(offer.specs, expected.specs)
         for name, source in offer.specs.items():
@@ -64,7 +66,7 @@ def entries_for(pairs: Sequence[tuple[Inventory, Inventory]]) -> tuple[Entry, ..
             is_twin = tied_to != name and source.tied_to == offer.specs[tied_to].tied_to
             if is_held or is_twin:
                 continue
-            other = entries.setdefault(name, Entry(name, prod(shape), dtype)).dtype
+            other = entries.setdefault(name, TensorEntry(name, prod(shape), dtype)).dtype
             if other != dtype:
                 raise SyncError(
                     f"Its ranks expect {name} as {other} and as {dtype}. Give them one dtype."
@@ -72,7 +74,7 @@ def entries_for(pairs: Sequence[tuple[Inventory, Inventory]]) -> tuple[Entry, ..
     return tuple(entries.values())
 
 
-def check_sums(plan: Plan, sent: Sequence[int], found: Sequence[int], rank: int) -> None:
+def check_sums(plan: TransferPlan, sent: Sequence[int], found: Sequence[int], rank: int) -> None:
     if sent == found:
         return
     pieces = [piece for bucket in plan.buckets() for piece in bucket]
@@ -83,7 +85,7 @@ def check_sums(plan: Plan, sent: Sequence[int], found: Sequence[int], rank: int)
     )
 
 
-def _check(offered: Mapping[str, Spec], expected: Mapping[str, Spec]) -> None:
+def _check(offered: Mapping[str, TensorSpec], expected: Mapping[str, TensorSpec]) -> None:
     missing = [name for name in expected if name not in offered]
     extra = [name for name in offered if name not in expected]
     if missing or extra:
@@ -104,3 +106,111 @@ def _check(offered: Mapping[str, Spec], expected: Mapping[str, Spec]) -> None:
 def _listed(names: Collection[str]) -> str:
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return ", ".join(list(names)[:5]) + more
+
+
+
+ALIGNMENT = 16  # bytes; a multiple of every dtype's size
+_LARGE_BYTES = 2**17  # from here on, a message of its own costs less than a copy
+
+
+class TensorEntry(NamedTuple):
+    name: str
+    numel: int
+    dtype: torch.dtype  # the receiver's
+
+
+class Piece(NamedTuple):
+    """The elements from `start` to `stop` of a tensor, counted in row-major order."""
+
+    name: str
+    start: int
+    stop: int
+    dtype: torch.dtype
+    offset: int  # in its bucket, in bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + (self.stop - self.start) * self.dtype.itemsize
+
+    @property
+    def is_large(self) -> bool:
+        return self.end - self.offset >= _LARGE_BYTES
+
+    def within(self, buffer: Tensor) -> Tensor:
+        return buffer[self.offset : self.end].view(self.dtype)
+
+
+Bucket = list[Piece]
+
+
+def lay_out(entries: Iterable[TensorEntry], bucket_bytes: int) -> list[Bucket]:
+    """Only a tensor that is larger than a bucket is cut."""
+    buckets: list[Bucket] = []
+    used = 0
+    for name, numel, dtype in entries:
+        step = bucket_bytes // dtype.itemsize
+        for start in range(0, max(numel, 1), step):
+            stop = min(start + step, numel)
+            size = (stop - start) * dtype.itemsize
+            if not buckets or used + size > bucket_bytes:
+                buckets.append([])
+                used = 0
+            buckets[-1].append(Piece(name, start, stop, dtype, used))
+            used += -(-size // ALIGNMENT) * ALIGNMENT
+    return buckets
+
+
+def in_place(bucket: Bucket, tensors: Mapping[str, Tensor]) -> dict[Piece, Tensor]:
+    """The bytes of those large pieces that can travel from or to where they lie in host memory."""
+    return {
+        piece: tensor.detach().view(-1)[piece.start : piece.stop].view(torch.uint8)
+        for piece in bucket
+        if piece.is_large
+        and (tensor := tensors.get(piece.name)) is not None
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.dtype == piece.dtype
+        and tensor.is_contiguous()
+    }
+
+
+def messages(bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor]) -> list[Tensor]:
+    """Each large piece, and each run of small ones. Their sizes do not depend on `placed`."""
+    parts = []
+    for is_large, group in groupby(bucket, lambda piece: piece.is_large):
+        run = list(group)
+        if is_large:
+            parts += [placed[p] if p in placed else buffer[p.offset : p.end] for p in run]
+        elif run[-1].end > run[0].offset:
+            parts.append(buffer[run[0].offset : run[-1].end])
+    return parts
+
+
+def read(tensor: Tensor, start: int, flat: Tensor) -> None:
+    """Fill `flat` with the elements of `tensor` from `start` on."""
+    for block, part in _blocks(tensor, start, flat):
+        part.copy_(block)
+
+
+def write(tensor: Tensor, start: int, flat: Tensor) -> None:
+    for block, part in _blocks(tensor, start, flat):
+        block.copy_(part)
+
+
+def _blocks(tensor: Tensor, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching views of both, since flattening a tensor that is not contiguous would copy it."""
+    count = flat.numel()
+    if tensor.is_contiguous():
+        yield tensor.view(-1)[start : start + count], flat
+        return
+    row_size, done = tensor[0].numel(), 0
+    while done < count:
+        row, column = divmod(start + done, row_size)
+        if column == 0 and (rows := (count - done) // row_size):
+            block = tensor[row : row + rows]
+            size = block.numel()
+            yield block, flat[done : done + size].view(block.shape)
+        else:
+            size = min(row_size - column, count - done)
+            yield from _blocks(tensor[row], column, flat[done : done + size])
+        done += size

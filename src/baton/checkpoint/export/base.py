@@ -1,28 +1,77 @@
-"""The model that a run began with, of which an export keeps all that was not trained."""
+"""One file of a model's weights, in either of transformers' formats."""
 
 import json
+import logging
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import PurePosixPath
-from typing import Self
+from functools import cached_property, partial
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+from zipfile import is_zipfile
 
-from safetensors.torch import save
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, save
+from torch import Tensor
 from transformers import AutoTokenizer
 
-from baton.checkpoint.export.base_folder import left_out
-from baton.checkpoint.export.source import BASE, BASE_RECORD, BASE_TENSORS, CONFIG, Source
-from baton.checkpoint.export.tensor_file import Header, TensorFile
-from baton.checkpoint.shards import DTYPE_OF
-from baton.errors import CheckpointError
+from baton.checkpoint.export.source import (
+    BASE,
+    BASE_RECORD,
+    BASE_TENSORS,
+    CONFIG,
+    ExportSource,
+    LazyTensor,
+)
+from baton.checkpoint.format import DTYPE_OF, DTYPES
+from baton.config import ModelConfig
+from baton.config.models import ADAPTER_CONFIG
+from baton.errors import CheckpointError, ConfigError
 from baton.model import ModelSource
-from baton.model.fingerprint import sample_hash
+from baton.model.files import ModelFiles, commit_of
+from baton.model.fingerprint import fingerprint, sample_hash
+
+Header = dict[str, tuple[str, list[int]]]  # for each tensor, safetensors' dtype and the shape
+
+
+class TensorFile:
+    """It stays readable when the file is removed or replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._seen, self._hash = path, path.stat(), sample_hash([path])
+        self._file: Any = None
+        self._state: dict[str, Tensor] = {}
+        if path.suffix == ".safetensors":
+            self._file = safe_open(path, "pt")
+        else:
+            state = torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
+            self._state = {name: t for name, t in state.items() if isinstance(t, Tensor)}
+
+    @property
+    def header(self) -> Header:
+        if not self._file:
+            return {name: (DTYPES[t.dtype], list(t.shape)) for name, t in self._state.items()}
+        slices = {name: self._file.get_slice(name) for name in self._file.keys()}  # noqa: SIM118
+        return {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
+
+    def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        now = self._path.stat() if self._path.exists() else self._seen
+        if now.st_ino == self._seen.st_ino and now.st_mtime_ns != self._seen.st_mtime_ns:
+            if sample_hash([self._path]) != self._hash:
+                raise OSError(f"{self._path}, of the model that the run began with, has changed")
+            self._seen = now
+        values = self._file.get_tensor(name) if self._file else self._state[name]
+        return values.detach().to(dtype or values.dtype, copy=True)
+
+
 
 _RECORDED_BYTES = 2**26  # of files, and of tensors, in each checkpoint
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Base:
+class BaseRecord:
     """A checkpoint holds this much of it. docs/run-folder.md describes the fields."""
 
     path: str
@@ -76,7 +125,7 @@ class Base:
         )
 
     @classmethod
-    def recorded(cls, source: Source) -> Self | None:
+    def recorded(cls, source: ExportSource) -> Self | None:
         if BASE_RECORD not in source.description:
             return None
         untrained = source.description.get(BASE_TENSORS, b"")
@@ -104,3 +153,187 @@ def _has_other_tokenizer(model: ModelSource) -> bool:
         model.files.path, revision=model.files.commit, trust_remote_code=trust
     )
     return (own.get_vocab(), own.special_tokens_map) != (base.get_vocab(), base.special_tokens_map)
+
+
+
+logger = logging.getLogger(__name__)
+
+NO_BASE = "none"
+_FIX = "Put it back, or name its present place with `baton export --base`."
+_ALONE = ("the trained language model", "the adapter")
+
+
+class BaseReader:
+    """It looks for the base only once something is read."""
+
+    def __init__(self, base: BaseRecord) -> None:
+        self.base = base
+        self._open: dict[str, TensorFile] = {}
+        self._untrained = load(base.untrained) if base.untrained else {}
+
+    def hold(self) -> None:
+        """Open a folder's weights now, so that a run can end well without that folder."""
+        for file in () if self.base.commit else self.base.tensors:
+            self._file(file)
+
+    def weight(self, file: str, name: str) -> LazyTensor:
+        code, shape = self.base.tensors[file][name]
+        return LazyTensor(DTYPE_OF[code], torch.Size(shape), partial(self._read, file, name))
+
+    def large_files(self) -> dict[str, Path]:
+        """Whether they are still there shows when they are copied."""
+        files = ModelFiles(self.base.path, self.base.commit)
+        return {name: files.get(name) for name in self.base.large}
+
+    @cached_property
+    def files(self) -> ModelFiles:
+        if not self.base.commit and not _has_weights(self.base):
+            raise CheckpointError(
+                f"The model that the run began with, {self.base.path}, is needed, but its weights "
+                f"are gone or have changed. {_FIX} For a run without LoRA, --base {NO_BASE} gives "
+                "the trained language model alone."
+            )
+        return ModelFiles(self.base.path, self.base.commit)
+
+    def _file(self, file: str) -> TensorFile:
+        if file not in self._open:
+            try:
+                self._open[file] = TensorFile(self.files.get(file))
+            except SafetensorError as error:
+                raise OSError(f"{file} of {self.base.path} is damaged: {error}") from error
+        return self._open[file]
+
+    def _read(self, file: str, name: str, dtype: torch.dtype) -> Tensor:
+        if name in self._untrained:
+            return self._untrained[name].to(dtype, copy=True)
+        return self._file(file).read(name, dtype)
+
+
+def find_base(
+    source: ExportSource, given: str | None, trust_remote_code: bool
+) -> BaseReader | None:
+    """None, if it is no run's policy, or has to do without."""
+    if given and not source.settings:
+        raise CheckpointError(f"{source.place} is not of a baton run. Leave --base out.")
+    if not source.settings or source.is_critic or given == NO_BASE:
+        return None
+    if not (base := BaseRecord.recorded(source)):
+        return _unrecorded(source, given, trust_remote_code)
+    if given:
+        path, is_folder = base.path, Path(given).is_dir()
+        place = str(Path(given).absolute()) if is_folder else given
+        base = replace(base, path=place, commit=commit_of(given))
+        if not _has_weights(base):
+            raise CheckpointError(
+                f"--base is {given}, which does not hold the weights that the run found at {path}."
+            )
+    return BaseReader(base)
+
+
+def _unrecorded(
+    source: ExportSource, given: str | None, trust_remote_code: bool
+) -> BaseReader | None:
+    """The checkpoint has the base's path and fingerprint alone."""
+    path, wanted = source.settings["model.path"], source.settings["fingerprint.model"]
+    try:
+        if given and wanted == path:
+            logger.warning("The run knew %s by name alone, so --base cannot be checked.", path)
+        elif fingerprint(given or path) != wanted:
+            raise ConfigError(f"The files at {given or path} are gone or have changed.")
+        settings = ModelConfig(path=given or path, trust_remote_code=trust_remote_code)
+        return BaseReader(BaseRecord.of(ModelSource.open(settings), source.files))
+    except (ConfigError, OSError) as error:
+        fix = "Add --trust-remote-code." if "trust_remote_code" in str(error) else f"{error} {_FIX}"
+        text = f"The run began with the model at {path}, which cannot be read. {fix}"
+        if given:
+            raise CheckpointError(text) from None
+        is_lora = ADAPTER_CONFIG in source.description
+        logger.warning("%s Without it, there is %s alone.", text, _ALONE[is_lora])
+        return None
+
+
+def _has_weights(base: BaseRecord) -> bool:
+    try:
+        files = map(ModelFiles(base.path, base.commit).get, base.tensors)
+        return sample_hash(files) == base.weights_hash
+    except OSError:
+        return False
+
+
+
+# Weights in another form would stay untrained, and some servers prefer them. With these, a
+# subfolder goes as a whole, since the rest of it describes them.
+_OF_ANOTHER_MODEL = re.compile(
+    r"\.(bin|pt|pth|ckpt|pkl|gguf|ggml|onnx|onnx_data|h5|msgpack|ot|tflite|task|npz|distcp|nemo)$"
+    r"|^(model[-.]|pytorch_model|adapter_model|consolidated|optimizer)[^/]*safetensors$"
+    r"|/.*\.safetensors$|\.safetensors\.|\.index\.json$|/(run|manifest)\.json$|tfevents|\.wandb$"
+)
+# These are no part of a model, and may be private.
+_USERS_OWN = re.compile(
+    r"\.(parquet|arrow|jsonl|csv|log|tar|zip|gz|bak|yours-\d+|pem|key)$"
+    r"|(^|[/_])(token|secrets?|credentials)(\.\w+)?$"
+)
+
+
+def left_out(files: ModelFiles, names: Collection[str], tensors: Collection[str]) -> set[str]:
+    """Of these files, or the folders at the top that hold them. `tensors` are the model's."""
+
+    def is_another_model(name: str) -> bool:
+        if _OF_ANOTHER_MODEL.search(name):
+            return True
+        if not name.endswith(".safetensors"):
+            return False
+        try:
+            return any(each in tensors for each in safe_open(files.get(name), "pt").keys())  # noqa: SIM118
+        except SafetensorError:
+            return True
+
+    whole = {name.partition("/")[0] for name in names if is_another_model(name)}
+    return whole | {n for n in names if _USERS_OWN.search(n) and n.partition("/")[0] not in whole}
+
+
+
+GENERATION, TEMPLATE = "generation_config.json", "chat_template.jinja"
+_MORE_TEMPLATES = "additional_chat_templates/"
+_OF_A_TOKENIZER = re.compile(r"tokenizer|vocab|merges|special_tokens_map|added_tokens")
+_HOLD_A_TEMPLATE = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
+
+
+def as_trained(base: BaseRecord, trained: Mapping[str, bytes]) -> dict[str, bytes]:
+    """`trained` are the files of the model and tokenizer as the run held them."""
+    files = dict(base.files)
+    files[GENERATION] = with_stop_ids(files.get(GENERATION) or trained[GENERATION], base.stop_ids)
+    if base.has_other_tokenizer:
+        files = {name: data for name, data in files.items() if not _OF_A_TOKENIZER.match(name)}
+        files |= {name: data for name, data in trained.items() if _OF_A_TOKENIZER.match(name)}
+    if TEMPLATE not in trained or (template := trained[TEMPLATE].decode()) == _template(files):
+        return files
+    for name in _HOLD_A_TEMPLATE:
+        if "chat_template" in (settings := json.loads(files.get(name, "{}"))):
+            files[name] = as_json(settings | {"chat_template": template})
+    files = {name: data for name, data in files.items() if not name.startswith(_MORE_TEMPLATES)}
+    return files | {n: d for n, d in trained.items() if n.startswith((TEMPLATE, _MORE_TEMPLATES))}
+
+
+def with_stop_ids(generation: bytes, stop_ids: list[int]) -> bytes:
+    """Generation must end wherever training ended a reply."""
+    settings = json.loads(generation)
+    ids = settings.get("eos_token_id")
+    ids = [ids] if isinstance(ids, int) else ids or []
+    if not (missing := [each for each in stop_ids if each not in ids]):
+        return generation
+    settings.pop("_from_model_config", None)  # or transformers may make it anew from the config
+    return as_json(settings | {"eos_token_id": ids + missing})
+
+
+def as_json(settings: Mapping[str, Any]) -> bytes:
+    return (json.dumps(settings, indent=2, sort_keys=True) + "\n").encode()
+
+
+def _template(files: Mapping[str, bytes]) -> str | None:
+    if TEMPLATE in files:
+        return files[TEMPLATE].decode().replace("\r\n", "\n")
+    found = json.loads(files.get("tokenizer_config.json", "{}")).get("chat_template")
+    if isinstance(found, list):
+        found = {each["name"]: each["template"] for each in found}
+    return found.get("default") if isinstance(found, dict) else found

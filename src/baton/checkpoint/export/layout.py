@@ -1,9 +1,10 @@
 """The files of an export, worked out without values."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +13,36 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from transformers import PreTrainedModel
 
 from baton.checkpoint.export import lora, skeleton
-from baton.checkpoint.export.base_files import as_json
-from baton.checkpoint.export.conversion import State, as_saved, rename_as_loaded
-from baton.checkpoint.export.source import CONFIG, Source, Weight
+from baton.checkpoint.export.base import GENERATION, BaseReader, BaseRecord, as_json, as_trained
+from baton.checkpoint.export.skeleton import State, as_saved, rename_as_loaded
+from baton.checkpoint.export.source import CONFIG, ExportSource, LazyTensor
+from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASH
+from baton.errors import CheckpointError
+from baton.model.lora import linear_layers
+from baton.model.names import Loaded, LoadedNames
 
 logger = logging.getLogger(__name__)
 
 FILE_BYTES = 50 * 10**9  # as save_pretrained
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-Shards = dict[str, dict[str, Weight]]  # by file and name, each in the dtype to write
+Shards = dict[str, dict[str, LazyTensor]]  # by file and name, each in the dtype to write
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class ExportLayout:
     files: Mapping[str, bytes]
     shards: Shards
     copies: Mapping[str, Path] = field(default_factory=dict)
 
-    def with_folder(self, name: str, inner: "Layout") -> "Layout":
+    def with_folder(self, name: str, inner: "ExportLayout") -> "ExportLayout":
         files = {f"{name}/{file}": data for file, data in inner.files.items()}
         shards = {f"{name}/{file}": weights for file, weights in inner.shards.items()}
-        return Layout({**self.files, **files}, self.shards | shards, self.copies)
+        return ExportLayout({**self.files, **files}, self.shards | shards, self.copies)
 
 
-def standalone(source: Source, dtype_name: str | None, trust_remote_code: bool) -> Layout:
+def standalone(
+    source: ExportSource, dtype_name: str | None, trust_remote_code: bool
+) -> ExportLayout:
     """What `save_pretrained` would write."""
     config, dtype = skeleton.read_config(source), chosen_dtype(source, dtype_name)
     model = skeleton.build(source, dtype, trust_remote_code)
@@ -63,10 +70,10 @@ def standalone(source: Source, dtype_name: str | None, trust_remote_code: bool) 
     config["architectures"] = [type(model).__name__]
     set_dtype(config, dtype)
     shards = split(weights)
-    return Layout(source.files | {CONFIG: as_json(config)} | index(shards), shards)
+    return ExportLayout(source.files | {CONFIG: as_json(config)} | index(shards), shards)
 
 
-def chosen_dtype(source: Source, name: str | None) -> torch.dtype:
+def chosen_dtype(source: ExportSource, name: str | None) -> torch.dtype:
     """An adapter's change is mostly smaller than the rounding of a 16-bit weight."""
     if not name and lora.has_factors(source):
         return torch.float32
@@ -85,7 +92,7 @@ def state_of(model: PreTrainedModel, dtype: torch.dtype) -> State:
     return state
 
 
-def split(weights: Mapping[str, Weight]) -> Shards:
+def split(weights: Mapping[str, LazyTensor]) -> Shards:
     files = split_torch_state_dict_into_shards(
         {n: torch.empty(w.shape, dtype=w.dtype, device="meta") for n, w in weights.items()},
         max_shard_size=FILE_BYTES,
@@ -112,7 +119,7 @@ def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
 
 
 def _tied(
-    model: PreTrainedModel, stored: dict[str, Weight], dtype: torch.dtype
+    model: PreTrainedModel, stored: dict[str, LazyTensor], dtype: torch.dtype
 ) -> list[str] | None:
     """The names that `from_pretrained` fills from others. None, if that would lose values."""
     for name, origin in model.all_tied_weights_keys.items():
@@ -130,3 +137,120 @@ def _set_everywhere(settings: dict[str, Any], key: str, value: Any, may_add: boo
     for name, part in settings.items():
         if name.endswith("config") and isinstance(part, dict):
             _set_everywhere(part, key, value, may_add=False)
+
+
+
+
+def on_base(
+    source: ExportSource, reader: BaseReader, dtype_name: str | None, trust: bool
+) -> ExportLayout:
+    base, dtype = reader.base, chosen_dtype(source, dtype_name)
+    model = skeleton.build(source, dtype, trust)
+    state, loaded = state_of(model, dtype), LoadedNames(model)
+    is_lora = ADAPTER_CONFIG in source.description
+    stored = lora.changes(source, model) if is_lora else dict(source.weights)
+    rename_as_loaded(model, state, stored)
+    names = {name: loaded(name) for header in base.tensors.values() for name in header}
+    model._weight_conversions = loaded.used
+    saved = (_changes if is_lora else as_saved)(source, model, state, stored)
+    trained = {loaded(name) or Loaded(name): (name, weight) for name, weight in saved.items()}
+
+    config, merger = json.loads(base.files[CONFIG]), lora.Merger(source, dtype)
+    usual = skeleton.DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "")
+    shards: Shards = {file: {} for file in base.tensors}
+    placed = set()
+    for file, header in base.tensors.items():
+        for name in header:
+            weight, key = reader.weight(file, name), names[name]
+            if key in trained and (new := trained[key][1]).shape == weight.shape:
+                shards[file][name] = merger.add(weight, new) if is_lora else new
+                placed.add(new.read)
+            elif is_lora or not key:
+                is_cast = dtype_name and weight.dtype == (usual or weight.dtype)
+                shards[file][name] = weight.cast(dtype) if is_cast else weight
+    # The files need not hold a tied weight twice, nor one that transformers can make itself.
+    if unplaced := {name: weight for name, weight in trained.values() if weight.read not in placed}:
+        if is_lora:
+            raise CheckpointError(
+                f"The adapter in {source.place} changes {min(unplaced)}, which {base.path} does "
+                "not hold in that form. Export with --adapter."
+            )
+        shards[max(shards)] |= unplaced
+    if not all(file.endswith(".safetensors") for file in shards):
+        shards = split({name: weight for each in shards.values() for name, weight in each.items()})
+    if base.left_out:
+        logger.info("Of the base's folder, the export leaves out %s.", ", ".join(base.left_out))
+    files = as_trained(base, source.files) | index(shards)
+    if dtype != usual:
+        set_dtype(config, dtype)
+    config.pop("transformers_weights", None)  # from_pretrained finds the usual names
+    if config != json.loads(files[CONFIG]):
+        files[CONFIG] = as_json(config)
+    return ExportLayout(files, shards, reader.large_files())
+
+
+def _changes(
+    source: ExportSource, model: PreTrainedModel, state: State, changes: dict[str, LazyTensor]
+) -> dict[str, LazyTensor]:
+    """In the files' form. Where a file joins layers, those without an adapter add zeros."""
+    wanted = {f"{name}.weight": state[f"{name}.weight"].float() for name in linear_layers(model)}
+    zeros = {name: _zeros(tensor.shape) for name, tensor in wanted.items()}
+    saved = as_saved(source, model, wanted, zeros | changes)
+    unchanged = {weight.read for weight in zeros.values()}
+    return {name: weight for name, weight in saved.items() if weight.read not in unchanged}
+
+
+def _zeros(shape: torch.Size) -> LazyTensor:
+    return LazyTensor(
+        torch.float32, shape, lambda dtype: torch.zeros(shape, dtype=dtype, device="cpu")
+    )
+
+
+
+
+def adapter_layout(
+    source: ExportSource, base: BaseRecord | None, dtype_name: str | None, trust: bool
+) -> ExportLayout:
+    """It has the tokenizer too, whose template may not be the base's."""
+    if ADAPTER_CONFIG not in source.description or source.is_critic:
+        raise CheckpointError(
+            f"The checkpoint {source.place} is not of a policy with model.lora_rank, so it has "
+            "no adapter to write. Leave --adapter out."
+        )
+    config, dtype = (
+        json.loads(source.files[ADAPTER_CONFIG]),
+        skeleton.DTYPES[dtype_name or "float32"],
+    )
+    layers = {name.partition(".lora_")[0] for name in source.weights}
+    renamed = _in_base_class(source, base, layers, trust) if base else {}
+    weights = {}
+    for name, weight in source.weights.items():
+        layer, _, rest = name.replace(".default.", ".").partition(".lora_")
+        # AutoModelForCausalLM gives the language model alone. peft skips the other class's names.
+        for each in (layer, renamed.get(layer, layer)):
+            weights[f"base_model.model.{each}.lora_{rest}"] = weight.cast(dtype)
+    config["target_modules"] = sorted({*layers, *renamed.values()})
+    of_model = (CONFIG, GENERATION, "modeling_", "configuration_")
+    files = {name: data for name, data in source.files.items() if not name.startswith(of_model)}
+    if base:
+        config |= {"base_model_name_or_path": base.path, "revision": base.commit}
+        files[BASE_HASH] = base.weights_hash.encode()
+    return ExportLayout(files | {ADAPTER_CONFIG: as_json(config)}, {ADAPTER_WEIGHTS: weights})
+
+
+def _in_base_class(
+    source: ExportSource, base: BaseRecord, layers: set[str], trust: bool
+) -> dict[str, str]:
+    """Their names there, if baton has trained the language model within a larger class."""
+    as_published = replace(source, description=base.files, weights={})
+    classes = (skeleton.read_config(each).get("architectures") for each in (source, as_published))
+    if (name := next(classes)) == (next(classes) or name):
+        return {}
+    trained, whole = (skeleton.build(each, None, trust) for each in (source, as_published))
+    if not whole.can_generate():
+        return {}
+    ours, theirs, renamed = LoadedNames(trained), LoadedNames(whole), {}
+    for stored in (name for header in base.tensors.values() for name in header):
+        if (own := ours(stored)) and (other := theirs(stored)):
+            renamed[own.name.removesuffix(".weight")] = other.name.removesuffix(".weight")
+    return {layer: renamed[layer] for layer in layers & renamed.keys()}

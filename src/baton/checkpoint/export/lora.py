@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from baton.checkpoint.export.source import Source, Weight
+from baton.checkpoint.export.source import ExportSource, LazyTensor
 from baton.config.models import ADAPTER_CONFIG
 from baton.errors import CheckpointError
 
@@ -21,18 +21,18 @@ _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])\.default(?:\.weight)?")
 _ADAPTER = re.compile(r"\.lora_(embedding_)?[AB]\.|\.lora_magnitude_vector\b")
 
 
-class Merger:
+class LoraMerger:
     """Sums in float32, rounds once, and says at the last weight what the rounding has cost."""
 
-    def __init__(self, source: Source, dtype: torch.dtype) -> None:
+    def __init__(self, source: ExportSource, dtype: torch.dtype) -> None:
         self._source, self._dtype = source, dtype
         self._left, self._learned, self._lost = 0, 0.0, 0.0
 
-    def add(self, weight: Weight, change: Weight) -> Weight:
+    def add(self, weight: LazyTensor, change: LazyTensor) -> LazyTensor:
         self._left += 1
-        return Weight(self._dtype, weight.shape, partial(self._read, weight, change))
+        return LazyTensor(self._dtype, weight.shape, partial(self._read, weight, change))
 
-    def _read(self, weight: Weight, change: Weight, dtype: torch.dtype) -> Tensor:
+    def _read(self, weight: LazyTensor, change: LazyTensor, dtype: torch.dtype) -> Tensor:
         learned = change.read(torch.float32)
         whole = weight.read(torch.float32).add_(learned)
         if dtype == torch.float32:
@@ -50,11 +50,11 @@ class Merger:
         return rounded
 
 
-def has_factors(source: Source) -> bool:
+def has_factors(source: ExportSource) -> bool:
     return any(map(_ADAPTER.search, source.weights))
 
 
-def merged(source: Source, model: nn.Module, dtype: torch.dtype) -> dict[str, Weight]:
+def merged(source: ExportSource, model: nn.Module, dtype: torch.dtype) -> dict[str, LazyTensor]:
     """A PEFT state dict's weights, under the names that `model`, which has no adapter, gives."""
     if not has_factors(source):
         return dict(source.weights)
@@ -69,7 +69,7 @@ def merged(source: Source, model: nn.Module, dtype: torch.dtype) -> dict[str, We
             f"The checkpoint {source.place} holds a LoRA adapter without the model that it "
             "belongs to, as save_lora_only writes it. Save one without that setting."
         )
-    merger, found = Merger(source, dtype), changes(source, model)
+    merger, found = LoraMerger(source, dtype), changes(source, model)
     for name, change in found.items():
         if name not in weights or weights[name].shape != change.shape:
             raise _unsupported(source, name.removesuffix(".weight"))
@@ -78,9 +78,9 @@ def merged(source: Source, model: nn.Module, dtype: torch.dtype) -> dict[str, We
     return weights
 
 
-def changes(source: Source, model: nn.Module) -> dict[str, Weight]:
+def changes(source: ExportSource, model: nn.Module) -> dict[str, LazyTensor]:
     """What the adapter adds to each weight of `model`."""
-    factors: dict[str, dict[str, Weight]] = {}
+    factors: dict[str, dict[str, LazyTensor]] = {}
     for name in filter(_ADAPTER.search, source.weights):
         if not (match := _FACTOR.fullmatch(_WRAPPERS.sub("", name))):
             raise _unsupported(source, name)
@@ -93,11 +93,11 @@ def changes(source: Source, model: nn.Module) -> dict[str, Weight]:
         is_transposed = isinstance(modules.get(name), nn.Embedding | Conv1D)
         shape = torch.Size((up.shape[0], down.shape[1])[:: -1 if is_transposed else 1])
         read = partial(_product, down, up, _scale(source, down.shape[0]), is_transposed)
-        found[f"{name}.weight"] = Weight(torch.float32, shape, read)
+        found[f"{name}.weight"] = LazyTensor(torch.float32, shape, read)
     return found
 
 
-def _scale(source: Source, rank: int) -> float:
+def _scale(source: ExportSource, rank: int) -> float:
     if source.lora_scale:
         return source.lora_scale(rank)
     if source.settings:
@@ -110,13 +110,13 @@ def _scale(source: Source, rank: int) -> float:
 
 
 def _product(
-    down: Weight, up: Weight, scale: float, is_transposed: bool, dtype: torch.dtype
+    down: LazyTensor, up: LazyTensor, scale: float, is_transposed: bool, dtype: torch.dtype
 ) -> Tensor:
     change = (up.read(torch.float32) @ down.read(torch.float32)).mul_(scale)
     return (change.T if is_transposed else change).to(dtype)
 
 
-def _unsupported(source: Source, name: str) -> CheckpointError:
+def _unsupported(source: ExportSource, name: str) -> CheckpointError:
     return CheckpointError(
         f"Cannot merge the adapter at {name} in {source.place}: baton merges one plain LoRA "
         "adapter on linear layers and embeddings. Use `python -m verl.model_merger`, and then PEFT."

@@ -3,16 +3,26 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from baton.checkpoint.export.source import CONFIG, Source
+from baton.checkpoint.export.source import CONFIG, ExportSource, LazyTensor
 from baton.errors import CheckpointError
 from baton.model.critic import critic_class
 
@@ -20,7 +30,7 @@ DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float1
 _VALUE_HEAD = re.compile(r"(base_model\.model\.)?score\.")
 
 
-def read_config(source: Source) -> dict[str, Any]:
+def read_config(source: ExportSource) -> dict[str, Any]:
     try:
         config = dict(json.loads(source.files[CONFIG]))
     except (ValueError, TypeError) as error:
@@ -36,7 +46,9 @@ def read_config(source: Source) -> dict[str, Any]:
     return config
 
 
-def build(source: Source, dtype: torch.dtype | None, trust_remote_code: bool) -> PreTrainedModel:
+def build(
+    source: ExportSource, dtype: torch.dtype | None, trust_remote_code: bool
+) -> PreTrainedModel:
     with tempfile.TemporaryDirectory(prefix="baton-export-") as temporary:
         folder = Path(temporary, "baton_export")  # transformers caches code under this name
         for name, data in source.files.items():
@@ -58,7 +70,7 @@ def build(source: Source, dtype: torch.dtype | None, trust_remote_code: bool) ->
             ) from error
 
 
-def _class_and_config(source: Source, folder: Path, trust: bool) -> tuple[Any, Any]:
+def _class_and_config(source: ExportSource, folder: Path, trust: bool) -> tuple[Any, Any]:
     settings = read_config(source)
     if source.is_critic:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -93,3 +105,78 @@ def _subclasses(kind: Any) -> Iterator[Any]:
     for subclass in reversed(kind.__subclasses__()):
         yield subclass
         yield from _subclasses(subclass)
+
+
+
+_LAYER = re.compile(r".*?\.\d+\.|")
+State = dict[str, Tensor]  # on the meta device
+
+
+def rename_as_loaded(model: PreTrainedModel, state: State, stored: dict[str, LazyTensor]) -> None:
+    """Rename in `stored` as `from_pretrained` would, and note the prefixes to put back."""
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    for name in [name for name in stored if name not in state]:
+        new, _ = rename_source_key(name, renamings, [])
+        if new in state and new not in stored:
+            stored[new] = stored.pop(name)
+    model._weight_conversions = [
+        each for each in conversions if each.was_used() or not isinstance(each, PrefixChange)
+    ] or None
+
+
+def as_saved(
+    source: ExportSource, model: PreTrainedModel, state: State, stored: dict[str, LazyTensor]
+) -> dict[str, LazyTensor]:
+    """The weights as the model's files hold them. Those that it uses leave `stored`."""
+    whole = revert_weight_conversion(model, dict(state))
+    unchanged = {id(tensor): name for name, tensor in whole.items()}
+    layers: dict[str, State] = defaultdict(dict)
+    inputs: dict[str, dict[str, LazyTensor]] = {}
+    weights = {}
+
+    def take(wanted: State) -> dict[str, LazyTensor] | None:
+        if all(name in stored and stored[name].shape == t.shape for name, t in wanted.items()):
+            return {name: stored.pop(name).cast(t.dtype) for name, t in wanted.items()}
+        return None
+
+    @lru_cache(maxsize=1)  # a layer's tensors are written one after another
+    def convert(layer: str) -> dict[str, Tensor]:
+        values = {name: weight.read(weight.dtype) for name, weight in inputs[layer].items()}
+        return revert_weight_conversion(model, values)
+
+    for name, tensor in state.items():
+        if id(tensor) not in unchanged:
+            layers[_LAYER.findall(name)[0]][name] = tensor
+        elif found := take({name: tensor}):
+            weights[unchanged[id(tensor)]] = found[name]
+        else:
+            raise _mismatch(source, model, stored, {name: tensor})
+    for layer, wanted in layers.items():
+        outputs = revert_weight_conversion(model, dict(wanted))
+        if found := take(wanted):
+            inputs[layer] = found
+            for name, t in outputs.items():
+                weights[name] = LazyTensor(t.dtype, t.shape, partial(_pick, convert, layer, name))
+        elif found := take(outputs):
+            weights |= found
+        else:
+            raise _mismatch(source, model, stored, wanted)
+    return {name: weights[name] for name in whole}
+
+
+def _pick(convert: Callable[[str], State], layer: str, name: str, dtype: torch.dtype) -> Tensor:
+    return convert(layer)[name].to(dtype)
+
+
+def _mismatch(
+    source: ExportSource, model: PreTrainedModel, stored: dict[str, LazyTensor], wanted: State
+) -> CheckpointError:
+    found = {name: f"of shape {list(stored[name].shape)}" for name in wanted if name in stored}
+    needed = {name: f"of shape {list(tensor.shape)}" for name, tensor in wanted.items()}
+    name = next(name for name in wanted if found.get(name) != needed[name])
+    return CheckpointError(
+        f"The weights in {source.place} are not those of the {type(model).__name__} that its "
+        f"{CONFIG} describes: {name} is {found.get(name, 'absent')}, and must be {needed[name]}. "
+        "Save the transformers model itself, not a wrapper, with its own config."
+    )

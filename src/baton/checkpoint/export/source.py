@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.checkpoint.places import Place
-from baton.checkpoint.stored import Checkpoint, StoredTensor
+from baton.checkpoint.reader import Checkpoint, StoredTensor
+from baton.checkpoint.storage import StoragePath
 from baton.errors import CheckpointError
 
 CONFIG = "config.json"
@@ -18,20 +18,20 @@ BASE, BASE_RECORD, BASE_TENSORS, CRITIC = "base/", "base.json", "base.safetensor
 
 
 @dataclass(frozen=True, slots=True)
-class Weight:
+class LazyTensor:
     dtype: torch.dtype
     shape: torch.Size
     read: Callable[[torch.dtype], Tensor]  # gives a new tensor of that dtype
 
-    def cast(self, dtype: torch.dtype) -> "Weight":
-        return Weight(dtype, self.shape, self.read) if self.dtype.is_floating_point else self
+    def cast(self, dtype: torch.dtype) -> "LazyTensor":
+        return LazyTensor(dtype, self.shape, self.read) if self.dtype.is_floating_point else self
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Source:
-    place: Place
+class ExportSource:
+    place: StoragePath
     description: Mapping[str, bytes]
-    weights: Mapping[str, Weight]  # names that are known to be tied have the same object
+    weights: Mapping[str, LazyTensor]  # names that are known to be tied have the same object
     dtype: str | None = None  # what to export in, if not the config's
     lora_scale: Callable[[int], float] | None = None  # from an adapter's rank
     settings: Mapping[str, Any] = field(default_factory=dict)  # of the run, if it is baton's
@@ -47,7 +47,7 @@ class Source:
         return {n[len(folder) :]: d for n, d in self.description.items() if n.startswith(folder)}
 
 
-def from_checkpoint(checkpoint: Checkpoint, *, is_critic: bool = False) -> Source:
+def from_checkpoint(checkpoint: Checkpoint, *, is_critic: bool = False) -> ExportSource:
     def read(stored: StoredTensor, dtype: torch.dtype) -> Tensor:
         values = torch.empty(stored.shape, dtype=dtype, device="cpu")
         checkpoint.fill([(stored, values)])
@@ -72,8 +72,8 @@ def from_checkpoint(checkpoint: Checkpoint, *, is_critic: bool = False) -> Sourc
         )
     part = checkpoint.part("critic" if is_critic else "model")
     state = {n: t for n, t in part.items() if isinstance(t, StoredTensor)}
-    weights = {t: Weight(t.dtype, t.shape, partial(read, t)) for t in state.values()}
-    return Source(
+    weights = {t: LazyTensor(t.dtype, t.shape, partial(read, t)) for t in state.values()}
+    return ExportSource(
         place=place,
         description=description,
         weights={name: weights[stored] for name, stored in state.items()},

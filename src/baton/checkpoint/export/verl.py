@@ -2,14 +2,22 @@
 
 import json
 import math
+import pickle
 import re
-from collections.abc import Callable
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
-from baton.checkpoint.export import verl_pickle
-from baton.checkpoint.export.source import CONFIG, Source, Weight
-from baton.checkpoint.export.verl_shards import joined
-from baton.checkpoint.places import LocalPlace, Place
+import torch
+from torch import Tensor, serialization
+
+from baton.checkpoint.export.source import CONFIG, ExportSource, LazyTensor
+from baton.checkpoint.format import PIECE_BYTES
+from baton.checkpoint.storage import LocalPath, StoragePath
 from baton.errors import CheckpointError, DamagedCheckpointError
 
 _RANK_FILE = re.compile(r"model_world_size_([1-9]\d*)_rank_\d+\.pt")
@@ -17,14 +25,14 @@ _LORA_META = "lora_train_meta.json"
 _NOT_DESCRIPTION = (".pt", ".bin", ".safetensors", ".index.json", "fsdp_config.json", _LORA_META)
 
 
-def open_role(place: Place) -> Source | None:
+def open_role(place: StoragePath) -> ExportSource | None:
     """The verified model, or None if the folder is not verl's."""
     names = place.names()
     sizes = {int(match[1]) for name in names if (match := _RANK_FILE.fullmatch(name))}
     if not sizes:
         _explain_other_layouts(place, names)
         return None
-    if not isinstance(place, LocalPlace):
+    if not isinstance(place, LocalPath):
         raise CheckpointError(
             f"{place} is a checkpoint of verl's, which baton reads only from a local folder. Copy "
             "it to one; its optim_* files are not needed."
@@ -45,8 +53,8 @@ def open_role(place: Place) -> Source | None:
             )
     files = _description(folder)
     for path in paths:
-        verl_pickle.verify(path)
-    return Source(
+        verify(path)
+    return ExportSource(
         place=place,
         description=files,
         weights=_weights(paths),
@@ -55,7 +63,7 @@ def open_role(place: Place) -> Source | None:
     )
 
 
-def _explain_other_layouts(place: Place, names: list[str]) -> None:
+def _explain_other_layouts(place: StoragePath, names: list[str]) -> None:
     for folder in (place / "huggingface", place / "model" / "huggingface"):
         if any(name.endswith(".safetensors") for name in folder.names()):
             raise CheckpointError(
@@ -90,8 +98,8 @@ def _description(role: Path) -> dict[str, bytes]:
     )
 
 
-def _weights(paths: list[Path]) -> dict[str, Weight]:
-    states, weights = [verl_pickle.load(path) for path in paths], {}
+def _weights(paths: list[Path]) -> dict[str, LazyTensor]:
+    states, weights = [load(path) for path in paths], {}
     for path, state in zip(paths, states, strict=True):
         if not isinstance(state, dict) or state.keys() != states[0].keys():
             raise CheckpointError(
@@ -123,3 +131,151 @@ def _lora_scale(role: Path) -> Callable[[int], float] | None:
                 is_stabilized = settings.get("use_rslora")
                 return lambda rank: alpha / (math.sqrt(rank) if is_stabilized else rank)
     return None
+
+
+
+_GETATTR = "builtins.getattr"  # how a pickle names a nested class
+
+
+class StandIn:
+    state: Any = None
+
+    def __new__(cls, *_: Any) -> Self:
+        return super().__new__(cls)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class TensorStandIn(Tensor):
+    """For a DTensor or a ShardedTensor. It has the whole tensor's shape, and no values."""
+
+    state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        return NotImplemented
+
+
+def fields(stand_in: StandIn | TensorStandIn) -> dict[str, Any]:
+    """The attributes of the pickled object, be they in its dict or in slots."""
+    parts = stand_in.state if isinstance(stand_in.state, tuple) else [stand_in.state]
+    return {name: value for part in parts for name, value in (part or {}).items()}
+
+
+def verify(path: Path) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                if entry.CRC:  # torch can be told to write none
+                    with archive.open(entry) as file:
+                        while file.read(PIECE_BYTES):
+                            pass
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
+        raise DamagedCheckpointError(
+            f"The checkpoint {path.parent} is damaged: {path.name} is cut short or does not match "
+            f"its checksums ({error})."
+        ) from None
+
+
+def load(path: Path) -> Any:
+    """The tensors' values stay in the file until they are used."""
+    try:
+        with _allowing_only([]):
+            names = serialization.get_unsafe_globals_in_checkpoint(path)
+        with _allowing_only([(_stand_in(name, path), name) for name in names]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, ValueError, TypeError, EOFError) as error:
+        raise CheckpointError(
+            f"{path} is not a state dict that can be read without running code from it. If you "
+            "trust it, merge it with `python -m verl.model_merger`."
+        ) from error
+
+
+def _stand_in(name: str, path: Path) -> Any:
+    if name == _GETATTR:
+        return lambda *_: StandIn
+    if not name.startswith("torch.distributed."):
+        raise CheckpointError(
+            f"{path} asks to run {name}, which no FSDP state dict needs, so it is not loaded. If "
+            "you trust it, merge it with `python -m verl.model_merger`."
+        )
+    kind = name.rpartition(".")[2]
+    return type(kind, (TensorStandIn if kind in ("DTensor", "ShardedTensor") else StandIn,), {})
+
+
+@contextmanager
+def _allowing_only(allowed: list[Any]) -> Iterator[None]:
+    """torch allows its real classes once they are imported, and they would vie with stand-ins."""
+    before = serialization.get_safe_globals()
+    serialization.clear_safe_globals()
+    try:
+        with serialization.safe_globals([*allowed, StandIn]):
+            yield
+    finally:
+        serialization.add_safe_globals(before)
+
+
+
+Blocks = dict[tuple[int, ...], Tensor]  # by the offset of the first element
+
+
+def joined(by_rank: Sequence[Tensor]) -> LazyTensor:
+    """Raises `ValueError` unless the ranks' shards make up exactly one tensor."""
+    first = by_rank[0]
+    if any((each.shape, each.dtype) != (first.shape, first.dtype) for each in by_rank):
+        raise ValueError("the ranks disagree on its shape or dtype")
+    if not isinstance(first, TensorStandIn):  # a buffer, or the only rank's weight
+        found = iter([((0,) * first.ndim, first)])
+    elif type(first).__name__ == "DTensor":
+        found = _dtensor_blocks(by_rank)
+    else:
+        found = _sharded_tensor_blocks(by_rank)
+    blocks: Blocks = {}
+    for offset, values in found:
+        if values.numel():
+            blocks.setdefault(offset, values.detach())  # the others are replicas
+    if sum(values.numel() for values in blocks.values()) != first.shape.numel():
+        raise ValueError("its shards do not add up to its shape")
+    return LazyTensor(first.dtype, first.shape, partial(_read, first.shape, blocks))
+
+
+def _read(shape: torch.Size, blocks: Blocks, dtype: torch.dtype) -> Tensor:
+    whole = torch.empty(shape, dtype=dtype, device="cpu")
+    for offset, values in blocks.items():
+        whole[tuple(slice(o, o + n) for o, n in zip(offset, values.shape, strict=True))] = values
+    return whole
+
+
+def _dtensor_blocks(by_rank: Sequence[Any]) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    specs = [fields(fields(each)["_spec"]) for each in by_rank]
+    coordinates = [fields(spec["mesh"])["_coordinate_on_dim"] for spec in specs]
+    mesh_shape = [max(along) + 1 for along in zip(*coordinates, strict=True)]
+    for each, spec, coordinate in zip(by_rank, specs, coordinates, strict=True):
+        offset, shape = [0] * len(each.shape), list(each.shape)
+        for placement, index, count in zip(spec["placements"], coordinate, mesh_shape, strict=True):
+            if (dim := _sharded_dim(placement)) is not None:
+                rows = -(-shape[dim] // count)  # the last shards may be short or empty
+                offset[dim] += index * rows
+                shape[dim] = max(min(rows, shape[dim] - index * rows), 0)
+        values = fields(each)["_local_tensor"]
+        if all(shape):
+            if list(values.shape) != shape:
+                raise ValueError(f"a shard has shape {list(values.shape)}, not {shape}")
+            yield tuple(offset), values
+
+
+def _sharded_dim(placement: StandIn) -> int | None:
+    kind = type(placement).__name__
+    if kind not in ("Shard", "Replicate"):
+        raise ValueError(f"it is placed as {kind}, which FSDP alone does not do")
+    return fields(placement)["dim"] if kind == "Shard" else None
+
+
+def _sharded_tensor_blocks(by_rank: Sequence[Any]) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    for each in by_rank:
+        for shard in map(fields, each.state[0]):
+            yield tuple(fields(shard["metadata"])["shard_offsets"]), shard["tensor"]

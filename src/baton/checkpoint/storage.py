@@ -3,16 +3,20 @@
 All failures are `OSError`, and only a file that is really absent gives `FileNotFoundError`.
 """
 
+import ctypes
+import errno
 import os
 import posixpath
 import re
 import shutil
+import sys
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from baton.errors import CheckpointError
 
@@ -22,7 +26,7 @@ DRAFT = ".draft"
 
 
 @dataclass(frozen=True)
-class Place(ABC):
+class StoragePath(ABC):
     path: str  # absolute, or a URL
 
     def __str__(self) -> str:
@@ -69,24 +73,24 @@ class Place(ABC):
         """A folder. It never fails."""
 
 
-def place_of(path: str | os.PathLike[str]) -> Place:
+def storage_path(path: str | os.PathLike[str]) -> StoragePath:
     text = os.fspath(path).removeprefix("file://")
     if re.match(r"(s3a?|gs|gcs|hdfs):/[^/]", text):
         raise CheckpointError(
             f"{text} has one slash after its scheme, as pathlib leaves it. Give a URL as a string."
         )
     if "://" not in text:
-        return LocalPlace(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
-    from baton.checkpoint.remote import RemotePlace, driver
+        return LocalPath(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+    from baton.checkpoint.remote import RemotePath, driver
 
     driver(text)
     scheme, _, rest = text.partition("://")
     if not rest.strip("/"):
         raise CheckpointError(f"{text} names no bucket or folder. Add one.")
-    return RemotePlace(f"{scheme}://{re.sub('/+', '/', rest).rstrip('/')}")
+    return RemotePath(f"{scheme}://{re.sub('/+', '/', rest).rstrip('/')}")
 
 
-class LocalPlace(Place):
+class LocalPath(StoragePath):
     def names(self) -> list[str]:
         try:
             return sorted(entry.name for entry in Path(self.path).iterdir())
@@ -160,3 +164,35 @@ def _sync_folder(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+
+
+class DiskReservation:
+    """It is a file without a name, which goes with the process. Without room, there is none."""
+
+    def __init__(self, place: StoragePath) -> None:
+        self._place, self._size = place, 0
+        self._file: IO[bytes] | None = None
+
+    def hold(self, size: int) -> bool:
+        """False if the disk lacks the room. Where that cannot be known, it is taken to have it."""
+        if size <= self._size or sys.platform != "linux" or not isinstance(self._place, LocalPath):
+            return True
+        try:
+            self._file = self._file or tempfile.TemporaryFile(dir=self._place.path)  # noqa: SIM115
+            # Where the file system cannot do this, os.posix_fallocate would write every block.
+            fallocate, whole = ctypes.CDLL(None, use_errno=True).fallocate, ctypes.c_int64
+            if fallocate(self._file.fileno(), 0, whole(0), whole(size)):
+                self._file.truncate(self._size)  # a call that fails may keep what it got
+                raise OSError(ctypes.get_errno(), "")
+        except OSError as error:
+            return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+        self._size = size
+        return True
+
+    def release(self) -> None:
+        if self._file:
+            self._file.truncate(0)  # a forked process may have it open too
+            self._file.close()
+        self._file, self._size = None, 0

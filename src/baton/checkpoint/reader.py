@@ -20,11 +20,17 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.metadata import TensorProperties
 from xxhash import xxh3_128_hexdigest
 
-from baton.checkpoint.codec import decode
-from baton.checkpoint.manifest import PIECE_BYTES, checksum_of, read_manifest, state_folders
-from baton.checkpoint.places import Place, ReadInto
-from baton.checkpoint.saving import DESCRIPTION, STATE
-from baton.checkpoint.shards import DTYPE_OF, shard_name
+from baton.checkpoint.format import (
+    DTYPE_OF,
+    PIECE_BYTES,
+    checksum_of,
+    decode,
+    read_manifest,
+    shard_name,
+    state_folders,
+)
+from baton.checkpoint.storage import ReadInto, StoragePath
+from baton.checkpoint.writer import DESCRIPTION, STATE
 from baton.controller import Worker
 from baton.errors import CheckpointError, DamagedCheckpointError
 
@@ -42,7 +48,7 @@ class StoredTensor:
 class Checkpoint:
     """Opening it checks the manifest and the files' sizes, and `verify` checks their contents."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: StoragePath) -> None:
         self.place = place
         manifest = read_manifest(place)
         if manifest is None and state_folders(place):

@@ -1,13 +1,18 @@
 """One save, from the plan of who writes what to the manifest that commits it."""
 
+import atexit
+import concurrent.futures.thread  # noqa: F401 (its exit hook must be older than ours)
 import json
+import logging
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from threading import Event
+from threading import Event, Thread
+from time import monotonic
 from typing import Any
 
 from torch import Tensor
@@ -15,19 +20,23 @@ from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
 from torch.distributed.checkpoint.planner import WriteItemType
 from xxhash import xxh3_128_hexdigest
 
-from baton.checkpoint.codec import TensorTable, encode
-from baton.checkpoint.manifest import (
+from baton.checkpoint.format import (
+    DTYPES,
     MANIFEST,
     FileInfo,
     Manifest,
+    ShardFile,
+    TensorChunk,
+    TensorTable,
+    encode,
     new_state_folder,
     read_manifest,
+    shard_name,
     state_folders,
     write_file,
 )
-from baton.checkpoint.peers import Peers
-from baton.checkpoint.places import LocalPlace, Place
-from baton.checkpoint.shards import DTYPES, Chunk, Shard, shard_name
+from baton.checkpoint.group import CheckpointGroup
+from baton.checkpoint.storage import LocalPath, StoragePath
 from baton.errors import CheckpointError, DamagedCheckpointError
 
 STATE = "state.json"
@@ -42,11 +51,11 @@ class Contents:
     description: Mapping[str, bytes]
 
 
-class Save:
+class CheckpointWriter:
     """All ranks create it together, and then call `write` together, on any thread."""
 
     def __init__(
-        self, peers: Peers, collect: Callable[[], Contents], step: int, interim: bool
+        self, peers: CheckpointGroup, collect: Callable[[], Contents], step: int, interim: bool
     ) -> None:
         self._peers, self._step, self._interim = peers, step, interim
         self.abandoned = Event()
@@ -86,13 +95,15 @@ class Save:
             for item in items:
                 values = planner.resolve_data(item)
                 assert isinstance(values, Tensor)
-                chunks.append(Chunk(item.index.fqn, tuple(item.index.offset), values.detach()))
-            self.shard = Shard(chunks)
+                chunks.append(
+                    TensorChunk(item.index.fqn, tuple(item.index.offset), values.detach())
+                )
+            self.shard = ShardFile(chunks)
 
         self._folder, items = peers.decide(propose, assign)
         peers.all(gather_chunks)
 
-    def write(self, place: Place) -> None:
+    def write(self, place: StoragePath) -> None:
         """On return the checkpoint is whole. On failure, what was at `place` is as it was."""
         self._peers.first(partial(_clear, place))
         self._is_in_doubt = False
@@ -103,7 +114,7 @@ class Save:
             raise
         self._tidy(place)
 
-    def _tidy(self, place: Place) -> None:
+    def _tidy(self, place: StoragePath) -> None:
         """All ranks wait for it, or one could find a folder that is about to go."""
 
         def work() -> None:
@@ -114,7 +125,7 @@ class Save:
         with suppress(OSError, CheckpointError):
             self._peers.first(work)
 
-    def _write_shard(self, place: Place) -> tuple[FileInfo, list[Any], Any]:
+    def _write_shard(self, place: StoragePath) -> tuple[FileInfo, list[Any], Any]:
         def pieces() -> Iterator[bytes | memoryview]:
             for piece in self.shard.pieces():
                 if self.abandoned.is_set():
@@ -124,7 +135,9 @@ class Save:
         info = write_file(place / self._folder / shard_name(self._peers.rank), pieces)
         return info, self.shard.contents(), self._random
 
-    def _commit(self, place: Place, written: list[tuple[FileInfo, list[Any], Any]]) -> list[None]:
+    def _commit(
+        self, place: StoragePath, written: list[tuple[FileInfo, list[Any], Any]]
+    ) -> list[None]:
         folder, files, chunks = place / self._folder, {}, defaultdict(list)
         for rank, (info, contents, _) in enumerate(written):
             _check_arrived(folder / shard_name(rank), info, rank)
@@ -146,13 +159,13 @@ class Save:
         ).to_bytes()
         write_file(folder / MANIFEST, lambda: [manifest])
         # A request that seems to have failed may still arrive, and then needs its files.
-        self._is_in_doubt = not isinstance(place, LocalPlace)
+        self._is_in_doubt = not isinstance(place, LocalPath)
         (place / MANIFEST).put(manifest)
         self._is_in_doubt = False
         return [None] * len(written)
 
 
-def _clear(place: Place) -> None:
+def _clear(place: StoragePath) -> None:
     """Free the room of killed saves."""
     if state_folders(place):
         return _remove_unused(place)
@@ -165,7 +178,7 @@ def _clear(place: Place) -> None:
         ) from None
 
 
-def _remove_unused(place: Place) -> None:
+def _remove_unused(place: StoragePath) -> None:
     """The state folders that the manifest does not name."""
     try:
         manifest = read_manifest(place)
@@ -201,7 +214,7 @@ def _warn_unlike(digests: list[dict[str, str]]) -> None:
             )
 
 
-def _check_arrived(file: Place, info: FileInfo, rank: int) -> None:
+def _check_arrived(file: StoragePath, info: FileInfo, rank: int) -> None:
     file.parent.names()  # refreshes what a network file system has cached
     with suppress(FileNotFoundError):
         if file.size() == info.size:
@@ -210,3 +223,65 @@ def _check_arrived(file: Place, info: FileInfo, rank: int) -> None:
         f"Rank {rank} wrote {file}, but rank 0 does not find it whole. Save to a folder that all "
         "nodes share, or to remote storage."
     )
+
+
+
+logger = logging.getLogger(__name__)
+
+_NAME = "baton-checkpoint"
+
+
+def _join_all() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _NAME:
+            thread.join()
+
+
+# Python shuts its thread pools before it waits for threads, and storage drivers need them.
+threading._register_atexit(_join_all)  # type: ignore[attr-defined]
+
+
+class BackgroundSave:
+    def __init__(self) -> None:
+        self.seconds = 0.0  # that the latest work took
+        self._thread: Thread | None = None
+        self._abandoned = Event()
+        self._error: Exception | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def start(self, work: Callable[[], None], abandoned: Event) -> None:
+        """Python waits for the thread at exit. `work` gives up when `abandoned` is set."""
+        self._abandoned = abandoned
+        self._thread = Thread(target=self.run_here, args=(work,), name=_NAME)
+        self._thread.start()
+
+    def run_here(self, work: Callable[[], None]) -> None:
+        """An error waits for `wait` here too, as it does on the ranks that use a thread."""
+        start = monotonic()
+        try:
+            work()
+        except Exception as error:
+            self._error = error
+            atexit.register(self._complain)
+        self.seconds = monotonic() - start
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        self._thread, error, self._error = None, self._error, None
+        if error is not None:
+            atexit.unregister(self._complain)
+            raise error
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+        try:
+            self.wait()
+        except Exception:
+            logger.debug("An abandoned save has ended.", exc_info=True)
+
+    def _complain(self) -> None:
+        logger.error("The last checkpoint was not saved. %s", self._error)

@@ -23,7 +23,7 @@ def rank_and_size() -> tuple[int, int]:
     return 0, 1
 
 
-class Peers:
+class CheckpointGroup:
     """They talk over a gloo group of their own, so a thread can use it while training goes on.
 
     They call the group itself, which, unlike `dist.gather_object`, still works once a script

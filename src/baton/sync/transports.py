@@ -1,0 +1,258 @@
+"""What a back end has to do: carry a bucket of bytes from one member to all the others."""
+
+import os
+import secrets
+import socket
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from baton.controller import WorkerGroup
+from baton.controller.distributed import is_loopback, open_store
+from baton.device.groups import accelerator_group
+
+
+class CheckpointEngine(ABC):
+    """One member of a transport, built as `cls(**engine_kwargs)`. Rank 0 sends.
+
+    Methods may block: all but `interrupt` run one after another on a thread of their own.
+    Packing, checksums and versions are not the engine's concern.
+    """
+
+    # These are set before `prepare`.
+    rank: int
+    world_size: int
+    address: str  # where rank 0 may listen; loopback if all members are on one machine
+    timeout_s: float  # after which nobody waits for a call any more
+
+    def prepare(self, buffers: Sequence[Tensor]) -> Any:
+        """Return what the other members need to reach this one. Each bucket begins a buffer."""
+        return None
+
+    def connect(self, members: Sequence[Any]) -> None:  # noqa: B027
+        """Join the others. `members` has what each one's `prepare` returned, by rank."""
+
+    @abstractmethod
+    def send(self, bucket: Tensor) -> None:
+        """Send these bytes to every other member. Return once they may be overwritten."""
+
+    @abstractmethod
+    def receive(self, bucket: Tensor) -> None:
+        """Fill `bucket`, which has the size of the next one sent."""
+
+    def interrupt(self) -> None:  # noqa: B027
+        """From another thread, make a blocked call raise. Otherwise its thread is left behind."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the engine holds. It is not used again."""
+
+
+
+# Joining cannot be interrupted, and every member has answered just before.
+_JOIN_TIMEOUT = timedelta(seconds=120)
+_DATA, _NEVER_SENT = 1, 2  # tags
+
+
+class CollectiveEngine(CheckpointEngine):
+    def __init__(self) -> None:
+        self._cleanup = ExitStack()
+        self._store: Any = None
+        self._group: Any = None
+
+    def prepare(self, buffers: Sequence[Tensor]) -> str | int | None:
+        """Rank 0 opens the meeting point, and returns its path or its port."""
+        self._device = buffers[0].device
+        if self.rank != 0:
+            return None
+        if is_loopback(self.address):  # a TCPStore would ask the name server about each peer
+            # In no folder of its own: a member whose store ends as the folder goes would retry
+            # to open the file, with the GIL held, and abort at the time-out.
+            descriptor, path = tempfile.mkstemp(prefix="baton-sync-")
+            os.close(descriptor)
+            self._cleanup.callback(Path(path).unlink, missing_ok=True)
+            return path
+        self._store = open_store(self.address, 0, _JOIN_TIMEOUT)
+        return self._store.port
+
+    def connect(self, members: Sequence[Any]) -> None:
+        if isinstance(place := members[0], str):
+            self._store = dist.FileStore(place, -1)
+            self._store.set_timeout(_JOIN_TIMEOUT)
+        elif self.rank != 0:
+            self._store = dist.TCPStore(self.address, place, timeout=_JOIN_TIMEOUT)
+        if self._device.type == "cpu":
+            self._group = self._gloo_group()
+        else:
+            timeout = timedelta(seconds=self.timeout_s)
+            self._group = accelerator_group(self._store, self.rank, self.world_size, timeout)
+
+    def send(self, bucket: Tensor) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = 0
+        options.timeout = timedelta(seconds=self.timeout_s)
+        self._group.broadcast([bucket], options).wait()
+
+    receive = send
+
+    def interrupt(self) -> None:
+        if (group := self._group) is None:
+            return
+        if self._device.type != "cpu":
+            group.abort()
+            return
+        # gloo has no abort, but a wait that times out closes all of the group's connections.
+        for peer in set(range(self.world_size)) - {self.rank}:
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(
+                    timedelta(milliseconds=1)
+                )
+
+    def close(self) -> None:
+        if self._group is not None and self._device.type != "cpu":
+            self._group.abort()  # a shutdown would wait for members that may be gone
+        self._group = self._store = None
+        self._cleanup.close()
+
+    def _relay(self, parts: Sequence[Tensor]) -> None:
+        """Broadcast several tensors down a binary tree, without gloo's round trip for each."""
+        group, timeout = self._group, timedelta(seconds=self.timeout_s)
+        children = range(self.world_size)[2 * self.rank + 1 : 2 * self.rank + 3]
+        arrivals = [group.recv([part], (self.rank - 1) // 2, _DATA) for part in parts if self.rank]
+        departures = []
+        for index, part in enumerate(parts):
+            if arrivals:
+                arrivals[index].wait(timeout)
+            departures += [group.send([part], child, _DATA) for child in children]
+        for departure in departures:
+            departure.wait(timeout)
+
+    def _gloo_group(self) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        options = gloo._Options()
+        options._timeout = _JOIN_TIMEOUT
+        options._threads = 1
+        if is_loopback(self.address) or not interface:
+            options._devices = [gloo.create_device(hostname=own_address(self.address))]
+        else:
+            options._devices = [gloo.create_device(interface=interface)]
+        return gloo(self._store, self.rank, self.world_size, options)
+
+
+
+_SHORTEST_NAP_S = 2e-5
+_LONGEST_NAP_S = 2e-3
+
+
+class _Peer(NamedTuple):
+    name: str
+    metadata: bytes
+    memory: str  # NIXL's name for the kind
+    device: int
+
+
+class NixlEngine(CheckpointEngine):
+    def __init__(self) -> None:
+        self._agent: Any = None
+        self._buffers: Sequence[Tensor] = ()  # registered, so they must outlive the agent
+        self._registered: Any = None
+        self._interrupted = False
+        self._offers: list[int] = []  # addresses of the parent's buckets
+        self._reads: Counter[str] = Counter()  # by child
+        self._sent = 0
+
+    def prepare(self, buffers: Sequence[Tensor]) -> _Peer:
+        os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        os.environ.setdefault("UCX_TLS", "^sysv")  # its shared memory is open to the user's group
+        if is_loopback(self.address):  # UCX would listen on every interface
+            os.environ.setdefault("UCX_NET_DEVICES", socket.if_nameindex()[0][1])
+        from nixl import nixl_agent, nixl_agent_config
+
+        # Its progress thread would spin between hand-overs. The driver passes metadata around.
+        config = nixl_agent_config(enable_prog_thread=False, enable_listen_thread=False)
+        name, device = f"baton-{secrets.token_hex(8)}", buffers[0].device
+        self._agent, self._buffers = nixl_agent(name, config), buffers
+        self._registered = self._agent.register_memory(list(buffers))
+        memory = "DRAM" if device.type == "cpu" else "VRAM"
+        return _Peer(name, self._agent.get_agent_metadata(), memory, device.index or 0)
+
+    def connect(self, members: Sequence[_Peer]) -> None:
+        self._parent = members[(self.rank - 1) // 2]
+        self._children = members[2 * self.rank + 1 : 2 * self.rank + 3]
+        for peer in [*self._children, *([self._parent] if self.rank else [])]:
+            self._agent.add_remote_agent(peer.metadata)
+
+    def send(self, bucket: Tensor) -> None:
+        self._sent += 1
+        for child in self._children:
+            self._agent.send_notif(child.name, b"%d" % bucket.data_ptr())
+        self._poll(lambda: all(self._reads[child.name] == self._sent for child in self._children))
+
+    def receive(self, bucket: Tensor) -> None:
+        agent, parent = self._agent, self._parent
+        self._poll(lambda: bool(self._offers))
+        place = (self._offers.pop(), bucket.numel(), parent.device)
+        there = agent.get_xfer_descs([place], parent.memory)
+        handle = agent.initialize_xfer("READ", agent.get_xfer_descs(bucket), there, parent.name)
+        try:
+            agent.transfer(handle)
+            self._poll(lambda: agent.check_xfer_state(handle) != "PROC")
+            if agent.check_xfer_state(handle) != "DONE":
+                raise ConnectionError(f"NIXL could not read from member {(self.rank - 1) // 2}.")
+        finally:
+            handle.release()
+        agent.send_notif(parent.name, b"read")
+        self.send(bucket)
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def close(self) -> None:
+        if self._registered is not None:
+            self._agent.deregister_memory(self._registered)
+        self._agent = self._registered = None
+        self._buffers = ()
+
+    def _poll(self, is_done: Callable[[], bool]) -> None:
+        """Asking for notifications also moves data, where there is no RDMA to do that."""
+        started = time.monotonic()
+        while True:
+            for name, messages in self._agent.get_new_notifs().items():
+                self._reads[name] += messages.count(b"read")
+                self._offers += [int(message) for message in messages if message != b"read"]
+            if is_done():
+                return
+            waited_s = time.monotonic() - started
+            if self._interrupted or waited_s > self.timeout_s:
+                raise TimeoutError(f"NIXL gave up after {waited_s:.0f} s.")
+            time.sleep(min(max(waited_s / 100, _SHORTEST_NAP_S), _LONGEST_NAP_S))
+
+
+
+_LOOPBACK = "127.0.0.1"
+
+
+def sender_address(trainer: WorkerGroup, replicas: Sequence[WorkerGroup]) -> str:
+    """The Ray address of the trainer's rank 0, or for a local trainer this machine's."""
+    if address := getattr(trainer, "master_address", None):
+        return address
+    addresses = (getattr(replica, "master_address", None) for replica in replicas)
+    return own_address(next(filter(None, addresses), _LOOPBACK))
+
+
+def own_address(peer: str) -> str:
+    """The address from which this machine reaches `peer`. No packet is sent."""
+    family = socket.AF_INET6 if ":" in peer else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 9))
+        return probe.getsockname()[0]
