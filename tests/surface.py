@@ -32,9 +32,9 @@ from baton.learner.objective import LOSS_ARGUMENTS
 from baton.loops.advantages import ADVANTAGE_ARGUMENTS
 from baton.records import Prompt, Reply, Request
 from baton.rewards.arguments import row_arguments
-from baton.rewards.builtin import BUILTINS
-from baton.rewards.function import Function
-from baton.rewards.judge.rubric import Rubric
+from baton.rewards.builtin import BUILTIN_REWARDS
+from baton.rewards.calls import LoadedReward
+from baton.rewards.judge import Rubric
 from baton.sampler import engines
 from baton.sampler.interface import EngineSettings, InferenceEngine
 from baton.sync import config as sync
@@ -148,7 +148,7 @@ def _settings(config):
 def built_ins():
     named = {
         "recipe": RECIPES,
-        "reward.function": [*BUILTINS, scorers.BUILT_IN],
+        "reward.function": [*BUILTIN_REWARDS, scorers.BUILT_IN],
         "algorithm.advantage": ADVANTAGES,
         "algorithm.loss": LOSSES,
         "rollout.agent": roster._BUILT_IN,
@@ -176,7 +176,7 @@ def arguments():
     row = Prompt(0, "a row", "Say 1.", (1,), answer="1")
 
     def of_reward(reward):
-        return _on_offer(lambda: row_arguments(Function(reward, {}).signature, row, ()))
+        return _on_offer(lambda: row_arguments(LoadedReward(reward, {}).signature, row, ()))
 
     offered = {
         "a reward": of_reward(lambda unknown: 0),

@@ -8,7 +8,7 @@ import psutil
 
 from baton.config import RewardConfig
 from baton.records import Prompt, Rollout, StopReason
-from baton.rewards import Scorer
+from baton.rewards.scorer import Scorer
 
 FAILED = "failed"
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}

@@ -1,7 +1,7 @@
 import pytest
 
 from baton.rewards.builtin import load_builtin
-from baton.rewards.returns import read_one
+from baton.rewards.calls import read_one
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from rewards.scoring import FAILED, group, prompt, run, score, scorer, values
 
 from baton.loops.evaluation import PassRule, Results
 from baton.records import Score
-from baton.rewards import score_metrics
+from baton.rewards.scorer import score_metrics
 
 
 def signed(response):

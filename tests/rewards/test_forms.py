@@ -9,7 +9,7 @@ from rewards.scoring import FAILED, group, prompt, score, scorer, values
 
 from baton.errors import RewardError
 from baton.records import Score
-from baton.rewards import score_metrics
+from baton.rewards.scorer import score_metrics
 
 both_ways = pytest.mark.parametrize("workers", [0, 1])
 

@@ -13,8 +13,8 @@ from rewards.scoring import FAILED, episode, eventually, group, prompt, values
 
 from baton.config import load_config
 from baton.errors import ConfigError, RewardError
-from baton.rewards import Scorer
-from baton.rewards.judge import client
+from baton.rewards import judge_client as client
+from baton.rewards.scorer import Scorer
 
 KEY = "sk-made/up-0123456789"
 

@@ -18,8 +18,8 @@ from safetensors.torch import load_file, save_file
 from baton.config import load_config
 from baton.controller.runtime import open_runtime
 from baton.errors import ConfigError, RewardError
-from baton.rewards import Scorer
-from baton.rewards.model import Classifier, share_batches
+from baton.rewards.classifier import Classifier, share_batches
+from baton.rewards.scorer import Scorer
 from baton.runner.reward_group import RewardGroup
 from baton.runner.reward_worker import RewardJob, RewardWorker
 

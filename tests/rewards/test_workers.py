@@ -165,7 +165,7 @@ def test_a_worker_imports_nothing_heavy():
         ("\n1 / 0", "mine.py, line 2: ZeroDivisionError"),
         ("import os; os._exit(4)", "importing reward.function exited with status 4"),
         (
-            "from baton.config import RewardConfig\nfrom baton.rewards import Scorer\n"
+            "from baton.config import RewardConfig\nfrom baton.rewards.scorer import Scorer\n"
             "with Scorer(RewardConfig(function='exact')): pass",
             "starts training when it is imported",
         ),

@@ -139,7 +139,7 @@ def test_key_is_in_no_file_and_no_output(run, judge, server, monkeypatch, capfd)
 def test_dry_run_asks_the_judge_and_reads_no_weights(
     model_path, model, judge, server, tmp_path, monkeypatch
 ):
-    monkeypatch.delattr("baton.rewards.model.ClassifierSource.load")
+    monkeypatch.delattr("baton.rewards.classifier.ClassifierSource.load")
     (tmp_path / "rows.csv").write_text("prompt,answer\nSay 1.,one\n")
     config = model | judge | {"model.path": model_path, "data.train": "rows.csv"}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config | {"output_dir": str(tmp_path)}))

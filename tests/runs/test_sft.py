@@ -116,7 +116,7 @@ def test_stopped_run_resumes_bit_for_bit(sft, lora, tmp_path, monkeypatch):
 
 def test_it_starts_no_sampler_or_scorer_and_sees_every_row(sft, monkeypatch, capsys):
     monkeypatch.delattr("baton.runner.crew.Crew.start_samplers")
-    monkeypatch.delattr("baton.rewards.Scorer.__enter__")
+    monkeypatch.delattr("baton.rewards.scorer.Scorer.__enter__")
     result = sft({"train.prompts_per_step": 2, "reward.function": "exact"})
     assert [(line["epoch"], line["optim/lr"]) for line in result.metrics] == [
         (0.4, 1e-5),

@@ -19,7 +19,7 @@ from baton.errors import AgentError
 from baton.forks import exit_if_forked
 from baton.outages import is_outage
 from baton.records import Draw, Rollout, Score, StopReason
-from baton.rewards.returns import read_one
+from baton.rewards.calls import read_one
 
 _TICKS = 100  # the time-out is counted in these, so a stall of the loop costs an agent only one
 _GRACE_S = 10.0  # for a cancelled agent's `finally`

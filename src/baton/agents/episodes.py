@@ -9,7 +9,7 @@ from baton.agents.episode import own_score, play
 from baton.agents.roster import Agents
 from baton.config import RolloutConfig
 from baton.records import Draw, Rollout, Score
-from baton.rewards import PartlyScored, Scorer, floored
+from baton.rewards.scorer import PartlyScored, Scorer, floored
 from baton.sampler import Sampler
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from baton.config import Config
 from baton.config.callables import check_file
 from baton.config.models import check_model_folder
 from baton.data.sources import check_exists
-from baton.rewards.rules import resolve
+from baton.rewards.functions import resolve_function
 from baton.tracking import secrets
 
 
@@ -19,7 +19,7 @@ def preflight(config: Config) -> None:
         check_exists(source or [], key)
     tools = config.tools.use
     callables: dict[str, list[object]] = {
-        "reward.function": list(map(resolve, config.reward.functions)),
+        "reward.function": list(map(resolve_function, config.reward.functions)),
         "algorithm.advantage": [config.algorithm.advantage],
         "algorithm.loss": [config.algorithm.loss],
         "rollout.agent": [config.rollout.agent],

@@ -11,7 +11,7 @@ from baton.config import Config
 from baton.errors import RewardError
 from baton.model import ModelSource
 from baton.records import Prompt, Rollout, Score
-from baton.rewards import PartlyScored, Scorer
+from baton.rewards.scorer import PartlyScored, Scorer
 
 _CALLS = {"batch": WithLists, "prime": ByPosition}
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from baton.choices import References, choices_in, shown_options
+from baton.choices import ReferenceReader, choices_in, shown_options
 from baton.data.columns import CHAT_KEYS, MISSING, REPLY_KEYS, Columns, folded, is_blank, lookup
 from baton.data.content import Content, read_messages, read_whole, unpack
 from baton.data.messages import is_trained, refuse_media
@@ -24,7 +24,7 @@ class Targets:
         zeros = [cells.get("completion") for cells in map(folded, rows) if _label(cells) == "0"]
         self._is_zero_bad = len(set(map(str, zeros))) > 1 or len(zeros) == 1
         answers = ((row, columns.answer(row)[1]) for row in rows)
-        self._references = References(
+        self._references = ReferenceReader(
             (tuple(row.columns), answer, choices.options)
             for row, answer in answers
             if (choices := choices_in(row.columns, answer))

@@ -8,8 +8,8 @@ from statistics import fmean
 from baton.agents import Episodes
 from baton.config import Config, EvalConfig
 from baton.records import Draw, Metrics, Prompt, Rollout, Score
-from baton.rewards import score_metrics
-from baton.rewards.builtin import BUILTINS
+from baton.rewards.builtin import BUILTIN_REWARDS
+from baton.rewards.scorer import score_metrics
 from baton.tracking import Clock, Observer, StepReport, rollout_metrics
 from baton.tracking.estimates import Estimate, majority_at, mean_of_shares, mean_of_values, pass_at
 
@@ -33,7 +33,7 @@ class PassRule:
             return own == 1 if own in (-1, 0, 1) else None
         # A sum says nothing: a point for the format looks like one for the answer.
         names = [f"{name}/acc" for name in self.weights]
-        names += [name for name in self.weights if name in BUILTINS]
+        names += [name for name in self.weights if name in BUILTIN_REWARDS]
         return next((score.extras[name] >= 1 for name in names if name in score.extras), None)
 
 
@@ -126,7 +126,6 @@ class Results:
             else:
                 merged[key] = max(values) if key.endswith("/max") else fmean(values, counts)
         return merged
-
 
 
 # Only one batch's responses are held. It is large, because samplers idle as it runs out.

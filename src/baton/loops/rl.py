@@ -10,7 +10,7 @@ from baton.loops.overlap import Overlap
 from baton.loops.rollouts import RolloutQueue
 from baton.loops.stop import Stop
 from baton.records import Metrics, Progress, Rollout
-from baton.rewards import score_metrics
+from baton.rewards.scorer import score_metrics
 from baton.tracking import Clock, Observer, StepReport, rollout_metrics
 from baton.workers.fleet import Fleet
 from baton.workers.group import GroupLearner

@@ -14,7 +14,7 @@ from baton.agents import Episodes
 from baton.agents.episodes import Ended
 from baton.errors import RewardError, SyncError, TrainingError, suggestion
 from baton.records import Draw, Metrics, Rollout
-from baton.rewards import floored
+from baton.rewards.scorer import floored
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from baton.errors import RewardError, suggestion
 from baton.records import Prompt, Rollout
-from baton.rewards.function import LOGGERS, Arguments, Signature
+from baton.rewards.calls import LOGGERS, Arguments, Signature
 from baton.rewards.texts import response_messages
 
 # What differs between the responses to one prompt, so that reward.kwargs cannot stand for it.

@@ -11,14 +11,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from baton.config.pickling import dumps
-from baton.errors import RewardError
+from baton.errors import ConfigError, RewardError
 from baton.records import Score
-from baton.rewards.function import Signature, Task
+from baton.rewards.calls import LoadedReward, RewardCall, RewardTask, Signature
 from baton.rewards.process import Worker, WorkerLost
 
 LOAD_TIMEOUT_S = 300.0
@@ -41,7 +43,7 @@ class _Job:
         self.finish([score] * self.rows)
 
 
-class Pool:
+class RewardPool:
     def __init__(
         self,
         targets: Sequence[str | Callable[..., Any]],
@@ -89,7 +91,7 @@ class Pool:
         if not self._signatures.done():
             await asyncio.shield(asyncio.wrap_future(self._signatures))
 
-    def submit(self, tasks: Sequence[Task]) -> list[Future[list[Score]]]:
+    def submit(self, tasks: Sequence[RewardTask]) -> list[Future[list[Score]]]:
         jobs = []
         for task in tasks:
             job = _Job(b"", task.rows, self.signatures()[task.function].is_async)
@@ -101,7 +103,7 @@ class Pool:
         self._enqueue(jobs)
         return [job.future for job in jobs]
 
-    async def run(self, tasks: Sequence[Task]) -> list[list[Score]]:
+    async def run(self, tasks: Sequence[RewardTask]) -> list[list[Score]]:
         return await asyncio.gather(*map(asyncio.wrap_future, self.submit(tasks)))
 
     def _enqueue(self, jobs: Sequence[_Job]) -> None:
@@ -210,3 +212,50 @@ class Pool:
         for job in unfinished.values():
             job.fail(Score.failure(cause) if is_responses else Score.outage(cause))
         return not unfinished
+
+
+class Inline:
+    """Stands in for `Pool` when reward.workers is 0."""
+
+    def __init__(self, targets: Sequence[str | Callable[..., Any]], kwargs: dict[str, Any]) -> None:
+        self._targets = targets
+        self._kwargs = kwargs
+
+    def start(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def signatures(self) -> list[Signature]:
+        return [function.signature for function in self._functions]
+
+    async def loaded(self) -> None:
+        pass
+
+    def submit(self, tasks: Sequence[RewardTask]) -> list[Future[list[Score]]]:
+        """For plain functions only."""
+        futures: list[Future[list[Score]]] = [Future() for _ in tasks]
+        for future, task in zip(futures, tasks, strict=True):
+            future.set_result(self._start(task).scores())
+        return futures
+
+    async def run(self, tasks: Sequence[RewardTask]) -> list[list[Score]]:
+        results = []
+        for task in tasks:
+            call = self._start(task)
+            if call.is_pending:
+                await call.finish()
+            results.append(call.scores())
+        return results
+
+    @cached_property
+    def _functions(self) -> list[LoadedReward]:
+        try:
+            return [LoadedReward(target, self._kwargs) for target in self._targets]
+        except ConfigError as error:
+            raise RewardError(str(error)) from error
+
+    def _start(self, task: RewardTask) -> RewardCall:
+        # A function in a worker changes only its own copy of the row, and so does one here.
+        return self._functions[task.function].start(deepcopy(task.arguments), task.rows)

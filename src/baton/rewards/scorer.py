@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from statistics import fmean, pstdev
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from baton.config import Config, RewardConfig
 from baton.errors import RewardError
-from baton.records import Prompt, Rollout, Score
-from baton.rewards.failures import floored
-from baton.rewards.rules import Rules
+from baton.records import Metrics, Prompt, Rollout, Score
+from baton.rewards.functions import RewardFunctions
 
 if TYPE_CHECKING:
     from baton.rewards.judge import Judge
@@ -36,7 +38,7 @@ class Scorer:
         self._config, self._judge, self.model = config, judge, model
         parts = ((_JUDGE, judge), (_MODEL, model))
         others = {name: part.config.weight for name, part in parts if part}
-        self._rules = Rules(config, list(others)) if config.functions else None
+        self._rules = RewardFunctions(config, list(others)) if config.functions else None
         names = self._rules.names if self._rules else []
         # Of the reward's parts, by their names in `Score.extras`.
         self.weights = dict(zip(names, config.weights or [1.0] * len(names), strict=True)) | others
@@ -189,3 +191,43 @@ def _inapplicable(begun: PartlyScored, is_failure: bool) -> Score:
 
 def _failed(name: str, prompt: Prompt, cause: str) -> str:
     return f"The reward {name} failed on {prompt.origin}:\n{cause}"
+
+
+def floored(scores: Sequence[Score]) -> list[Score]:
+    """Give each failure the lowest of 0 and of `scores`, in its value and in each further number.
+
+    baton cannot know what a user's reward gives to a wrong answer, but a batch shows it.
+    """
+    if not any(score.is_failure for score in scores):
+        return list(scores)
+    least, extras, pred = 0.0, dict[str, float](), None
+    for score in scores:
+        least = min(least, score.value or 0.0)
+        extras |= {name: min(value, extras.get(name, 0.0)) for name, value in score.extras.items()}
+        pred = pred if score.pred is None else ""
+    return [
+        replace(score, value=least, extras=extras | dict(score.extras), pred=pred)
+        if score.is_failure
+        else score
+        for score in scores
+    ]
+
+
+def score_metrics(scores: Sequence[Score]) -> Metrics:
+    """Each figure is over the rows that have it, so an outage never counts as 0."""
+    values = [score.value for score in scores if score.value is not None]
+    metrics: Metrics = {}
+    if values:
+        metrics["reward/mean"] = fmean(values)
+        metrics["reward/std"] = pstdev(values)
+        metrics["reward/min"] = min(values)
+        metrics["reward/max"] = max(values)
+    left_out = len(scores) - len(values)
+    metrics["reward/failed"] = left_out + sum(score.is_failure for score in scores)
+    if metrics["reward/failed"]:
+        metrics["reward/left_out"] = left_out
+    extras = defaultdict(list)
+    for score in scores:
+        for name, value in score.extras.items():
+            extras[name].append(value)
+    return metrics | {f"reward/{name}/mean": fmean(extras[name]) for name in sorted(extras)}

@@ -32,7 +32,7 @@ def as_text(content: str | Sequence[Message], mark: str = "") -> str:
     return "\n\n".join(f"{each['role']}{mark}: {_body(each, mark)}" for each in content)
 
 
-def defuse(value: Any, tokens: re.Pattern[str]) -> Any:
+def escape_tokens(value: Any, tokens: re.Pattern[str]) -> Any:
     """Put a space into each of `tokens`, so that a tokenizer reads it as ordinary text.
 
     A response could otherwise end its turn and write the next. Dropping them would hide from the
@@ -41,8 +41,14 @@ def defuse(value: Any, tokens: re.Pattern[str]) -> Any:
     if isinstance(value, str):
         return tokens.sub(lambda found: f"{found[0][0]} {found[0][1:]}", value)
     if isinstance(value, Mapping):
-        return {defuse(key, tokens): defuse(each, tokens) for key, each in value.items()}
-    return [defuse(each, tokens) for each in value] if isinstance(value, list | tuple) else value
+        return {
+            escape_tokens(key, tokens): escape_tokens(each, tokens) for key, each in value.items()
+        }
+    return (
+        [escape_tokens(each, tokens) for each in value]
+        if isinstance(value, list | tuple)
+        else value
+    )
 
 
 def _body(message: Message, mark: str) -> str:

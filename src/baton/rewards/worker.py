@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from baton.rewards.function import Call
+    from baton.rewards.calls import RewardCall
 
 
 def main() -> None:
@@ -58,12 +58,12 @@ def _import_lightly() -> tuple[Any, type[Exception], Any]:
         package.__path__ = [str(Path(__file__).parents[1].joinpath(*name.split(".")[1:]))]
     from baton.errors import BatonError
     from baton.forks import exit_if_forked
-    from baton.rewards.function import Function
+    from baton.rewards.calls import LoadedReward
 
     # A reward file that imports baton must get the real one.
     for name in [name for name in sys.modules if name.partition(".")[0] == "baton"]:
         del sys.modules[name]
-    return Function, BatonError, exit_if_forked
+    return LoadedReward, BatonError, exit_if_forked
 
 
 class _Parent:
@@ -120,7 +120,7 @@ def _loop() -> "AbstractEventLoop":
     return asyncio.new_event_loop()
 
 
-async def _overlap(parent: _Parent, calls: "dict[int, Call]", tick_s: float | None) -> None:
+async def _overlap(parent: _Parent, calls: "dict[int, RewardCall]", tick_s: float | None) -> None:
     import asyncio
 
     places = {asyncio.create_task(call.finish()): place for place, call in calls.items()}
@@ -140,7 +140,7 @@ async def _overlap(parent: _Parent, calls: "dict[int, Call]", tick_s: float | No
     ticker.cancel()
 
 
-def _reply(parent: _Parent, place: int, call: "Call") -> None:
+def _reply(parent: _Parent, place: int, call: "RewardCall") -> None:
     scores = [(s.value, s.extras, s.error, s.pred) for s in call.scores()]
     parent.send("scored", (place, scores))
 

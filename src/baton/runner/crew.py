@@ -13,7 +13,7 @@ from baton.controller.runtime import Pool, Runtime, open_runtime
 from baton.device.compiler import close_torch_cache
 from baton.errors import BatonError, ClusterError
 from baton.records import Request
-from baton.rewards import Scorer
+from baton.rewards.scorer import Scorer
 from baton.runner.placement import place
 from baton.runner.plan import Plan
 from baton.runner.reward_group import RewardGroup

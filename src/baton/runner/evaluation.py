@@ -8,7 +8,7 @@ from time import monotonic
 from baton.agents import Episodes
 from baton.loops import evaluation as validation
 from baton.loops.evaluation import Results
-from baton.rewards import Scorer
+from baton.rewards.scorer import Scorer
 from baton.runner.crew import Crew
 from baton.runner.parts import make_job
 from baton.runner.plan import Plan

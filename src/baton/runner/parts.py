@@ -15,7 +15,7 @@ from baton.loops.rollouts import RolloutQueue, with_greedy
 from baton.loops.stop import Stop
 from baton.model.memory import attention_span
 from baton.model.splits import expert_count
-from baton.rewards import Scorer
+from baton.rewards.scorer import Scorer
 from baton.runner.layouts import parallel_of
 from baton.runner.models import Job
 from baton.runner.overlap import least_part

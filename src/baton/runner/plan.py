@@ -26,7 +26,7 @@ from baton.errors import ConfigError, DataError
 from baton.model import ModelSource
 from baton.model.architectures import context_tokens
 from baton.records import Prompt
-from baton.rewards import Scorer
+from baton.rewards.scorer import Scorer
 from baton.runner.companions import Companions, find_companions
 from baton.runner.method import Method, make_method
 from baton.sampler.engines import check_engine

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from baton.config import Config
-from baton.rewards.model import ClassifierSource
+from baton.rewards.classifier import ClassifierSource
 
 
 def reward_model_parameters(config: Config) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from baton.controller import WorkerGroup
 from baton.errors import BatonError, RewardError, WorkerError
-from baton.rewards.model import Row, share_batches
+from baton.rewards.classifier import ClassifierInput, share_batches
 from baton.runner.reward_worker import RewardJob
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class RewardGroup:
                 "Padding changes the reward model's scores, so it reads one text at a time."
             )
 
-    async def classify(self, rows: Sequence[Row]) -> list[list[float]]:
+    async def classify(self, rows: Sequence[ClassifierInput]) -> list[list[float]]:
         """Each row's logits."""
         lengths = [len(row.ids) for row in rows]
         shares = share_batches(lengths, self._tokens, self._group.world_size)
@@ -42,7 +42,7 @@ class RewardGroup:
         found = dict(zip(order, (row for result in results for row in result), strict=True))
         return [found[index] for index in range(len(rows))]
 
-    async def _call(self, shares: list[list[list[Row]]]) -> list[list[list[float]]]:
+    async def _call(self, shares: list[list[list[ClassifierInput]]]) -> list[list[list[float]]]:
         """A RewardError says that the trainers are sound, so that they save before the run ends."""
         restarts = 0
         while True:

@@ -8,7 +8,7 @@ from baton.controller import Dispatch, register
 from baton.device.hardware import Hardware, is_out_of_memory, release_memory
 from baton.device.sizes import tuning
 from baton.errors import RewardError
-from baton.rewards.model import Classifier, ClassifierSource, Row
+from baton.rewards.classifier import Classifier, ClassifierInput, ClassifierSource
 from baton.runner.hosts import HostSharer
 from baton.runner.worker import PolicyWorker
 
@@ -17,7 +17,7 @@ from baton.runner.worker import PolicyWorker
 class RewardJob:
     source: ClassifierSource
     dtype: str  # the setting `model.dtype`
-    probe: Row
+    probe: ClassifierInput
 
 
 class RewardWorker(HostSharer):
@@ -33,7 +33,7 @@ class RewardWorker(HostSharer):
         return tuning(here.device).micro_batch_tokens, self._classifier.takes_padding
 
     @register(Dispatch.DP_COMPUTE)
-    def classify(self, batches: Sequence[Sequence[Row]]) -> list[list[float]]:
+    def classify(self, batches: Sequence[Sequence[ClassifierInput]]) -> list[list[float]]:
         """The rows' logits, batch after batch."""
         logits = []
         with _explaining_memory():

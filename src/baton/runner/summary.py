@@ -5,7 +5,7 @@ from baton.config.recipes import read_recipe
 from baton.model.architectures import why_not_fast
 from baton.model.ranks import PLAIN
 from baton.records import Rollout, StopReason
-from baton.rewards import Scorer
+from baton.rewards.scorer import Scorer
 from baton.runner.data_facts import data_facts
 from baton.runner.layouts import parallel_of
 from baton.runner.memory_facts import memory_facts

@@ -19,8 +19,8 @@ from baton.data.templates import Encoder
 from baton.errors import ConfigError
 from baton.reasoning import opened_by
 from baton.records import LastTurn, Prompt, Rollout, StopReason
-from baton.rewards import Scorer
-from baton.rewards.builtin import BUILTINS
+from baton.rewards.builtin import BUILTIN_REWARDS
+from baton.rewards.scorer import Scorer
 from baton.runner.events import complete
 from baton.runner.fingerprints import has_usual_answer
 from baton.runner.plan import Plan
@@ -43,7 +43,7 @@ def checked(start: Start, plan: Plan, folder: Path) -> Start:
     lines = list(islice(newest, _RESCORED))
     before, now = start.settings.get("reward.function"), plan.config.reward.functions
     before = before if isinstance(before, list) else [before]
-    builtins = [name for name in BUILTINS if name in now and name in before]
+    builtins = [name for name in BUILTIN_REWARDS if name in now and name in before]
     found = [*_of_prompts(plan), *_of_texts(plan, lines), *_of_failures(start, home)]
     for name in builtins:
         found += _of_builtin(name, plan, lines, start.settings)

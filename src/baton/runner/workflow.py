@@ -13,7 +13,7 @@ from baton.errors import DivergedError, RunFolderError, TrainingError, WorkerErr
 from baton.loops.rl import Trainer
 from baton.loops.sft import SftTrainer
 from baton.loops.stop import StoppedError
-from baton.rewards import Scorer
+from baton.rewards.scorer import Scorer
 from baton.runner import upgrade
 from baton.runner.crew import Crew
 from baton.runner.export import Exporter

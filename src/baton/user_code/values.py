@@ -4,6 +4,7 @@ Left out are secrets, addresses of servers, the folders of paths, and what the c
 such as a counter or a cache.
 """
 
+import dis
 import inspect
 import json
 import numbers
@@ -11,23 +12,22 @@ import os
 import re
 import string
 import sys
-from collections.abc import Mapping, MutableMapping, MutableSequence, MutableSet
+from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from baton.config.callables import callable_name
 from baton.tracking.secrets import is_secret
-from baton.user_code import bytecode
-from baton.user_code.modules import own_file
-from baton.user_code.statements import Statements
+from baton.user_code import values as bytecode
+from baton.user_code.statements import Statements, own_file
 
 _MOST_VALUES, _MOST_DEPTH = 200_000, 60  # beyond them, a value counts by its type alone
 _CONTAINERS = (MutableSequence, MutableSet, MutableMapping)
@@ -133,7 +133,7 @@ class Walk:
         return value.__qualname__
 
     def _function(self, function: FunctionType, file: Any) -> Any:
-        reading, scope = bytecode.read(function.__code__), function.__globals__
+        reading, scope = _read_code(function.__code__), function.__globals__
         self.usage.words |= reading.words
         self.usage.assigned |= reading.assigned
         self.usage.filled |= reading.filled
@@ -190,3 +190,60 @@ def _without_place(text: str) -> str:
     if _URL.fullmatch(text):
         return "an address"
     return text.rpartition("/")[2] if re.fullmatch(r"(/[^/\s]+){2,}", text) else text
+
+
+_FILL = {"append", "appendleft", "add", "extend", "update", "setdefault", "pop", "clear", "insert"}
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR")
+
+
+class Reading(NamedTuple):
+    codes: list[CodeType]  # its own, and those within it
+    globals: set[str]
+    words: set[str]  # all its names and texts
+    assigned: set[str]  # globals, variables of a closure and attributes
+    filled: set[str]  # those of them whose items it changes
+
+
+@lru_cache(maxsize=4096)
+def _read_code(code: CodeType) -> Reading:
+    found = Reading(list(_nested(code)), set(), set(), set(), set())
+    for each in found.codes:
+        steps = list(dis.get_instructions(each))
+        found.words.update(each.co_names, _texts(each.co_consts))
+        found.globals.update(s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+        if code.co_name.endswith("init__"):  # it gives an object its settings
+            continue
+        found.assigned.update(s.argval for s in steps if _assigns(s, code))
+        # The source of `a.b[c] = d` and of `a.b.append(d)` starts where that of `a` and `a.b` does.
+        starts = set(map(_start, filter(_fills, steps)))
+        found.filled.update(s.argval for s in steps if s.opname in _LOADS and _start(s) in starts)
+    return found
+
+
+def _assigns(step: dis.Instruction, function: CodeType) -> bool:
+    is_outer = step.opname == "STORE_DEREF" and step.argval in function.co_freevars
+    return is_outer or step.opname in ("STORE_GLOBAL", "STORE_ATTR")
+
+
+def _fills(step: dis.Instruction) -> bool:
+    is_method = step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in _FILL
+    return is_method or step.opname == "STORE_SUBSCR"
+
+
+def _start(step: dis.Instruction) -> object:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _texts(constants: tuple[object, ...]) -> Iterator[str]:
+    for each in constants:
+        if isinstance(each, tuple):
+            yield from _texts(each)
+        elif isinstance(each, str):
+            yield each

@@ -14,9 +14,15 @@ from typing import Any
 from baton.choices import Options, unpacked
 from baton.errors import RewardError
 from baton.reasoning import reply_of
-from baton.rewards.builtin.decimals import is_number, number_in, without_marks
-from baton.rewards.builtin.expressions import as_vote, is_equal, parsed
-from baton.rewards.builtin.marks import last_boxes
+from baton.rewards.builtin.expressions import (
+    as_vote,
+    is_equal,
+    is_number,
+    number_in,
+    parsed,
+    without_marks,
+)
+from baton.rewards.builtin.formulas import last_boxes
 from baton.rewards.builtin.options import named_options
 from baton.rewards.builtin.statements import marked_result, stated_result
 
@@ -63,7 +69,7 @@ def exact(response: str, answer: Any, ended: bool = True) -> float:
     return float(reply_of(response, ended).text in references or response.strip() in references)
 
 
-BUILTINS: dict[str, Callable[..., float]] = {
+BUILTIN_REWARDS: dict[str, Callable[..., float]] = {
     "gsm8k": gsm8k,
     "math": math,
     "choice": choice,
@@ -77,7 +83,9 @@ def load_builtin(name: str) -> Callable[..., dict[str, Any]]:
         math(r"$\frac{2}{2}$", "1")  # the imports take seconds, which no call should pay for
 
     def reward(response: str, answer: Any, ended: bool = True, options: Any = None) -> Any:
-        score = BUILTINS[name](response, answer, ended, *([options] if name == "choice" else []))
+        score = BUILTIN_REWARDS[name](
+            response, answer, ended, *([options] if name == "choice" else [])
+        )
         return {"score": score, "pred": _vote(name, response, ended, options)}
 
     return reward

@@ -5,7 +5,7 @@ from itertools import pairwise
 from string import ascii_uppercase
 
 from baton.choices import Options, plain
-from baton.rewards.builtin.marks import BOX, HASHES, LABEL, LONGEST, MOST_MARKS, PHRASE, boxes_at
+from baton.rewards.builtin.formulas import BOX, HASHES, LABEL, LONGEST, MOST_MARKS, PHRASE, boxes_at
 
 _PICK = r"(?:correct|right|best|my) (?:answer )?(?:option|choice|one|letter)"
 _VERDICT = re.compile(r"\b(\w)\)? is (?:the )?(?:correct|right|best|answer|most \w+)\b")

@@ -3,9 +3,18 @@
 import re
 from decimal import Decimal
 
-from baton.rewards.builtin.decimals import AS_ASCII, number_in
-from baton.rewards.builtin.formulas import Formula, formulas
-from baton.rewards.builtin.marks import BOX, HASHES, LABEL, LONGEST, MOST_MARKS, PHRASE, boxes_at
+from baton.rewards.builtin.expressions import AS_ASCII, number_in
+from baton.rewards.builtin.formulas import (
+    BOX,
+    HASHES,
+    LABEL,
+    LONGEST,
+    MOST_MARKS,
+    PHRASE,
+    Formula,
+    boxes_at,
+    formulas,
+)
 
 Result = tuple[str, ...]  # LaTeX or plain text; several where the reply joins them; () is none
 

@@ -1,9 +1,11 @@
 """Load one reward function and call it, in whichever process this is."""
 
 import inspect
+import math
 import os
+import reprlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,15 +15,14 @@ from baton.errors import RewardError
 from baton.forks import exit_if_forked
 from baton.outages import is_outage
 from baton.records import Score
-from baton.rewards.builtin import BUILTINS, load_builtin
-from baton.rewards.returns import numbers_in, read_batch, read_one
+from baton.rewards.builtin import BUILTIN_REWARDS, load_builtin
 
 Arguments = dict[str, Any]
 LOGGERS = ("log_metric", "log_extra")  # TRL hands these to a batch function
 _ENDS_THE_RUN = ("KeyboardInterrupt", "CancelledError", "GeneratorExit", "BdbQuit")
 
 
-class Task(NamedTuple):
+class RewardTask(NamedTuple):
     """One call to make."""
 
     function: int  # its place in reward.function
@@ -46,9 +47,9 @@ class Signature(NamedTuple):
         return self.takes_any or name in self.names
 
 
-class Function:
+class LoadedReward:
     def __init__(self, target: str | Callable[..., Any], kwargs: Arguments) -> None:
-        if isinstance(target, str) and target in BUILTINS:
+        if isinstance(target, str) and target in BUILTIN_REWARDS:
             target, kwargs = load_builtin(target), {}  # `BuiltinArguments` gives it all
         elif isinstance(target, str):
             target = load_callable(target, "reward.function")
@@ -72,9 +73,9 @@ class Function:
         self._positional = [p for p in named if p.kind is p.POSITIONAL_ONLY]
         self._kwargs = {name: value for name, value in kwargs.items() if self.signature.takes(name)}
 
-    def start(self, arguments: Arguments, rows: int) -> "Call":
+    def start(self, arguments: Arguments, rows: int) -> "RewardCall":
         """Run a plain function to its end, or an async one up to its coroutine."""
-        call = Call(rows, self.signature.is_batch)
+        call = RewardCall(rows, self.signature.is_batch)
         arguments = arguments | self._kwargs
         if self.signature.is_batch:
             loggers = zip(LOGGERS, (call.log_metric, call.log_extra), strict=True)
@@ -85,7 +86,7 @@ class Function:
         return call
 
 
-class Call:
+class RewardCall:
     """One call's outcome. As a context manager, it turns what the function raises into failure."""
 
     def __init__(self, rows: int, is_batch: bool) -> None:
@@ -134,3 +135,48 @@ class Call:
             cause = "".join(traceback.format_exception(kind, error, trace.tb_next)).rstrip()
         self._failed = Score.outage(cause) if is_outage(error) else Score.failure(cause)
         return True
+
+
+def read_one(returned: Any) -> Score:
+    is_dict = isinstance(returned, Mapping)
+    value = as_number(returned.get("score") if is_dict else returned)
+    if value is None:
+        return _refuse(returned, 'a finite number, or a dict with one under "score"')
+    others = {key: each for key, each in returned.items() if key != "score"} if is_dict else {}
+    return Score(value, numbers_in(others), pred=_answer(others))
+
+
+def read_batch(returned: Any, rows: int) -> list[Score]:
+    """A None in the list means "not applicable", and gives a Score with no value and no error."""
+    if hasattr(returned, "tolist"):
+        returned = returned.tolist()
+    if not isinstance(returned, list | tuple) or len(returned) != rows:
+        return [_refuse(returned, f"a list of {rows} scores, one for each completion")] * rows
+    return [Score(None) if each is None else read_one(each) for each in returned]
+
+
+def numbers_in(values: Mapping[Any, Any]) -> dict[str, float]:
+    numbers = {str(key): as_number(value) for key, value in values.items()}
+    return {key: number for key, number in numbers.items() if number is not None}
+
+
+def as_number(value: Any) -> float | None:
+    try:
+        if hasattr(value, "item"):  # numpy and torch, without importing either
+            value = value.item()
+        number = float(value) if hasattr(value, "__float__") else math.nan
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # such as an array of several
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _answer(returned: Mapping[Any, Any]) -> str | None:
+    if "pred" not in returned:
+        return None
+    # "[INVALID]" is how verl's rewards say that they found none.
+    text = "" if returned["pred"] is None else str(returned["pred"]).strip()
+    return "" if text == "[INVALID]" else text
+
+
+def _refuse(returned: Any, wanted: str) -> Score:
+    return Score.failure(f"It returned {reprlib.repr(returned)}, but should return {wanted}.")

@@ -2,14 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from baton.choices import Options, ReferenceReader, shown_options
 from baton.config import RewardConfig
 from baton.config.callables import split_name
-from baton.errors import RewardError, suggestion
+from baton.errors import DataError, RewardError, suggestion
 from baton.records import Prompt, Rollout, Score
 from baton.rewards.arguments import (
     PER_RESPONSE,
@@ -18,29 +20,27 @@ from baton.rewards.arguments import (
     single_arguments,
     wants_reply,
 )
-from baton.rewards.builtin import BUILTINS
-from baton.rewards.builtin.decimals import is_number
-from baton.rewards.function import Signature, Task
-from baton.rewards.inline import Inline
-from baton.rewards.pool import Pool
+from baton.rewards.builtin import BUILTIN_REWARDS
+from baton.rewards.builtin.expressions import is_number
+from baton.rewards.calls import Arguments, RewardTask, Signature
+from baton.rewards.pool import Inline, RewardPool
 from baton.rewards.process import IN_WORKER
-from baton.rewards.references import BuiltinArguments, check_unambiguous
 
 logger = logging.getLogger(__name__)
 
 
-class Rules:
+class RewardFunctions:
     """Entering starts the workers, without waiting for them. Leaving ends every one."""
 
     def __init__(self, config: RewardConfig, taken: Sequence[str]) -> None:
         """`taken` are the names of the reward's other parts."""
         self._config = config
         self._folder = Path.cwd()
-        self._targets = [resolve(function) for function in config.functions]
+        self._targets = [resolve_function(function) for function in config.functions]
         self.names = _numbered([_name(target) for target in self._targets], taken)
         # By their places among the functions.
         self.builtins = {
-            n: t for n, t in enumerate(self._targets) if isinstance(t, str) and t in BUILTINS
+            n: t for n, t in enumerate(self._targets) if isinstance(t, str) and t in BUILTIN_REWARDS
         }
         self._for_builtins = BuiltinArguments(config.kwargs)
 
@@ -51,12 +51,14 @@ class Rules:
                 '`if __name__ == "__main__":`, or pass the function itself instead of its name.'
             )
         config = self._config
-        self._runner: Pool | Inline
+        self._runner: RewardPool | Inline
         if config.workers == 0:
             self._runner = Inline(self._targets, config.kwargs)
         else:
             size = config.workers or _default_workers()
-            self._runner = Pool(self._targets, config.kwargs, self._folder, size, config.timeout_s)
+            self._runner = RewardPool(
+                self._targets, config.kwargs, self._folder, size, config.timeout_s
+            )
         try:
             self._runner.start()
         except BaseException:
@@ -118,14 +120,16 @@ class Rules:
             return None
         return str(self._for_builtins.of_row("choice", prompt)["answer"])
 
-    def _tasks(self, index: int, group: Sequence[Rollout]) -> list[Task]:
+    def _tasks(self, index: int, group: Sequence[Rollout]) -> list[RewardTask]:
         signature, kwargs = self._runner.signatures()[index], self._config.kwargs
         if index in self.builtins:
             calls = self._for_builtins.of_group(self.builtins[index], group)
-            return [Task(index, arguments) for arguments in calls]
+            return [RewardTask(index, arguments) for arguments in calls]
         if signature.is_batch:
-            return [Task(index, batch_arguments(signature, group, kwargs), len(group))]
-        return [Task(index, single_arguments(signature, rollout, kwargs)) for rollout in group]
+            return [RewardTask(index, batch_arguments(signature, group, kwargs), len(group))]
+        return [
+            RewardTask(index, single_arguments(signature, rollout, kwargs)) for rollout in group
+        ]
 
     async def _without_culprits(self, index: int, group: Sequence[Rollout]) -> list[Score]:
         """One response must not fail its group. Those that pass alone are scored together."""
@@ -171,7 +175,7 @@ class Rules:
         if builtin != "math":
             for prompt in prompts:
                 try:
-                    BUILTINS[builtin]("", **self._for_builtins.of_row(builtin, prompt))
+                    BUILTIN_REWARDS[builtin]("", **self._for_builtins.of_row(builtin, prompt))
                 except RewardError as error:
                     raise self._cannot_score(index, prompt, error) from None
             return
@@ -183,7 +187,7 @@ class Rules:
         for prompt in prompts:
             if not is_number(str(prompt.answer)):
                 distinct.setdefault(repr(prompt.answer), prompt)
-        tasks = [Task(index, {"response": "", "answer": p.answer}) for p in distinct.values()]
+        tasks = [RewardTask(index, {"response": "", "answer": p.answer}) for p in distinct.values()]
         for prompt, future in zip(distinct.values(), self._runner.submit(tasks), strict=True):
             if cause := future.result()[0].error:
                 raise self._cannot_score(index, prompt, cause)
@@ -192,9 +196,9 @@ class Rules:
         return RewardError(f"The reward {self.names[index]} cannot score {prompt.origin}. {cause}")
 
 
-def resolve(function: str | Callable[..., Any]) -> str | Callable[..., Any]:
+def resolve_function(function: str | Callable[..., Any]) -> str | Callable[..., Any]:
     """Refuse an unknown built-in, and make a file's path independent of the working directory."""
-    if not isinstance(function, str) or function in BUILTINS:
+    if not isinstance(function, str) or function in BUILTIN_REWARDS:
         return function
     where, attribute = split_name(function)
     if where.endswith(".py"):
@@ -203,7 +207,7 @@ def resolve(function: str | Callable[..., Any]) -> str | Callable[..., Any]:
     if not attribute:
         raise RewardError(
             f"reward.function is {function}, which is not a built-in reward."
-            f"{suggestion(function.lower(), BUILTINS)} Choose from {', '.join(BUILTINS)}, or name "
+            f"{suggestion(function.lower(), BUILTIN_REWARDS)} Choose from {', '.join(BUILTIN_REWARDS)}, or name "
             "your own as file.py:name or package.module:name."
         )
     return function
@@ -229,3 +233,51 @@ def _default_workers() -> int:
     """At least two, so that one hung call does not hold up the rest."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(max((cores or 1) // 2, 2), 8)
+
+
+# As a spreadsheet writes numbers in some regions and in accounts: 7,5 or 1.250.000 or (3) or 3-.
+_LOCAL_NUMBER = re.compile(r"-?[\d.]*\d,\d\d?|-?\d{1,3}(?:\.\d{3}){2,}|\([\d.]+\)|[\d.]+-")
+_TABLE_ROW = re.compile(r"\.[ct]sv\b", re.IGNORECASE)
+
+
+def check_unambiguous(prompts: Sequence[Prompt]) -> None:
+    """In LaTeX, 7,5 is two values. In a table's column of numbers, it is as likely to be 7.5."""
+    cells = [p for p in prompts if _TABLE_ROW.search(p.origin)]
+    others = [p for p in cells if not is_number(str(p.answer).strip())]
+    if 0 < len(others) < len(cells) and all(
+        _LOCAL_NUMBER.fullmatch(str(p.answer).strip()) for p in others
+    ):
+        raise RewardError(
+            f"The reference at {others[0].origin} is {others[0].answer!r}, which may be a number "
+            "in a regional or accounting format. Write numbers like -1234.5, and a formula "
+            "between dollar signs."
+        )
+
+
+class BuiltinArguments:
+    def __init__(self, kwargs: Mapping[str, Any]) -> None:
+        self._kwargs = kwargs
+        self._references = ReferenceReader(())
+
+    def read_choices(self, prompts: Sequence[Prompt]) -> None:
+        """Work out how each set of rows names its right options."""
+        self._references = ReferenceReader(map(self._choice_row, prompts))
+
+    def of_row(self, name: str, prompt: Prompt) -> Arguments:
+        if name != "choice":
+            return {"answer": self._kwargs.get("answer", prompt.answer)}
+        key, answer, options = self._choice_row(prompt)
+        try:
+            return {"answer": self._references.label(key, answer, options), "options": options}
+        except DataError as error:
+            raise RewardError(str(error)) from None
+
+    def of_group(self, name: str, group: Sequence[Rollout]) -> list[Arguments]:
+        row = self.of_row(name, group[0].prompt)
+        turns = (rollout.last_turn for rollout in group)
+        return [row | {"response": text, "ended": ended} for text, ended in turns]
+
+    def _choice_row(self, prompt: Prompt) -> tuple[Hashable, Any, Options]:
+        answer = self._kwargs.get("answer", prompt.answer)
+        layout: Hashable = prompt.source, tuple(prompt.columns), type(answer).__name__
+        return layout, answer, shown_options(prompt.content, prompt.columns, answer)

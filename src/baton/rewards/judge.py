@@ -1,19 +1,67 @@
-"""What the judge is asked, and how its verdict is read."""
+"""Score responses by asking the judge."""
 
+import asyncio
 import hashlib
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import jinja2
 import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from baton.config.scoring import JudgeConfig
 from baton.errors import ConfigError, RewardError
-from baton.records import Message, Prompt, Score
-from baton.rewards.texts import as_text, defuse
+from baton.records import Message, Prompt, Rollout, Score
+from baton.rewards.judge_client import JudgeClient, NoReplyError, RefusedError
+from baton.rewards.texts import as_text, escape_tokens, response_messages
+
+
+class Judge:
+    def __init__(self, config: JudgeConfig) -> None:
+        self.config = config
+        self._rubric = Rubric(config.prompt)
+        self._client = JudgeClient(config)
+        self.columns = self._rubric.names
+
+    def __enter__(self) -> Self:
+        self._client.open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        for prompt in prompts:
+            question = self._rubric.question(prompt, [{"role": "assistant", "content": "Hello."}])
+            if not question.shows_response:
+                raise RewardError(
+                    f"judge.prompt leaves out the response to {prompt.origin}, or changes it. "
+                    "Write {{ response }} as it is, for every row."
+                )
+
+    async def score(self, group: Sequence[Rollout]) -> list[Score]:
+        """Equal responses are judged once, so that the judge's noise gives neither an advantage."""
+        questions = [self._rubric.question(r.prompt, response_messages(r)) for r in group]
+        tasks = {q: asyncio.create_task(self._ask(q)) for q in dict.fromkeys(questions)}
+        try:
+            await asyncio.gather(*tasks.values())
+        finally:
+            for task in tasks.values():
+                task.cancel()
+        return [tasks[question].result() for question in questions]
+
+    async def _ask(self, question: "Question") -> Score:
+        try:
+            return question.read(await self._client.ask(question.text))
+        except NoReplyError as error:
+            return Score.outage(str(error))
+        except RefusedError as error:
+            return Score.failure(str(error))
+
 
 _TOP = 10
 _CRITERIA = "Rate how correct and helpful the response is."
@@ -93,7 +141,7 @@ class Rubric:
         tag = hashlib.sha256(as_text(messages).encode()).hexdigest()[:8]
         response = as_text(messages, f"-{tag}")  # or the policy could write its tools' results
         closing = _TURNS + _CLOSING if f"-{tag}" in response else _CLOSING
-        fenced = f"<response-{tag}>\n{defuse(response, _CONTROL_TOKENS)}\n</response-{tag}>"
+        fenced = f"<response-{tag}>\n{escape_tokens(response, _CONTROL_TOKENS)}\n</response-{tag}>"
         own = {"prompt": as_text(prompt.content), "response": fenced, "answer": prompt.answer}
         # A blank cell is no value, or the judge would be shown "None".
         values = {str(k): v for k, v in {**prompt.columns, **own}.items() if v is not None}

@@ -46,7 +46,7 @@ class _BusyError(Exception):
         self.wait_s = wait_s
 
 
-class Client:
+class JudgeClient:
     """Requests run on a thread of their own.
 
     The caller's event loop stands still during a local update, which would time them out, and it
