@@ -45,7 +45,7 @@ def evaluate(config: Mapping[str, Any] | str | os.PathLike[str]) -> Run:
 def _launch(config: Any, command: Literal["train", "sft", "eval"]) -> Run:
     # Imported here, so that `import baton` does not wait for torch.
     from baton.config import load_config
-    from baton.tracking.secrets import hidden_from_errors
+    from baton.support.secrets import hidden_from_errors
 
     with hidden_from_errors():
         checked = load_config(config, command=command)

@@ -29,7 +29,7 @@ def test_nothing_tells_anyone_to_fetch_baton_by_name():
 
 @pytest.mark.parametrize("extra", EXTRAS)
 def test_command_names_the_extras_requirements(extra):
-    from baton.extras import extra_command
+    from baton.support.plugins import extra_command
 
     words = shlex.split(extra_command(extra))
     named = words[max(words.index("install"), words.index(sys.executable)) + 1 :]

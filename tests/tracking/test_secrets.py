@@ -1,6 +1,6 @@
 import pytest
 
-from baton.tracking.secrets import hide, redact
+from baton.support.secrets import hide, redact
 
 KEY = "9f8e7d6c5b4a3210"
 

@@ -16,10 +16,10 @@ from baton.agents.function import Agent
 from baton.agents.roster import Agents
 from baton.agents.transcript import Setting, Transcript
 from baton.errors import AgentError
-from baton.forks import exit_if_forked
-from baton.outages import is_outage
 from baton.records import Draw, Rollout, Score, StopReason
 from baton.rewards.calls import read_one
+from baton.support.process import exit_if_forked
+from baton.support.retry import is_outage
 
 _TICKS = 100  # the time-out is counted in these, so a stall of the loop costs an agent only one
 _GRACE_S = 10.0  # for a cancelled agent's `finally`

@@ -19,7 +19,7 @@ import fsspec
 from baton.checkpoint.storage import Pieces, ReadInto, StoragePath
 from baton.controller import Worker
 from baton.errors import CheckpointError
-from baton.extras import extra_command
+from baton.support.plugins import extra_command
 
 T = TypeVar("T")
 
@@ -216,7 +216,6 @@ def _connect(root: str, process: int) -> Any:
             f"The driver for {root} cannot start: {error}. Install Java and Hadoop, and set "
             "JAVA_HOME, HADOOP_HOME and CLASSPATH=$(hadoop classpath --glob)."
         ) from error
-
 
 
 logger = logging.getLogger(__name__)

@@ -235,7 +235,7 @@ def _exit_statuses(explain: Callable[[str], str] = lambda _: "") -> Iterator[Non
     try:
         yield
     except BatonError as error:
-        from baton.tracking.secrets import hide
+        from baton.support.secrets import hide
 
         typer.echo(f"error: {hide(str(error))}{explain(str(error))}", err=True)
         raise typer.Exit(1 if isinstance(error, TrainingError) else 2) from None

@@ -22,8 +22,8 @@ from rich.progress import (
 from transformers.utils import logging as transformers_logging
 
 from baton.records import Rollout
+from baton.support.secrets import hide, hide_known
 from baton.tracking import StepReport
-from baton.tracking.secrets import hide, hide_known
 
 SAMPLE_EVERY = 10
 _COLUMNS = {

@@ -11,7 +11,7 @@ from baton.controller import WorkerGroup
 from baton.controller.runtime import Node, Pool, open_runtime
 from baton.device.kinds import ACCELERATORS
 from baton.errors import BatonError, WorkerError
-from baton.extras import extra_command
+from baton.support.plugins import extra_command
 
 _EXTRAS = {"ray": ("ray", "tensordict"), "datasets": ("datasets",)}
 _TIMEOUT_S = 60.0

@@ -17,7 +17,8 @@ from baton.runner.default_folder import choose_folder, claim_folder
 from baton.runner.events import complete
 from baton.runner.plan import eval_dir, in_folder, output_dir
 from baton.runner.signals import Signals
-from baton.tracking import EvalFolder, RunFolder, secrets
+from baton.support import secrets
+from baton.tracking import EvalFolder, RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from baton.config.callables import check_file
 from baton.config.models import check_model_folder
 from baton.data.sources import check_exists
 from baton.rewards.functions import resolve_function
-from baton.tracking import secrets
+from baton.support import secrets
 
 
 def preflight(config: Config) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol
 from baton.controller.group import WorkerGroup
 from baton.controller.local import LocalWorkerGroup
 from baton.errors import ClusterError
-from baton.extras import extra_command
+from baton.support.plugins import extra_command
 
 
 class ClusterLostError(ClusterError):

@@ -25,7 +25,7 @@ from baton.data.packed import measure_packed
 from baton.data.rows import Row, make_row
 from baton.data.text import read_text
 from baton.errors import DataError, suggestion
-from baton.extras import extra_command
+from baton.support.plugins import extra_command
 
 _TEXT_BUILDERS = ("csv", "json")
 # The options in a README that say where the values are. Those that convert values are left out.

@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from baton.private import private_folder
+from baton.support.files import private_folder
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from baton.config.callables import load_callable
 from baton.errors import RewardError
-from baton.forks import exit_if_forked
-from baton.outages import is_outage
 from baton.records import Score
 from baton.rewards.builtin import BUILTIN_REWARDS, load_builtin
+from baton.support.process import exit_if_forked
+from baton.support.retry import is_outage
 
 Arguments = dict[str, Any]
 LOGGERS = ("log_metric", "log_extra")  # TRL hands these to a batch function

@@ -57,8 +57,8 @@ def _import_lightly() -> tuple[Any, type[Exception], Any]:
         package = sys.modules[name] = ModuleType(name)
         package.__path__ = [str(Path(__file__).parents[1].joinpath(*name.split(".")[1:]))]
     from baton.errors import BatonError
-    from baton.forks import exit_if_forked
     from baton.rewards.calls import LoadedReward
+    from baton.support.process import exit_if_forked
 
     # A reward file that imports baton must get the real one.
     for name in [name for name in sys.modules if name.partition(".")[0] == "baton"]:

@@ -20,8 +20,8 @@ from baton.runner.fingerprints import (
     without_addresses,
 )
 from baton.runner.plan import WHOLE_EPOCHS, Plan, has_whole_epochs
+from baton.support.secrets import redact
 from baton.tracking.lines import plain
-from baton.tracking.secrets import redact
 from baton.user_code import ARGUMENTS, SETTING, changed_parts
 
 Settings = dict[str, Any]  # by dotted key, as JSON gives them back, without secrets

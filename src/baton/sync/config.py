@@ -11,7 +11,7 @@ from typing import Any
 from baton.config.callables import load_callable, split_name
 from baton.device.kinds import KINDS
 from baton.errors import ConfigError, suggestion
-from baton.extras import extra_command
+from baton.support.plugins import extra_command
 from baton.sync.plan import ALIGNMENT
 from baton.sync.transports import CheckpointEngine
 

@@ -11,8 +11,8 @@ from typing import Any
 from baton.config import Config, yaml_io
 from baton.config.commands import why_unused
 from baton.records import Metrics
+from baton.support.secrets import redact
 from baton.tracking.lines import describe, plain
-from baton.tracking.secrets import redact
 
 
 def write_config(folder: Path, config: Config) -> None:

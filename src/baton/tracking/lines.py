@@ -6,7 +6,7 @@ from typing import Any
 
 from baton.config.callables import callable_name
 from baton.records import Rollout
-from baton.tracking.secrets import hide
+from baton.support.secrets import hide
 
 
 def rollout_line(rollout: Rollout) -> dict[str, Any]:

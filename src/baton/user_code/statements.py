@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from baton.tracking.secrets import is_secret
+from baton.support.secrets import is_secret
 
 _EVERYTHING = "*"
 _MOST_FILES = 200  # beyond them, it has reached a whole framework

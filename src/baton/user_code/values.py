@@ -25,8 +25,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from baton.config.callables import callable_name
-from baton.tracking.secrets import is_secret
-from baton.user_code import values as bytecode
+from baton.support.secrets import is_secret
 from baton.user_code.statements import Statements, own_file
 
 _MOST_VALUES, _MOST_DEPTH = 200_000, 60  # beyond them, a value counts by its type alone

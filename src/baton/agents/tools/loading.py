@@ -18,7 +18,7 @@ from baton.agents.tools.verl.imports import stand_ins
 from baton.config import yaml_io
 from baton.config.callables import _load_file, load_callable
 from baton.errors import ConfigError
-from baton.extras import extra_command
+from baton.support.plugins import extra_command
 
 
 class Loader:

@@ -16,7 +16,7 @@ from baton.agents.tools.results import printable, shortened
 from baton.agents.tools.tool import Failure, Result, Run, Source
 from baton.config.tools import ToolsConfig
 from baton.records import Message, Prompt
-from baton.tracking.secrets import hide_known
+from baton.support.secrets import hide_known
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 from baton.config.callables import load_callable
 from baton.errors import ConfigError, suggestion
-from baton.extras import extra_command, install_command
 from baton.sampler.interface import EngineSettings, InferenceEngine
+from baton.support.plugins import extra_command, install_command
 
 _KEY = "rollout.engine"
 _PACKAGES = {"vllm": "vllm", "sglang": "sglang", "trtllm": "tensorrt_llm"}

@@ -12,10 +12,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from baton.errors import BatonError, ConfigError, TrainingError
-from baton.forks import exit_if_forked
 from baton.sampler.engines import janitor
 from baton.sampler.engines.backend import Backend, Launch
 from baton.sampler.engines.requests import Requests
+from baton.support.process import exit_if_forked
 
 LOG = "BATON_ENGINE_LOG"
 

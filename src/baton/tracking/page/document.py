@@ -15,6 +15,7 @@ from string import Template
 from typing import Any
 
 from baton.errors import ConfigError
+from baton.support.secrets import redact
 from baton.tracking.health import findings
 from baton.tracking.page.charts import sections_for
 from baton.tracking.page.encoding import encoded
@@ -23,7 +24,6 @@ from baton.tracking.page.runs import StoredRun, flattened, read_run
 from baton.tracking.page.sample import Sample
 from baton.tracking.page.series import series_of
 from baton.tracking.page.vocabulary import find_vocabulary
-from baton.tracking.secrets import redact
 
 # For all runs of a page together, which is then under 20 MB.
 RESPONSE_BYTES = 12_000_000

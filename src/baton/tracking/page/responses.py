@@ -14,10 +14,10 @@ from statistics import fmean
 from typing import Any
 
 from baton.records import Message, Span
+from baton.support.secrets import hide
 from baton.tracking.page.encoding import fair_share, short
 from baton.tracking.page.speakers import spans_of, speakers_of, stretches
 from baton.tracking.page.vocabulary import Vocabulary
-from baton.tracking.secrets import hide
 
 Line = dict[str, Any]
 Turn = dict[str, Any]

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from baton.config import Config
 from baton.config.callables import load_callable
 from baton.errors import ConfigError, suggestion
-from baton.extras import extra_command
+from baton.support.plugins import extra_command
 from baton.tracking.trackers.function import FunctionTracker
 from baton.tracking.trackers.process import HostedTracker
 

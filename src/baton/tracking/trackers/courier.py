@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from time import monotonic
 
-from baton.tracking.secrets import hide
+from baton.support.secrets import hide
 from baton.tracking.trackers.function import CallFailed, FunctionTracker
 from baton.tracking.trackers.interface import Ending, Entry, RunInfo
 from baton.tracking.trackers.ledger import Ledger

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any
 
-from baton.forks import exit_if_forked
+from baton.support.process import exit_if_forked
 from baton.tracking.trackers.interface import Entry, RunInfo, Tracker
 
 ORPHAN_S = 20.0  # to close the tracked run after the driver was killed

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 
 from baton.records import Rollout
-from baton.tracking.secrets import hide_known
+from baton.support.secrets import hide_known
 from baton.tracking.trackers.interface import Sample
 
 _TEXT_CHARS = 8000

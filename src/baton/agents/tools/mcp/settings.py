@@ -11,7 +11,7 @@ from pydantic import AliasChoices, Field, ValidationError
 
 from baton.config.fields import Section, Text
 from baton.errors import ConfigError, suggestion
-from baton.tracking.secrets import is_secret
+from baton.support.secrets import is_secret
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _FOR_PEOPLE = ("description", "autoApprove", "alwaysAllow")  # what chat programs show or ask

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
 
-from baton.config.fields import REDACTED
 from baton.errors import BatonError
+
+REDACTED = "<redacted>"  # stands for a secret, in a message or a copy of a config
 
 _SURELY = re.compile(
     r"(^|_)(authorization|cookie|credentials?|passphrase|secret|connection_string"
@@ -71,14 +72,17 @@ def hide(text: str) -> str:
     return _in_text(hide_known(text), set())
 
 
-def hide_known(text: str) -> str:
-    for secret in sorted(_known, key=len, reverse=True):
-        text = text.replace(secret, REDACTED)
+def hide_known(text: str, *others: str) -> str:
+    """`text` without the remembered secrets and `others`, also where JSON escapes their slashes."""
+    secrets = _known.union(each for each in others if len(each) >= _LEAST_CHARS)
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, REDACTED).replace(secret.replace("/", "\\/"), REDACTED)
     return text
 
 
 @contextmanager
 def hidden_from_errors() -> Iterator[None]:
+    """Hide the secrets in the message of any `BatonError` that leaves the block."""
     try:
         yield
     except BatonError as error:
