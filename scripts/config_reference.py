@@ -14,8 +14,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from baton.config import Config
-from baton.config.fields import Text
 from baton.config.loading import KEYS, SECTIONS
+from baton.config.schema import Text
 
 PAGE = Path(__file__).parents[1] / "docs/config.md"
 MARK = "<!-- `make docs` writes the rest of this page from src/baton/config. -->\n"

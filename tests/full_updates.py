@@ -11,7 +11,7 @@ import torch
 from on_ranks import whole
 
 from baton.config import Aggregation, ModelConfig, OptimConfig, TrainConfig
-from baton.config.algorithm import LOSSES, CriticConfig
+from baton.config.schema import LOSSES, CriticConfig
 from baton.device import get_device_name
 from baton.device.hardware import Hardware
 from baton.learner import Learner

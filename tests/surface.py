@@ -23,8 +23,7 @@ from baton.algorithms.losses import LOSSES, PICKERS
 from baton.cli.commands import app
 from baton.compat import scorers
 from baton.config import Config, load_config
-from baton.config.loading import KEYS, SECTIONS
-from baton.config.recipes import RECIPES
+from baton.config.loading import KEYS, RECIPES, SECTIONS
 from baton.controller import DataProtoFuture, Worker
 from baton.controller.proto import DataProtoItem
 from baton.errors import BatonError

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from baton.config.fields import Count, Section
 from baton.config.loading import KEYS
+from baton.config.schema import Count, Section
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts/config_reference.py"))
 

@@ -14,7 +14,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from baton.config import ModelConfig, TrainConfig
-from baton.config.algorithm import CriticConfig
+from baton.config.schema import CriticConfig
 from baton.errors import ConfigError
 from baton.model.architectures import FAST_MODEL_TYPES
 from baton.model.lora import add_adapter

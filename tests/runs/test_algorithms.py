@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from baton.cli.commands import app
 from baton.config import load_config
-from baton.config.algorithm import ADVANTAGES, LOSSES
-from baton.config.recipes import RECIPES
+from baton.config.loading import RECIPES
+from baton.config.schema import ADVANTAGES, LOSSES
 from baton.data import draws
 from baton.errors import ConfigError, RewardError, TrainingError
 from baton.model import ModelSource

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import baton
 from baton.cli.commands import app
-from baton.config.recipes import RECIPES
+from baton.config.loading import RECIPES
 from baton.errors import ConfigError
 from baton.tracking.estimates import majority_at, pass_at
 

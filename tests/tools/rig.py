@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from baton.agents.tools import Toolbox
-from baton.config.tools import ToolsConfig
+from baton.config.schema import ToolsConfig
 from baton.records import Prompt
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from baton.algorithms.aggregation import per_response
-from baton.config.algorithm import Rejection
+from baton.config.schema import Rejection
 
 Limit = float | tuple[float, float]
 

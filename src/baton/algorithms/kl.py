@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from baton.config.algorithm import KlEstimator
+from baton.config.schema import KlEstimator
 
 
 def kl(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:

@@ -7,7 +7,7 @@ from baton.compat.given import Given
 from baton.compat.keys import ACTOR
 from baton.compat.optimizer import critic
 from baton.compat.run import Keys, own_weights, tokens
-from baton.config.algorithm import ADVANTAGES, LOSSES, Aggregation, Rejection
+from baton.config.schema import ADVANTAGES, LOSSES, Aggregation, Rejection
 
 _LOSS_MODE, _CORRECTION = f"{ACTOR}.policy_loss.loss_mode", "algorithm.rollout_correction"
 _DISTILLING = "distillation.distillation_loss"

@@ -22,6 +22,11 @@ _MAIN_GUARD = re.compile(rb"""^if\s+__name__\s*==\s*["']__main__["']""", re.MULT
 _sibling_folders: list[Path] = []
 
 
+def is_user_code(choice: object) -> bool:
+    """Whether a setting holds a callable of the user's or its path, and not a built-in's name."""
+    return not isinstance(choice, str) or ":" in choice or choice.endswith(".py")
+
+
 def load_callable(name: str, key: str) -> Callable[..., Any]:
     """Return the callable called `name`. Errors speak of the setting `key`."""
     where, attribute = split_name(name)

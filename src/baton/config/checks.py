@@ -1,23 +1,35 @@
-"""Settings that are each valid, but senseless together or without effect."""
+"""Checks across config keys: settings that are each valid, but senseless together or idle."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
-from baton.config.algorithm import brought_defaults
-from baton.config.algorithm_checks import check_algorithm, idle_cases
+from baton.config import schema
+from baton.config.callables import is_user_code
 from baton.config.commands import why_unused
-from baton.config.fields import REDACTED
-from baton.config.schema import ClusterConfig, Config, EvalConfig
-from baton.errors import ConfigError
+from baton.config.schema import REDACTED, Config
+from baton.errors import ConfigError, suggestion
+
+_OTHER_NAMES = {
+    "vanilla": "ppo",
+    "grpo_vectorized": "grpo",
+    "rloo_vectorized": "rloo",
+    "reinforce++": "reinforce_plus_plus",
+}
 
 
 def check(config: Config) -> None:
+    """Raise ConfigError for the first settings that make no sense together."""
     _check_secrets(config)
     _check_cluster(config.cluster)
     _check_samplers(config)
     _check_eval(config.eval)
-    check_algorithm(config)
+    _check_reward(config)
+    _check_judge(config.judge)
+    _check_algorithm(config)
+    _check_correction(config.algorithm)
     rollout, train = config.rollout, config.train
     if rollout.temperature == 0 or rollout.top_k == 1:
         key, fix = ("top_k is 1", "2 or more") if rollout.top_k == 1 else ("temperature is 0", "1")
@@ -58,16 +70,7 @@ def _redacted_keys(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{name}"
 
 
-def _check_eval(section: EvalConfig) -> None:
-    if section.samples > 1 and (section.temperature == 0 or section.top_k == 1):
-        key = "top_k is 1" if section.top_k == 1 else "temperature is 0"
-        raise ConfigError(
-            f"eval.{key}, so a prompt's {section.samples} responses would all be the same. Remove "
-            "it, or set eval.samples=1."
-        )
-
-
-def _check_cluster(cluster: ClusterConfig) -> None:
+def _check_cluster(cluster: schema.ClusterConfig) -> None:
     trainers = cluster.trainers
     if trainers > 1 and cluster.runtime == "local":
         raise ConfigError(
@@ -116,64 +119,212 @@ def _check_samplers(config: Config) -> None:
         )
 
 
+def _check_eval(section: schema.EvalConfig) -> None:
+    if section.samples > 1 and (section.temperature == 0 or section.top_k == 1):
+        key = "top_k is 1" if section.top_k == 1 else "temperature is 0"
+        raise ConfigError(
+            f"eval.{key}, so a prompt's {section.samples} responses would all be the same. Remove "
+            "it, or set eval.samples=1."
+        )
+
+
+def _check_reward(config: Config) -> None:
+    counts: dict[str, bool] = {}
+    if config.reward.functions:
+        counts["reward.weights"] = any(config.reward.weights or [1])
+    if config.reward_model.path:
+        counts["reward_model.weight"] = bool(config.reward_model.weight)
+    if config.judge.url:
+        counts["judge.weight"] = bool(config.judge.weight)
+    if counts and not any(counts.values()) and not config.algorithm.teacher:
+        verb = "is" if len(counts) == 1 and not config.reward.functions else "are all"
+        raise ConfigError(
+            f"{' and '.join(counts)} {verb} 0, so nothing would be learnt. Raise one."
+        )
+    model = config.reward_model
+    if model.path and model.workers and config.cluster.runtime == "local":
+        raise ConfigError(
+            f"reward_model.workers is {model.workers}, but the local runtime is one process. Set "
+            "cluster.runtime=ray, or remove it to run the reward model beside the policy."
+        )
+
+
+def _check_judge(judge: schema.JudgeConfig) -> None:
+    """No message repeats the URL or the variable's name, where a secret may have been pasted."""
+    if judge.key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", judge.key_env):
+        raise ConfigError(
+            "judge.key_env is not the name of an environment variable, in capitals. Put the API "
+            "key in a variable and give its name, as in judge.key_env=OPENAI_API_KEY."
+        )
+    if judge.url is None:
+        return
+    try:
+        url = urlsplit(judge.url)
+        is_http = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        is_http = False
+    if not is_http or not judge.url.isprintable() or " " in judge.url:
+        raise ConfigError(
+            "judge.url is not an http or https address. Give the API's base, such as "
+            "http://localhost:8000/v1."
+        )
+    if "@" in url.netloc or url.query or url.fragment:
+        raise ConfigError(
+            "judge.url has a user name, a password or a query, and would be written to the run "
+            "folder with it. Remove that, and give an API key through judge.key_env."
+        )
+    if judge.model is None:
+        raise ConfigError("judge.model is required with judge.url. Give the server's name for it.")
+    if own := sorted({"model", "messages", "stream"} & judge.kwargs.keys()):
+        raise ConfigError(f"judge.kwargs has {own[0]}, which baton sets itself. Remove it.")
+    if {"api_key", "headers", "extra_headers"} & judge.kwargs.keys():
+        raise ConfigError(
+            "judge.kwargs goes into the request's body and the run folder, so it takes no API key "
+            "or headers. Give the key through judge.key_env."
+        )
+    try:
+        json.dumps(judge.kwargs, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"judge.kwargs is sent as JSON, but {error}. Change it.") from None
+
+
+def _check_algorithm(config: Config) -> None:
+    algorithm = config.algorithm
+    for key, known in (("advantage", schema.ADVANTAGES), ("loss", schema.LOSSES)):
+        if (name := getattr(algorithm, key)) not in known and not is_user_code(name):
+            nearest = suggestion(_OTHER_NAMES.get(name.lower(), name.lower()), known)
+            raise ConfigError(
+                f"algorithm.{key} is {name}, which is not built in.{nearest} Choose from "
+                f"{', '.join(known)}, or name your own as file.py:name. For a whole algorithm, "
+                "such as dapo, set recipe."
+            )
+    if algorithm.kl_target and not algorithm.kl_coef:
+        raise ConfigError(
+            "algorithm.kl_target is set, but algorithm.kl_coef is 0, and no factor moves it from "
+            "there. Set it to a first value, such as 0.001."
+        )
+    compares = not (
+        is_user_code(algorithm.advantage) or algorithm.advantage in schema.WITHOUT_GROUPS
+    )
+    if config.rollout.group_size == 1 and compares and config.is_scored:
+        raise ConfigError(
+            f"rollout.group_size is 1, but {algorithm.advantage} compares a prompt's responses "
+            "with each other. Set rollout.group_size to 2 or more."
+        )
+    if algorithm.max_refills and (config.rollout.group_size == 1 or not config.is_scored):
+        raise ConfigError(
+            "algorithm.max_refills drops groups whose rewards are all the same, which without a "
+            "reward or with rollout.group_size=1 is all of them. Set it to 0."
+        )
+
+
+def _check_correction(algorithm: schema.AlgorithmConfig) -> None:
+    if algorithm.bypass == "ppo_clip" and algorithm.importance in ("token", "sequence"):
+        raise ConfigError(
+            "algorithm.importance is set, but with algorithm.bypass=ppo_clip the clipped ratio "
+            "already is the importance weight. Remove one of them."
+        )
+    if algorithm.bypass == "reinforce" and algorithm.loss not in ("ppo", "gpg"):
+        raise ConfigError(
+            "algorithm.loss is set, but algorithm.bypass=reinforce brings its own loss. Remove one "
+            "of them."
+        )
+    limits = {f"rejection.{mode}": limit for mode, limit in algorithm.rejection.items()}
+    for key, limit in (limits | {"importance_limit": algorithm.importance_limit}).items():
+        if isinstance(limit, tuple) and key.endswith(("k2", "k3")):
+            raise ConfigError(f"algorithm.{key} is a range. Give one number, the upper limit.")
+        low, high = limit if isinstance(limit, tuple) else (0, limit)
+        if not key.endswith(("k2", "k3")) and not low <= 1 <= high:
+            raise ConfigError(
+                f"algorithm.{key} is {limit}, which even an on-policy ratio of 1 is outside. Give "
+                "a number such as 2, or a range such as [0.5, 2]."
+            )
+
+
 def idle_settings(config: Config) -> Iterator[str]:
     """A sentence for each changed setting that has no effect, given the others."""
-    is_local, no_lora = config.cluster.runtime == "local", not config.model.lora_rank
-    in_place = config.cluster.trainers == 1 and config.rollout.engine == "native"
-    is_greedy = not config.eval.sampling(config.rollout).temperature
-    has_agent = config.has_agent or config.tools.use
-    never_overlaps = config.cluster.colocate or config.rollout.max_lag > 0
     for key in config.unused:
         yield f"{key} has no effect, because {why_unused(config.command, key)}."
-    cases = [
-        *((key, is_idle, reason) for keys, is_idle, reason in idle_cases(config) for key in keys),
-        *(
-            (key, not has_agent, "there is no rollout.agent or tools.use")
-            for key in ("rollout.max_turns", "rollout.agent_timeout_s", "tools.format")
+    for keys, is_idle, reason in _idle_cases(config):
+        for key in keys.split() if is_idle else ():
+            if is_changed(config, key):
+                yield f"{key} has no effect, because {reason}."
+    if config.train.steps and config.optim.warmup_steps > config.train.steps:
+        yield "optim.lr is never reached, because optim.warmup_steps exceeds train.steps."
+
+
+def _idle_cases(config: Config) -> list[tuple[str, object, str]]:
+    """Keys, with spaces between them; whether they have no effect; and why."""
+
+    def all_of(section: str, but: str = "") -> str:
+        return " ".join(f"{section}.{key}" for key, _ in getattr(config, section) if key != but)
+
+    algorithm, cluster, data, train = config.algorithm, config.cluster, config.data, config.train
+    one_update = train.updates_per_step == train.epochs_per_step == 1
+    once = "with one update a step (train.updates_per_step, train.epochs_per_step)"
+    no_lora = not config.model.lora_rank
+    no_function, no_val = not config.reward.functions, data.val is None
+    is_local, is_native = cluster.runtime == "local", config.rollout.engine == "native"
+    in_place = cluster.trainers == 1 and is_native
+    never_overlaps = cluster.colocate or config.rollout.max_lag > 0
+    return [
+        (all_of("reward", but="max_failure_rate"), no_function, "there is no reward.function"),
+        ("reward.max_failure_rate", not config.is_scored, "nothing is scored"),
+        (all_of("reward_model"), not config.reward_model.path, "there is no reward_model.path"),
+        (all_of("judge"), not config.judge.url, "there is no judge.url"),
+        (
+            "algorithm.clip_low algorithm.clip_high algorithm.dual_clip",
+            one_update and not algorithm.bypass and algorithm.loss in schema.LOSSES,
+            f"the ratio is always 1 {once}",
         ),
-        *(
-            (f"tools.{name}", not config.tools.use, "there is no tools.use")
-            for name in type(config.tools).model_fields
-            if name != "format"
+        ("critic.clip", one_update, f"the values have not moved {once}"),
+        (
+            "algorithm.importance_limit algorithm.importance_normalize",
+            config.importance == "none",
+            "no importance weights are applied",
         ),
-        ("data.prompt_key", bool(config.data.prompt_template), "data.prompt_template is set"),
-        ("model.lora_alpha", no_lora, "there is no model.lora_rank"),
-        ("model.lora_targets", no_lora, "there is no model.lora_rank"),
-        ("rollout.engine_kwargs", config.rollout.engine == "native", "rollout.engine is native"),
-        ("train.offload", not config.cluster.colocate, "no sampler needs the trainers' devices"),
+        (
+            "algorithm.kl_in algorithm.kl_estimator algorithm.reference",
+            not algorithm.kl_coef,
+            "algorithm.kl_coef is 0",
+        ),
+        ("algorithm.kl_horizon", not algorithm.kl_target, "there is no algorithm.kl_target"),
+        ("algorithm.teacher_coef", not algorithm.teacher, "there is no algorithm.teacher"),
+        ("algorithm.refill_metric", not algorithm.max_refills, "algorithm.max_refills is 0"),
+        (
+            "algorithm.overlong_penalty",
+            not algorithm.overlong_share,
+            "algorithm.overlong_share is 0",
+        ),
+        (
+            "rollout.max_turns rollout.agent_timeout_s tools.format",
+            not (config.has_agent or config.tools.use),
+            "there is no rollout.agent or tools.use",
+        ),
+        (all_of("tools", but="format"), not config.tools.use, "there is no tools.use"),
+        ("data.prompt_key", data.prompt_template, "data.prompt_template is set"),
+        ("model.lora_alpha model.lora_targets", no_lora, "there is no model.lora_rank"),
+        ("rollout.engine_kwargs", is_native, "rollout.engine is native"),
+        ("train.offload", not cluster.colocate, "no sampler needs the trainers' devices"),
         ("train.overlap", never_overlaps, "only separate samplers without a lag overlap"),
         ("optim.betas", config.optim.name != "adamw", "optim.name is not adamw"),
         ("optim.min_lr_ratio", config.optim.schedule != "cosine", "optim.schedule is not cosine"),
-        ("train.eval_every", config.data.val is None, "there is no data.val"),
-        ("train.eval_at_start", config.data.val is None, "there is no data.val"),
-        *(
-            (f"eval.{name}", config.data.val is None, "there is no data.val")
-            for name in EvalConfig.model_fields
-        ),
-        *(
-            (key, is_greedy, "responses are greedy without eval.samples or eval.temperature")
-            for key in ("eval.top_p", "eval.top_k")
-            if config.data.val is not None
+        (f"train.eval_every train.eval_at_start {all_of('eval')}", no_val, "there is no data.val"),
+        (
+            "eval.top_p eval.top_k",
+            not no_val and not config.eval.sampling(config.rollout).temperature,
+            "responses are greedy without eval.samples or eval.temperature",
         ),
         ("reward.timeout_s", config.reward.workers == 0, "reward.workers=0 cannot stop a call"),
-        ("verl.reward_manager", not config.reward.functions, "there is no reward.function"),
+        ("verl.reward_manager", no_function, "there is no reward.function"),
         ("verl.overlong_per_token", not config.verl.reward_manager, "there is no reward manager"),
         ("verl.overlong_after", not config.verl.overlong_per_token, "a token costs nothing"),
-        *(
-            (f"tracking.{name}", not config.tracking.backends, "there is no tracking.backends")
-            for name in type(config.tracking).model_fields
-        ),
-        ("cluster.address", is_local, "cluster.runtime is not ray"),
+        (all_of("tracking"), not config.tracking.backends, "there is no tracking.backends"),
+        ("cluster.address cluster.max_restarts", is_local, "cluster.runtime is not ray"),
         ("cluster.timeout_s", is_local and in_place, "all runs in one process"),
-        ("cluster.max_restarts", is_local, "cluster.runtime is not ray"),
-        ("sync.bucket_mb", in_place and config.cluster.colocate, "no weights are copied"),
-        ("sync.engine_kwargs", config.cluster.colocate, "cluster.colocate is true"),
+        ("sync.bucket_mb", in_place and cluster.colocate, "no weights are copied"),
+        ("sync.engine_kwargs", cluster.colocate, "cluster.colocate is true"),
     ]
-    for key, is_idle, reason in cases:
-        if is_idle and is_changed(config, key):
-            yield f"{key} has no effect, because {reason}."
-    if config.train.steps and config.optim.warmup_steps > config.train.steps:
-        yield "optim.lr is never reached, because optim.warmup_steps exceeds train.steps."
 
 
 def is_changed(config: Config, key: str) -> bool:
@@ -185,5 +336,5 @@ def is_changed(config: Config, key: str) -> bool:
     }
     name, _, field = key.partition(".")
     section = getattr(config, name)
-    default = brought_defaults(values).get(key, type(section).model_fields[field].default)
+    default = schema.brought_defaults(values).get(key, type(section).model_fields[field].default)
     return bool(getattr(section, field) != default)

@@ -1,4 +1,4 @@
-"""From a file or a mapping, and `key=value` overrides, to a checked Config."""
+"""Config loading: from a file or mapping, a recipe and `key=value` overrides to a Config."""
 
 import glob
 import os
@@ -10,15 +10,12 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 
 from baton.config import yaml_io
-from baton.config.algorithm import Rejection, brought_defaults
 from baton.config.callables import split_name
 from baton.config.checks import check
 from baton.config.commands import Command, command_defaults, missing_keys, why_unused
 from baton.config.models import adapter_keys
-from baton.config.recipes import RECIPES, read_recipe
-from baton.config.schema import Config
-from baton.config.tables import rows_of
-from baton.errors import ConfigError
+from baton.config.schema import Config, Rejection, Text, brought_defaults
+from baton.errors import ConfigError, suggestion
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -27,45 +24,27 @@ SECTIONS = {
     for name, field in Config.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
 }
-KEYS = [f"{name}.{key}" for name, cls in SECTIONS.items() for key in cls.model_fields]
-KEYS += ["recipe", "output_dir"]
-
-_OPEN_KEYS = [  # hold keys of the user's choosing
-    f"{name}.{key}"
+_FIELDS = {
+    f"{name}.{key}": field
     for name, cls in SECTIONS.items()
     for key, field in cls.model_fields.items()
-    if get_origin(field.annotation) is dict
+}
+_FIELDS |= {key: Config.model_fields[key] for key in ("recipe", "output_dir")}
+KEYS = list(_FIELDS)
+
+_RECIPE_FOLDER = Path(__file__).with_name("recipes")
+RECIPES = sorted(path.stem for path in _RECIPE_FOLDER.glob("*.yaml"))
+
+# These hold keys of the user's choosing.
+_OPEN_KEYS = [key for key, field in _FIELDS.items() if get_origin(field.annotation) is dict]
+# An override of these stays as typed, even if it looks like a number or a list.
+_TEXT_KEYS = [
+    key for key, field in _FIELDS.items() if field.annotation in (Text | None, str | None)
 ]
-_MODEL_KEYS = (
-    "model.path",
-    "critic.path",
-    "reward_model.path",
-    "algorithm.reference",
-    "algorithm.teacher",
-)
-_TEXT_KEYS = (
-    "output_dir",
-    "checkpoint.dir",
-    *_MODEL_KEYS,
-    "judge.url",
-    "judge.model",
-    "judge.prompt",
-    "data.system_prompt",
-    "data.chat_template",
-    "data.prompt_template",
-    "data.prompt_key",
-    "data.answer_key",
-    "data.agent_key",
-    "tracking.project",
-    "tracking.name",
-)
+_TEXT_KEYS += ["model.path"]
 _PATH_KEYS = (
-    *_MODEL_KEYS,
-    "data.train",
-    "data.val",
-    "data.chat_template",
-    "data.prompt_template",
-    "judge.prompt",
+    *("model.path", "critic.path", "reward_model.path", "algorithm.reference", "algorithm.teacher"),
+    *("data.train", "data.val", "data.chat_template", "data.prompt_template", "judge.prompt"),
 )
 _CALLABLE_KEYS = (
     "reward.function",
@@ -79,43 +58,30 @@ _CALLABLE_KEYS = (
     "tracking.backends",
 )
 _OTHER_NAMES = {  # what TRL and verl call it, where the spelling would lead elsewhere
-    "learning_rate": "optim.lr",
-    "model.name": "model.path",
-    "model_name_or_path": "model.path",
-    "batch_size": "train.prompts_per_step",
-    "train_batch_size": "train.prompts_per_step",
-    "num_train_epochs": "train.epochs",
-    "total_epochs": "train.epochs",
-    "val_before_train": "train.eval_at_start",
-    "num_generations": "rollout.group_size",
-    "beta": "algorithm.kl_coef",
-    "adv_estimator": "algorithm.advantage",
-    "loss_type": "algorithm.loss",
-    "ppo_epochs": "train.epochs_per_step",
-    "num_iterations": "train.epochs_per_step",
-    "norm_adv_by_std_in_grpo": "algorithm.divide_by_std",
-    "filter_groups": "algorithm.max_refills",
-    "dynamic_sampling": "algorithm.max_refills",
-    "n": "rollout.group_size",
-    "max_new_tokens": "rollout.max_response_tokens",
-    "max_completion_length": "rollout.max_response_tokens",
-    "save_freq": "checkpoint.every",
-    "save_steps": "checkpoint.every",
-    "save_total_limit": "checkpoint.keep",
-    "resume_from_checkpoint": "checkpoint.resume",
-    "eval.n": "eval.samples",
-    "eval.k": "eval.samples",
-    "eval.group_size": "eval.samples",
-    "max_length": "data.max_row_tokens",
-    "max_seq_length": "data.max_row_tokens",
-    "messages_key": "data.prompt_key",
-    "response_key": "data.answer_key",
-    "gradient_checkpointing": "train.recompute",
-    "report_to": "tracking.backends",
-    "logger": "tracking.backends",
-    "project_name": "tracking.project",
-    "experiment_name": "tracking.name",
-    "run_name": "tracking.name",
+    "optim.lr": ["learning_rate"],
+    "model.path": ["model.name", "model_name_or_path"],
+    "train.prompts_per_step": ["batch_size", "train_batch_size"],
+    "train.epochs": ["num_train_epochs", "total_epochs"],
+    "train.eval_at_start": ["val_before_train"],
+    "rollout.group_size": ["num_generations", "n"],
+    "algorithm.kl_coef": ["beta"],
+    "algorithm.advantage": ["adv_estimator"],
+    "algorithm.loss": ["loss_type"],
+    "train.epochs_per_step": ["ppo_epochs", "num_iterations"],
+    "algorithm.divide_by_std": ["norm_adv_by_std_in_grpo"],
+    "algorithm.max_refills": ["filter_groups", "dynamic_sampling"],
+    "rollout.max_response_tokens": ["max_new_tokens", "max_completion_length"],
+    "checkpoint.every": ["save_freq", "save_steps"],
+    "checkpoint.keep": ["save_total_limit"],
+    "checkpoint.resume": ["resume_from_checkpoint"],
+    "eval.samples": ["eval.n", "eval.k", "eval.group_size"],
+    "data.max_row_tokens": ["max_length", "max_seq_length"],
+    "data.prompt_key": ["messages_key"],
+    "data.answer_key": ["response_key"],
+    "train.recompute": ["gradient_checkpointing"],
+    "tracking.backends": ["report_to", "logger"],
+    "tracking.project": ["project_name"],
+    "tracking.name": ["experiment_name", "run_name"],
 }
 _HINTS = {
     "model.path": "Name a model folder or a Hub model, such as Qwen/Qwen3-0.6B.",
@@ -141,9 +107,9 @@ _HINTS = {
 def load_config(
     source: ConfigSource | None, overrides: Sequence[str] = (), command: Command = "train"
 ) -> Config:
-    """Overrides win over `source`, and both over a recipe. Paths that exist come back absolute.
+    """Read and check a config. Overrides win over `source`, and both over a recipe.
 
-    Keys that `command` has no use for keep their defaults.
+    Paths that exist come back absolute. Keys that `command` has no use for keep their defaults.
     """
     folders = [Path.cwd()]
     if source in RECIPES and not Path(str(source)).is_file():
@@ -160,10 +126,11 @@ def load_config(
     for key, value in _flatten(source or {}):
         if key in values:
             raise ConfigError(f"The key {key} is given twice. Keep one.")
-        values[key] = rows_of(key, value) if key in ("data.train", "data.val") else value
+        values[key] = _table_rows(key, value) if key in ("data.train", "data.val") else value
     typed = list(_flatten(dict(map(_split_override, overrides))))
-    # A training config is meant to be given to eval, so only what is added to it is remarked on.
-    is_for_training = command == "eval" and values.get("data.train") is not None
+    # A training config is meant to be given to a command that reads no training data, so only what
+    # is added to it is remarked on.
+    is_for_training = why_unused(command, "data.train") and values.get("data.train") is not None
     for key, value in typed:
         if key in _OPEN_KEYS:  # a whole mapping replaces what was there
             values = {k: v for k, v in values.items() if not k.startswith(f"{key}.")}
@@ -180,14 +147,24 @@ def load_config(
     return config
 
 
+def read_recipe(name: object) -> dict[str, Any]:
+    """The settings of a known algorithm, from the file that ships with baton."""
+    if name not in RECIPES:
+        nearest = suggestion(str(name).lower().replace("++", "_plus_plus"), RECIPES)
+        raise ConfigError(
+            f"recipe is {name}, which is none of baton's.{nearest} Choose from "
+            f"{', '.join(RECIPES)}."
+        )
+    return yaml_io.parse((_RECIPE_FOLDER / f"{name}.yaml").read_bytes(), f"The recipe {name}")
+
+
 def _unused(values: Mapping[str, Any], command: Command) -> tuple[str, ...]:
     changed = []
     for path, value in values.items():
-        section, name, *_ = [*path.split("."), ""]
-        field = SECTIONS[section].model_fields[name] if name else Config.model_fields[section]
-        is_default = field.default == (tuple(value) if isinstance(value, list) else value)
+        key = ".".join(path.split(".")[:2])
+        is_default = _FIELDS[key].default == (tuple(value) if isinstance(value, list) else value)
         if why_unused(command, path) and not is_default:
-            changed.append(f"{section}.{name}" if name else section)
+            changed.append(key)
     return tuple(dict.fromkeys(changed))
 
 
@@ -201,6 +178,31 @@ def _read(path: Path) -> Any:
         ) from None
 
 
+def _table_rows(key: str, source: Any) -> Any:
+    """A table of pandas, Polars, Arrow or `datasets` as a list of rows. Anything else stays."""
+    to_rows = [name for name in ("to_dicts", "to_pylist", "to_list") if hasattr(source, name)]
+    if hasattr(source, "to_dict") and hasattr(source, "iloc") and source.ndim == 2:
+        table = source.reset_index() if any(source.index.names) else source
+        if len(repeated := table.columns[table.columns.duplicated()]):
+            raise ConfigError(f"{key} has the column {repeated[0]!r} twice. Keep one.")
+        rows = table.astype(object).where(table.notna(), None).to_dict("records")
+    elif isinstance(source, dict) and hasattr(source, "column_names"):
+        raise ConfigError(f"{key} has the splits {', '.join(source)}. Pass one of them.")
+    elif to_rows and (hasattr(source, "to_dicts") or hasattr(source, "column_names")):
+        rows = getattr(source, to_rows[0])()
+    else:
+        return source
+    return [{str(name): _plain(value) for name, value in row.items()} for row in rows]
+
+
+def _plain(value: Any) -> Any:
+    """As from Parquet, where such tables come from: without the keys that only other rows have."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items() if each is not None}
+    return list(map(_plain, value)) if isinstance(value, list) else value
+
+
 def _split_override(argument: str) -> tuple[str, Any]:
     key, equals, text = argument.partition("=")
     if not equals or not key:
@@ -211,17 +213,12 @@ def _split_override(argument: str) -> tuple[str, Any]:
     if key in _TEXT_KEYS and text != "null":
         return key, text[1:-1] if is_quoted else text
     # Only lists, mappings and quotes are YAML syntax here: "a: b" and "a #b" stay as typed.
-    if is_quoted or text[:1] in ("[", "{") or text.replace("_", "").isalnum() or _is_number(text):
-        return key, yaml_io.parse(text, f"The value of {key}")
-    return key, text
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
+    if not (is_quoted or text[:1] in ("[", "{") or text.replace("_", "").isalnum()):
+        try:
+            float(text)
+        except ValueError:
+            return key, text
+    return key, yaml_io.parse(text, f"The value of {key}")
 
 
 def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -241,8 +238,8 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 def _nearest(key: str) -> str:
     name = key.rpartition(".")[2]
-    if known := _OTHER_NAMES.get(key) or _OTHER_NAMES.get(name):
-        return known
+    if meant := [k for word in (key, name) for k, others in _OTHER_NAMES.items() if word in others]:
+        return meant[0]
     elsewhere = [known for known in KEYS if known.rpartition(".")[2] == name]
     if "." not in key:  # a bare temperature is more likely the rollouts'
         elsewhere = [known for known in elsewhere if not known.startswith("eval.")] or elsewhere

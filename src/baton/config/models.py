@@ -1,4 +1,4 @@
-"""What can be said of a setting that names a model, without transformers."""
+"""Checks of model folders and LoRA adapters that a setting names, without transformers."""
 
 import json
 import math
@@ -40,7 +40,7 @@ class Adapter:
 
 
 def is_local(path: str) -> bool:
-    """Whether it cannot be a name on the Hub."""
+    """Whether `path` can only be a folder, and no name on the Hub."""
     return Path(path).is_absolute() or path.startswith((".", "~"))
 
 
@@ -68,7 +68,7 @@ def check_model_folder(key: str, path: str) -> None:
 
 
 def read_adapter(key: str, path: str) -> Adapter | None:
-    """None, unless `path` is a folder with an adapter."""
+    """The LoRA adapter in the folder `path`, or None if it holds none."""
     file = Path(path, ADAPTER_CONFIG)
     if not file.is_file():
         return None

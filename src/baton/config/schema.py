@@ -6,29 +6,72 @@ the key's docstring ends in "Default: ...", which the table shows in its place.
 
 import fractions
 import math
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from baton.config.algorithm import AlgorithmConfig, CriticConfig
 from baton.config.commands import Command
-from baton.config.fields import (
-    Count,
-    CountOrZero,
-    Float,
-    Fraction,
-    Function,
-    Int,
-    Positive,
-    PositiveOrZero,
-    Section,
-    Text,
-)
-from baton.config.scoring import JudgeConfig, RewardConfig, RewardModelConfig
-from baton.config.tools import ToolsConfig
+from baton.errors import ConfigError
 
+REDACTED = "<redacted>"  # stands for a secret in a copy of a config
+
+ADVANTAGES = (
+    "gae", "gdpo", "gpg", "grpo", "grpo_passk", "opo", "optimal_token_baseline",
+    "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "rloo",
+    "tir_optimal_token_baseline",
+)  # fmt: skip
+LOSSES = (
+    "cispo", "clip_cov", "dppo_kl", "dppo_tv", "dro", "geo_mean", "gpg", "gspo", "kl_cov", "ppo",
+    "sapo",
+)  # fmt: skip
+WITHOUT_GROUPS = ("gae", "reinforce_plus_plus", "remax")  # advantages that need no siblings
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) or callable(value) else value
+
+
+Int = Annotated[int, BeforeValidator(_refuse_bool)]
+Float = Annotated[float, BeforeValidator(_refuse_bool)]
+Count = Annotated[Int, Field(ge=1)]
+CountOrZero = Annotated[Int, Field(ge=0)]
+Positive = Annotated[Float, Field(gt=0)]
+PositiveOrZero = Annotated[Float, Field(ge=0)]
+Fraction = Annotated[Float, Field(ge=0, le=1)]
 Beta = Annotated[Float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Function = Text | Callable[..., Any]  # a built-in's name, `file.py:name`, or the thing itself
 DataSource = Text | list[Text] | list[dict[str, Any]]
+Aggregation = Literal[
+    "token-mean",
+    "token-sum",
+    "seq-mean-token-mean",
+    "seq-mean-token-sum",
+    "seq-mean-token-sum-norm",
+]
+KlEstimator = Literal["k1", "abs", "k2", "k3", "k1+", "abs+", "k2+", "k3+"]
+Limit = Positive | tuple[Positive, Positive]
+Rejection = Literal[
+    "token_k1", "token_k2", "token_k3",
+    "seq_sum_k1", "seq_sum_k2", "seq_sum_k3",
+    "seq_mean_k1", "seq_mean_k2", "seq_mean_k3",
+    "seq_max_k2", "seq_max_k3",
+]  # fmt: skip
+
+
+class Section(BaseModel):
+    """Base of the config and its sections: frozen, and with no unknown key."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
 
 
 class ModelConfig(Section):
@@ -81,6 +124,78 @@ class DataConfig(Section):
     """Variables for the template, such as `{enable_thinking: false}`."""
 
 
+class RewardConfig(Section):
+    """Functions that score a response. See [Rewards](rewards.md)."""
+
+    function: Function | Annotated[list[Function], Field(min_length=1)] | None = None
+    """A [built-in](rewards.md#built-ins) or your own, or a list of them."""
+    weights: list[Float] | None = None
+    """The reward is the weighted sum of the functions. Default: 1 each."""
+    kwargs: dict[str, Any] = {}
+    """Constant arguments, for each function that takes them."""
+    timeout_s: Positive = 30.0
+    """How long one call may run."""
+    workers: CountOrZero | None = None
+    """Processes that run the functions; 0 uses the trainer's. Default: half the cores, from 2 to
+    8."""
+    max_failure_rate: Fraction = 0.5
+    """The share of a step's or a validation's rewards that may [fail](rewards.md#failures)."""
+
+    @property
+    def functions(self) -> list[Function]:
+        if self.function is None:
+            return []
+        return self.function if isinstance(self.function, list) else [self.function]
+
+    @model_validator(mode="after")
+    def _one_weight_each(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.functions):
+            raise ConfigError(
+                f"reward.weights has {len(self.weights)} numbers, but reward.function names "
+                f"{len(self.functions)}. Give one weight for each function."
+            )
+        return self
+
+
+class RewardModelConfig(Section):
+    """A [classifier](reward-models.md#a-reward-model) as a part of the reward."""
+
+    path: Text | None = None
+    """Its folder or Hub name."""
+    label: Text | None = None
+    """The name or number of the label that scores. Required where there are several."""
+    text: Literal["auto", "chat", "response", "joined", "pair"] = "auto"
+    """What it reads. `auto` is `chat` if its tokenizer has a chat template, and else `joined`."""
+    weight: Float = 1.0
+    """Its weight in the reward."""
+    workers: CountOrZero = 0
+    """Devices of its own, with `cluster.runtime=ray`. 0 puts it beside the trainers."""
+
+
+class JudgeConfig(Section):
+    """A chat model as a part of the reward. See [Judges](reward-models.md#a-judge)."""
+
+    url: Text | None = None
+    """The base of an OpenAI-compatible API, which often ends in `/v1`."""
+    model: Text | None = None
+    """The server's name for the model. Required with `judge.url`."""
+    prompt: Text | None = None
+    """Instructions, a Jinja template, or a file with either. Default: rate correctness and
+    helpfulness."""
+    weight: Float = 1.0
+    """Its weight in the reward."""
+    key_env: Text | None = None
+    """The environment variable that holds the API key."""
+    kwargs: dict[str, Any] = {}
+    """Further fields of the request, such as `max_tokens`."""
+    concurrency: Count = 16
+    """Requests at once, over the whole run."""
+    retries: CountOrZero = 6
+    """Further tries for each request."""
+    timeout_s: Positive = 120.0
+    """How long one try may take."""
+
+
 class RolloutConfig(Section):
     """How responses are sampled."""
 
@@ -113,6 +228,25 @@ class RolloutConfig(Section):
     """An agent's time between two turns, tools included."""
 
 
+class ToolsConfig(Section):
+    """What the model may call. See [Tools](tools.md)."""
+
+    use: Function | dict[str, Any] | list[Function | dict[str, Any]] | None = None
+    """Functions, classes, verl's tool files or MCP servers: one, or a list."""
+    format: Text = "auto"
+    """How the model [writes a call](tools.md#formats)."""
+    timeout_s: Positive = 60.0
+    """For each call, and for starting or closing a tool."""
+    max_calls: Count = 8
+    """How many calls of one turn run."""
+    max_result_chars: Count = 4000
+    """How much of a result is kept."""
+    truncate: Literal["left", "middle", "right"] = "middle"
+    """The part of a longer result that is lost."""
+    retries: CountOrZero = 3
+    """Further tries after an [outage](tools.md#outages)."""
+
+
 class EvalConfig(Section):
     """How held-out prompts are sampled, in validation and [`baton eval`](eval.md)."""
 
@@ -133,6 +267,88 @@ class EvalConfig(Section):
         temperature = float(self.samples > 1) if self.temperature is None else self.temperature
         own = {"temperature": temperature, "top_p": self.top_p, "top_k": self.top_k}
         return rollout.model_copy(update=own | {"group_size": self.samples})
+
+
+class AlgorithmConfig(Section):
+    """What is optimised. See [Algorithms](algorithms.md)."""
+
+    advantage: Function = "grpo"
+    """A [built-in](algorithms.md#advantages) or [your own](algorithms.md#your-own)."""
+    advantage_kwargs: dict[str, Any] = {}
+    """Its options."""
+    divide_by_std: bool = True
+    """Divide a group's advantages by its rewards' deviation. `false` is Dr. GRPO's advantage."""
+    gamma: Fraction = 1.0
+    """The discount."""
+    lam: Fraction = 1.0
+    """GAE's λ."""
+
+    loss: Function = "ppo"
+    """A [built-in](algorithms.md#losses) or your own. Some bring other defaults for `aggregation`,
+    `clip_low` and `clip_high`."""
+    loss_kwargs: dict[str, Any] = {}
+    """Its options."""
+    aggregation: Aggregation = "token-mean"
+    """How token losses are summed."""
+    clip_low: Annotated[Float, Field(gt=0, le=1)] = 0.2
+    """The ratio is clipped below at 1 minus this."""
+    clip_high: Positive = 0.2
+    """The ratio is clipped above at 1 plus this."""
+    dual_clip: Annotated[Float, Field(gt=1)] | None = 3.0
+    """Caps the ratio where the advantage is negative; `null` is off."""
+    entropy_coef: PositiveOrZero = 0.0
+    """The weight of the entropy bonus."""
+
+    kl_coef: PositiveOrZero = 0.0
+    """The weight of the [KL from a reference](algorithms.md#the-reference-and-the-teacher)."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Where that KL enters."""
+    kl_estimator: KlEstimator = "k3"
+    """How it is estimated. The default is `k1` with `kl_in=reward`."""
+    kl_target: Positive | None = None
+    """The KL towards which the coefficient adapts. Default: off."""
+    kl_horizon: Count = 10000
+    """The responses over which it adapts."""
+    reference: Text | None = None
+    """The reference model. Default: `model.path`."""
+    teacher: Text | None = None
+    """A model to distil from."""
+    teacher_coef: Positive = 1.0
+    """The teacher's weight in each token's advantage."""
+
+    max_refills: CountOrZero = 0
+    """[Dynamic sampling](algorithms.md#dapo): further batches of prompts that a step may try."""
+    refill_metric: Text | None = None
+    """The number of the reward's dict that must differ within a group. Default: the reward."""
+    overlong_share: Fraction = 0.0
+    """The last share of `rollout.max_response_tokens`, over which the overlong penalty grows."""
+    overlong_penalty: Positive = 1.0
+    """What that penalty grows to."""
+
+    importance: Literal["auto", "none", "token", "sequence"] = "auto"
+    """Weights for [off-policy correction](samplers.md#off-policy-correction). `auto` is `token`
+    with a lag, and else `none`."""
+    importance_limit: Limit = 2.0
+    """Caps a weight. A range such as `[0.5, 2]` zeroes it outside instead."""
+    importance_normalize: bool = False
+    """Divide the weights by their mean over the step."""
+    rejection: dict[Rejection, Limit] = {}
+    """Tests that a token must pass to have a loss, such as `{seq_mean_k3: 0.01}`."""
+    bypass: Literal["ppo_clip", "reinforce"] | None = None
+    """Take the sampler's log-probabilities for the old ones, with this loss. Default: off."""
+
+
+class CriticConfig(Section):
+    """For an advantage that uses values. See [The critic](algorithms.md#the-critic)."""
+
+    path: Text | None = None
+    """The model that it starts from. Default: `model.path`."""
+    lr: Positive = 1e-5
+    """Its peak learning rate."""
+    warmup_steps: CountOrZero = 0
+    """Steps in which it alone learns."""
+    clip: Positive | None = 0.5
+    """How far a value may move in a step; `null` is off."""
 
 
 class OptimConfig(Section):
@@ -197,7 +413,7 @@ class TrainConfig(Section):
     """The mean gap that [stops a run](training.md#self-checks). Default: by dtype."""
 
     def length(self, steps_per_epoch: fractions.Fraction | int) -> int:
-        """Whichever limit comes first. Without either, one epoch. No row's last visit is lost."""
+        """The run's steps: the limit that comes first, or one epoch. No row's visit is lost."""
         by_epochs = math.ceil((self.epochs or 1) * steps_per_epoch)
         return min(self.steps, by_epochs) if self.steps and self.epochs else self.steps or by_epochs
 
@@ -267,10 +483,6 @@ class SyncConfig(Section):
     """Options by back end, as in `{nccl: {rebuild_group: true}}`."""
 
 
-def _listed(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str) or callable(value) else value
-
-
 class TrackingConfig(Section):
     """Where metrics go besides the run folder. See [Trackers](tracking.md#trackers)."""
 
@@ -302,6 +514,8 @@ class VerlConfig(Section):
 
 
 class Config(Section):
+    """All the settings of a run, as `load_config` gives them."""
+
     model: ModelConfig
     data: DataConfig
     reward: RewardConfig = RewardConfig()
@@ -335,7 +549,7 @@ class Config(Section):
 
     @property
     def has_agent(self) -> bool:
-        """One of the user's, which may give its own reward."""
+        """Whether there is an agent of the user's, which may give its own reward."""
         return bool(self.rollout.agent or self.data.agent_key)
 
     @property
@@ -351,3 +565,23 @@ class Config(Section):
         if algorithm.bypass:
             return "sequence" if algorithm.bypass == "reinforce" else "none"
         return "token" if self.rollout.max_lag else "none"
+
+
+_BY_RESPONSE = {"algorithm.aggregation": "seq-mean-token-mean"}
+# A sequence's mean ratio moves far less than a token's, and GMPO's bounds are on its logarithm.
+_BROUGHT: dict[tuple[str, str], dict[str, Any]] = {
+    ("algorithm.loss", "gspo"): {"algorithm.clip_low": 3e-4, "algorithm.clip_high": 4e-4}
+    | _BY_RESPONSE,
+    ("algorithm.loss", "geo_mean"): {"algorithm.clip_low": 0.4, "algorithm.clip_high": 0.4}
+    | _BY_RESPONSE,
+    ("algorithm.loss", "sapo"): _BY_RESPONSE,
+    ("algorithm.kl_in", "reward"): {"algorithm.kl_estimator": "k1"},
+}
+
+
+def brought_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that differ from the schema's, given the choices in `values`, by dotted key."""
+    brought = {"optim.lr": 1e-5} if values.get("model.lora_rank") else {}
+    for (key, choice), defaults in _BROUGHT.items():
+        brought |= defaults if values.get(key) == choice else {}
+    return brought

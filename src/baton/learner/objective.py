@@ -11,8 +11,8 @@ from torch import Tensor
 from baton.algorithms.calls import Offer, call, described
 from baton.algorithms.correction import Correction
 from baton.algorithms.losses import VANISHING, Losses
-from baton.config.algorithm import KlEstimator
 from baton.config.pickling import dumps
+from baton.config.schema import KlEstimator
 from baton.errors import ConfigError
 from baton.learner.descent import Weights
 from baton.records import Example

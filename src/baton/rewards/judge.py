@@ -13,7 +13,7 @@ import jinja2
 import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from baton.config.scoring import JudgeConfig
+from baton.config.schema import JudgeConfig
 from baton.errors import ConfigError, RewardError
 from baton.records import Message, Prompt, Rollout, Score
 from baton.rewards.judge_client import JudgeClient, NoReplyError, RefusedError

@@ -12,7 +12,7 @@ from email.utils import parsedate_to_datetime
 
 import httpx2
 
-from baton.config.scoring import JudgeConfig
+from baton.config.schema import JudgeConfig
 from baton.errors import ConfigError, RewardError
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from baton.config.scoring import RewardModelConfig
+from baton.config.schema import RewardModelConfig
 from baton.errors import ConfigError, RewardError, suggestion
 from baton.records import Message, Prompt, Rollout, Score, StopReason
 from baton.rewards.classifier import ClassifierInput, ClassifierSource

@@ -14,9 +14,9 @@ from baton.algorithms.calls import names
 from baton.algorithms.correction import Correction
 from baton.algorithms.losses import LOSSES, PICKERS
 from baton.config import AlgorithmConfig, Config
-from baton.config.algorithm import CriticConfig
 from baton.config.callables import load_callable
 from baton.config.checks import is_changed
+from baton.config.schema import CriticConfig
 from baton.errors import ConfigError, suggestion
 from baton.learner import Objective
 from baton.learner.objective import LOSS_ARGUMENTS

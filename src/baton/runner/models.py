@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.config import ModelConfig, OptimConfig, TrainConfig
-from baton.config.algorithm import CriticConfig
+from baton.config.schema import CriticConfig
 from baton.device.hardware import Hardware
 from baton.learner import Critic, Learner, Objective, Optimizer
 from baton.learner.early import EarlyLearner

@@ -1,7 +1,7 @@
 """What a run is about to do, in lines for a person."""
 
 from baton.config import Config
-from baton.config.recipes import read_recipe
+from baton.config.loading import read_recipe
 from baton.model.architectures import why_not_fast
 from baton.model.ranks import PLAIN
 from baton.records import Rollout, StopReason

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 from baton.agents.tools.calls import MALFORMED, Call, checked
 from baton.agents.tools.results import printable, shortened
 from baton.agents.tools.tool import Failure, Result, Run, Source
-from baton.config.tools import ToolsConfig
+from baton.config.schema import ToolsConfig
 from baton.records import Message, Prompt
 from baton.support.secrets import hide_known
 

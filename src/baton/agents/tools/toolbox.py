@@ -10,7 +10,7 @@ from baton.agents.tools.calls import MALFORMED
 from baton.agents.tools.loading import Loader
 from baton.agents.tools.session import Session
 from baton.agents.tools.tool import Schema, Source, extra_info, name_of
-from baton.config.tools import ToolsConfig
+from baton.config.schema import ToolsConfig
 from baton.errors import ConfigError, DataError, suggestion
 from baton.records import Prompt
 
