@@ -14,10 +14,9 @@ from typing import Literal, get_args, get_origin
 import typer
 
 import baton
-from baton.agents import Chat, roster
-from baton.agents.endpoint.server import Endpoint
-from baton.agents.function import Agent
-from baton.agents.tools.parsing import formats, parser
+from baton.agents import Chat
+from baton.agents import registry as roster
+from baton.agents.registry import Agent
 from baton.algorithms.advantages import ADVANTAGES
 from baton.algorithms.losses import LOSSES, PICKERS
 from baton.cli.commands import app
@@ -37,6 +36,8 @@ from baton.rewards.judge import Rubric
 from baton.sampler import engines
 from baton.sampler.interface import EngineSettings, InferenceEngine
 from baton.sync import config as sync
+from baton.tools import formats, parser
+from baton.tools.endpoint.server import Endpoint
 from baton.tracking import health
 from baton.tracking.trackers import choice, function
 

@@ -16,9 +16,9 @@ import psutil
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from baton.agents.endpoint import Endpoints, process, response, server
 from baton.errors import AgentError
 from baton.records import Reply, StopReason
+from baton.tools.endpoint import Endpoints, protocol, server
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
 
@@ -558,7 +558,7 @@ async def test_only_a_few_agents_start_or_go_on_in_one_pass_of_the_loop(monkeypa
     """Or thousands of clients in step would make a pass outlast their time-out for connecting."""
     monkeypatch.setattr(server, "_AGENTS_PER_PASS", 2)
     endpoints, script = Endpoints("policy"), Script(said(), held=True)
-    passes, starts, replies, completion = 0, Counter(), Counter(), response.completion
+    passes, starts, replies, completion = 0, Counter(), Counter(), protocol.completion
 
     def counted(*arguments):
         replies[passes] += 1
@@ -569,7 +569,7 @@ async def test_only_a_few_agents_start_or_go_on_in_one_pass_of_the_loop(monkeypa
             starts[passes] += 1
             return await text_from(endpoint)
 
-    monkeypatch.setattr(response, "completion", counted)
+    monkeypatch.setattr(protocol, "completion", counted)
     episodes = asyncio.gather(*(episode() for _ in range(20)))
     while not episodes.done():
         passes += 1
@@ -582,7 +582,7 @@ async def test_only_a_few_agents_start_or_go_on_in_one_pass_of_the_loop(monkeypa
 
 async def test_a_hard_limit_on_open_files_that_is_too_low_is_reported(monkeypatch, caplog):
     # A process cannot undo a lower hard limit, so the episodes ask for more than any allows.
-    monkeypatch.setattr(process, "_FILES_PER_EPISODE", 2**40)
+    monkeypatch.setattr(server, "_FILES_PER_EPISODE", 2**40)
     async with Endpoints("policy").open(Script()) as endpoint:
         assert await text_from(endpoint) == "turn 1"
     assert "ulimit -Hn" in caplog.text

@@ -18,8 +18,8 @@ import yaml
 from rewards.judges import serving
 
 import baton
-from baton.agents.tools.mcp.settings import read_server
 from baton.config import load_config
+from baton.tools.mcp_config import read_server
 
 from . import ways
 from .pages import PAGES, ROOT, examples

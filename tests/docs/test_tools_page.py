@@ -8,7 +8,7 @@ import pytest
 import tiny
 from tools.rig import box, results, row
 
-from baton.agents.tools import Parser
+from baton.tools import Parser
 
 from .pages import examples
 

@@ -16,10 +16,10 @@ from typer.testing import CliRunner
 
 import baton
 from baton import errors
-from baton.agents.endpoint import server
 from baton.cli.commands import app
 from baton.controller.runtime import open_runtime
 from baton.runner.signals import Signals
+from baton.tools.endpoint import server
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 ROUTES = re.findall(r'\("(GET|POST|PUT|DELETE)", "(/[^"]*)"\)', inspect.getsource(server))

@@ -1,8 +1,8 @@
 import pytest
 
-from baton.agents.tools import session
+from baton.tools import runner
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(session, "_FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(runner, "_FIRST_PAUSE_S", 0.001)

@@ -3,9 +3,9 @@
 import asyncio
 import time
 
-from baton.agents.tools import Toolbox
 from baton.config.schema import ToolsConfig
 from baton.records import Prompt
+from baton.tools import Toolbox
 
 
 def box(use, **settings):

@@ -12,7 +12,7 @@ import urllib.request
 import httpx2
 import pytest
 
-from baton.agents.tools import caller
+from baton.tools import caller
 
 from .rig import box, counted, episode, eventually, results
 

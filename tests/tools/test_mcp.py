@@ -71,7 +71,7 @@ def test_server_of_a_file_serves_restarts_and_leaves_no_child(tmp_path, monkeypa
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["crash", "freeze"])
 def test_server_that_dies_or_freezes_is_an_outage_and_is_replaced(fault, monkeypatch):
-    monkeypatch.setattr("baton.agents.tools.mcp.source._ANSWER_S", 0.5)
+    monkeypatch.setattr("baton.tools.mcp_client._ANSWER_S", 0.5)
     with box(STDIO, timeout_s=2, retries=0) as toolbox:
         pids = pids_of(toolbox)
         with pytest.raises(ConnectionError, match="MCP server"):
@@ -157,7 +157,7 @@ def test_bad_server_is_refused_without_showing_secrets(server, message):
 
 
 def test_missing_sdk_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "baton.agents.tools.mcp.source", None)
+    monkeypatch.setitem(sys.modules, "baton.tools.mcp_client", None)
     with pytest.raises(ConfigError, match=r"pip install 'mcp[<>]"), box(STDIO):
         pass
 

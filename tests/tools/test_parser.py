@@ -11,9 +11,9 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.agents.tools import Parser
-from baton.agents.tools.parsing.formats import FORMATS
 from baton.errors import AgentError, ConfigError
+from baton.tools import Parser
+from baton.tools.formats import FORMATS
 
 from .rig import box, row
 

@@ -2,6 +2,6 @@
 
 from baton.agents.chat import Chat
 from baton.agents.episodes import Episodes as Episodes
-from baton.agents.roster import Agents as Agents
+from baton.agents.registry import Agents as Agents
 
 __all__ = ["Chat"]

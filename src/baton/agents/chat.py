@@ -5,17 +5,17 @@ from contextlib import suppress
 from typing import Any
 
 from baton.agents.template import Tools
-from baton.agents.tools import Session
 from baton.agents.transcript import Transcript
 from baton.errors import AgentError
 from baton.records import Message, Reply
+from baton.tools.runner import ToolRunner
 
 
 class Chat:
     """One episode's conversation. `messages` and `tools` start as the row's, and may be edited."""
 
     def __init__(
-        self, transcript: Transcript, session: Session, messages: list[Message], tools: Tools
+        self, transcript: Transcript, session: ToolRunner, messages: list[Message], tools: Tools
     ) -> None:
         self._transcript, self._session = transcript, session
         self.messages, self.tools = messages, tools

@@ -1,7 +1,8 @@
 """One episode's tokens. They are only appended to, so each keeps the context it was sampled in."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, takewhile
@@ -9,10 +10,7 @@ from typing import Any
 
 import xxhash
 
-from baton.agents.stops import Generate, generate_until
 from baton.agents.template import Template, Tools
-from baton.agents.tools import Parser
-from baton.agents.turn_text import TurnText
 from baton.config import RolloutConfig
 from baton.errors import AgentError
 from baton.records import (
@@ -27,6 +25,7 @@ from baton.records import (
     StopReason,
     TokenIds,
 )
+from baton.tools import Parser
 
 
 @dataclass(slots=True)
@@ -43,13 +42,15 @@ class _Sequence:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)  # in `ids`, of the messages after the opening
-    turn: TurnText | None = None  # the last
+    turn: "TurnText | None" = None  # the last
+    routes: bytes = b""  # of `start` and `ids`, but for the last token
 
     def add(self, given: TokenIds, turn: Completion) -> None:
         self.ids += given + turn.token_ids
         self.mask += [0] * len(given) + [1] * len(turn.token_ids)
         self.logprobs += (0.0,) * len(given) + turn.logprobs
         self.versions += turn.policy_versions[:1] * len(given) + turn.policy_versions
+        self.routes += turn.routes[len(self.routes) :]  # other weights may have read those anew
 
     def add_spans(self, given: TokenIds, turn: Completion) -> None:
         """Of the messages that the last `add` was for. The last of them is the model's."""
@@ -69,11 +70,12 @@ class _Sequence:
 class Setting:
     """What a run's episodes have in common."""
 
-    generate: Generate
+    generate: "Generate"
     template: Template
     parser: Callable[[], Parser]
     config: RolloutConfig
     prompt_room: int
+    routes_every: int
 
 
 class Transcript:
@@ -91,6 +93,8 @@ class Transcript:
         self._texts: list[TurnText] = []
         self._last, self._turns, self._refusals = LastTurn("", False), 0, 0
         self._stop_reason = StopReason.STOP
+        every = setting.routes_every if setting.config.temperature else 0
+        self._wants_routes = every > 0 and xxhash.xxh64_intdigest(key.encode()) % every == 0
         self.activity = 0  # changes with every request
         # Set to end the episode: with the sampler's error or an AgentError, or else with None.
         self.over: asyncio.Future[Exception | None] = asyncio.Future()
@@ -149,6 +153,8 @@ class Transcript:
             logprobs=tuple(chain(*([0.0] * len(s) + p.logprobs for s, p in pairs))),
             policy_versions=tuple(chain(*(p.versions[:1] * len(s) + p.versions for s, p in pairs))),
             stop_reason=self._stop_reason,
+            temperature=self._setting.config.temperature,
+            routes=tuple(part.routes for part in parts) if self._wants_routes else (),
             turns=self._turns,
             messages=tuple(message for message, _ in said),
             message_spans=tuple(span for _, span in said),
@@ -194,6 +200,7 @@ class Transcript:
             sampled=len(sequence.ids) + len(given),
             group=self._group,
             may_continue=self._has_turns,
+            wants_routes=self._wants_routes,
         )
         own = self._turn_text(sequence, messages, given, request.prompt_ids)
         turn, text = await generate_until(self._setting.generate, request, stop, own.following)
@@ -229,7 +236,7 @@ class Transcript:
 
     def _turn_text(
         self, sequence: _Sequence, messages: list[Message], given: TokenIds, context: TokenIds
-    ) -> TurnText:
+    ) -> "TurnText":
         """The sequence's last if the model goes on with it, and else a new one."""
         if sequence.turn and not given:
             return sequence.turn
@@ -274,3 +281,84 @@ def _gist(message: Message) -> object:
     calls = [call.get("function", {}) for call in message.get("tool_calls") or ()]
     named = [(call.get("name"), call.get("arguments")) for call in calls]
     return message["role"], message["content"].strip(), named
+
+
+# JOINED End a turn at a string. Samplers know only ids, so the turn is sampled in pieces.
+
+Generate = Callable[[Request], Awaitable[Completion]]
+Decode = Callable[[TokenIds], str]
+
+_PIECE_TOKENS = 16  # the most that are sampled in vain
+
+
+async def generate_until(
+    generate: Generate, request: Request, stop: tuple[str, ...], decode: Decode
+) -> tuple[Completion, str]:
+    """The turn up to the token that completes a stop string, and its text before that string.
+
+    A closing id is trained on, but is no part of the text. Other special tokens are.
+    """
+    turn, text = Completion((), (), (), StopReason.LENGTH), ""
+    while turn.stop_reason is StopReason.LENGTH and len(turn.token_ids) < request.max_tokens:
+        rest = request.after(turn)
+        turn += await generate(
+            replace(rest, max_tokens=min(rest.max_tokens, _PIECE_TOKENS)) if stop else rest
+        )
+        text = decode(turn.token_ids[: -1 if turn.stop_reason is StopReason.STOP else None])
+        if any(string in text for string in stop):
+            return _cut(turn, len(request.prompt_ids), stop, decode)
+    return turn, text
+
+
+def _cut(
+    turn: Completion, context: int, stop: tuple[str, ...], decode: Decode
+) -> tuple[Completion, str]:
+    def holds(count: int) -> bool:
+        text = decode(turn.token_ids[:count])
+        return any(string in text for string in stop)
+
+    count = bisect_left(range(len(turn.token_ids)), True, key=holds)
+    ids, text = turn.token_ids[:count], decode(turn.token_ids[:count])
+    end = min(text.find(string) for string in stop if string in text)
+    kept = len(turn.routes) * (context + count - 1) // (context + len(turn.token_ids) - 1 or 1)
+    logprobs, versions = turn.logprobs[:count], turn.policy_versions[:count]
+    cut = Completion(ids, logprobs, versions, StopReason.STOP, turn.routes[:kept])
+    return cut, text[:end]
+
+
+# JOINED The text of a turn that is sampled in several requests.
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+@dataclass(slots=True)
+class TurnText:
+    """It is always decoded whole, since a request may end inside a character."""
+
+    decode: Callable[[TokenIds], str]
+    open_thought: str  # the mark of the thought in which it begins
+    ids: TokenIds = ()
+    text: str = ""
+    _given: int = 0  # characters that replies have had
+    _decoded: tuple[TokenIds, str] = ((), "")  # the latest
+
+    @property
+    def marked(self) -> str:
+        return self.open_thought + self.text
+
+    def following(self, ids: TokenIds) -> str:
+        """What `ids` would add to the text that replies have had."""
+        return self._whole(self.ids + ids)[self._given :]
+
+    def add(self, ids: TokenIds, following: str, may_go_on: bool) -> str:
+        """The reply's text. An unfinished character waits for the next, if one may come."""
+        self.ids += ids
+        self.text = self._whole(self.ids)
+        finished = self.text.rstrip(_UNFINISHED) if may_go_on else self.text
+        self._given = max(self._given, len(finished))
+        return following.rstrip(_UNFINISHED) if may_go_on else following
+
+    def _whole(self, ids: TokenIds) -> str:
+        if ids != self._decoded[0]:
+            self._decoded = ids, self.decode(ids)
+        return self._decoded[1]

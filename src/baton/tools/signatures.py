@@ -11,10 +11,9 @@ from pydantic import ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from transformers.utils.chat_template_utils import parse_google_format_docstring
 
-from baton.agents.tools.results import describe
-from baton.agents.tools.schemas import tool_schema
-from baton.agents.tools.tool import Arguments, Failure, Schema
 from baton.errors import ConfigError
+from baton.tools.base import Arguments, Failure, Schema, tool_schema
+from baton.tools.results import describe
 
 _P = inspect.Parameter
 _MAX_PROBLEMS = 5

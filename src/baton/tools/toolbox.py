@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any, Self
 
-from baton.agents.tools.calls import MALFORMED
-from baton.agents.tools.loading import Loader
-from baton.agents.tools.session import Session
-from baton.agents.tools.tool import Schema, Source, extra_info, name_of
 from baton.config.schema import ToolsConfig
 from baton.errors import ConfigError, DataError, suggestion
 from baton.records import Prompt
+from baton.tools.base import Schema, Source, extra_info, name_of
+from baton.tools.formats import MALFORMED
+from baton.tools.loading import Loader
+from baton.tools.runner import ToolRunner
 
 _NAME = re.compile(r"[\w.:/-]+")
 
@@ -73,9 +73,9 @@ class Toolbox:
             for source in dict.fromkeys(self._tools_for(prompt).values()):
                 source.check(prompt)
 
-    def session(self, prompt: Prompt) -> Session:
+    def session(self, prompt: Prompt) -> ToolRunner:
         """One episode's tools, to enter with `async with`."""
-        return Session(self._tools_for(prompt), prompt, self._config, self._logged)
+        return ToolRunner(self._tools_for(prompt), prompt, self._config, self._logged)
 
     def _tools_for(self, prompt: Prompt) -> dict[str, Source]:
         try:

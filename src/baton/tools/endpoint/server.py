@@ -1,21 +1,27 @@
 """One loopback server for all open episodes. A request's key says whose turn it is."""
 
 import asyncio
+import contextvars
 import hashlib
+import json
 import logging
+import os
+import resource
 import secrets
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import Any
+from urllib.request import getproxies_environment
 
 from aiohttp import web
 
-from baton.agents.endpoint import process, response
-from baton.agents.endpoint.request import read_request
-from baton.agents.endpoint.turns import Complete, Turns
 from baton.errors import AgentError
-from baton.records import Reply
+from baton.records import Message, Reply
+from baton.tools.endpoint import protocol
+from baton.tools.endpoint.protocol import Ask, read_request
 
 logger = logging.getLogger(__name__)
 
@@ -44,18 +50,18 @@ class Endpoints:
         self._warned: set[str] = set()
 
     @asynccontextmanager
-    async def open(self, complete: Complete) -> AsyncIterator[Endpoint]:
+    async def open(self, complete: "Complete") -> AsyncIterator[Endpoint]:
         """Serve `complete`, whose calls may overlap. Leaving cancels those that have not ended."""
         loop = asyncio.get_running_loop()
         # Nothing is awaited before the episode is listed, so no two start or stop one server.
         if loop not in self._servers:
-            process.bypass_proxies()
+            bypass_proxies()
             self._servers[loop] = _Server(self._model, self._warn_once)
         server = self._servers[loop]
         turns, key = Turns(complete, server.stagger), f"sk-{secrets.token_hex(32)}"
         server.episodes[_digest(key)] = turns
         try:
-            if shortage := process.make_room(len(server.episodes)):
+            if shortage := make_room(len(server.episodes)):
                 self._warn_once(shortage)
             await asyncio.shield(server.started)
             await server.stagger()
@@ -91,8 +97,8 @@ class _Server:
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_TIMEOUT_S
         )
-        self._socket = socket.create_server((process.HOST, 0))
-        self.base_url = f"http://{process.HOST}:{self._socket.getsockname()[1]}/v1"
+        self._socket = socket.create_server((HOST, 0))
+        self.base_url = f"http://{HOST}:{self._socket.getsockname()[1]}/v1"
         self.started = asyncio.create_task(self._start())
 
     async def _start(self) -> None:
@@ -129,9 +135,9 @@ class _Server:
         turns = self.episodes.get(_digest(key)) if scheme.lower() == "bearer" else None
         if turns is None:
             reason = "The key is missing or wrong, or its episode has ended. Use endpoint.api_key."
-            return response.error(401, reason)
+            return protocol.error(401, reason)
         if (http.method, http.path) == ("GET", "/v1/models"):
-            return response.models(self._model)
+            return protocol.models(self._model)
         if (http.method, http.path) == ("POST", "/v1/chat/completions"):
             return await self._chat(http, turns)
         reason = (
@@ -140,7 +146,7 @@ class _Server:
         )
         return self._refuse(404, reason)
 
-    async def _chat(self, http: web.Request, turns: Turns) -> web.Response:
+    async def _chat(self, http: web.Request, turns: "Turns") -> web.Response:
         try:
             request = read_request(await http.read())
             ask = request.ask()
@@ -155,19 +161,124 @@ class _Server:
         is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's SDKs send it
         match outcome := await turns.take(ask, is_retry):
             case Reply():
-                return response.completion(outcome, request, self._model)
+                return protocol.completion(outcome, request, self._model)
             case None:
-                return response.error(401, "The episode ended during this request.")
+                return protocol.error(401, "The episode ended during this request.")
             case AgentError():
-                return response.error(400, str(outcome))
-        return response.error(500, f"{type(outcome).__name__}: {outcome}")
+                return protocol.error(400, str(outcome))
+        return protocol.error(500, f"{type(outcome).__name__}: {outcome}")
 
     def _refuse(self, status: int, reason: str) -> web.Response:
         # The episode never hears of this request, and an agent may swallow the error.
         self._warn(f"The endpoint refused a request of the agent's. {reason}")
-        return response.error(status, reason)
+        return protocol.error(status, reason)
 
 
 def _digest(key: str) -> bytes:
     """The time that it takes to look a digest up says nothing about the key."""
     return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+# JOINED The turns of one episode. They outlive connections, so that a retry never samples one again.
+
+Complete = Callable[
+    [list[Message], list[dict[str, Any]] | None, int | None, tuple[str, ...]], Awaitable[Reply]
+]
+
+_CANCEL_TIMEOUT_S = 60
+
+
+@dataclass(slots=True)
+class _Turn:
+    task: asyncio.Task[Reply | Exception]
+    waiting: int = 0  # connections
+    is_sent: bool = False
+
+
+class Turns:
+    def __init__(self, complete: Complete, stagger: Callable[[], Awaitable[None]]) -> None:
+        self._complete, self._stagger = complete, stagger
+        # A handler would pass on the context of whichever episode started the server.
+        self._context = contextvars.copy_context()
+        self._by_ask: defaultdict[bytes, list[_Turn]] = defaultdict(list)
+        self._has_ended = False
+
+    async def take(self, ask: Ask, is_retry: bool) -> Reply | Exception | None:
+        """The turn for `ask`, or None if the episode ends first. Cancel it if the client goes."""
+        if self._has_ended:
+            return None
+        turn = self._find_or_start(ask, is_retry)
+        turn.waiting += 1
+        try:
+            await asyncio.wait([turn.task])  # unlike a plain await, it passes no cancellation on
+            await self._stagger()
+        finally:
+            turn.waiting -= 1
+        turn.is_sent = True
+        return None if turn.task.cancelled() else turn.task.result()
+
+    def has_unread_reply(self) -> bool:
+        unread = [turn.task for turn in self._all() if not turn.is_sent and not turn.waiting]
+        return any(t.done() and not t.cancelled() and isinstance(t.result(), Reply) for t in unread)
+
+    async def end(self) -> None:
+        self._has_ended = True
+        if running := [turn.task for turn in self._all() if turn.task.cancel()]:
+            _, stuck = await asyncio.wait(running, timeout=_CANCEL_TIMEOUT_S)
+            if stuck:
+                raise TimeoutError(f"A cancelled turn still runs after {_CANCEL_TIMEOUT_S} s.")
+
+    def _all(self) -> list[_Turn]:
+        return [turn for turns in self._by_ask.values() for turn in turns]
+
+    def _find_or_start(self, ask: Ask, is_retry: bool) -> _Turn:
+        alike = self._by_ask[hashlib.sha256(json.dumps(ask).encode()).digest()]
+        for turn in alike:
+            if not turn.is_sent and not turn.waiting:  # its client hung up
+                return turn
+        # A reply can leave just as the client gives up, and then only the client knows that it was
+        # lost. Without its word, the same request again is an agent that wants another sample.
+        if not (alike and is_retry):
+            alike.append(_Turn(asyncio.create_task(self._run(ask), context=self._context.copy())))
+        return alike[-1]
+
+    async def _run(self, ask: Ask) -> Reply | Exception:
+        try:
+            return await self._complete(*ask)
+        except Exception as error:
+            return error
+
+
+# JOINED Settings of this process that would keep an agent from its endpoint.
+
+HOST = "127.0.0.1"
+_FILES_PER_EPISODE = 4  # both ends of a connection, and as many again for the agent's own use
+_FILES_FOR_THE_REST = 512
+
+
+def bypass_proxies() -> None:
+    """HTTP clients send even loopback requests to a proxy, with the key and the prompt in them."""
+    proxies = getproxies_environment()
+    if not proxies.keys() & {"http", "all"}:
+        return
+    for name in ("no_proxy", "NO_PROXY"):  # clients differ in which they prefer
+        listed = os.environ.get(name) or proxies.get("no", "")
+        if listed != "*" and HOST not in map(str.strip, listed.split(",")):
+            listed = f"{listed},{HOST}".lstrip(",")
+        os.environ[name] = listed
+
+
+def make_room(episodes: int) -> str | None:
+    """Raise the limit on open files to suit so many episodes, or say why it stays too low."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = _FILES_FOR_THE_REST + _FILES_PER_EPISODE * episodes
+    if soft == resource.RLIM_INFINITY or needed <= soft:
+        return None
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+    except (ValueError, OSError):
+        return (
+            "The agents' connections may exceed the hard limit on open files. Raise it "
+            "(ulimit -Hn), or lower train.prompts_per_step or rollout.group_size."
+        )
+    return None

@@ -1,24 +1,25 @@
 """Find the tools that an item of `tools.use` names."""
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from importlib import abc
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from baton.agents.tools.caller import Caller
-from baton.agents.tools.classes import ClassSource
-from baton.agents.tools.functions import FunctionSource
-from baton.agents.tools.mcp.settings import read_server
-from baton.agents.tools.tool import Source
-from baton.agents.tools.verl import loading as verl
-from baton.agents.tools.verl.imports import stand_ins
 from baton.config import yaml_io
 from baton.config.callables import _load_file, load_callable
 from baton.errors import ConfigError
 from baton.support.plugins import extra_command
+from baton.tools.base import Source
+from baton.tools.caller import Caller
+from baton.tools.functions import ClassSource, FunctionSource
+from baton.tools.mcp_config import read_server
 
 
 class Loader:
@@ -26,7 +27,8 @@ class Loader:
         """What must be closed at the end of the run goes on `stack`."""
         self._stack = stack
         self._caller = Caller(timeout_s)
-        stack.enter_context(stand_ins())
+        sys.meta_path.append(finder := _VerlFinder())  # last, so that a real verl wins
+        stack.callback(finder.remove)
         stack.callback(self._caller.close)
 
     def load(self, item: Any) -> list[Source]:
@@ -40,14 +42,17 @@ class Loader:
             return self._mapping(_read(item), item)
         if item.endswith(".py"):
             module = _load_file(Path(item).expanduser().resolve(), f"tools.use is {item}")
-            return verl.functions_of(module, item, self._caller)
+            return _verl().functions_of(module, item, self._caller)
         return [self._callable(load_callable(item, "tools.use"), item)]
 
     def _callable(self, fn: Callable[..., Any], origin: str) -> Source:
         inner = fn.func if isinstance(fn, partial) else fn
         name = getattr(inner, "__name__", type(inner).__name__)
         origin = origin or getattr(inner, "__qualname__", name)
-        if source := verl.source_of(fn, origin, self._caller):
+        # No function is marked unless a tool's file has imported verl's decorator.
+        is_imported = "verl" in sys.modules or "baton.tools.verl" in sys.modules
+        may_be_verls = is_imported or hasattr(fn, "get_openai_tool_schema")
+        if may_be_verls and (source := _verl().source_of(fn, origin, self._caller)):
             return source
         if isinstance(inner, type):
             return ClassSource(fn, origin, self._caller)
@@ -58,7 +63,7 @@ class Loader:
         if "command" in keys or "url" in keys:
             return self._server(held, where)
         if "class_name" in keys:
-            return [verl.class_of(held, where, self._caller)]
+            return [_verl().class_of(held, where, self._caller)]
         if "mcpServers" in keys and "tools" in keys:
             raise ConfigError(f"{where} has both mcpServers and tools. Make them two items.")
         if isinstance(servers := keys.get("mcpServers"), Mapping) and servers:
@@ -69,7 +74,7 @@ class Loader:
             ]
         if isinstance(entries := keys.get("tools"), list) and entries:
             return [
-                verl.class_of(entry, f"{where}, tool {n}", self._caller)
+                _verl().class_of(entry, f"{where}, tool {n}", self._caller)
                 for n, entry in enumerate(entries, 1)
             ]
         raise ConfigError(
@@ -82,13 +87,13 @@ class Loader:
         if settings.disabled:
             return []
         try:
-            from baton.agents.tools.mcp.source import ServerSource
+            from baton.tools.mcp_client import McpSource
         except ImportError as error:
             raise ConfigError(
                 f"{where} is an MCP server, which needs version 2.4 or later of the MCP SDK "
                 f"({error}). Run: {extra_command('mcp')}"
             ) from None
-        source = ServerSource(settings, self._caller.timeout_s)
+        source = McpSource(settings, self._caller.timeout_s)
         self._stack.callback(source.close)
         source.start()
         return [source]
@@ -116,3 +121,28 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if count > 1:
             raise ValueError(f"the key {key} appears twice; keep one")
     return dict(pairs)
+
+
+class _VerlFinder(abc.MetaPathFinder, abc.Loader):
+    """Lets `from verl.tools.base_tool import BaseTool` work where verl is not installed."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != "verl" or name not in _verl().MODULES:
+            return None
+        return ModuleSpec(name, self, is_package=not _verl().MODULES[name])
+
+    def exec_module(self, module: ModuleType) -> None:
+        verl = _verl()
+        vars(module).update({name: getattr(verl, name) for name in verl.MODULES[module.__name__]})
+
+    def remove(self) -> None:
+        sys.meta_path.remove(self)
+        for name in [name for name in list(sys.modules) if name.partition(".")[0] == "verl"]:
+            if getattr(sys.modules[name], "__loader__", None) is self:
+                del sys.modules[name]
+
+
+def _verl() -> Any:
+    from baton.tools import verl  # only for a run that has one of verl's tools
+
+    return verl

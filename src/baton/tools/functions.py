@@ -1,21 +1,59 @@
-"""A class as tools: each episode has an instance, and its public methods are the tools."""
+"""A plain function as a tool."""
 
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from baton.agents.columns import column_for, offered_by
-from baton.agents.threads import Lane
-from baton.agents.tools.caller import Caller
-from baton.agents.tools.functions import as_result
-from baton.agents.tools.signatures import Signature
-from baton.agents.tools.tool import Arguments, Failure, Result, Run, Source, failed_start
 from baton.errors import AgentError, ConfigError, DataError, suggestion
 from baton.records import Prompt
+from baton.tools.base import (
+    Arguments,
+    Failure,
+    Result,
+    Run,
+    Schema,
+    Source,
+    column_for,
+    failed_start,
+    offered_by,
+)
+from baton.tools.caller import Caller
+from baton.tools.results import as_text
+from baton.tools.signatures import Signature
+from baton.tools.threads import Lane
+
+
+def as_result(value: Any) -> Result:
+    return Result(as_text(value))
+
+
+class FunctionSource(Source):
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        name: str,
+        origin: str,
+        caller: Caller,
+        read: Callable[[Any], Result] = as_result,
+        schema: Schema | None = None,
+    ) -> None:
+        self._fn, self._caller, self._read = fn, caller, read
+        self._signature = Signature(fn, name, schema=schema)
+        self.origin = origin
+        self.schemas = [self._signature.schema]
+
+    def open(self, prompt: Prompt) -> AbstractAsyncContextManager[Run]:
+        return nullcontext(self._run)
+
+    async def _run(self, name: str, arguments: Arguments) -> Result:
+        return await self._caller.call(self._signature.job(self._fn, arguments), self._read)
+
+
+# JOINED A class as tools: each episode has an instance, and its public methods are the tools.
 
 _P = inspect.Parameter
 _HOOKS = ("reset", "close")

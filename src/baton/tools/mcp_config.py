@@ -17,7 +17,7 @@ _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _FOR_PEOPLE = ("description", "autoApprove", "alwaysAllow")  # what chat programs show or ask
 
 
-class Server(Section):
+class McpConfig(Section):
     command: Text | None = None
     args: list[str] = Field(default_factory=list)
     env: dict[str, str] = Field(default_factory=dict)
@@ -53,13 +53,13 @@ def filled(text: str) -> str:
     return _VARIABLE.sub(fill, text)
 
 
-def read_server(held: Any, where: str) -> Server:
+def read_server(held: Any, where: str) -> McpConfig:
     if not isinstance(held, Mapping):
         raise ConfigError(f"{where} is no mapping. Give it a command or a url.")
     try:
-        server = Server.model_validate({k: v for k, v in held.items() if k not in _FOR_PEOPLE})
+        server = McpConfig.model_validate({k: v for k, v in held.items() if k not in _FOR_PEOPLE})
     except ValidationError as error:  # without the value, which may be a secret
-        problem, known = error.errors()[0], list(Server.model_fields)
+        problem, known = error.errors()[0], list(McpConfig.model_fields)
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
             raise ConfigError(
@@ -79,7 +79,7 @@ def read_server(held: Any, where: str) -> Server:
     return server
 
 
-def _refuse_secrets(server: Server, where: str) -> None:
+def _refuse_secrets(server: McpConfig, where: str) -> None:
     """A config is copied into the run folder and its checkpoints, and gets shared."""
     try:
         url = urlsplit(_VARIABLE.sub("${NAME}", server.url or ""))

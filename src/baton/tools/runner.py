@@ -11,12 +11,12 @@ from functools import partial
 from numbers import Real
 from typing import Any, Self, TypeVar
 
-from baton.agents.tools.calls import MALFORMED, Call, checked
-from baton.agents.tools.results import printable, shortened
-from baton.agents.tools.tool import Failure, Result, Run, Source
 from baton.config.schema import ToolsConfig
 from baton.records import Message, Prompt
 from baton.support.secrets import hide_known
+from baton.tools.base import Failure, Result, Run, Source
+from baton.tools.formats import MALFORMED, Call, checked
+from baton.tools.results import printable, shortened
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -26,7 +26,7 @@ _FAILURES = ("malformed", "unknown", "bad_arguments", "errors", "timeouts", "ski
 _COUNTS = ("calls", *_FAILURES, "truncated", "retries")
 
 
-class Session:
+class ToolRunner:
     def __init__(
         self,
         tools: Mapping[str, Source],

@@ -1,21 +1,21 @@
 """Turn one sampled turn into an assistant's message, whatever the model wrote."""
 
 import inspect
+import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from baton.agents.tools.calls import checked, malformed
-from baton.agents.tools.parsing.bodies import Schemas
-from baton.agents.tools.parsing.formats import FORMATS
-from baton.agents.tools.parsing.guessing import format_of, written_call
-from baton.agents.tools.results import describe
 from baton.config.callables import load_callable
 from baton.errors import AgentError, ConfigError, suggestion
 from baton.reasoning import leading_thought
 from baton.records import Message
+from baton.tools.base import tool_schema
+from baton.tools.formats import FORMATS, Schemas, checked, malformed
+from baton.tools.results import describe
 
 logger = logging.getLogger(__name__)
 _HEADER_TOKENS = 64  # enough of the context to hold the start of the turn
@@ -142,3 +142,40 @@ def _loaded(name: str) -> Callable[..., Any]:
             f"Make it a plain function that takes some of {', '.join(_GIVEN)}."
         )
     return fn
+
+
+# JOINED Find a model's format: have its chat template write a call, and see which format reads it.
+
+_QUESTION = "baton asks"
+_CALL = {"name": "baton_probe", "arguments": {"city": "Oslo"}}
+_SCHEMA = tool_schema(
+    "baton_probe",
+    "A probe.",
+    {"properties": {"city": {"type": "string", "description": "A city."}}},
+)
+
+
+def written_call(tokenizer: Any) -> str | None:
+    """How the template writes the probe, from the question on. None if it writes no calls."""
+    for arguments in (_CALL["arguments"], json.dumps(_CALL["arguments"])):
+        function = _CALL | {"arguments": arguments}
+        call = {"id": "probe0001", "type": "function", "function": function}
+        messages = [
+            {"role": "user", "content": _QUESTION},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        with suppress(Exception):  # a template is the model's own program, and may refuse this
+            whole = tokenizer.apply_chat_template(messages, tools=[_SCHEMA], tokenize=False)
+            turn = whole.rpartition(_QUESTION)[2]
+            return turn if "Oslo" in turn else None
+    return None
+
+
+def format_of(turn: str, eos_token: str | None) -> str | None:
+    # A sampled turn has neither the header before it nor the token that ends it.
+    bare = turn.rpartition("<|end_header_id|>")[2].partition("<|eot_id|>")[0]
+    bare = bare.rstrip().removesuffix(eos_token or "")
+    for name, read in FORMATS.items():
+        if read(bare, [_SCHEMA]).get("tool_calls") == [_CALL]:
+            return name
+    return None

@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from baton.agents.threads import Job, Lane, Loop, is_done_within
-from baton.agents.tools.results import describe
-from baton.agents.tools.tool import Failure, timed_out
 from baton.support.retry import is_outage
+from baton.tools.base import Failure, timed_out
+from baton.tools.results import describe
+from baton.tools.threads import Job, Lane, Loop, is_done_within
 
 logger = logging.getLogger(__name__)
 _GRACE_S = 2.0  # for a cancelled coroutine to end, or a busy loop to answer

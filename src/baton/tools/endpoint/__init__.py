@@ -1,3 +1,3 @@
 """An OpenAI-compatible chat endpoint on loopback for each episode."""
 
-from baton.agents.endpoint.server import Endpoints as Endpoints
+from baton.tools.endpoint.server import Endpoints as Endpoints

@@ -1,1 +1,0 @@
-"""The tools of MCP servers, through the official SDK."""

@@ -1,1 +1,0 @@
-"""Read the tool calls in a sampled turn."""

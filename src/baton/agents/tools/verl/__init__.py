@@ -1,1 +1,0 @@
-"""verl's tool files, classes and functions, which load unchanged."""

@@ -1,0 +1,290 @@
+"""One call as a message holds it, whether it could be read or not."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from baton.records import Message
+from baton.tools.base import Schema
+from baton.tools.results import printable
+
+# A call that cannot be read is a call to this name, with the arguments `text` and `error`. It so
+# passes through chat templates, JSON and an OpenAI client like any other.
+MALFORMED = "malformed_call"
+_MAX_DEPTH = 32  # templates and pydantic recurse into arguments
+
+Call = dict[str, Any]  # {"name": str, "arguments": dict}
+
+
+def malformed(text: str, error: str) -> Call:
+    return {"name": MALFORMED, "arguments": {"text": printable(text), "error": printable(error)}}
+
+
+def checked(call: Any, text: str) -> Call:
+    """Return `call`, which was read from `text`, with a name and arguments that JSON can hold."""
+    if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
+        call = call["function"]
+    if not isinstance(call, Mapping) or not isinstance(call.get("name"), str) or not call["name"]:
+        return malformed(text, 'it has no "name"')
+    if "arguments" not in call and set(call) - {"name", "type", "id"}:
+        return malformed(text, 'it has no "arguments"')
+    arguments = call.get("arguments")
+    if arguments is None or arguments == "":
+        arguments = {}
+    elif isinstance(arguments, str):  # as OpenAI's API gives them
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            return malformed(text, "its arguments are not valid JSON")
+    if not isinstance(arguments, dict):
+        return malformed(text, "its arguments are not a JSON object")
+    if _is_deeper(arguments, _MAX_DEPTH):
+        return malformed(text, "its arguments are nested too deeply")
+    clean = {"name": call["name"], "arguments": arguments}
+    try:  # which also makes a copy, so that a tool cannot change the conversation
+        return json.loads(json.dumps(clean, ensure_ascii=False, allow_nan=False).encode())
+    except (ValueError, TypeError):
+        return malformed(text, "it holds a value that is not valid JSON")
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(_is_deeper(item, levels - 1) for item in items)
+
+
+# JOINED Read what stands between a call's marks. Each reader raises ValueError with its reason.
+
+Schemas = Sequence[Schema]
+_GEMMA_QUOTE = '<|"|>'
+
+
+def from_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON ({error.msg.removesuffix(' at')})") from None
+    except (ValueError, RecursionError):
+        raise ValueError("it is not valid JSON") from None
+
+
+def hermes(body: str, schemas: Schemas) -> list[Call]:
+    return [from_json(body)]
+
+
+def mistral(body: str, schemas: Schemas) -> list[Call]:
+    name, found, arguments = body.partition("[ARGS]")
+    if not found:
+        raise ValueError("it has no [ARGS]")
+    return [{"name": name.strip(), "arguments": from_json(arguments)}]
+
+
+def gemma(body: str, schemas: Schemas) -> list[Call]:
+    """`call:name{key:value}`: JSON with bare keys, and strings that are not escaped."""
+    match = re.fullmatch(r"\s*call:([^{\s]+)\s*(\{.*\})\s*", body, re.DOTALL)
+    if not match or match[2].count(_GEMMA_QUOTE) % 2:
+        raise ValueError("it is not of the form call:name{key:value}")
+    parts = match[2].split(_GEMMA_QUOTE)
+    parts[1::2] = [json.dumps(string) for string in parts[1::2]]
+    parts[::2] = [
+        re.sub(r'(?<=[{,])([^{}\[\]:,"]+):', lambda key: f"{json.dumps(key[1].strip())}:", part)
+        for part in parts[::2]
+    ]
+    parts[::2] = [re.sub(r"(?<=[:,\[])None\b", "null", part) for part in parts[::2]]
+    return [{"name": match[1], "arguments": from_json("".join(parts))}]
+
+
+def functions(body: str, schemas: Schemas) -> list[Call]:
+    """Qwen3-Coder's XML, in which a value has a line of its own."""
+    parameter = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+    return _tagged(body, r"<function=([^>\n]+)>", "</function>", parameter, schemas)
+
+
+def invokes(body: str, schemas: Schemas) -> list[Call]:
+    """MiniMax's XML, and DeepSeek's, which has a mark in each tag and says what is a string."""
+    mark = r"(?:\uff5cDSML\uff5c ?)?"
+    parameter = (
+        rf'<{mark}parameter name="(?P<key>[^"\n]+)"(?: string="(?P<string>true|false)")?>'
+        rf"(?P<value>.*?)</{mark}parameter>"
+    )
+    return _tagged(
+        body, rf'<{mark}invoke name="([^"\n]+)">', f"</{mark}invoke>", parameter, schemas
+    )
+
+
+def glm(body: str, schemas: Schemas) -> list[Call]:
+    parameter = r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
+    return _tagged(body, r"([\w.:/-]+)", r"\Z", parameter, schemas)
+
+
+def _tagged(body: str, start: str, end: str, parameter: str, schemas: Schemas) -> list[Call]:
+    """Nothing may stand between the tags: a call that lost an argument must not run without it."""
+    calls, position = [], 0
+
+    def each(pattern: str) -> Iterator[re.Match[str]]:
+        nonlocal position
+        compiled = re.compile(rf"\s*(?:{pattern})", re.DOTALL)
+        while match := compiled.match(body, position):
+            position = match.end()
+            yield match
+
+    for opening in each(start):
+        name, arguments = opening[1].strip(), {}
+        for match in each(parameter):
+            key, said = match["key"].strip(), match.groupdict().get("string")
+            types = (
+                {"true": {"string"}, "false": set()}[said] if said else _types(schemas, name, key)
+            )
+            arguments[key] = _typed(match["value"], types)
+        if not next(each(end), None):
+            raise ValueError(f"the arguments of {name:.80} are not in their tags")
+        calls.append({"name": name, "arguments": arguments})
+    if not calls or body[position:].strip():
+        raise ValueError("it does not name a function in its tags")
+    return calls
+
+
+def _types(schemas: Schemas, name: str, key: str) -> set[str]:
+    for schema in schemas:
+        function = schema.get("function", schema)
+        if function.get("name") == name:
+            properties = (function.get("parameters") or {}).get("properties") or {}
+            return _declared(properties.get(key))
+    return set()
+
+
+def _declared(schema: Any) -> set[str]:
+    if not isinstance(schema, dict):
+        return set()
+    declared = schema.get("type") or []
+    types = {declared} if isinstance(declared, str) else set(declared)
+    for choice in [*schema.get("anyOf", ()), *schema.get("oneOf", ())]:
+        types |= _declared(choice)
+    return types | {"null"} if schema.get("nullable") else types
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """These formats write 7 and "7" alike, so the schema decides."""
+    if "null" in types and text in ("null", "None"):
+        return None
+    if "string" in types:
+        return text
+    with suppress(ValueError):
+        return from_json(text)
+    # Some templates print values as Python does, and their models have learnt that.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    return text
+
+
+# JOINED The ways in which models write their calls. Each turns a turn's text into a message's fields.
+
+Body = Callable[[str, Schemas], list[Call]]
+
+
+@dataclass(frozen=True, slots=True)
+class Marked:
+    """Calls that stand between two marks, given as patterns."""
+
+    start: str
+    end: str | None  # None: a call runs to the next one
+    body: Body
+
+    def __call__(self, text: str, schemas: Schemas) -> Message:
+        start, either = (
+            re.compile(self.start),
+            re.compile(f"{self.start}|(?P<end>{self.end or '(?!)'})"),
+        )
+        outside, calls, position = [], [], 0
+        while opening := start.search(text, position):
+            outside.append(text[position : opening.start()])
+            closing = either.search(text, self._past_json(text, opening.end()))
+            stop = closing.start() if closing else len(text)
+            is_closed = bool(closing and closing["end"])
+            position = closing.end() if closing and is_closed else stop
+            body = text[opening.end() : stop]
+            if is_closed or self.end is None:
+                calls += _read(self.body, body, schemas)
+            else:
+                calls.append(malformed(body, "its closing tag is missing"))
+        return {"content": "".join(outside) + text[position:], "tool_calls": calls}
+
+    def _past_json(self, text: str, position: int) -> int:
+        """A string in the arguments may hold the marks themselves."""
+        if match := re.compile(r"(?:[\w.-]*\[ARGS\])?\s*(?=\{)").match(text, position):
+            with suppress(ValueError, RecursionError):
+                return json.JSONDecoder().raw_decode(text, match.end())[1]
+        return position
+
+
+def _read(reader: Body, body: str, schemas: Schemas) -> list[Call]:
+    try:
+        return [checked(call, body) for call in reader(body, schemas)]
+    except ValueError as error:
+        return [malformed(body, str(error))]
+
+
+def llama3_json(text: str, schemas: Schemas) -> Message:
+    """The whole turn is the call, so it must be told from an answer in JSON."""
+    before, tag, body = text.partition("<|python_tag|>")
+    if not tag:
+        before, body = "", text
+        is_call = re.match(r'\s*\{\s*"(name|type)"\s*:', text) and re.search(
+            r'"(parameters|arguments)"\s*:', text
+        )
+        if not (is_call and schemas):
+            return {"content": text}
+
+    def reader(body: str, schemas: Schemas) -> list[Call]:
+        call = from_json(body)  # one only: Llama's templates refuse more
+        if isinstance(call, dict) and "parameters" in call:
+            call["arguments"] = call.pop("parameters")
+        return [call]
+
+    return {"content": before, "tool_calls": _read(reader, body, schemas)}
+
+
+def gpt_oss(text: str, schemas: Schemas) -> Message:
+    """A turn is several messages, each with a channel. Its template refuses them in `content`."""
+    thoughts, said, calls = [], [], []
+    for part in re.split(r"<\|(?:end|call|return)\|>", text):
+        header, found, body = part.partition("<|message|>")
+        if recipient := re.search(r"\bto=(?:functions\.)?([^\s<]+)", header if found else ""):
+            try:
+                call = {"name": recipient[1], "arguments": from_json(body)}
+                calls.append(checked(call, body))
+            except ValueError as error:
+                calls.append(malformed(body, str(error)))
+        elif "<|channel|>analysis" in header:
+            thoughts.append(body)
+        else:
+            said.append(body if found else part)
+    if calls:  # beside a call, the template takes thoughts or content, not both
+        thoughts, said = thoughts + said, []
+    thinking, content = (
+        re.sub(r"<\|(channel|message)\|>", "", "\n".join(filter(None, texts)))
+        for texts in (thoughts, said)
+    )
+    return {"content": content, "tool_calls": calls} | ({"thinking": thinking} if thinking else {})
+
+
+_DSML = r"\uff5cDSML\uff5c(?:tool_| )calls>"
+# The names are verl's, and vLLM's for the last two.
+FORMATS: dict[str, Callable[[str, Schemas], Message]] = {
+    "hermes": Marked("<tool_call>", "</tool_call>", hermes),
+    "qwen3_coder": Marked("<tool_call>", "</tool_call>", functions),
+    "glm": Marked("<tool_call>", "</tool_call>", glm),
+    "seed": Marked("<seed:tool_call>", "</seed:tool_call>", functions),
+    "minimax": Marked("<minimax:tool_call>", "</minimax:tool_call>", invokes),
+    "deepseek_v4": Marked(f"<{_DSML}", f"</{_DSML}", invokes),
+    "gemma4": Marked(r"<\|tool_call>", r"<tool_call\|>", gemma),
+    "gpt-oss": gpt_oss,
+    "mistral": Marked(r"\[TOOL_CALLS\]", None, mistral),
+    "llama3_json": llama3_json,
+}
