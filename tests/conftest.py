@@ -10,13 +10,12 @@ import signal
 import sys
 from pathlib import Path
 
+import injection
 import pytest
 from hypothesis import settings
 from s3_server import s3  # noqa: F401
 
-from baton.config import callables
-from baton.controller.runtime import open_runtime
-from baton.device.hardware import get_device
+from baton.device import get_device_name
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,7 +27,7 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and get_device().type == "cpu":
+    if item.get_closest_marker("gpu") and get_device_name() == "cpu":
         pytest.skip("needs an accelerator")
 
 
@@ -37,18 +36,14 @@ def own_import_path():
     """Loading a user's file makes its folder importable. The next test file must not see that."""
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(sys, "path", list(sys.path))
-        patches.setattr(callables, "_sibling_folders", list(callables._sibling_folders))
+        injection.isolate_users_folders(patches)
         yield
 
 
 @pytest.fixture
 def tune(monkeypatch):
     """Shrink tiles and chunks, so that tiny inputs cross their boundaries."""
-    from dataclasses import replace
-
-    from baton.device import sizes
-
-    return lambda **changes: monkeypatch.setattr(sizes, "_CPU", replace(sizes._CPU, **changes))
+    return lambda **changes: injection.set_cpu_tile_sizes(monkeypatch, **changes)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +53,7 @@ def on(tmp_path_factory):
 
     folder, numbers = tmp_path_factory.mktemp("stores"), itertools.count()
     paths = [str(Path(on_ranks.__file__).parent), os.environ.get("PYTHONPATH", "")]
-    with open_runtime("ray", address="local", timeout_s=120) as runtime:
+    with injection.ray_runtime(timeout_s=120) as runtime:
         env = {"PYTHONPATH": os.pathsep.join(paths).strip(os.pathsep)}
         group = runtime.group(runtime.pool(4), on_ranks.Host, env=env)
 

@@ -11,38 +11,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+import injection
 import typer
 
 import baton
+from baton import BatonError
 from baton.agents import Chat
-from baton.agents import registry as roster
-from baton.agents.registry import Agent
-from baton.algorithms.advantages import ADVANTAGES
-from baton.algorithms.losses import LOSSES, PICKERS
-from baton.cli.commands import app
-from baton.compat import scorers
-from baton.config import Config, load_config
-from baton.config.loading import KEYS, RECIPES, SECTIONS
 from baton.controller import DataProtoFuture, Worker
-from baton.controller.proto import DataProtoItem
-from baton.errors import BatonError
-from baton.learner.objective import LOSS_ARGUMENTS
-from baton.loops.advantages import ADVANTAGE_ARGUMENTS
-from baton.records import Prompt, Reply, Request
-from baton.rewards.arguments import row_arguments
-from baton.rewards.builtin import BUILTIN_REWARDS
-from baton.rewards.calls import LoadedReward
-from baton.rewards.judge import Rubric
-from baton.sampler import engines
-from baton.sampler.interface import EngineSettings, InferenceEngine
-from baton.sync import config as sync
-from baton.tools import formats, parser
-from baton.tools.endpoint.server import Endpoint
-from baton.tracking import health
-from baton.tracking.trackers import choice, function
 
-# Users' code is given these, or implements them, and neither imports nor constructs them.
-HANDED = (DataProtoItem, Endpoint, EngineSettings, InferenceEngine, Reply, Request)
+HANDED = injection.handed_classes()
 NOT_CONSTRUCTED = (*HANDED, Chat, DataProtoFuture)
 LEAST = {"model.path": "owner/model", "data.train": "rows.jsonl", "reward.function": "exact"}
 
@@ -104,7 +81,7 @@ def _shown(default):
 
 
 def commands():
-    group = typer.main.get_command(app)
+    group = typer.main.get_command(injection.command_app())
     for name, command in {"": group, **group.commands}.items():
         start = f"command baton {name}".rstrip()
         yield start
@@ -115,15 +92,14 @@ def commands():
 
 
 def keys():
-    for key in KEYS:
-        section, _, name = key.rpartition(".")
-        field = SECTIONS.get(section, Config).model_fields[name]
+    load_config, named = injection.loaded_config, injection.built_in_names()
+    for key, field in injection.config_fields().items():
         yield f"key {key} = {'required' if field.is_required() else json.dumps(field.default)}"
         yield from (f"choice {key} {each}" for each in _choices(field.annotation))
     usual = _settings(load_config(LEAST))
     bringing = [
-        *(("train", f"recipe={name}") for name in RECIPES),
-        *(("train", f"algorithm.loss={name}") for name in LOSSES),
+        *(("train", f"recipe={name}") for name in named["recipe"]),
+        *(("train", f"algorithm.loss={name}") for name in named["algorithm.loss"]),
         ("train", "algorithm.kl_in=reward"),
         *((command, "model.lora_rank=1") for command in ("train", "sft")),
     ]
@@ -141,61 +117,25 @@ def _choices(annotation):
 
 
 def _settings(config):
-    nested = config.model_dump()
-    return {f"{name}.{key}": value for name in SECTIONS for key, value in nested[name].items()}
+    sections = {name: each for name, each in config.model_dump().items() if isinstance(each, dict)}
+    return {f"{name}.{key}": each[key] for name, each in sections.items() for key in each}
 
 
 def built_ins():
-    named = {
-        "recipe": RECIPES,
-        "reward.function": [*BUILTIN_REWARDS, scorers.BUILT_IN],
-        "algorithm.advantage": ADVANTAGES,
-        "algorithm.loss": LOSSES,
-        "rollout.agent": roster._BUILT_IN,
-        "rollout.engine": ["native", *engines._PACKAGES],
-        "tools.format": formats.FORMATS,
-        "sync.backend": sync._ENGINES,
-        "sync.engine_kwargs.BACKEND": sync._COMMON_OPTIONS,
-        "tracking.backends": choice.BUILTINS,
-    }
-    for key, names in named.items():
+    for key, names in injection.built_in_names().items():
         yield from (f"choice {key} {name}" for name in names)
-    given = {*ADVANTAGE_ARGUMENTS, *LOSS_ARGUMENTS, *SECTIONS["algorithm"].model_fields}
-    for key, functions in (("advantage", ADVANTAGES), ("loss", LOSSES)):
-        for name, own in functions.items():
-            for part in filter(None, (own, PICKERS.get(own))):
-                for each in inspect.signature(part).parameters.values():
-                    if each.name not in (*given, "picked", "generator"):
-                        default = "" if each.default is each.empty else f" = {each.default!r}"
-                        yield f"option of the {key} {name}: {each.name}{default}"
-    yield from (f"warning {name}" for name in health._CHECKS)
+    offered = injection.offered_arguments()
+    own_keys = (key for key in injection.config_fields() if key.startswith("algorithm."))
+    given = {*offered["an advantage"], *offered["a loss"], "picked", "generator"}
+    given |= {key.removeprefix("algorithm.") for key in own_keys}
+    for kind, name, function in injection.built_in_formulas():
+        for each in inspect.signature(function).parameters.values():
+            if each.name not in given:
+                default = "" if each.default is each.empty else f" = {each.default!r}"
+                yield f"option of the {kind} {name}: {each.name}{default}"
+    yield from (f"warning {name}" for name in injection.warning_names())
 
 
 def arguments():
-    """Where there is no table of them, the error for an unknown one lists them."""
-    row = Prompt(0, "a row", "Say 1.", (1,), answer="1")
-
-    def of_reward(reward):
-        return _on_offer(lambda: row_arguments(LoadedReward(reward, {}).signature, row, ()))
-
-    offered = {
-        "a reward": of_reward(lambda unknown: 0),
-        "verl's reward": of_reward(lambda solution_str, unknown: 0),
-        "TRL's reward": of_reward(lambda completions, unknown: 0),
-        "an agent": _on_offer(lambda: Agent(lambda endpoint, unknown: 0, "own").check(row)),
-        "judge.prompt": _on_offer(lambda: Rubric("{{ unknown }}").question(row, [])),
-        "an advantage": ADVANTAGE_ARGUMENTS,
-        "a loss": LOSS_ARGUMENTS,
-        "a tool format": parser._GIVEN,
-        "a tracker": function.OFFERED,
-    }
-    for user, names in offered.items():
+    for user, names in injection.offered_arguments().items():
         yield from (f"argument of {user}: {name}" for name in names)
-
-
-def _on_offer(call):
-    try:
-        call()
-    except BatonError as error:
-        return re.search(r"(?:offer are:|offers) ([\w, ]+)\.", str(error))[1].split(", ")
-    raise AssertionError("An unknown argument was accepted.")

@@ -7,7 +7,7 @@ import time
 
 import ray
 
-from baton.controller.ray.session import connect
+from baton.controller.ray import connect
 
 
 def _settled(read, wanted, timeout_s=60):

@@ -17,10 +17,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import injection
 import psutil
 from cluster.keeper import kill_descendants
-
-from baton.controller.ray.session import silent_environment
 
 HERE, BIN = Path(__file__).parent, Path(sys.executable).parent
 CPUS_PER_NODE = 2
@@ -59,7 +58,7 @@ class Machine:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "PYTEST_"))}
         self.environment = (
             inherited
-            | silent_environment(folder / "home")
+            | injection.environment_of_a_silent_ray(folder / "home")
             | {
                 "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
                 "PYTHONPATH": os.pathsep.join(

@@ -4,6 +4,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+import injection
 import pytest
 import tiny
 import torch
@@ -55,7 +56,7 @@ def contents(folder):
 @pytest.fixture
 def on_cpu(monkeypatch):
     """For comparing runs bit for bit: an accelerator sums gradients in no fixed order."""
-    monkeypatch.setattr("baton.device.hardware.get_device_name", lambda: "cpu")
+    injection.use_cpu(monkeypatch)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 

@@ -12,10 +12,10 @@ import sys
 import zlib
 from pathlib import Path
 
+import injection
 from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
 import baton
-import baton.cli.launch
 
 FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir")
 
@@ -41,7 +41,7 @@ def arm(kind, share, step_s):
         nonlocal left
         if event not in FILE_EVENTS:
             return
-        if left is None and str(arguments[0]).endswith(".config.yaml.partial"):
+        if left is None and injection.marks_a_runs_start(arguments[0]):
             left = int(share * 100)
             if kind == "step":
                 die_after(1e-3 + 4 * share * step_s)
@@ -66,6 +66,7 @@ def attempt(config, *arming):
 
 
 def main(config, kills):
+    injection.import_what_a_run_needs()
     out, chance = Path(config["output_dir"]), random.Random(0)
     status, seconds = attempt(config | {"output_dir": f"{out}-unbroken"})
     assert status == 0

@@ -1,19 +1,24 @@
 """A user's own engine, which has no weights but those that it is given."""
 
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 import torch
 
 from baton.errors import EngineLostError
-from baton.model import ModelSource, Policy
-from baton.sampler import NativeSampler
+
+
+def _injection():
+    """By its path, because a worker of Ray does not have the tests on its import path."""
+    spec = spec_from_file_location("injection", Path(__file__).parents[1] / "injection.py")
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module
 
 
 class Engine:
     def __init__(self, settings):
         assert len(settings.devices) == settings.kwargs["devices"]
-        model = ModelSource.open(settings.model).load(settings.dtype, torch.device("cpu"))
-        self._model, self._sampler = model, NativeSampler(Policy(model), settings.cache_bytes)
+        self._model, self._sampler = _injection().model_and_native_sampler(settings)
         self._fuse = settings.kwargs.get("dies_once")
 
     def __getattr__(self, name):

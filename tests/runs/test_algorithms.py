@@ -3,22 +3,16 @@
 import json
 import zlib
 
+import injection
 import pytest
 import reference
 import tiny
 import torch
 import yaml
-from typer.testing import CliRunner
 
-from baton.cli.commands import app
-from baton.config import load_config
-from baton.config.loading import RECIPES
-from baton.config.schema import ADVANTAGES, LOSSES
-from baton.data import draws
 from baton.errors import ConfigError, RewardError, TrainingError
-from baton.model import ModelSource
-from baton.records import Prompt
 
+RECIPES, ADVANTAGES, LOSSES = injection.choices_of_config().values()
 ROWS = [{"prompt": f"Say {n}.", "answer": str(n)} for n in range(12)]
 TOY = {"rollout.group_size": 8, "train.prompts_per_step": 4, "train.steps": 12, "optim.lr": 1e-2}
 
@@ -63,13 +57,7 @@ def test_the_recipes_are_the_documented_ones():
     ids=str,
 )
 def test_one_key_is_enough_and_no_tensor_takes_the_default_device(run, chosen, monkeypatch):
-    from baton.loops.rl import Trainer
-
-    async def on_meta(*args, plain=Trainer.run, **kwargs):
-        with torch.device("meta"):
-            await plain(*args, **kwargs)
-
-    monkeypatch.setattr(Trainer, "run", on_meta)
+    injection.train_with_meta_as_default_device(monkeypatch)
     (line,) = run(chosen | {"train.steps": 1}).metrics
     assert line["optim/grad_norm"] > 0
     assert ("critic/loss" in line) == ("gae" in chosen.values())
@@ -80,12 +68,12 @@ def test_recipe_stands_in_for_the_file_and_yields_to_other_settings(model_path, 
     settings = [f"model.path={model_path}", f"data.train={tmp_path}/rows.jsonl", "train.steps=1"]
     settings += ["reward.function=exact", "reward.workers=0", "rollout.max_response_tokens=2"]
     settings += ["algorithm.max_refills=0", f"output_dir={tmp_path}/out"]
-    result = CliRunner().invoke(app, ["train", "dapo", *settings])
+    result = injection.command("train", "dapo", *settings)
     assert result.exit_code == 0
     assert "recipe dapo, but with your algorithm.max_refills=0\n" in result.stdout
     algorithm = yaml.safe_load((tmp_path / "out/config.yaml").read_text())["algorithm"]
     assert (algorithm["clip_high"], algorithm["max_refills"]) == (0.28, 0)
-    result = CliRunner().invoke(app, ["train", "recipe=REINFORCE++", *settings])
+    result = injection.command("train", "recipe=REINFORCE++", *settings)
     assert (result.exit_code, "Did you mean reinforce_plus_plus?" in result.stderr) == (2, True)
 
 
@@ -140,8 +128,7 @@ def test_remax_subtracts_the_reward_of_the_greedy_response(run):
     ids=str,
 )
 def test_a_model_is_loaded_only_when_it_is_used(run, monkeypatch, settings, loads):
-    seen, load = [], ModelSource.load
-    monkeypatch.setattr(ModelSource, "load", lambda *args: seen.append(args) or load(*args))
+    seen = injection.record_model_loads(monkeypatch)
     run(settings | {"train.steps": 1})
     assert len(seen) == loads
 
@@ -201,10 +188,9 @@ def test_dynamic_sampling_takes_each_useful_prompt_once_and_in_order(run, lag, m
     settings = {"algorithm.refill_metric": metric, "rollout.max_lag": lag, "train.steps": 5}
     result = run(REFILLED | settings)
     trained = [r["group"] for step in range(1, 6) for r in result.rollouts(step)[::4]]
-    prompts = [Prompt(index, "", "", ()) for index in range(len(ROWS))]
     dropped = sum(column(result, "refill/dropped_groups"))
-    drawn = draws(prompts, 0, 10 + dropped, seed=0, shuffle=True)
-    assert trained == [draw.group for draw in drawn if draw.prompt.index % 4 in is_kept]
+    drawn = injection.drawn_rows(len(ROWS), 10 + dropped)
+    assert trained == [group for group, row in drawn if row % 4 in is_kept]
     assert max(column(result, "lag/max")) <= lag
 
 
@@ -278,10 +264,11 @@ def test_on_an_accelerator_in_bfloat16(run, tmp_path, case):
     assert result.metrics[-1]["optim/grad_norm"] > 0
 
 
-def test_chosen_loss_brings_its_defaults_over_a_recipes(base):
-    algorithm = load_config(base | {"recipe": "dapo", "algorithm.loss": "gspo"}).algorithm
-    assert (algorithm.clip_low, algorithm.clip_high) == (3e-4, 4e-4)
-    assert (algorithm.aggregation, algorithm.max_refills) == ("seq-mean-token-mean", 10)
+def test_chosen_loss_brings_its_defaults_over_a_recipes(run):
+    path = run({"recipe": "dapo", "algorithm.loss": "gspo", "train.steps": 1}).path
+    algorithm = yaml.safe_load((path / "config.yaml").read_text())["algorithm"]
+    assert (algorithm["clip_low"], algorithm["clip_high"]) == (3e-4, 4e-4)
+    assert (algorithm["aggregation"], algorithm["max_refills"]) == ("seq-mean-token-mean", 10)
 
 
 def test_flat_reward_is_reported_though_a_critic_gives_advantages(run, capsys):

@@ -4,12 +4,11 @@ import json
 import zlib
 from collections import Counter
 
+import injection
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
 
 import baton
-from baton.cli.commands import app
 
 ROWS = [{"prompt": f"Say {n}.", "answer": str(n)} for n in range(7)]
 
@@ -45,7 +44,7 @@ def test_start_shows_the_first_prompt_and_the_columns_that_nothing_reads(
     (tmp_path / "own.py").write_text("def level(level): return level")
     settings = [f"model.path={model_path}", f"data.train={tmp_path}/rows.jsonl", "reward.workers=0"]
     settings += [f"reward.function=[choice,{tmp_path}/own.py:level]", f"output_dir={tmp_path}/run"]
-    done = CliRunner().invoke(app, ["train", *settings, "rollout.max_response_tokens=2", *flags])
+    done = injection.command("train", *settings, "rollout.max_response_tokens=2", *flags)
     assert done.exit_code == 0
     assert r"prompt '<s>u:q\x1b\n\nA. x\nB. y</s>a:'" in done.output
     assert "unread hint: " in done.output

@@ -4,29 +4,19 @@ import os
 import socket
 import subprocess
 import sys
-from dataclasses import replace
-from types import SimpleNamespace
 
+import injection
 import pytest
 
-from baton.cli import doctor
-from baton.cli.probe import Facts
-
-CPU = Facts({"torch": "2.13.0+cpu", "Python": "3.11.2"}, "CPU", "")
-GPU = Facts({"torch": "2.13.0+cu130", "Python": "3.11.2"}, "GPU", "")
+CPU = {"torch": "2.13.0+cpu", "Python": "3.11.2"}
+GPU = {"torch": "2.13.0+cu130", "Python": "3.11.2"}
 
 
 def run(*arguments, without=None, **environment):
     """`without` is a package that cannot be imported."""
     hide = f"import sys; sys.modules[{without!r}] = None; " if without else ""
     done = subprocess.run(
-        [
-            sys.executable,
-            "-c",
-            f"{hide}import baton.cli.commands as c; c.main()",
-            "doctor",
-            *arguments,
-        ],
+        [sys.executable, "-c", f"{hide}import baton.__main__", "doctor", *arguments],
         env={k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"} | environment,
         capture_output=True,
         text=True,
@@ -68,21 +58,19 @@ def test_an_address_where_nothing_listens_is_named():
 @pytest.mark.parametrize(
     ("second", "resource", "message"),
     [
-        (GPU, "GPU", None),  # though the driver's build is another
-        (replace(GPU, versions=CPU.versions), "GPU", "torch 2.13.0+cpu, but node a has 2.13.0+cu"),
-        (replace(GPU, versions=GPU.versions | {"Python": "3.12.0"}), "GPU", "driver has 3.11.2"),
-        (replace(GPU, resource="CPU"), "GPU", "on b, but torch uses none"),
-        (GPU, "CPU", "on b, but Ray counts none"),
+        ((GPU, "GPU"), "GPU", None),  # though the driver's build is another
+        ((CPU, "GPU"), "GPU", "torch 2.13.0+cpu, but node a has 2.13.0+cu"),
+        ((GPU | {"Python": "3.12.0"}, "GPU"), "GPU", "driver has 3.11.2"),
+        ((GPU, "CPU"), "GPU", "on b, but torch uses none"),
+        ((GPU, "GPU"), "CPU", "on b, but Ray counts none"),
     ],
 )
 def test_differences_between_nodes_are_named(second, resource, message):
-    first = replace(GPU, resource=resource)
-    problems = list(doctor._differences(CPU, [first, second], ["a", "b"], resource))
+    nodes = {"a": (GPU, resource), "b": second}
+    problems = injection.doctors_differences((CPU, "CPU"), nodes, resource)
     assert [message in problem for problem in problems] == ([True] if message else [])
 
 
 def test_a_wrong_sum_names_its_rank():
-    sums = [("gloo", [3]), ("gloo", [2, 3])]
-    group = SimpleNamespace(world_size=2, init_process_group=tuple, add_up=lambda: sums)
-    (problem,) = doctor._try_collective(group, ["a", "b"], say=None)
+    (problem,) = injection.doctors_verdict_on_sums({"a": [3], "b": [2, 3]})
     assert problem.startswith("Rank 1 on b got [2, 3]")

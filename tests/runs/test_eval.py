@@ -7,15 +7,12 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
+import injection
 import pytest
 import tiny
-from typer.testing import CliRunner
 
 import baton
-from baton.cli.commands import app
-from baton.config.loading import RECIPES
 from baton.errors import ConfigError
-from baton.tracking.estimates import majority_at, pass_at
 
 ROWS = [{"prompt": f"Say {n}.", "answer": n % 3, "data_source": "ab"[n % 2]} for n in range(5)]
 
@@ -49,7 +46,8 @@ def scores(metrics):
 
 
 def test_metrics_follow_from_the_responses(evaluate, monkeypatch, capsys):
-    monkeypatch.delattr("baton.runner.models.Optimizer")
+    injection.forbid_optimizers(monkeypatch)
+    pass_at, majority_at = injection.estimators()
     result, groups = evaluate(), defaultdict(list)
     for line in result.lines("responses.jsonl"):
         row = ROWS[int(line["group"].partition("-")[2])]
@@ -119,7 +117,7 @@ def test_runs_config_gives_its_last_validation_and_leaves_the_run_alone(run, mon
     """In batches of two prompts, against a run in one batch."""
     settings = SETTINGS | {"reward.function": f"{__file__}:guess", "recipe": "ppo"}
     whole = run(settings)
-    monkeypatch.setattr("baton.loops.evaluation.BATCH_RESPONSES", (12, 12))
+    injection.set_validation_batch(monkeypatch, 12)
     batched = run(settings)
     assert scores(batched.metrics[-1]) == pytest.approx(scores(whole.metrics[-1]))
     assert sorted(path.name for path in (batched.path / "validation").iterdir()) == [
@@ -131,7 +129,7 @@ def test_runs_config_gives_its_last_validation_and_leaves_the_run_alone(run, mon
         return {path: path.read_bytes() for path in whole.path.rglob("*") if path.is_file()}
 
     before, model = files(), f"model.path={whole.path / 'model'}"
-    done = CliRunner().invoke(app, ["eval", str(whole.path / "config.yaml"), model])
+    done = injection.command("eval", str(whole.path / "config.yaml"), model)
     assert (done.exit_code, done.stderr) == (0, "")
     result = type(whole)(Path(done.output.split()[-1]))
     assert result.path.parent == whole.path / "eval"
@@ -164,15 +162,14 @@ def test_dry_run_writes_nothing(model_path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "rows.json").write_text(json.dumps(ROWS))
     settings = [f"model.path={model_path}", "data.val=rows.json", "reward.function=exact"]
-    done = CliRunner().invoke(app, ["eval", *settings, "reward.workers=0", "--dry-run"])
+    done = injection.command("eval", *settings, "reward.workers=0", "--dry-run")
     assert "5 x 1 = 5 responses of up to 512 tokens, greedy" in done.output
     assert [path.name for path in tmp_path.iterdir()] == ["rows.json"]
 
 
 def test_help_names_every_recipe():
-    assert set(RECIPES) <= set(
-        re.findall(r"\w+", CliRunner().invoke(app, ["train", "--help"]).output)
-    )
+    words = re.findall(r"\w+", injection.command("train", "--help").output)
+    assert set(injection.choices_of_config()["recipe"]) <= set(words)
 
 
 @pytest.mark.cluster

@@ -5,11 +5,11 @@ import sys
 import time
 import zlib
 
+import injection
 import pytest
 import tiny
 
 from baton import BatonError
-from baton.config.loading import KEYS
 
 
 def reward(response, answer, power=1):
@@ -201,7 +201,7 @@ def new_outcome(run, settings):
 
 
 def test_each_key_has_a_case():
-    assert {key for key, *_ in CHANGES} | REFUSED.keys() | OTHERS == set(KEYS)
+    assert {key for key, *_ in CHANGES} | REFUSED.keys() | OTHERS == set(injection.config_fields())
 
 
 @pytest.mark.usefixtures("on_cpu")

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import injection
 import psutil
 import pytest
 
@@ -29,7 +30,8 @@ def test_killed_20_times_it_is_the_unbroken_run(base, tmp_path, result_at):
     config = base | SETTINGS | {"reward.function": None, "output_dir": str(tmp_path / "out")}
     config["train.steps"] = 90  # an epoch has three
     command = [sys.executable, Path(__file__).with_name("killer.py"), json.dumps(config), "20"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    env = injection.environment_with_tests()
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     tries = json.loads((tmp_path / "out.json").read_text())
     assert [each["status"] for each in tries] == [-signal.SIGKILL] * 20

@@ -1,11 +1,11 @@
 """Sampling ahead of the learner, in one process."""
 
 import asyncio
-import functools
 import itertools
 import signal
 import zlib
 
+import injection
 import pytest
 import reference
 import tiny
@@ -13,7 +13,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton.errors import SyncError, TrainingError
-from baton.sampler import NativeSampler
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -152,14 +151,12 @@ def test_stop_and_resume_lose_and_repeat_no_prompt(run, tmp_path):
 
 
 def test_old_cache_is_caught_though_all_trained_tokens_are_stale(run, monkeypatch):
-    first_weights = functools.cache(lambda layer: layer.weight.clone())
-    monkeypatch.setattr("baton.sampler.fused.merged_weight", first_weights)
+    injection.keep_stale_fused_weights(monkeypatch)
     with pytest.raises(TrainingError, match="At step 2 the log-probability gap"):
         run({"rollout.max_lag": 2, "train.steps": 3})
 
 
 def test_sampler_that_misses_a_hand_over_stops_the_run(run, monkeypatch):
-    wake = NativeSampler.wake
-    monkeypatch.setattr(NativeSampler, "wake", lambda self, version: wake(self, min(version, 1)))
+    injection.miss_weight_syncs_after(monkeypatch, 1)
     with pytest.raises(SyncError, match="Step 3 got tokens from the weights of steps 1 to 1"):
         run({"train.steps": 3})

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import injection
 import pytest
 import routed
 import tiny
@@ -9,10 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import baton
-from baton.controller import Worker
 from baton.errors import ConfigError
-from baton.learner import Learner
-from baton.model import ModelSource, Policy
 
 MIXTURE = tiny.model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
 SETTINGS = {"recipe": "ppo", "critic.lr": 1e-3, "optim.lr": 1e-3, "checkpoint.every": 1}
@@ -106,22 +104,10 @@ def test_each_model_of_a_run_must_fit_the_layout(run, mixture, tmp_path):
 
 
 def test_loading_counts_as_progress(run, monkeypatch):
-    reports, spans = [], {}
-    monkeypatch.setattr(Worker, "report_progress", staticmethod(lambda: reports.append(1)))
-
-    def watch(owner, name):
-        def watched(*arguments, work=getattr(owner, name)):  # noqa: B008
-            before, result = len(reports), work(*arguments)
-            spans[name] = len(reports) - before
-            return result
-
-        monkeypatch.setattr(owner, name, watched)
-
-    watch(ModelSource, "load")
-    watch(Policy, "_check_causal")
+    reports = injection.record_progress_of_loading(monkeypatch)
     result = run({"train.steps": 1})
-    assert spans["load"] >= len(result.weights)
-    assert spans["_check_causal"] >= tiny.SIZES["num_hidden_layers"]
+    assert reports["weights"] >= len(result.weights)
+    assert reports["probe"] >= tiny.SIZES["num_hidden_layers"]
 
 
 async def agent(chat):
@@ -138,8 +124,7 @@ async def agent(chat):
 )
 @pytest.mark.usefixtures("on_cpu")
 def test_learner_gets_the_experts_that_the_sampler_chose(run, mixture, monkeypatch, settings):
-    seen, step = [], Learner.step
-    monkeypatch.setattr(Learner, "step", lambda *call: seen.append(call[2][0]) or step(*call))
+    seen = injection.record_trained_examples(monkeypatch)
     result = run(mixture | settings | {"train.replay_routing": True})
     model = AutoModelForCausalLM.from_pretrained(mixture["model.path"])
     for example in seen[0]:

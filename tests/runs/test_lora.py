@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import injection
 import pytest
 import reference
 import tiny
@@ -11,12 +12,9 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from typer.testing import CliRunner
 
 import baton
-from baton.cli.commands import app
 from baton.errors import BatonError, ConfigError
-from baton.runner.worker import PolicyWorker
 
 LORA = {"model.lora_rank": 3, "model.lora_alpha": 7, "optim.lr": 0.03, "train.steps": 3}
 ENGINE = f"{Path(__file__).with_name('own_engine.py')}:Engine"
@@ -26,7 +24,7 @@ SGD = {"optim.name": "sgd", "optim.lr": 0.3}
 
 
 def export(*arguments):
-    return CliRunner().invoke(app, ["export", *map(str, arguments)])
+    return injection.command("export", *arguments)
 
 
 def assert_sampled_by(model, lines, agrees=True):
@@ -71,14 +69,7 @@ def test_checkpoint_holds_the_adapter_alone(run):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_fifty_merged_hand_overs_leave_the_base_as_it_was(run, model_path, monkeypatch, dtype):
-    seen, send = [], PolicyWorker.weights_to_send
-
-    def watched(self):
-        weights = send(self)
-        seen.append({n: w.clone() for n, w in self._policy.model.named_parameters()})
-        return weights
-
-    monkeypatch.setattr(PolicyWorker, "weights_to_send", watched)
+    seen = injection.record_weights_at_each_sync(monkeypatch)
     short = {"rollout.max_response_tokens": 2, "rollout.group_size": 2, "train.prompts_per_step": 1}
     run(LORA | OWN | short | {"train.steps": 50, "model.dtype": dtype, "optim.lr": 1e-3})
     assert len(seen) == 51

@@ -1,14 +1,13 @@
 """Forward and backward passes on finished groups, while others are still being scored."""
 
 import asyncio
-import functools
 import itertools
-import os
 import random
 import signal
 import zlib
 from functools import partial
 
+import injection
 import pytest
 import reference
 import tiny
@@ -17,14 +16,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from baton.controller.ray import connect
-from baton.controller.ray.runtime import RayRuntime
 from baton.errors import RewardError, TrainingError
-from baton.learner.exact_sum import ExactSum
-from baton.loops.overlap import Cutter, PartSize
-from baton.records import Prompt, Rollout, StopReason
-from baton.runner.sampling import SamplerWorker
-from baton.workers.group import GroupLearner
-from baton.workers.router import Router
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -70,27 +62,20 @@ class Gate:
 
 @pytest.fixture
 def gate(monkeypatch):
-    gate, add_part, step = Gate(), GroupLearner.add_part, GroupLearner.step
+    gate = Gate()
 
-    async def adding(self, number, examples, kl_coef):
-        await add_part(self, number, examples, kl_coef)
-        gate.parts.append((number, sorted({e.prompt_ids for e in examples})))
+    def open_after(step, prompts):
+        gate.parts.append((step, sorted(set(prompts))))
         gate.is_open = True
 
-    async def stepping(self, *arguments):
-        gate.is_open = False
-        return await step(self, *arguments)
-
-    monkeypatch.setattr(GroupLearner, "add_part", adding)
-    monkeypatch.setattr(GroupLearner, "step", stepping)
+    injection.after_overlapped_part(monkeypatch, open_after)
+    injection.around_update(monkeypatch, before=lambda: setattr(gate, "is_open", False))
     return gate
 
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """Overlap with a colocated sampler, which saves starting a cluster."""
-    for module in ("overlap", "summary"):
-        monkeypatch.setattr(f"baton.runner.{module}.could_overlap", lambda _: True)
+    injection.overlap_in_process(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -219,10 +204,7 @@ def test_ending_amid_the_parts_saves_the_step_before(run, gate, tmp_path, ending
 
 @pytest.mark.usefixtures("in_process")
 def test_failure_in_a_part_does_not_wait_for_the_slow_group(run, gate, monkeypatch):
-    def fail(_):
-        raise MemoryError
-
-    monkeypatch.setattr(ExactSum, "add", fail)
+    injection.run_out_of_memory_in_parts(monkeypatch)
     gate.then = pytest.fail
     with pytest.raises(TrainingError, match="ran out of memory"):
         run({"reward.function": gate.reward})
@@ -230,8 +212,7 @@ def test_failure_in_a_part_does_not_wait_for_the_slow_group(run, gate, monkeypat
 
 @pytest.mark.usefixtures("in_process")
 def test_stale_weights_are_still_caught(run, gate, monkeypatch):
-    first_weights = functools.cache(lambda layer: layer.weight.clone())
-    monkeypatch.setattr("baton.sampler.fused.merged_weight", first_weights)
+    injection.keep_stale_fused_weights(monkeypatch)
     with pytest.raises(TrainingError, match="At step 2 the log-probability gap"):
         run({"reward.function": gate.reward})
 
@@ -256,7 +237,7 @@ def test_it_stays_off_where_it_would_not_be_exact_or_fit(
     run, gate, capsys, monkeypatch, more, reason
 ):
     if not more:
-        monkeypatch.setattr("baton.runner.overlap.sum_bytes", lambda *_: 2**50)
+        injection.leave_no_room_for_overlap(monkeypatch)
     result = run(more | {"train.steps": 1})
     assert not gate.parts and "time/overlap" not in result.metrics[0]
     assert reason in " ".join(capsys.readouterr().out.split())
@@ -266,48 +247,30 @@ def test_sum_of_gradients_is_the_same_in_any_order():
     torch.manual_seed(0)
     terms = [torch.randn(100_000) * 10 ** (torch.rand(100_000) * 14 - 12) for _ in range(8)]
     terms += [-term for term in terms[:4]]  # what cancels lays the small terms bare
-
-    def summed(order):
-        weight = torch.zeros(100_000)
-        total = ExactSum({"weight": weight}, 2**12)
-        for term in order:
-            weight.grad = term.clone()
-            total.add()
-        total.move_to_gradients(0.3)
-        return weight.grad
-
+    summed = partial(injection.order_free_sum, scale=0.3)
     assert torch.equal(summed(terms), summed(terms[::-1]))
     exact = 0.3 * torch.stack(terms).double().sum(0)
     torch.testing.assert_close(summed(terms).double(), exact, rtol=1e-7, atol=1e-11)
 
 
-def cut(prompts, lengths, least, order):
-    cutter, parts = Cutter(prompts, least), []
-    for index in order:
-        ids = (7,) * lengths[index]
-        prompt = Prompt(index, "", "", prompts[index])
-        group = [Rollout("", "", prompt, "", ids, ids, (), (), StopReason.STOP)] if ids else []
-        parts += [[group[0].prompt.index for group in part] for part in cutter.add(index, group)]
-    return sorted(parts)
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_cut_depends_on_the_groups_alone(seed):
     rng = random.Random(seed)
-    count, least = rng.randrange(9, 40), PartSize(rng.choice([1, 2]), 30)
+    count, least = rng.randrange(9, 40), rng.choice([1, 2])
     prompts = [tuple(rng.choices(range(3), k=4)) for _ in range(count)]
     lengths = [rng.choice([0, 5, 20, 90]) for _ in prompts]
-    parts = cut(prompts, lengths, least, range(count))
-    assert parts == cut(prompts, lengths, least, rng.sample(range(count), count))
+    cut = partial(injection.cut_into_parts, prompts, lengths, min_groups=least, min_tokens=30)
+    parts = cut(range(count))
+    assert parts == cut(rng.sample(range(count), count))
     members = [index for part in parts for index in part]
     assert members and len(members) == len(set(members))
-    assert min(map(len, parts)) >= least.teams
+    assert min(map(len, parts)) >= least
 
 
 @pytest.mark.parametrize(("prefix", "size"), [(0, 1), (20, 2), (50, 4), (100, None)])
 def test_parts_grow_until_they_repay_the_prefix_that_they_share(prefix, size):
     prompts = [(1,) * prefix + (n,) for n in range(2, 10)]
-    parts = cut(prompts, [100] * 8, PartSize(1, 50), range(8))
+    parts = injection.cut_into_parts(prompts, [100] * 8, range(8), min_groups=1, min_tokens=50)
     assert parts == ([list(range(n, n + size)) for n in range(0, 8, size)] if size else [])
 
 
@@ -339,19 +302,7 @@ def test_stop_and_a_lost_sampler_leave_a_sharded_run_the_same(run, gate, tmp_pat
     with pytest.raises(SystemExit):
         run(settings | {"output_dir": tmp_path})
 
-    pids, start, serve = [], RayRuntime.group, Router._serve
-
-    def group(self, pool, cls, **options):
-        started = start(self, pool, cls, **options)
-        pids.extend([started._ranks.identities[0].pid] if cls is SamplerWorker else [])
-        return started
-
-    async def killing(self, server, share):
-        if len(pids) == 1:
-            os.kill(pids[0], signal.SIGKILL)
-        await serve(self, server, share)
-
-    monkeypatch.setattr(RayRuntime, "group", group)
-    monkeypatch.setattr(Router, "_serve", killing)
+    samplers = injection.record_samplers(monkeypatch)
+    injection.kill_sampler_in_generation(monkeypatch, samplers, {0})
     run(settings | {"output_dir": tmp_path}).assert_is(unbroken)
-    assert len(pids) == 2
+    assert len(samplers) == 2

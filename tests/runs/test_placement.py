@@ -1,21 +1,14 @@
-from dataclasses import replace
-
 import pytest
 import torch
+from injection import cpu_hardware, place, plan_of
 
-from baton.config import load_config
-from baton.device.hardware import Hardware
 from baton.errors import ClusterError
-from baton.runner import planned
-from baton.runner.placement import place
 
-CPU = Hardware(torch.device("cpu"), torch.float32, 2**34)
+CPU = cpu_hardware(torch.float32, 2**34)
 
 
 def plan_for(base, trainers, **more):
-    config = load_config(base | {"cluster": {"runtime": "ray", "trainers": trainers, **more}})
-    with planned(config) as (plan, _):
-        return plan
+    return plan_of(base | {"cluster": {"runtime": "ray", "trainers": trainers, **more}})
 
 
 @pytest.mark.parametrize(
@@ -31,7 +24,7 @@ def plan_for(base, trainers, **more):
 def test_a_copy_stays_within_a_node_where_nodes_are_equal_and_have_room(
     base, nodes, free, shard_size
 ):
-    ranks = [CPU, CPU, replace(CPU, free=free), CPU]
+    ranks = [CPU, CPU, cpu_hardware(torch.float32, free), CPU]
     assert place(plan_for(base, 4), ranks, nodes).shard_size == shard_size
 
 
@@ -41,4 +34,4 @@ def test_the_users_shard_size_wins(base):
 
 def test_ranks_that_would_compute_differently_are_refused(base):
     with pytest.raises(ClusterError, match="float32 on cpu, but rank 1 in bfloat16"):
-        place(plan_for(base, 2), [CPU, replace(CPU, dtype=torch.bfloat16)], "ab")
+        place(plan_for(base, 2), [CPU, cpu_hardware(torch.bfloat16, 2**34)], "ab")

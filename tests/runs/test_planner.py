@@ -5,29 +5,16 @@ import re
 import shlex
 from pathlib import Path
 
+import injection
 import parts
 import pytest
 import tiny
 import torch
+from injection import advice, place, plan_of, preview
 from transformers import AutoConfig
-from typer.testing import CliRunner
 
 import baton
-from baton.cli.commands import app
-from baton.config import load_config
-from baton.device.hardware import Hardware
 from baton.errors import ConfigError
-from baton.model import ModelSource
-from baton.model.ranks import Ranks
-from baton.model.spread import local
-from baton.records import Example
-from baton.runner import planned, preview, summarise
-from baton.runner.advice import advise
-from baton.runner.layouts import parallel_of
-from baton.runner.models import Models
-from baton.runner.parts import make_job
-from baton.runner.placement import place
-from baton.workers.group import share_out
 
 GIB = 2**30
 QWEN = {"vocab_size": 151936, "num_attention_heads": 64, "head_dim": 128}
@@ -71,11 +58,6 @@ def hub(tmp_path_factory):
     return root
 
 
-def plan_of(settings, command="train"):
-    with planned(load_config(settings, command=command)) as (plan, _):
-        return plan
-
-
 @pytest.fixture(scope="module")
 def large(hub, base):
     def plan(name, trainers, settings=None, command="train"):
@@ -97,7 +79,7 @@ def test_the_docs_show_what_the_command_prints(hub, monkeypatch):
     shown = re.findall(r"^\$ baton (.*?)\n(memory .*?)```", page.replace("\\\n", ""), re.S | re.M)
     assert len(shown) == 4
     for command, memory in shown:
-        done = CliRunner().invoke(app, [*shlex.split(command), "reward.workers=0"])
+        done = injection.command(*shlex.split(command), "reward.workers=0")
         assert done.exit_code == 0, done.output
         assert f"{memory}reward " in done.output
         assert "bfloat16 on" in done.output
@@ -120,7 +102,7 @@ def test_advice_fits_when_it_is_followed(large, name, trainers, settings, expect
     plan = large(name, trainers, settings)
     placement = preview(plan)
     assert placement.estimate.peak > placement.hardware.free
-    changes = advise(plan, placement)
+    changes = advice(plan, placement)
     assert expected in changes, changes
     followed = preview(large(name, trainers, settings | changes))
     assert followed.estimate.peak < followed.hardware.free
@@ -128,7 +110,7 @@ def test_advice_fits_when_it_is_followed(large, name, trainers, settings, expect
 
 def test_a_model_that_no_layout_fits_says_so(large):
     plan = large(DENSE, 1024, {"cluster.device_gb": 4})
-    assert "No layout leaves room on up to 1,024" in summarise(plan, preview(plan))["memory"]
+    assert "No layout leaves room on up to 1,024" in injection.memory_summary(plan)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +141,7 @@ def test_more_ranks_than_experts_share_their_rows_if_those_divide(large, trainer
 
 def test_advice_for_one_real_device_reckons_with_nodes_of_several(large):
     plan = large(DENSE, 1, {"cluster.runtime": "local"})
-    changes = advise(plan, place(plan, [Hardware.given("auto", 40)], "a"))
+    changes = advice(plan, place(plan, [injection.gpu_hardware(40)], "a"))
     assert changes["rollout.tensor_parallel"] > 1
 
 
@@ -171,11 +153,11 @@ def test_model_that_also_sees_images_is_planned_by_its_text_part(large, hub):
     placement = preview(plan)
     # It takes the plain path, whose cache holds one sequence.
     assert placement.estimate.sampling.cache == (1024 + 256) * 64 * 2 * 8 * 128 * 2
-    assert advise(plan, placement)["rollout.tensor_parallel"] > 1
+    assert advice(plan, placement)["rollout.tensor_parallel"] > 1
 
 
 def test_separate_samplers_take_their_share_of_a_hosts_memory(base, on_cpu, monkeypatch):
-    monkeypatch.setattr("baton.device.hardware.free_bytes", lambda _: 12 * GIB)
+    injection.set_free_bytes(monkeypatch, 12 * GIB)
     apart = {"cluster.trainers": 2, "cluster.colocate": False, "cluster.samplers": 4}
     assert preview(plan_of(base | RAY | apart)).hardware.free == 2 * GIB
 
@@ -224,24 +206,14 @@ def estimated_and_measured(call, base, folder, kind, settings):
     path = tiny.save(folder, tiny.model(kind, **SMALL, **(EXPERTS if "moe" in kind else {})))
     own = {"model.path": path, "data.train": rows(2, 96), "rollout.max_response_tokens": 64}
     plan = plan_of(base | own | {"train.max_logprob_gap": 1e9} | settings)
-    placement, parallel = preview(plan), parallel_of(plan.config)
-    job, trainers = make_job(plan, placement), plan.config.cluster.trainers
-    batch = [
-        Example(prompt.token_ids, tuple(range(n, n + 64)), (1,) * 64, (0.0,) * 64, n - 9.5)
-        for prompt in plan.train
-        for n in range(8, 12)
-    ]
-    shares = share_out(batch, trainers // parallel.team, 600, lambda _: True)
+    responses = [(tuple(range(n, n + 64)), n - 9.5) for n in range(8, 12)]
+    load = injection.update_on_rank(plan, responses)
 
     def peak(size):
-        ranks, here = Ranks(size, job.shard_size, "cpu", parallel), Hardware.here(job.model.dtype)
-        models = Models(job, ModelSource.open(job.model), here, ranks)
-        held = [local(weight) for model in models.all for weight in model.parameters()]
-        held += models.learners[0].optimizer.state(with_weights=False)
-        used = parts.peak_bytes(lambda: models.update(1, [shares[ranks.team]], [], 0.0))
-        return used + sum(tensor.nbytes for tensor in held)
+        held, update = load(size)
+        return parts.peak_bytes(update) + sum(tensor.nbytes for tensor in held)
 
-    return placement.estimate.update.total, max(call(trainers, peak))
+    return preview(plan).estimate.update.total, max(call(settings.get("cluster.trainers", 1), peak))
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,22 @@
 """Released names are permanent. public_surface.txt lists them, and they are held to it."""
 
-import inspect
 import re
 import signal
 import zlib
 from pathlib import Path
 
 import httpx2
+import injection
 import pytest
 import surface
 import tiny
 from rewards import classifiers
 from rewards.judges import serving
-from typer.testing import CliRunner
 
 import baton
 from baton import errors
-from baton.cli.commands import app
-from baton.controller.runtime import open_runtime
-from baton.runner.signals import Signals
-from baton.tools.endpoint import server
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-ROUTES = re.findall(r'\("(GET|POST|PUT|DELETE)", "(/[^"]*)"\)', inspect.getsource(server))
 ROWS = [{"prompt": f"Say {n}.", "answer": str(n), "data_source": "SOURCE"} for n in range(4)]
 
 
@@ -81,18 +75,10 @@ def test_arguments_of_users_functions():
 
 def test_exit_statuses(monkeypatch):
     def status(happening, *more):
-        def launch(*_, **__):
-            if isinstance(happening, signal.Signals):
-                with Signals().handled():
-                    signal.raise_signal(happening)
-            elif happening:
-                raise happening("It went wrong.")
-
-        monkeypatch.setattr("baton.cli.launch.launch", launch)
+        injection.end_runs_with(monkeypatch, happening)
         settings = [f"{key}={value}" for key, value in surface.LEAST.items()]
-        return CliRunner().invoke(app, ["train", *settings, *more]).exit_code
+        return injection.command("train", *settings, *more).exit_code
 
-    monkeypatch.setattr("baton.cli.preflight.preflight", lambda _: None)
     causes = {
         "a finished run": status(None),
         "an unknown flag": status(None, "--unknown"),
@@ -131,7 +117,7 @@ def seen(run, base, model_path, tmp_path_factory):
         body = {"model": endpoint.model, "messages": chat.messages[:1], "max_tokens": 2}
         headers = {"Authorization": f"Bearer {endpoint.api_key}"}
         async with httpx2.AsyncClient(headers=headers, trust_env=False) as client:
-            for method, path in ROUTES:
+            for method, path in injection.endpoint_routes():
                 url = endpoint.base_url.removesuffix("/v1") + path
                 answer = await client.request(method, url, json=body if method == "POST" else None)
                 found.add(f"route {method} {path}: {answer.status_code}")
@@ -154,12 +140,8 @@ def seen(run, base, model_path, tmp_path_factory):
     acting |= {"reward_model.path": classifiers.save(folder / "classifier"), "judge.model": "m"}
     apart = {"cluster.runtime": "ray", "cluster.colocate": False}
     with pytest.MonkeyPatch.context() as patch, serving(patch) as judge:
-        patch.setattr("baton.device.hardware.get_device_name", lambda: "cpu")
-        for module in ("crew", "supervision"):  # separate samplers, but in this process
-            patch.setattr(
-                f"baton.runner.{module}.open_runtime", lambda *_, **__: open_runtime("local")
-            )
-        patch.setattr("baton.runner.crew.Crew._share_hosts", lambda *_: None)
+        injection.use_cpu(patch)
+        injection.run_ray_layouts_in_process(patch)
         runs = [learning | validated, acting | {"judge.url": judge.url}, apart]
         results = [run(common | settings) for settings in runs]
         with_verls = run(common | runs[0] | {"verl.metrics": True})

@@ -9,6 +9,7 @@ import signal
 import zlib
 from contextlib import suppress
 
+import injection
 import psutil
 import pytest
 import ray
@@ -19,7 +20,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from baton.controller.ray import connect
-from baton.controller.ray.runtime import RayRuntime
 from baton.errors import ConfigError, WorkerError
 
 VAL = [{"prompt": f"Check {n}.", "data_source": "ab"[n % 2], "n": n} for n in range(7)]
@@ -46,9 +46,7 @@ def workers():
     found = {}
     for process in psutil.Process().children(recursive=True):
         try:
-            if process.cmdline()[:1] and process.cmdline()[0].startswith(
-                ("ray::Policy", "ray::Sampler")
-            ):
+            if "".join(process.cmdline()[:1]).startswith(injection.TRAINER_AND_SAMPLER_TITLES):
                 found[process.pid] = process
         except psutil.Error:
             pass
@@ -57,16 +55,7 @@ def workers():
 
 @pytest.fixture
 def pids(monkeypatch):
-    """Those of the latest group's ranks."""
-    found, start = [], RayRuntime.group
-
-    def group(*args, **kwargs):
-        started = start(*args, **kwargs)
-        found[:] = [identity.pid for identity in started._ranks.identities]
-        return started
-
-    monkeypatch.setattr(RayRuntime, "group", group)
-    return found
+    return injection.record_latest_pids(monkeypatch)
 
 
 def on_ray(trainers, **more):

@@ -1,6 +1,5 @@
 """The same command, run again, continues the same run."""
 
-import errno
 import filecmp
 import itertools
 import json
@@ -10,20 +9,15 @@ import time
 import zlib
 from pathlib import Path
 
+import injection
 import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
-from typer.testing import CliRunner
 
 import baton
 from baton.checkpoint import CheckpointManager
-from baton.checkpoint.export import export_model
-from baton.checkpoint.storage import LocalPath
-from baton.cli.commands import app
 from baton.errors import CheckpointError, ConfigError, DivergedError, RewardError, TrainingError
-from baton.learner import Optimizer
-from baton.sampler import NativeSampler
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -103,16 +97,15 @@ def test_sigterm_in_a_rollout_or_a_validation_loses_nothing(run, here, result_at
 
 def test_ctrl_c_lets_the_update_end_and_a_second_does_not(run, here, monkeypatch, result_at):
     def interrupted(times, step):
-        def apply(self, at):
+        def interrupt(at):
             for _ in range(times * (at == step)):
                 signal.raise_signal(signal.SIGINT)
-            return plain(self, at)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Optimizer, "apply", apply)
+            injection.before_optimizer_step(patch, interrupt)
             here({"train.steps": 4, "output_dir": out.path})
 
-    plain, unbroken = Optimizer.apply, run({"train.steps": 4})
+    unbroken = run({"train.steps": 4})
     out = result_at(unbroken.path.with_name("interrupted"))
     interrupted(1, step=1)
     assert out.saved_steps == [1]
@@ -137,13 +130,7 @@ def test_failing_reward_saves_the_finished_steps(run, here, capsys):
 def test_failure_in_sampling_saves_unless_the_weights_are_bad(
     here, monkeypatch, result_at, tmp_path, offload, error, kept
 ):
-    def failing(self):
-        if self._version == 2:
-            raise error
-        plain(self)
-
-    plain = NativeSampler._step
-    monkeypatch.setattr(NativeSampler, "_step", failing)
+    injection.fail_in_sampling(monkeypatch, error, version=2)
     with pytest.raises(TrainingError):
         here({"train.steps": 4, "train.offload": offload})
     assert result_at(tmp_path / "out").saved_steps == kept
@@ -178,8 +165,7 @@ def test_run_whose_newest_checkpoint_was_removed(run, here, capsys):
 
 
 def test_error_within_an_update_saves_nothing(here, monkeypatch, tmp_path):
-    plain = Optimizer.apply
-    monkeypatch.setattr(Optimizer, "apply", lambda self, step: plain(self, step) / (2 - step))
+    injection.after_optimizer_step(monkeypatch, lambda step: 1 / (2 - step))
     with pytest.raises(ZeroDivisionError):
         here()
     assert not list(tmp_path.glob("out/checkpoints/*"))
@@ -339,15 +325,10 @@ def test_saves_before_the_capacity_ends(run, monkeypatch, prefix):
 def test_failed_save_is_reported_and_costs_neither_the_run_nor_a_checkpoint(
     run, here, monkeypatch, capsys, result_at, tmp_path
 ):
-    def full(self, pieces):
-        if "shard" in self.name and "global_step_1" not in self.path:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        write(self, pieces)
-
     settings = {"train.steps": 3, "checkpoint.every": 1, "checkpoint.keep": 1}
-    write, result = LocalPath.write, result_at(tmp_path / "out")
+    result = result_at(tmp_path / "out")
     with monkeypatch.context() as patch, pytest.raises(TrainingError, match="last step has no"):
-        patch.setattr(LocalPath, "write", full)
+        injection.fail_to_write_shards(patch, but_for_step=1)
         here(settings)
     assert "Step 2 is not saved. Cannot save step 2" in capsys.readouterr().err
     assert result.saved_steps == [1]
@@ -369,7 +350,7 @@ def test_run_on_s3_survives_its_folder_and_exports(run, here, s3, tmp_path):
     result, unbroken = here(settings | {"train.steps": 4}), run({"train.steps": 4})
     assert [line["step"] for line in result.metrics] == [1, 2, 3, 4]
     assert sorted(result.path.glob("rollouts/*"))[0].name == "step_3.jsonl"
-    export_model(str(result.path), tmp_path / "export", dtype=None, trust_remote_code=False)
+    assert injection.command("export", result.path, tmp_path / "export").exit_code == 0
     for folder in (result.path / "model", tmp_path / "export"):
         assert filecmp.cmp(folder / WEIGHTS, unbroken.path / "model" / WEIGHTS, shallow=False)
 
@@ -378,23 +359,23 @@ def test_run_on_s3_survives_its_folder_and_exports(run, here, s3, tmp_path):
 def test_export_command_gives_the_runs_own_model(run, tmp_path, dtype):
     path = tiny.save(tmp_path / "tied", tiny.model(tie_word_embeddings=True))
     result = run({"model.path": path, "model.dtype": dtype})
-    command = ["export", str(result.path), str(tmp_path / "export")]
-    assert CliRunner().invoke(app, command).exit_code == 0
+    command = ["export", result.path, tmp_path / "export"]
+    assert injection.command(*command).exit_code == 0
     for file in (result.path / "model").iterdir():
         assert (tmp_path / "export" / file.name).read_bytes() == file.read_bytes()
-    assert CliRunner().invoke(app, command).exit_code == 2  # it writes over nothing
+    assert injection.command(*command).exit_code == 2  # it writes over nothing
 
 
 def test_stored_run_of_format_1_resumes(run, tmp_path):
     stored = shutil.copytree(Path(__file__).parents[1] / "stored/format-1", tmp_path / "stored")
-    export_model(str(stored / "run"), tmp_path / "export", dtype=None, trust_remote_code=False)
+    assert injection.command("export", stored / "run", tmp_path / "export").exit_code == 0
     then = load_file(stored / "run/model" / WEIGHTS)
     torch.testing.assert_close(load_file(tmp_path / "export" / WEIGHTS), then, atol=0, rtol=0)
     before = (stored / "run/metrics.jsonl").read_text()
     settings = [f"{stored}/run/config.yaml", "cluster.runtime=local", "cluster.trainers=1"]
     settings += [f"model.path={stored}/start", f"data.train={stored}/rows.jsonl", "train.steps=4"]
     settings += [f"reward.function={stored}/reward.py:score", f"output_dir={stored}/run"]
-    done = CliRunner().invoke(app, ["train", *settings])
+    done = injection.command("train", *settings)
     assert done.exit_code == 0 and "Resuming after step 2" in done.output
     assert (stored / "run/metrics.jsonl").read_text().startswith(before)
     expected = load_file(stored / "after-4-steps.safetensors")

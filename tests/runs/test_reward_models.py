@@ -4,17 +4,15 @@ import os
 import signal
 from statistics import fmean
 
+import injection
 import pytest
 import tiny
 import yaml
 from rewards.classifiers import Plain, save
 from rewards.judges import by_length, serving
-from typer.testing import CliRunner
 
 import baton
-from baton.cli.commands import app
 from baton.errors import RewardError
-from baton.runner.reward_group import RewardGroup
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -139,11 +137,11 @@ def test_key_is_in_no_file_and_no_output(run, judge, server, monkeypatch, capfd)
 def test_dry_run_asks_the_judge_and_reads_no_weights(
     model_path, model, judge, server, tmp_path, monkeypatch
 ):
-    monkeypatch.delattr("baton.rewards.classifier.ClassifierSource.load")
+    injection.forbid_loading_reward_models(monkeypatch)
     (tmp_path / "rows.csv").write_text("prompt,answer\nSay 1.,one\n")
     config = model | judge | {"model.path": model_path, "data.train": "rows.csv"}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config | {"output_dir": str(tmp_path)}))
-    result = CliRunner().invoke(app, ["train", str(tmp_path / "config.yaml"), "--dry-run"])
+    result = injection.command("train", str(tmp_path / "config.yaml"), "--dry-run")
     assert result.exit_code == 0, result.output
     assert "0.3 to 0.3 on trial responses, without the reward model" in result.output
     assert [asked.response for asked in server.asked] == ["one"]
@@ -159,17 +157,16 @@ def test_trainers_on_ray_share_the_scoring(run, classifier, model, more):
 
 @pytest.mark.cluster
 def test_own_pool_gives_the_local_run_though_it_loses_a_worker(run, model, monkeypatch, capfd):
-    classify, seen = RewardGroup.classify, []
+    seen = []
 
-    async def losing_a_worker(self, rows):
-        seen.append([identity.pid for identity in self._group._ranks.identities])
+    def lose_a_worker(pids):
+        seen.append(pids)
         if len(seen) == 2:
-            os.kill(seen[-1][1], signal.SIGKILL)
-        return await classify(self, rows)
+            os.kill(pids[1], signal.SIGKILL)
 
     settings = NO_FUNCTION | model | {"train.steps": 3, "optim.name": "sgd"}
     local = run(settings)
-    monkeypatch.setattr(RewardGroup, "classify", losing_a_worker)
+    injection.before_reward_model_scores(monkeypatch, lose_a_worker)
     result = run(settings | ON_RAY | {"reward_model.workers": 2})
     shown = "".join(capfd.readouterr())
     assert "Starting the reward model's workers again" in shown

@@ -1,21 +1,14 @@
 """Whole runs whose samplers have processes of their own."""
 
-import asyncio
-import itertools
-import os
 import signal
 from pathlib import Path
 
+import injection
 import pytest
 import torch
 
 from baton.controller.ray import connect
-from baton.controller.ray.runtime import RayRuntime
 from baton.errors import TrainingError
-from baton.runner.sampling import SamplerWorker
-from baton.sync.transfer import Channel
-from baton.workers.group import GroupLearner
-from baton.workers.router import Router
 
 APART = {"cluster.runtime": "ray", "cluster.colocate": False, "cluster.samplers": 2}
 COLOCATED = {"cluster.runtime": "ray", "cluster.trainers": 2, "train.offload": True}
@@ -30,29 +23,7 @@ def cluster():
 
 @pytest.fixture
 def samplers(monkeypatch):
-    """The process id of each sampler's group, in the order of their starts."""
-    found, start = {}, RayRuntime.group
-
-    def group(self, pool, cls, **options):
-        started = start(self, pool, cls, **options)
-        if cls is SamplerWorker:
-            found[started] = started._ranks.identities[0].pid
-        return started
-
-    monkeypatch.setattr(RayRuntime, "group", group)
-    return found
-
-
-def kill_in_generation(monkeypatch, samplers, when):
-    """Kill the sampler that gets the n-th share of requests, for each n of `when`."""
-    serve, shares = Router._serve, itertools.count()
-
-    async def killing(self, server, share):
-        if next(shares) in when:
-            os.kill(samplers[server.group], signal.SIGKILL)
-        await serve(self, server, share)
-
-    monkeypatch.setattr(Router, "_serve", killing)
+    return injection.record_samplers(monkeypatch)
 
 
 def responses(result):
@@ -65,16 +36,10 @@ def test_samplers_killed_in_generation_and_in_a_hand_over_cost_nothing(
     run, samplers, monkeypatch, capsys
 ):
     settings = SGD | {"train.steps": 5}
-    local, fill, transfers = run(settings), Channel.carry, itertools.count()
-
-    async def killing(self, plan, roll):
-        if next(transfers) == 3:  # the only one left, so the hand-over waits for a replacement
-            pid = samplers[roll.replicas[0]]
-            asyncio.get_running_loop().call_later(0.05, os.kill, pid, signal.SIGKILL)
-        return await fill(self, plan, roll)
-
-    monkeypatch.setattr(Channel, "carry", killing)
-    kill_in_generation(monkeypatch, samplers, {2})
+    local = run(settings)
+    # The second is the only one left, so the hand-over waits for a replacement.
+    injection.kill_sampler_in_weight_sync(monkeypatch, samplers, 3)
+    injection.kill_sampler_in_generation(monkeypatch, samplers, {2})
     result = run(settings | APART | {"sync.bucket_mb": 0.0002})  # some hundreds of buckets
     assert responses(result) == responses(local)
     warned = capsys.readouterr().err
@@ -86,14 +51,14 @@ def test_samplers_killed_in_generation_and_in_a_hand_over_cost_nothing(
 def test_only_sampler_is_replaced_within_the_step(run, samplers, monkeypatch):
     settings = SGD | {"train.steps": 3}
     local = run(settings)
-    kill_in_generation(monkeypatch, samplers, {1})
+    injection.kill_sampler_in_generation(monkeypatch, samplers, {1})
     assert responses(run(settings | APART | {"cluster.samplers": 1})) == responses(local)
     assert len(samplers) == 2
 
 
 @pytest.mark.cluster
 def test_samplers_that_keep_dying_end_the_run(run, samplers, monkeypatch):
-    kill_in_generation(monkeypatch, samplers, range(99))
+    injection.kill_sampler_in_generation(monkeypatch, samplers, range(99))
     with pytest.raises(TrainingError, match=r"All samplers are lost.*SamplerWorker .* died"):
         run(APART | {"cluster.samplers": 1, "cluster.max_restarts": 1})
     assert len(samplers) == 2
@@ -101,16 +66,15 @@ def test_samplers_that_keep_dying_end_the_run(run, samplers, monkeypatch):
 
 @pytest.mark.cluster
 def test_replacement_joins_while_training_goes_on(run, samplers, monkeypatch):
-    serving, resume = [], Router.resume
+    serving = []
 
-    def counting(self, servers):
-        serving.append(len(servers))
+    def count(number):
+        serving.append(number)
         if serving[-3:] == [1, 2, 2]:
             signal.raise_signal(signal.SIGTERM)
-        resume(self, servers)
 
-    monkeypatch.setattr(Router, "resume", counting)
-    kill_in_generation(monkeypatch, samplers, {2})
+    injection.before_samplers_resume(monkeypatch, count)
+    injection.kill_sampler_in_generation(monkeypatch, samplers, {2})
     with pytest.raises(SystemExit):
         run(SGD | APART | {"train.steps": 3000, "optim.lr": 1e-4, "rollout.max_lag": 1})
     assert serving[0] == 2 and serving.count(1) > 1
@@ -118,16 +82,9 @@ def test_replacement_joins_while_training_goes_on(run, samplers, monkeypatch):
 
 @pytest.mark.cluster
 def test_with_lag_both_sides_work_at_once_and_the_reward_rises(run, monkeypatch):
-    events, step, take_back = [], GroupLearner.step, Router._take_back
-
-    async def watched(self, *arguments):
-        events.append("(")
-        metrics = await step(self, *arguments)
-        events.append(")")
-        return metrics
-
-    monkeypatch.setattr(GroupLearner, "step", watched)
-    monkeypatch.setattr(Router, "_take_back", lambda *a: (events.append("."), take_back(*a)))
+    events = []
+    injection.around_update(monkeypatch, lambda: events.append("("), lambda: events.append(")"))
+    injection.when_a_sampler_answers(monkeypatch, lambda: events.append("."))
     result = run(
         APART
         | {"rollout.max_lag": 2, "rollout.group_size": 16, "train.steps": 30, "optim.lr": 5e-3}

@@ -7,16 +7,14 @@ from decimal import Decimal
 from functools import partial
 from pathlib import Path
 
+import injection
 import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
 
 import baton
-from baton.config import ModelConfig
 from baton.errors import ConfigError
-from baton.model import ModelSource
-from baton.tracking import RunFolder
 
 REWARD = """
 import zlib
@@ -138,7 +136,7 @@ def test_runs_that_start_together_do_not_meet(project, base):
 
     def reward(response):
         if os.environ.pop("START_OTHERS", None):  # the first run has no results yet
-            with RunFolder(Path("runs/tiny-rows")) as folder:
+            with injection.run_folder(Path("runs/tiny-rows")) as folder:
                 started.append(folder.is_taken)
         return base["reward.function"](response)
 
@@ -148,7 +146,7 @@ def test_runs_that_start_together_do_not_meet(project, base):
     for name in ("rollouts", "model", "checkpoints"):
         shutil.rmtree(first / name)
     (first / "metrics.jsonl").unlink()
-    with RunFolder(first) as held:
+    with injection.run_folder(first) as held:
         held.open()
         held.note(saved_step=0)
         assert project({"optim.lr": 0.5}).output_dir.name == "tiny-rows-2"
@@ -172,8 +170,7 @@ def test_run_keeps_the_commit_that_it_began_with(run, tmp_path, monkeypatch):
     unbroken, stopped = run(settings), run(settings | {"train.steps": 1})
     publish(2)
     run(settings | {"output_dir": stopped.path})
-    adapter = ModelSource.open(ModelConfig(path=str(stopped.path / "model/adapter")))
-    assert adapter.files.commit == "1" * 40
+    assert injection.commit_of_base(stopped.path / "model/adapter") == "1" * 40
     torch.testing.assert_close(
         load_file(stopped.path / "model/model.safetensors"), unbroken.weights
     )

@@ -5,15 +5,13 @@ import json
 import os
 import signal
 
+import injection
 import pytest
 import tiny
 import torch
 from transformers import AutoModelForCausalLM
-from typer.testing import CliRunner
 
 import baton
-from baton.cli.commands import app
-from baton.tracking import RunFolder
 
 # It shows only what follows "|" of a reply once another turn has come.
 REWRITING = tiny.TEMPLATE.replace(
@@ -87,7 +85,7 @@ def test_gradient_and_losses_are_transformers(sft, model_path, template, tokens)
 
 @pytest.mark.cluster
 def test_gradient_is_the_same_when_sharded(sft, model_path, monkeypatch):
-    monkeypatch.setattr("baton.loops.sft.VALIDATION_ROWS", 1)  # at times none for one rank
+    injection.set_sft_validation_batch(monkeypatch, 1)  # at times none for one rank
     check_one_step(sft, model_path, REWRITING, {"cluster.runtime": "ray", "cluster.trainers": 2})
 
 
@@ -96,16 +94,15 @@ def test_gradient_is_the_same_when_sharded(sft, model_path, monkeypatch):
 def test_stopped_run_resumes_bit_for_bit(sft, lora, tmp_path, monkeypatch):
     settings = {"train.steps": 5, "train.prompts_per_step": 2, "optim.lr": 1e-2, **lora}
     settings |= {"data.val": ROWS, "train.eval_every": 2, "optim.schedule": "cosine"}
-    unbroken, record = sft(settings), RunFolder.record
+    unbroken = sft(settings)
     assert unbroken.metrics[-1]["val/loss"] < unbroken.metrics[0]["val/loss"]
 
-    def record_and_stop(folder, report):
-        record(folder, report)
-        if report.step == 1:
+    def stop(step):
+        if step == 1:
             os.kill(os.getpid(), signal.SIGINT)
 
     with monkeypatch.context() as patch:
-        patch.setattr(RunFolder, "record", record_and_stop)
+        injection.after_step_is_recorded(patch, stop)
         with pytest.raises(KeyboardInterrupt):
             sft(settings | {"output_dir": tmp_path})
     resumed = type(unbroken)(tmp_path)
@@ -115,8 +112,7 @@ def test_stopped_run_resumes_bit_for_bit(sft, lora, tmp_path, monkeypatch):
 
 
 def test_it_starts_no_sampler_or_scorer_and_sees_every_row(sft, monkeypatch, capsys):
-    monkeypatch.delattr("baton.runner.crew.Crew.start_samplers")
-    monkeypatch.delattr("baton.rewards.scorer.Scorer.__enter__")
+    injection.forbid_samplers_and_scorers(monkeypatch)
     result = sft({"train.prompts_per_step": 2, "reward.function": "exact"})
     assert [(line["epoch"], line["optim/lr"]) for line in result.metrics] == [
         (0.4, 1e-5),
@@ -143,9 +139,9 @@ def test_dry_run_shows_where_the_loss_is(model_path, tmp_path, monkeypatch):
     rows = [{"prompt": "Hi", "response": "Ho"}, {"prompt": "Hi", "response": "Ho" * 9}]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     arguments = ["sft", f"model.path={model_path}", "data.train=rows.json", "--dry-run"]
-    done = CliRunner().invoke(app, [*arguments, "data.max_row_tokens=20"])
+    done = injection.command(*arguments, "data.max_row_tokens=20")
     assert "'<s>u:Hi</s>a:[[Ho</s>]]'" in done.output
     assert "1 dropped as too long" in done.output
     assert [path.name for path in tmp_path.iterdir()] == ["rows.json"]
-    refused = CliRunner().invoke(app, [*arguments, "data.max_row_tokens=9999"])
+    refused = injection.command(*arguments, "data.max_row_tokens=9999")
     assert (refused.exit_code, "exceeds the model's context" in refused.output) == (2, True)

@@ -6,6 +6,7 @@ import json
 import statistics
 from collections import defaultdict
 
+import injection
 import psutil
 import pytest
 import reference
@@ -15,10 +16,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import baton
 from baton.errors import ConfigError, DataError, RewardError, TrainingError
-from baton.learner import Learner, Optimizer
-from baton.sampler import NativeSampler
-from baton.sampler.batched import BatchedEngine
-from baton.tracking import RunFolder
 
 VAL = [{"prompt": f"Check {n}.", "data_source": "ab"[n % 2], "n": n} for n in range(7)]
 
@@ -199,7 +196,7 @@ def test_many_failed_rewards_stop_the_run_and_the_folder_can_be_used_again(run, 
 
 
 def test_sampler_that_keeps_an_old_cache_stops_the_run(run, monkeypatch):
-    monkeypatch.setattr(BatchedEngine, "reset", lambda _: None)
+    injection.keep_stale_cache(monkeypatch)
     with pytest.raises(TrainingError, match="At step 2 the log-probability gap"):
         run()
 
@@ -211,7 +208,10 @@ def test_users_files_are_not_written_over(run, tmp_path):
 
 
 def test_folder_in_use_is_refused(run, tmp_path):
-    with RunFolder(tmp_path) as folder, pytest.raises(ConfigError, match="another run is using"):
+    with (
+        injection.run_folder(tmp_path) as folder,
+        pytest.raises(ConfigError, match="another run is using"),
+    ):
         folder.claim()
         run({"output_dir": tmp_path})
 
@@ -309,7 +309,7 @@ def test_cache_too_small_for_the_longest_prompt_fails_at_the_start(run, base, tm
 
 
 def test_running_out_of_memory_names_the_keys(run, monkeypatch):
-    monkeypatch.setattr(Learner, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    injection.run_out_of_memory_in_updates(monkeypatch)
     with pytest.raises(TrainingError, match=r"ran out of memory. Set train\.recompute"):
         run()
 
@@ -317,17 +317,8 @@ def test_running_out_of_memory_names_the_keys(run, monkeypatch):
 @pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_offloaded_state_is_away_while_sampling_and_changes_nothing(run, monkeypatch, dtype):
-    optimizers, held, begin = [], [], Optimizer.begin
-    monkeypatch.setattr(Optimizer, "begin", lambda self: (optimizers.append(self), begin(self)))
-    generate = NativeSampler.generate
-
-    def watched(self, request):
-        states = [t for o in optimizers for t in o.state(with_weights=False)]
-        held.extend(tensor.untyped_storage().nbytes() for tensor in states)
-        return generate(self, request)
-
     with monkeypatch.context() as patch:
-        patch.setattr(NativeSampler, "generate", watched)
+        held = injection.record_optimizer_bytes_while_sampling(patch)
         offloaded = run({"model.dtype": dtype, "train.offload": True})
     assert set(held) == {0}
     expected = run({"model.dtype": dtype}).weights

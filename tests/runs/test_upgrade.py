@@ -3,11 +3,11 @@
 import json
 import shutil
 
+import injection
 import pytest
 import tiny
 
 from baton.errors import ConfigError
-from baton.runner.fingerprints import CRITIC, MODEL, PROMPTS, fingerprints
 
 ROWS = [{"prompt": f"Say {n}.", "answer": str(n)} for n in range(6)]
 PREFILL = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>"}]
@@ -17,19 +17,13 @@ THINKS = tiny.TEMPLATE.replace(
 SWITCH = tiny.TEMPLATE + "{{ '!' if think is false }}"
 
 
-def as_then(plan):
-    found = fingerprints(plan)
-    return {key: found[key] for key in (MODEL, CRITIC, PROMPTS)}
-
-
 @pytest.fixture
 def upgraded(run, monkeypatch):
     """Stores two steps as an earlier baton's, and gives a function that asks for a third."""
 
     def upgraded(settings):
         with monkeypatch.context() as patches:
-            patches.setattr("baton.runner.settings._READING_VERSION", 1)
-            patches.setattr("baton.runner.settings.fingerprints", as_then)
+            injection.store_runs_as_an_earlier_version(patches)
             path = run(settings).path
         return path, lambda more=(): run(
             settings | {"output_dir": path, "train.steps": 3} | dict(more)
