@@ -29,8 +29,8 @@ from baton.model.sharded import ShardedPolicy
 from baton.model.splits import part_of
 from baton.model.spread import local
 from baton.runner.state import RankState
-from baton.sync.packing import BucketPacker
-from baton.sync.plan import TensorEntry, lay_out, write
+from baton.sync.packing import BucketPacker, write
+from baton.sync.plan import TensorEntry, lay_out
 
 
 class Host(Worker):

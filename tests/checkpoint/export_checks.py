@@ -5,7 +5,7 @@ import json
 import torch
 from transformers import AutoModelForCausalLM
 
-from baton.checkpoint.export import export_model
+from baton.checkpoint.export.folder import export_model
 
 IDS = torch.tensor([[1, 40, 41, 7, 200, 9]])
 MOE = {"num_local_experts": 3, "num_experts_per_tok": 2}

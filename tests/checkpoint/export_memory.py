@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton.checkpoint import CheckpointManager
-from baton.checkpoint.export import export_model
+from baton.checkpoint.export.folder import export_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

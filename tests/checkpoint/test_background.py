@@ -71,10 +71,11 @@ def test_an_abandoned_save_leaves_nothing(tmp_path, gate):
 
 ENDING = """
 import sys, time, torch
-from baton.checkpoint import CheckpointManager, saving
+from baton.checkpoint import CheckpointManager
+from baton.checkpoint.writer import CheckpointWriter
 
-write = saving.Save.write
-saving.Save.write = lambda *arguments: (time.sleep(0.5), write(*arguments))
+write = CheckpointWriter.write
+CheckpointWriter.write = lambda *arguments: (time.sleep(0.5), write(*arguments))
 for root in sys.argv[1:]:
     manager = CheckpointManager(torch.nn.Linear(2, 2), checkpoint_config={"async_save": True})
     manager.save_checkpoint(f"{root}/global_step_1", None, 1)

@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 import weakref
+from functools import partialmethod
 
 import fsspec
 import pytest
@@ -22,7 +23,8 @@ from checkpoint.export_checks import (
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from baton.checkpoint import CheckpointError, CheckpointManager
-from baton.checkpoint.export import layout, replace_model
+from baton.checkpoint.export import layout
+from baton.checkpoint.export.folder import replace_model
 from baton.checkpoint.reader import Checkpoint
 from baton.checkpoint.storage import LocalPath, storage_path
 
@@ -187,15 +189,16 @@ def test_mistakes_name_their_cause_and_leave_nothing(tmp_path, out):
 @pytest.fixture
 def room(monkeypatch):
     """The disk is full after as many writes as the list has entries."""
-    write, left = LocalPath.write, [None] * 100
+    left = [None] * 100
 
-    def counted(self, pieces):
+    def counted(self, write, data):
         if not left:
             raise OSError(errno.ENOSPC, "No space left on device")
         left.pop()
-        write(self, pieces)
+        write(self, data)
 
-    monkeypatch.setattr(LocalPath, "write", counted)
+    for name in ("write", "put"):
+        monkeypatch.setattr(LocalPath, name, partialmethod(counted, getattr(LocalPath, name)))
     return left
 
 

@@ -5,6 +5,7 @@ import gc
 import itertools
 import random
 import sys
+import time
 from pathlib import Path
 from threading import Thread
 from unittest.mock import Mock
@@ -19,7 +20,6 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from pyarrow.fs import LocalFileSystem
 
 from baton.checkpoint import CheckpointError, CheckpointManager, find_latest_ckpt_path, remote
-from baton.checkpoint import remote as retries
 from baton.checkpoint.storage import storage_path
 from baton.errors import DamagedCheckpointError
 
@@ -37,7 +37,7 @@ fsspec.register_implementation("arrowdisk", ArrowDisk, clobber=True)
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     """Each failure reaches baton, which tries four times."""
-    monkeypatch.setattr(retries, "PAUSES_S", (0.01,) * 3)
+    monkeypatch.setattr(remote, "PAUSES_S", (0.01,) * 3)
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
     monkeypatch.setattr(remote, "PART_BYTES", 5 * MIB)
 
@@ -180,7 +180,7 @@ def test_an_outage_or_a_refusal_is_neither_damage_nor_absence(
     root, script = s3(), Script()
     path = script.save(root, 1)
     if fault == "hang":
-        monkeypatch.setattr(retries, "DEADLINE_S", 0.2)
+        monkeypatch.setattr(remote, "DEADLINE_S", 0.2)
     for victim, call in [
         ("", lambda: find_latest_ckpt_path(root)),
         ("shard_0", lambda: script.manager.load_checkpoint(path)),
@@ -193,7 +193,7 @@ def test_an_outage_or_a_refusal_is_neither_damage_nor_absence(
         assert not isinstance(caught.value, DamagedCheckpointError)
         retried = caplog.text.count("Trying again")
         assert retried == 0 if fault == 403 else retried >= 3
-    monkeypatch.setattr(retries, "DEADLINE_S", 30)
+    monkeypatch.setattr(remote, "DEADLINE_S", 30)
     proxy.ended.set()
     proxy.fault = lambda *_: None
     assert script.resume(root) == 1
@@ -202,7 +202,7 @@ def test_an_outage_or_a_refusal_is_neither_damage_nor_absence(
 def test_a_request_that_gets_no_answer_is_made_again(s3, proxy, monkeypatch, caplog):
     file, faults = storage_path(s3()) / "file", ["hang"]
     file.put(b"data")
-    monkeypatch.setattr(retries, "DEADLINE_S", 1)
+    monkeypatch.setattr(remote, "DEADLINE_S", 1)
     proxy.fault = lambda *_: faults.pop() if faults else None
     assert file.read() == b"data" and "no answer within 1 s" in caplog.text
 
@@ -240,7 +240,8 @@ def test_a_large_file_goes_in_parts_and_survives_a_failure_at_each_stage(s3, pro
 
 def test_an_upload_survives_a_restart_of_the_server(s3, monkeypatch, caplog):
     file, restarts = storage_path(s3()) / "file", [s3.start, s3.stop]
-    monkeypatch.setattr(retries, "sleep", lambda _: restarts and restarts.pop()())
+    clock = Mock(wraps=time, sleep=lambda _: restarts and restarts.pop()())
+    monkeypatch.setattr("baton.support.retry.time", clock)
 
     def pieces():
         yield bytes(6 * MIB)

@@ -12,8 +12,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedules
 
 from baton.checkpoint import CheckpointError, CheckpointManager
-from baton.checkpoint import format as shards
-from baton.checkpoint import reader as stored
+from baton.checkpoint.format import DTYPES
 
 
 def over_all(kind, **settings):
@@ -79,8 +78,8 @@ def test_parameters_without_gradients_resume(tmp_path):
 
 
 def test_tensors_larger_than_a_piece_resume(tmp_path, monkeypatch):
-    for module in (shards, stored):
-        monkeypatch.setattr(module, "PIECE_BYTES", 64)
+    for module in ("format", "reader"):
+        monkeypatch.setattr(f"baton.checkpoint.{module}.PIECE_BYTES", 64)
     assert_resumes(tmp_path, 3)
 
 
@@ -149,7 +148,7 @@ def test_two_values_that_start_as_one_tensor_load_apart(tmp_path):
 @pytest.mark.parametrize("async_save", [False, True])
 def test_every_dtype_and_stride_comes_back(tmp_path, async_save):
     base = torch.arange(24).view(4, 6)
-    saved = {str(dtype): base.to(dtype).T for dtype in shards.DTYPES}
+    saved = {str(dtype): base.to(dtype).T for dtype in DTYPES}
     saved |= {"scalar": base[1, 1], "column": base[:1, 2], "wide": base[0, :1].expand(5)}
     loaded, config = {}, {"async_save": async_save}
     saver = CheckpointManager(None, holder(saved), checkpoint_config=config)

@@ -10,7 +10,6 @@ from torch import nn
 from baton.controller import LocalWorkerGroup, Worker
 from baton.errors import ConfigError, SyncError
 from baton.sync import CheckpointEngineConfig, CheckpointEngineManager
-from baton.sync import packing as checksums
 from sync.workers import Side, assert_same, blanks, config, weights
 
 OWN = f"{Path(__file__).with_name('engines.py')}:Queues"
@@ -38,7 +37,7 @@ def test_the_same_memory_is_not_copied_or_hashed(manage, monkeypatch):
     sources = {str(index): nn.Parameter(torch.randn(4)) for index in range(100)}
     group = LocalWorkerGroup(Side, sources, {name: each.detach() for name, each in sources.items()})
     manager, before = manage("auto", group, [group]), threading.active_count()
-    monkeypatch.setattr(checksums, "xxhash", None)
+    monkeypatch.setattr("baton.sync.packing.xxhash", None)
 
     async def loop():
         return [await manager.update_weights(step) for step in range(20)]

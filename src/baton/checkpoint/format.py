@@ -1,4 +1,7 @@
-"""The file whose arrival makes a checkpoint exist. docs/checkpoint-format.md describes it."""
+"""Checkpoint format 1: the manifest, state dicts as JSON, and a rank's shard file.
+
+docs/checkpoint-format.md describes it. It holds no pickles, so reading it runs no code.
+"""
 
 import json
 import logging
@@ -12,25 +15,44 @@ from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from xxhash import xxh3_128, xxh3_128_hexdigest
+from xxhash import xxh3_128_hexdigest
 
-from baton.checkpoint.storage import Pieces, StoragePath
-from baton.controller import Worker
+from baton.checkpoint.storage import StoragePath
 from baton.errors import CheckpointError, DamagedCheckpointError
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-MANIFEST = "manifest.json"
+MANIFEST, STATE = "manifest.json", "state.json"
+DESCRIPTION = "description/"  # the model's config and tokenizer
 PIECE_BYTES = 2**24
 _STATE_FOLDER = re.compile(r"state-[0-9a-f]{16}")
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.bool: "BOOL",
+}
+DTYPE_OF = {code: dtype for dtype, code in DTYPES.items()}
 
 
 class FileInfo(NamedTuple):
@@ -38,31 +60,32 @@ class FileInfo(NamedTuple):
     checksum: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Manifest:
+class Manifest(NamedTuple):
+    """The list of a checkpoint's files. The checkpoint exists once it has arrived."""
+
     step: int
     interim: bool  # goes once two later checkpoints exist
     folder: str
     files: dict[str, FileInfo]
 
     def to_bytes(self) -> bytes:
-        files = {name: info._asdict() for name, info in self.files.items()}
-        fields = {"format": FORMAT, "baton": version("baton-rl"), **asdict(self), "files": files}
+        fields = {"format": FORMAT, "baton": version("baton-rl"), **self._asdict()}
+        fields["files"] = {name: info._asdict() for name, info in self.files.items()}
         return json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode()
 
 
 def new_state_folder() -> str:
-    """Each save has its own, so that it never touches the files of the one that it replaces."""
+    """The name of a save's own folder, so that it never touches the one that it replaces."""
     return f"state-{int(time.time()):08x}{secrets.token_hex(4)}"
 
 
 def state_folders(place: StoragePath) -> list[str]:
-    """Oldest first. A place that has one was written by baton."""
+    """The names of the saves' folders, oldest first. A place with one was written by baton."""
     return [name for name in place.names() if _STATE_FOLDER.fullmatch(name)]
 
 
 def read_manifest(place: StoragePath) -> Manifest | None:
-    """None where no save has ended."""
+    """The checkpoint's manifest, or None where no save has ended."""
     try:
         return _parse((place / MANIFEST).read(), place)
     except (FileNotFoundError, NotADirectoryError):
@@ -77,34 +100,6 @@ def read_manifest(place: StoragePath) -> Manifest | None:
         raise
 
 
-def write_file(place: StoragePath, pieces: Pieces) -> FileInfo:
-    info = FileInfo(0, "")
-
-    def measured() -> Iterator[bytes | memoryview]:
-        nonlocal info
-        digest, size = xxh3_128(), 0
-        for piece in pieces():
-            digest.update(piece)
-            size += len(piece)
-            Worker.report_progress()
-            yield piece
-        info = FileInfo(size, digest.hexdigest())
-
-    place.write(measured)
-    return info
-
-
-def checksum_of(place: StoragePath, size: int) -> str:
-    digest, buffer = xxh3_128(), memoryview(bytearray(min(size, PIECE_BYTES)))
-    with place.reading() as read_into:
-        for start in range(0, size, PIECE_BYTES):
-            piece = buffer[: size - start]
-            read_into(start, piece)
-            digest.update(piece)
-            Worker.report_progress()
-    return digest.hexdigest()
-
-
 def _parse(data: bytes, place: StoragePath) -> Manifest:
     try:
         fields = json.loads(data)
@@ -117,24 +112,18 @@ def _parse(data: bytes, place: StoragePath) -> Manifest:
                 f"to {FORMAT}. Upgrade baton."
             )
         files = {name: FileInfo(**info) for name, info in fields["files"].items()}
-        if not _STATE_FOLDER.fullmatch(fields["folder"]) or any(map(_leads_out, files)):
+        leads_out = any({"", ".."} & set(name.split("/")) for name in files)
+        if leads_out or not _STATE_FOLDER.fullmatch(fields["folder"]):
             raise ValueError
-        step, interim, folder = fields["step"], fields["interim"], fields["folder"]
+        return Manifest(fields["step"], fields["interim"], fields["folder"], files)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise DamagedCheckpointError(
             f"The checkpoint {place} is damaged: {MANIFEST} does not match its checksum."
         ) from None
-    return Manifest(step=step, interim=interim, folder=folder, files=files)
-
-
-def _leads_out(name: str) -> bool:
-    return bool({"", ".."} & set(name.split("/")))
 
 
 def _checksum(fields: dict[str, Any]) -> str:
     return xxh3_128_hexdigest(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
-
-
 
 
 class TensorTable(dict[str, Tensor]):
@@ -152,7 +141,7 @@ class TensorTable(dict[str, Tensor]):
 
 
 def encode(value: Any, path: str, table: TensorTable | None = None) -> Any:
-    """Tensors go into `table`, or without one into the JSON itself."""
+    """A value as JSON, with `{"$tag": ...}` for other types. Tensors go into `table`, if given."""
 
     def each(items: Any) -> list[Any]:
         return [encode(item, f"{path}/{index}", table) for index, item in enumerate(items)]
@@ -192,7 +181,7 @@ def encode(value: Any, path: str, table: TensorTable | None = None) -> Any:
 
 
 def decode(tree: Any, tensor: Callable[[str], Any]) -> Any:
-    """`tensor` gives what stands in for the stored tensor of that name."""
+    """The value that `encode` was given, with `tensor(name)` for each tensor of the table."""
     match tree:
         case list():
             return [decode(item, tensor) for item in tree]
@@ -219,77 +208,53 @@ def decode(tree: Any, tensor: Callable[[str], Any]) -> Any:
     return tree
 
 
-
-DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float8_e8m0fnu: "F8_E8M0",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.uint16: "U16",
-    torch.uint32: "U32",
-    torch.uint64: "U64",
-    torch.bool: "BOOL",
-}
-DTYPE_OF = {code: dtype for dtype, code in DTYPES.items()}
-
-
 def shard_name(rank: int) -> str:
     return f"shard_{rank}.safetensors"
 
 
-def header_bytes(header: dict[str, Any]) -> bytes:
-    """What a safetensors file begins with."""
+def safetensors_header(tensors: Mapping[str, Any], **first: Any) -> tuple[bytes, list[int]]:
+    """What a safetensors file begins with, and the offsets after it at which each tensor begins.
+
+    The tensors need only a `dtype` and a `shape`. One more offset gives the end of the last.
+    """
+    header, offsets = first, [0]
+    for name, tensor in tensors.items():
+        dtype, shape = tensor.dtype, tensor.shape
+        offsets.append(offsets[-1] + shape.numel() * dtype.itemsize)
+        header[name] = {"dtype": DTYPES[dtype], "shape": shape, "data_offsets": offsets[-2:]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text
+    return struct.pack("<Q", len(text)) + text, offsets
 
 
-@dataclass(frozen=True, slots=True)
-class TensorChunk:
-    name: str  # of the whole tensor
-    offset: tuple[int, ...]  # of its first element in there
-    values: Tensor
+def tensor_bytes(tensor: Tensor) -> Iterator[memoryview]:
+    """The row-major bytes of a tensor that is not empty, in host memory, a piece at a time."""
+    for piece in tensor.reshape(-1).split(PIECE_BYTES // tensor.itemsize):
+        dense = piece.cpu().contiguous()
+        # Tensor.numpy() would fix the storage's size for good, and offloading frees it.
+        yield np.from_dlpack(dense.as_strided(dense.shape, (1,)).view(torch.uint8)).data
 
 
 class ShardFile:
-    def __init__(self, chunks: list[TensorChunk]) -> None:
+    """One rank's safetensors file, which is streamed so that it never is in memory twice."""
+
+    def __init__(self, chunks: list[tuple[str, tuple[int, ...], Tensor]]) -> None:
+        """A chunk is a tensor's name, the offset of a block in that tensor, and the block."""
         # The widest come first, so that each lies at a multiple of its width.
-        self._chunks = sorted(chunks, key=lambda chunk: -chunk.values.itemsize)
-        header: dict[str, Any] = {}
-        self._starts, self.nbytes = [], 0
-        for chunk in self._chunks:
-            values, key = chunk.values, chunk.name
+        chunks, blocks = sorted(chunks, key=lambda chunk: -chunk[2].itemsize), {}
+        for name, offset, values in chunks:
             if values.dtype not in DTYPES or values.layout != torch.strided or values.is_meta:
                 raise CheckpointError(
-                    f"Cannot save {key}, a {values.layout} tensor of {values.dtype} on "
+                    f"Cannot save {name}, a {values.layout} tensor of {values.dtype} on "
                     f"{values.device}. A checkpoint holds dense tensors of the common dtypes."
                 )
-            if any(chunk.offset):
-                key += f"@{','.join(map(str, chunk.offset))}"
-            self._starts.append(self.nbytes)
-            self.nbytes += values.nbytes
-            header[key] = {
-                "dtype": DTYPES[values.dtype],
-                "shape": values.shape,
-                "data_offsets": [self._starts[-1], self.nbytes],
-            }
-        self._header = header_bytes(header)
-
-    def contents(self) -> list[tuple[str, dict[str, Any]]]:
-        """Each chunk's tensor, and where the chunk lies in that tensor and in the file."""
-        first = len(self._header)
-        return [
-            (c.name, {"offset": c.offset, "shape": tuple(c.values.shape), "start": first + start})
-            for c, start in zip(self._chunks, self._starts, strict=True)
+            blocks[f"{name}@{','.join(map(str, offset))}" if any(offset) else name] = values
+        self._header, (*self._starts, self.nbytes) = safetensors_header(blocks)
+        self._blocks = list(blocks.values())
+        # For state.json: each chunk's tensor, and where it lies in that tensor and in the file.
+        self.index = [
+            (name, {"offset": offset, "shape": tuple(values.shape), "start": len(self._header) + n})
+            for (name, offset, values), n in zip(chunks, self._starts, strict=True)
         ]
 
     def snapshot(self) -> None:
@@ -297,20 +262,14 @@ class ShardFile:
         memory = mmap.mmap(-1, max(self.nbytes, 1), flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # page faults would take longer than the copy
             memory.madvise(mmap.MADV_HUGEPAGE)
-        flat, copies = torch.frombuffer(memory, dtype=torch.uint8), []
-        for chunk, start in zip(self._chunks, self._starts, strict=True):
-            values = chunk.values
+        flat = torch.frombuffer(memory, dtype=torch.uint8)
+        for n, (values, start) in enumerate(zip(self._blocks, self._starts, strict=True)):
             if values.numel():
                 room = flat[start : start + values.nbytes].view(values.dtype)
-                values = room.view(values.shape).copy_(values)
-            copies.append(replace(chunk, values=values))
-        self._chunks = copies
+                self._blocks[n] = room.view(values.shape).copy_(values)
 
     def pieces(self) -> Iterator[bytes | memoryview]:
         yield self._header
-        for chunk in self._chunks:
-            if chunk.values.numel():
-                for piece in chunk.values.reshape(-1).split(PIECE_BYTES // chunk.values.itemsize):
-                    dense = piece.cpu().contiguous()
-                    # Tensor.numpy() would fix the storage's size for good, and offloading frees it.
-                    yield np.from_dlpack(dense.as_strided(dense.shape, (1,)).view(torch.uint8)).data
+        for values in self._blocks:
+            if values.numel():
+                yield from tensor_bytes(values)

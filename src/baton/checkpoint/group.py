@@ -24,7 +24,7 @@ def rank_and_size() -> tuple[int, int]:
 
 
 class CheckpointGroup:
-    """They talk over a gloo group of their own, so a thread can use it while training goes on.
+    """The ranks of a checkpoint, on a gloo group that a thread can use while training goes on.
 
     They call the group itself, which, unlike `dist.gather_object`, still works once a script
     has ended with `destroy_process_group`.
@@ -40,11 +40,19 @@ class CheckpointGroup:
         """All ranks run `each`. From their results, rank 0 makes an answer for each of them."""
         if self.size == 1:
             return first([each()])[0]
-        result = self._attempt(each)
+        answer = self._attempt(each)
         if self.rank == 0:
-            answer = self._answer(result, first)
+            others = range(1, self.size)
+            results = [answer, *map(self._receive, others)]
+            failure = next((result for result in results if isinstance(result, Exception)), None)
+            answers = failure or self._attempt(lambda: list(first(results)))
+            if isinstance(answers, Exception):
+                answers = [answers] * self.size
+            for rank in others:
+                self._send(answers[rank], rank)
+            answer = answers[0]
         else:
-            self._send(result, 0)
+            self._send(answer, 0)
             answer = self._receive(0)
         if isinstance(answer, Exception):
             raise answer
@@ -61,17 +69,6 @@ class CheckpointGroup:
     def first(self, work: Callable[[], R]) -> R:
         """Rank 0's result, once all ranks have come here."""
         return self.decide(lambda: None, lambda _: [work()] * self.size)
-
-    def _answer(self, own: Any, first: Callable[[list[Any]], Sequence[Any]]) -> Any:
-        others = range(1, self.size)
-        results = [own, *(self._receive(rank) for rank in others)]
-        failure = next((result for result in results if isinstance(result, Exception)), None)
-        answers = failure or self._attempt(lambda: list(first(results)))
-        if isinstance(answers, Exception):
-            answers = [answers] * self.size
-        for rank in others:
-            self._send(answers[rank], rank)
-        return answers[0]
 
     def _attempt(self, work: Callable[[], Any]) -> Any:
         try:

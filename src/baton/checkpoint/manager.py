@@ -1,4 +1,4 @@
-"""What a manager saves and loads, from verl's `checkpoint_config`."""
+"""The checkpoint manager, and the notice that rented capacity is about to end."""
 
 import logging
 import os
@@ -10,33 +10,40 @@ from typing import Any
 
 import torch
 
-from baton.checkpoint import parts as random_state
-from baton.checkpoint import series as pruning
 from baton.checkpoint.format import ShardFile
 from baton.checkpoint.group import CheckpointGroup, rank_and_size
-from baton.checkpoint.parts import ModelPart, OptimizerPart, Pairs, Part, Stateful, describe, holds
+from baton.checkpoint.parts import (
+    ModelPart,
+    OptimizerPart,
+    Pairs,
+    Part,
+    Stateful,
+    describe,
+    get_rng_state,
+    load_rng_state,
+)
 from baton.checkpoint.reader import Checkpoint
+from baton.checkpoint.series import HF_MODEL, Pruner, remove_checkpoint
 from baton.checkpoint.storage import LocalPath, StoragePath, storage_path
-from baton.checkpoint.writer import BackgroundSave, CheckpointWriter, Contents
+from baton.checkpoint.writer import BackgroundSave, CheckpointWriter, SaveContents
 from baton.device.hardware import free_bytes
 from baton.errors import CheckpointError, DamagedCheckpointError, suggestion
 
+logger = logging.getLogger(__name__)
+
+AnyPath = str | os.PathLike[str]
+_KEYS = ("save_contents", "load_contents", "async_save")
 _DEFAULT = ("model", "optimizer", "extra")
 _CHOICES = (*_DEFAULT, "hf_model")
+_MLP = "MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"
+_SAGEMAKER = "SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"
 
 
-class Settings:
-    def __init__(self, config: Any) -> None:
-        """`config` is None, a mapping, or an object with the keys as attributes."""
-        self.checkpoint_config = config
-        self.checkpoint_save_contents = _contents(config, "save_contents")
-        self.checkpoint_load_contents = _contents(config, "load_contents")
-        self.async_save = bool(_get(config, "async_save"))
-        for key in config if isinstance(config, Mapping) else ():
-            # verl's own configs have further keys, so only a near miss is a mistake.
-            known = ("save_contents", "load_contents", "async_save")
-            if key not in known and (hint := suggestion(key, known)):
-                raise CheckpointError(f"checkpoint_config has the unknown key {key}.{hint}")
+class CheckpointManager:
+    """Saves and loads a model, its optimizer and other state, atomically and in any layout.
+
+    Every rank creates one, and all make the same calls. One process needs no process group.
+    """
 
     should_save_model = property(lambda self: "model" in self.checkpoint_save_contents)
     should_save_optimizer = property(lambda self: "optimizer" in self.checkpoint_save_contents)
@@ -46,35 +53,8 @@ class Settings:
     should_load_optimizer = property(lambda self: "optimizer" in self.checkpoint_load_contents)
     should_load_extra = property(lambda self: "extra" in self.checkpoint_load_contents)
     should_load_hf_model = property(lambda self: "hf_model" in self.checkpoint_load_contents)
-
-
-def _get(config: Any, key: str) -> Any:
-    return config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)
-
-
-def _contents(config: Any, key: str) -> list[str]:
-    given = _get(config, key)
-    names = list(_DEFAULT if given is None else [given] if isinstance(given, str) else given)
-    for name in names:
-        if name not in _CHOICES:
-            raise CheckpointError(
-                f"{key} names {name!r}, which is none of {', '.join(_CHOICES)}."
-                f"{suggestion(str(name), _CHOICES)}"
-            )
-    return names
-
-
-
-logger = logging.getLogger(__name__)
-
-AnyPath = str | os.PathLike[str]
-
-
-class CheckpointManager(Settings):
-    """Every rank creates one, and all make the same calls. One process needs no process group."""
-
-    get_rng_state = staticmethod(random_state.get_rng_state)
-    load_rng_state = staticmethod(random_state.load_rng_state)
+    get_rng_state = staticmethod(get_rng_state)
+    load_rng_state = staticmethod(load_rng_state)
 
     def __init__(
         self,
@@ -84,13 +64,15 @@ class CheckpointManager(Settings):
         processing_class: Any = None,
         checkpoint_config: Mapping[str, Any] | Any = None,
     ) -> None:
-        super().__init__(checkpoint_config)
+        self.checkpoint_config = checkpoint_config
+        saved, loaded, self.async_save = _read_config(checkpoint_config)
+        self.checkpoint_save_contents, self.checkpoint_load_contents = saved, loaded
         self.model, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
         self.processing_class = processing_class
         self.rank, self.world_size = rank_and_size()
         self.previous_saved_paths: list[str] = []
         self._registered: dict[str, Stateful] = {}
-        self._background, self._pruner = BackgroundSave(), pruning.Pruner()
+        self._background, self._pruner = BackgroundSave(), Pruner()
 
     def register(self, name: str, stateful: Stateful) -> None:
         """Save and load one more thing with `extra`. It has `state_dict` and `load_state_dict`."""
@@ -118,15 +100,15 @@ class CheckpointManager(Settings):
         places, step = self._places(local_path, hdfs_path), int(global_step)
         self.wait()
         with _explaining(f"save step {step}"):
-            save = CheckpointWriter(self._peers, self._contents, step, interim)
-        write = partial(self._write, save, places, step, max_ckpt_to_keep)
+            writer = CheckpointWriter(self._group, self._contents, step, interim)
+        write = partial(self._write, writer, places, step, max_ckpt_to_keep)
         if not self.async_save:
             write()
         # transformers, which the export uses, changes torch's globals as it works.
-        elif self.should_save_hf_model or not _has_copied(save.shard):
+        elif self.should_save_hf_model or not _has_copied(writer.shard):
             self._background.run_here(write)
         else:
-            self._background.start(write, save.abandoned)
+            self._background.start(write, writer.abandoned)
 
     def wait(self) -> None:
         """Return once no save is under way, and raise its error if it failed."""
@@ -155,7 +137,7 @@ class CheckpointManager(Settings):
                 checkpoint = self._verified(others[0])
             self._load(checkpoint)
             if del_local_after_load and isinstance(checkpoint.place, LocalPath):
-                self._peers.first(partial(pruning.remove, checkpoint.place))
+                self._group.first(partial(remove_checkpoint, checkpoint.place))
         return checkpoint.manifest.step
 
     @staticmethod
@@ -171,14 +153,14 @@ class CheckpointManager(Settings):
         for each in [path] if isinstance(path, str | os.PathLike) else path:
             place = self._places(each, None)[0]
             with _explaining(f"remove {place}"):
-                pruning.remove(place)
+                remove_checkpoint(place)
                 place.remove()
 
     @cached_property
-    def _peers(self) -> CheckpointGroup:
-        peers = CheckpointGroup()
-        self.rank, self.world_size = peers.rank, peers.size
-        return peers
+    def _group(self) -> CheckpointGroup:
+        group = CheckpointGroup()
+        self.rank, self.world_size = group.rank, group.size
+        return group
 
     @cached_property
     def _description(self) -> dict[str, bytes]:
@@ -195,8 +177,7 @@ class CheckpointManager(Settings):
             return ModelPart(stateful)
         if not isinstance(stateful, torch.optim.Optimizer):
             return Part(stateful)
-        models = (self.model, *self._registered.values())
-        return OptimizerPart(stateful, next((m for m in models if holds(m, stateful)), None))
+        return OptimizerPart(stateful, (self.model, *self._registered.values()))
 
     def _parts(self, model: bool, optimizer: bool, extra: bool) -> dict[str, Part]:
         parts: dict[str, Part] = {}
@@ -210,34 +191,31 @@ class CheckpointManager(Settings):
             parts |= {name: self._part_for(each) for name, each in self._registered.items()}
         return parts
 
-    def _contents(self) -> Contents:
+    def _contents(self) -> SaveContents:
         weights = self.should_save_model or self.should_save_hf_model
         parts = self._parts(weights, self.should_save_optimizer, self.should_save_extra)
-        return Contents(
-            parts={name: part.state() for name, part in parts.items()},
-            random=self.get_rng_state() if self.should_save_extra else None,
-            description=self._description,
-        )
+        states = {name: part.state() for name, part in parts.items()}
+        return states, self.get_rng_state() if self.should_save_extra else None, self._description
 
     def _write(
-        self, save: CheckpointWriter, places: list[StoragePath], step: int, keep: int | None
+        self, writer: CheckpointWriter, places: list[StoragePath], step: int, keep: int | None
     ) -> None:
         for place in places:
             with _explaining(f"save step {step} to {place}", " Earlier checkpoints are untouched."):
-                save.write(place)
+                writer.write(place)
                 if self.should_save_hf_model:
-                    self._peers.first(partial(_add_hf_model, place))
+                    self._group.first(partial(_add_hf_model, place))
             others = [
                 storage_path(p) for p in reversed(self.previous_saved_paths) if p != str(place)
             ]
-            gone = self._peers.first(partial(self._pruner.after_save, place, step, keep, others))
+            gone = self._group.first(partial(self._pruner.after_save, place, step, keep, others))
             self.previous_saved_paths = [str(p) for p in (*others[::-1], place) if p not in gone]
 
     def _verified(self, place: StoragePath) -> Checkpoint:
-        peers = self._peers
+        group = self._group
         try:
-            checkpoint = peers.first(partial(Checkpoint, place))
-            peers.all(partial(_verify_share, checkpoint, peers))
+            checkpoint = group.first(partial(Checkpoint, place))
+            group.all(partial(_verify_share, checkpoint, group))
         except DamagedCheckpointError:
             self._pruner.damaged.add(place)
             raise
@@ -265,60 +243,19 @@ class CheckpointManager(Settings):
 
         # The ranks agree after each part, as the next may call collectives that need them all.
         for name in parts:
-            self._peers.all(partial(prepare, name))
+            self._group.all(partial(prepare, name))
         with _explaining(f"load {checkpoint.place}", " It is half loaded, so load it again."):
-            self._peers.all(lambda: checkpoint.fill(list(pairs.values())))
+            self._group.all(lambda: checkpoint.fill(list(pairs.values())))
             for ending in (*endings, restore_random_state):
-                self._peers.all(ending)
-
-
-def _has_copied(shard: ShardFile) -> bool:
-    """Take a snapshot, if host memory has room for it."""
-    if shard.nbytes > free_bytes(torch.device("cpu")) / 2:
-        return False
-    try:
-        shard.snapshot()
-    except (MemoryError, OSError):  # the other ranks go on, and would wait for this one
-        return False
-    return True
-
-
-def _verify_share(checkpoint: Checkpoint, peers: CheckpointGroup) -> None:
-    try:
-        checkpoint.verify(peers.rank, peers.size)
-        _ = checkpoint.parts  # a rank's share of the files may be empty
-    except FileNotFoundError as error:
-        raise CheckpointError(
-            f"Rank {peers.rank} does not find {checkpoint.place} ({error}). Load from a folder "
-            "that all nodes share, or from remote storage."
-        ) from error
-
-
-def _add_hf_model(place: StoragePath) -> None:
-    from baton.checkpoint.export import replace_model  # imports transformers
-
-    replace_model(Checkpoint(place), place / pruning.HF_MODEL)
-
-
-@contextmanager
-def _explaining(task: str, comfort: str = "") -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"Cannot {task}: {error}.{comfort}") from error
-
-
-
-_MLP = "MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"
-_SAGEMAKER = "SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"
+                self._group.all(ending)
 
 
 def is_capacity_ending(
     max_steps_duration: float, save_ckpt_duration: float = 60, redundant_time: float = 0
 ) -> bool:
-    """Whether the capacity block ends within the sum of these seconds.
+    """Whether the rented capacity block ends within the sum of these seconds.
 
-    The two variables differ at the edges, as they do in verl.
+    The two clouds' variables are read as verl reads them, which differs at the edges.
     """
     needed = max_steps_duration + save_ckpt_duration + redundant_time
     if text := os.environ.get(_MLP):
@@ -334,3 +271,59 @@ def is_capacity_ending(
                 f"{_SAGEMAKER} is {text!r}. Set it to whole seconds since 1970, or unset it."
             ) from None
     return False
+
+
+def _read_config(config: Any) -> tuple[list[str], list[str], bool]:
+    """The values of `_KEYS`, from None, a mapping, or an object that has them as attributes."""
+    is_mapping, contents = isinstance(config, Mapping), []
+    given = {key: config.get(key) if is_mapping else getattr(config, key, None) for key in _KEYS}
+    for key in ("save_contents", "load_contents"):
+        names: Any = _DEFAULT if given[key] is None else given[key]
+        contents.append([names] if isinstance(names, str) else list(names))
+        for name in contents[-1]:
+            if name not in _CHOICES:
+                raise CheckpointError(
+                    f"{key} names {name!r}, which is none of {', '.join(_CHOICES)}."
+                    f"{suggestion(str(name), _CHOICES)}"
+                )
+    for key in config if is_mapping else ():
+        # verl's own configs have further keys, so only a near miss is a mistake.
+        if key not in _KEYS and (hint := suggestion(key, _KEYS)):
+            raise CheckpointError(f"checkpoint_config has the unknown key {key}.{hint}")
+    return contents[0], contents[1], bool(given["async_save"])
+
+
+def _has_copied(shard: ShardFile) -> bool:
+    """Take a snapshot, if host memory has room for it."""
+    if shard.nbytes > free_bytes(torch.device("cpu")) / 2:
+        return False
+    try:
+        shard.snapshot()
+    except (MemoryError, OSError):  # the other ranks go on, and would wait for this one
+        return False
+    return True
+
+
+def _verify_share(checkpoint: Checkpoint, group: CheckpointGroup) -> None:
+    try:
+        checkpoint.verify(group.rank, group.size)
+        _ = checkpoint.parts  # a rank's share of the files may be empty
+    except FileNotFoundError as error:
+        raise CheckpointError(
+            f"Rank {group.rank} does not find {checkpoint.place} ({error}). Load from a folder "
+            "that all nodes share, or from remote storage."
+        ) from error
+
+
+def _add_hf_model(place: StoragePath) -> None:
+    from baton.checkpoint.export.folder import replace_model  # imports transformers
+
+    replace_model(Checkpoint(place), place / HF_MODEL)
+
+
+@contextmanager
+def _explaining(task: str, comfort: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot {task}: {error}.{comfort}") from error

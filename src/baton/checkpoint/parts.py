@@ -1,10 +1,13 @@
-"""Adapters that give a model and an optimizer state dicts which no layout of ranks changes."""
+"""What a checkpoint takes from a process: state dicts, random state, and the model's files.
+
+The state dicts of a model and an optimizer are the same in any layout of ranks.
+"""
 
 import copy
 import random
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,29 +27,16 @@ _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_m
 
 
 class Stateful(Protocol):
+    """Anything that a checkpoint can hold."""
+
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-def unwrapped(model: Any) -> Any:
-    while True:
-        if isinstance(model, DistributedDataParallel | FullyShardedDataParallel):
-            model = model.module
-        elif hasattr(model, "_orig_mod"):
-            model = model._orig_mod
-        else:
-            return model
-
-
-def holds(model: Any, optimizer: torch.optim.Optimizer) -> bool:
-    """Whether the optimizer's first parameter is the model's."""
-    groups = optimizer.param_groups
-    first = next((weight for group in groups for weight in group["params"]), None)
-    return isinstance(model, nn.Module) and any(w is first for _, w in _named_parameters(model))
-
-
 class Part:
+    """One named state dict of a checkpoint, and how it is put back."""
+
     def __init__(self, stateful: Stateful) -> None:
         self.stateful = stateful
 
@@ -60,6 +50,8 @@ class Part:
 
 
 class ModelPart(Part):
+    """A model's weights, under the names of the bare model."""
+
     def state(self) -> Any:
         if not isinstance(self.stateful, nn.Module):
             return super().state()
@@ -80,12 +72,16 @@ class ModelPart(Part):
 
 
 class OptimizerPart(Part):
-    """torch numbers the parameters, and here they have the model's names."""
+    """An optimizer's state, under the model's names in place of torch's numbers."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, model: Any) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, models: Iterable[Any]) -> None:
+        """Its model is the one of `models` that holds its first parameter, if any does."""
         super().__init__(optimizer)
-        self._optimizer, self._model = optimizer, model
-        modules = model.modules() if isinstance(model, nn.Module) else ()
+        self._optimizer = optimizer
+        first = next((w for group in optimizer.param_groups for w in group["params"]), None)
+        owners = (m for m in models if any(w is first for _, w in _named_parameters(m)))
+        self._model: Any = next(owners, None)
+        modules = () if self._model is None else self._model.modules()
         self._is_flat = any(isinstance(module, FullyShardedDataParallel) for module in modules)
 
     def state(self) -> Any:
@@ -131,7 +127,7 @@ class OptimizerPart(Part):
         }
 
     def _parameters(self) -> dict[str, Tensor]:
-        known = _named_parameters(self._model) if isinstance(self._model, nn.Module) else []
+        known = _named_parameters(self._model)
         names: dict[Tensor, str] = {weight: name for name, weight in reversed(known)}
         weights = [weight for group in self._optimizer.param_groups for weight in group["params"]]
         return {names.get(weight, str(number)): weight for number, weight in enumerate(weights)}
@@ -150,6 +146,50 @@ class OptimizerPart(Part):
         state = _matched(saved, present, pairs)
         del state["type"]
         return lambda: canonical.set_optimizer_state_dict(self._model, self._optimizer, state)
+
+
+def get_rng_state() -> dict[str, Any]:
+    """The state of this process's global random generators."""
+    state = {
+        "cpu": torch.get_rng_state(),
+        "numpy": np.random.get_state(),
+        "random": random.getstate(),
+    }
+    if (name := get_device_name()) != "cpu":
+        state[name] = get_torch_device().get_rng_state()
+    return state
+
+
+def load_rng_state(rng_state: Mapping[str, Any]) -> None:
+    torch.set_rng_state(rng_state["cpu"])
+    np.random.set_state(rng_state["numpy"])
+    random.setstate(rng_state["random"])
+    if (name := get_device_name()) != "cpu" and name in rng_state:
+        get_torch_device().set_rng_state(rng_state[name])
+
+
+def describe(model: Any, processing_class: Any) -> dict[str, bytes]:
+    """The config and tokenizer files that `from_pretrained` needs beside the weights, by name."""
+    model = _unwrapped(model)
+    with tempfile.TemporaryDirectory(prefix="baton-description-") as name:
+        folder = Path(name)
+        if hasattr(getattr(model, "config", None), "save_pretrained"):
+            config = copy.deepcopy(model.config)
+            own = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
+            config.architectures = [own.__name__]
+            if getattr(model, "_auto_class", None):
+                from transformers.dynamic_module_utils import custom_object_save
+
+                # It names the class of an instance, and the model's own may be FSDP's.
+                custom_object_save(object.__new__(own), folder, config=config)
+            config.save_pretrained(folder)
+        # Its save_pretrained would refuse some settings that load, such as an unused temperature.
+        if generation := getattr(model, "generation_config", None):
+            generation.to_json_file(folder / "generation_config.json")
+        if processing_class is not None:
+            processing_class.save_pretrained(folder)
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def _matched(saved: Any, present: Any, pairs: Pairs) -> Any:
@@ -171,11 +211,23 @@ def _matched(saved: Any, present: Any, pairs: Pairs) -> Any:
     return saved
 
 
-def _named_parameters(model: nn.Module) -> list[tuple[str, Tensor]]:
+def _unwrapped(model: Any) -> Any:
+    while True:
+        if isinstance(model, DistributedDataParallel | FullyShardedDataParallel):
+            model = model.module
+        elif hasattr(model, "_orig_mod"):
+            model = model._orig_mod
+        else:
+            return model
+
+
+def _named_parameters(model: Any) -> list[tuple[str, Tensor]]:
+    if not isinstance(model, nn.Module):
+        return []
     for module in model.modules():
         if isinstance(module, FSDPModule):  # a forward pass alone leaves other tensors in place
             module.reshard()
-    named = unwrapped(model).named_parameters(remove_duplicate=False)
+    named = _unwrapped(model).named_parameters(remove_duplicate=False)
     return [(_WRAPPERS.sub("", name), weight) for name, weight in named]
 
 
@@ -197,50 +249,3 @@ def _check_same(part: str, saved: Mapping[str, str], present: Mapping[str, str])
             f"there and {present.get(names[0], 'absent')} here{others}. Build the {part} as it "
             f"was saved, or leave {part} out of load_contents."
         )
-
-
-
-
-def get_rng_state() -> dict[str, Any]:
-    state = {
-        "cpu": torch.get_rng_state(),
-        "numpy": np.random.get_state(),
-        "random": random.getstate(),
-    }
-    if (name := get_device_name()) != "cpu":
-        state[name] = get_torch_device().get_rng_state()
-    return state
-
-
-def load_rng_state(rng_state: Mapping[str, Any]) -> None:
-    torch.set_rng_state(rng_state["cpu"])
-    np.random.set_state(rng_state["numpy"])
-    random.setstate(rng_state["random"])
-    if (name := get_device_name()) != "cpu" and name in rng_state:
-        get_torch_device().set_rng_state(rng_state[name])
-
-
-
-
-def describe(model: Any, processing_class: Any) -> dict[str, bytes]:
-    """The files by name. A model that is not transformers' has none."""
-    model = unwrapped(model)
-    with tempfile.TemporaryDirectory(prefix="baton-description-") as name:
-        folder = Path(name)
-        if hasattr(getattr(model, "config", None), "save_pretrained"):
-            config = copy.deepcopy(model.config)
-            own = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
-            config.architectures = [own.__name__]
-            if getattr(model, "_auto_class", None):
-                from transformers.dynamic_module_utils import custom_object_save
-
-                # It names the class of an instance, and the model's own may be FSDP's.
-                custom_object_save(object.__new__(own), folder, config=config)
-            config.save_pretrained(folder)
-        # Its save_pretrained would refuse some settings that load, such as an unused temperature.
-        if generation := getattr(model, "generation_config", None):
-            generation.to_json_file(folder / "generation_config.json")
-        if processing_class is not None:
-            processing_class.save_pretrained(folder)
-        files = sorted(path for path in folder.rglob("*") if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

@@ -1,4 +1,4 @@
-"""A checkpoint as it lies in storage."""
+"""Open a stored checkpoint, verify it, and copy its tensors into others."""
 
 import json
 import math
@@ -18,25 +18,27 @@ from torch.distributed.checkpoint import (
     TensorStorageMetadata,
 )
 from torch.distributed.checkpoint.metadata import TensorProperties
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from baton.checkpoint.format import (
+    DESCRIPTION,
     DTYPE_OF,
     PIECE_BYTES,
-    checksum_of,
+    STATE,
     decode,
     read_manifest,
     shard_name,
     state_folders,
 )
 from baton.checkpoint.storage import ReadInto, StoragePath
-from baton.checkpoint.writer import DESCRIPTION, STATE
-from baton.controller import Worker
 from baton.errors import CheckpointError, DamagedCheckpointError
+from baton.support.retry import report_progress
 
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """What stands for a tensor in a stored state dict, until `Checkpoint.fill` reads it."""
+
     name: str
     dtype: torch.dtype
     shape: torch.Size
@@ -46,7 +48,7 @@ class StoredTensor:
 
 
 class Checkpoint:
-    """Opening it checks the manifest and the files' sizes, and `verify` checks their contents."""
+    """A checkpoint in storage. Opening it checks the manifest and the files' sizes."""
 
     def __init__(self, place: StoragePath) -> None:
         self.place = place
@@ -67,9 +69,16 @@ class Checkpoint:
                 raise self._damaged(f"{name} has {size:,} bytes, not {info.size:,}")
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
-        """Each of `ranks` takes its share of the files."""
-        for name, info in list(self.manifest.files.items())[rank::ranks]:
-            if checksum_of(self._folder / name, info.size) != info.checksum:
+        """Check the files' checksums. Each of `ranks` takes its share of the files."""
+        for name, (size, checksum) in list(self.manifest.files.items())[rank::ranks]:
+            digest, buffer = xxh3_128(), memoryview(bytearray(min(size, PIECE_BYTES)))
+            with (self._folder / name).reading() as read_into:
+                for start in range(0, size, PIECE_BYTES):
+                    piece = buffer[: size - start]
+                    read_into(start, piece)
+                    digest.update(piece)
+                    report_progress()
+            if digest.hexdigest() != checksum:
                 raise self._damaged(f"{name} does not match its checksum")
 
     @property
@@ -77,7 +86,7 @@ class Checkpoint:
         return list(self._state["parts"])
 
     def part(self, name: str) -> Any:
-        """Its state dict, with a `StoredTensor` for each tensor. Tied ones are equal."""
+        """A part's state dict, with a `StoredTensor` for each tensor. Tied ones are equal."""
         return decode(self._state["parts"][name], self._describe)
 
     def random_state(self, rank: int) -> dict[str, Any] | None:
@@ -109,7 +118,7 @@ class Checkpoint:
                     target = torch.atleast_1d(planner.resolve_tensor(item))
                     for row, values in _rows(read_into, item, chunk, dtype):
                         target[row : row + len(values)].copy_(values)
-                        Worker.report_progress()
+                        report_progress()
 
     @cached_property
     def _state(self) -> dict[str, Any]:

@@ -1,34 +1,53 @@
-"""Any storage that fsspec reaches. Nothing here renames, globs or trusts a cached listing."""
+"""Remote storage through fsspec. Nothing here renames, globs or trusts a cached listing.
+
+Each request has a deadline, and one that may yet succeed is repeated.
+"""
 
 import errno
 import logging
 import os
 import posixpath
-import random
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
-from threading import Thread
-from time import sleep
 from typing import Any, Self, TypeVar
 
 import fsspec
 
 from baton.checkpoint.storage import Pieces, ReadInto, StoragePath
-from baton.controller import Worker
 from baton.errors import CheckpointError
+from baton.support.aio import in_thread
 from baton.support.plugins import extra_command
+from baton.support.retry import causes, http_status, report_progress, retry
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 PART_BYTES = 2**26  # S3 takes 10,000 parts, which makes 625 GiB
 READ_AHEAD_BYTES = 2**23
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+DEADLINE_S = 300.0  # for one request, which carries at most one part of a file
+PAUSES_S: tuple[float, ...] = (1, 2, 4, 8, 15, 30, 60)
+# S3 answers 200 before it commits an upload, so that can be a failure too.
+_PASSING_STATUSES = {200, 408, 429, 500, 502, 503, 504}
+_PASSING_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.EHOSTUNREACH, errno.ENETUNREACH}
+# By name, as botocore, aiohttp and requests each have their own, and may not be installed.
+_PASSING_TYPES = {
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "ConnectionError",
+    "HTTPClientError",
+    "IncompleteReadError",
+    "TimeoutError",
+}
 
 
 class RemotePath(StoragePath):
+    """A file or folder in a bucket, or on a remote file system such as HDFS."""
+
     @property
     def parent(self) -> Self:
         if self.path in (self._root, self._root[:-1]):
@@ -62,7 +81,7 @@ class RemotePath(StoragePath):
 
     def write(self, pieces: Pieces) -> None:
         self._make_folder()
-        retrying(f"write {self}", partial(self._upload, pieces))
+        _retrying(f"write {self}", partial(self._upload, pieces))
 
     def put(self, data: bytes) -> None:
         self._make_folder()
@@ -114,7 +133,7 @@ class RemotePath(StoragePath):
                 self._check_root()
                 raise
 
-        return retrying(f"{verb} {self}", partial(in_time, attempt))
+        return _retrying(f"{verb} {self}", partial(_in_time, attempt))
 
     def _check_root(self) -> None:
         """Drivers also say "not found" of a missing bucket, and of a name node that is down."""
@@ -126,7 +145,7 @@ class RemotePath(StoragePath):
             cause = f"There is no bucket {self._bucket}. Create it, or correct the path"
             raise OSError(errno.ENXIO, cause) from None
         except OSError as error:
-            if not is_refusal(error):  # one may be allowed a prefix alone
+            if _kind_of(error) is not PermissionError:  # one may be allowed a prefix alone
                 raise
 
     def _entries(self) -> dict[str, bool]:
@@ -153,16 +172,18 @@ class RemotePath(StoragePath):
     def _upload(self, pieces: Pieces) -> None:
         file = None
         try:
-            file = in_time(lambda: self._system.open(self._inner_path, "wb", block_size=PART_BYTES))
+            file = _in_time(
+                lambda: self._system.open(self._inner_path, "wb", block_size=PART_BYTES)
+            )
             for piece in pieces():
-                in_time(partial(file.write, piece))
-            in_time(file.close)
+                _in_time(partial(file.write, piece))
+            _in_time(file.close)
         except BaseException as error:
             if file is not None:
                 with suppress(Exception):  # the first error says more
-                    in_time(partial(self._discard, file))
+                    _in_time(partial(self._discard, file))
             if isinstance(error, FileNotFoundError):
-                in_time(self._check_root)
+                _in_time(self._check_root)
                 raise ConnectionError("the storage has lost the upload") from error
             raise
 
@@ -218,95 +239,48 @@ def _connect(root: str, process: int) -> Any:
         ) from error
 
 
-logger = logging.getLogger(__name__)
-
-
-DEADLINE_S = 300.0  # for one request, which carries at most one part of a file
-PAUSES_S: tuple[float, ...] = (1, 2, 4, 8, 15, 30, 60)
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
-_PASSING_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.EHOSTUNREACH, errno.ENETUNREACH}
-# By name, as botocore, aiohttp and requests each have their own, and may not be installed.
-_PASSING_TYPES = {
-    "ClientConnectionError",
-    "ClientPayloadError",
-    "ConnectionError",
-    "HTTPClientError",
-    "IncompleteReadError",
-    "TimeoutError",
-}
-_jitter = random.Random()  # the global generator is part of a run's state
-
-
-def in_time(request: Callable[[], T]) -> T:
+def _in_time(request: Callable[[], T]) -> T:
     """No driver can be interrupted, so a request that is late is left behind on its thread."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(request())
-        except Exception as error:
-            result.set_exception(error)
-
-    Thread(target=run, name="baton-storage", daemon=True).start()
+    result = in_thread(request, "baton-storage")
     if not wait([result], DEADLINE_S).done:
         raise TimeoutError(f"no answer within {DEADLINE_S:g} s")
     return result.result()
 
 
-def retrying(task: str, attempt: Callable[[], T]) -> T:
+def _retrying(task: str, attempt: Callable[[], T]) -> T:
     """Whatever the driver raises becomes an `OSError` that names `task`."""
-    pauses = iter(PAUSES_S)
-    while True:
-        try:
-            return attempt()
-        except CheckpointError:
-            raise
-        except Exception as error:
-            cause = str(error) or type(error).__name__
-            pause = next(pauses, None) if _may_pass(error) else None
-            if pause is None:
-                raise _kind_of(error)(f"failed to {task}: {cause}") from error
-            pause *= _jitter.uniform(0.75, 1.25)  # so that the ranks do not return together
-            logger.warning("Failed to %s: %s. Trying again in %.1f s.", task, cause, pause)
-        Worker.report_progress()
-        sleep(pause)
+
+    def explained(error: Exception) -> str:
+        return f"{task}: {str(error) or type(error).__name__}"
+
+    def warn(error: Exception, pause_s: float) -> None:
+        logger.warning("Failed to %s. Trying again in %.1f s.", explained(error), pause_s)
+        report_progress()
+
+    try:
+        return retry(attempt, PAUSES_S, _may_pass, warn)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise _kind_of(error)(f"failed to {explained(error)}") from error
 
 
-def is_refusal(error: BaseException) -> bool:
-    return isinstance(error, PermissionError) or str(error).startswith("Forbidden")  # gcsfs
-
-
-def _kind_of(error: BaseException) -> type[OSError]:
-    for kind in (FileNotFoundError, NotADirectoryError):
+def _kind_of(error: Exception) -> type[OSError]:
+    for kind in (FileNotFoundError, NotADirectoryError, PermissionError):
         if isinstance(error, kind):
             return kind
-    return PermissionError if is_refusal(error) else OSError
+    return PermissionError if str(error).startswith("Forbidden") else OSError  # as gcsfs refuses
 
 
-def _may_pass(error: BaseException) -> bool:
-    if is_refusal(error):
+def _may_pass(error: Exception) -> bool:
+    """Unlike in `is_outage`, an HTTP status is final, since s3fs gives EIO for many refusals."""
+    if isinstance(error, CheckpointError) or _kind_of(error) is not OSError:
         return False
-    if isinstance(error, ConnectionError | TimeoutError):
-        return True
-    for cause in _causes(error):
-        if status := _http_status(cause):
-            # S3 answers 200 before it commits an upload, so that can be a failure too.
-            return status in _PASSING_STATUSES or status == 200
+    for cause in causes(error):
+        if status := http_status(cause):
+            return status in _PASSING_STATUSES
         if _PASSING_TYPES & {kind.__name__ for kind in type(cause).__mro__}:
             return True
     # libhdfs gives 255, or no number at all, for any Java exception that it does not know.
     unexplained = type(error) is OSError and error.errno in (None, 255)
     return unexplained or getattr(error, "errno", None) in _PASSING_ERRNOS
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _http_status(error: BaseException) -> int | None:
-    if isinstance(response := getattr(error, "response", None), dict):  # botocore
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    status = getattr(error, "code", None)  # gcsfs
-    return status if isinstance(status, int) else None

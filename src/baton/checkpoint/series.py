@@ -1,4 +1,7 @@
-"""The checkpoints of successive steps, and which of them is the newest."""
+"""The checkpoints of successive steps: find the newest, and prune older ones.
+
+Only what baton wrote is ever removed.
+"""
 
 import logging
 import os
@@ -7,19 +10,24 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from baton.checkpoint.format import MANIFEST, read_manifest, state_folders
+from baton.checkpoint.format import DESCRIPTION, MANIFEST, read_manifest, state_folders
 from baton.checkpoint.reader import Checkpoint
 from baton.checkpoint.storage import DRAFT, LocalPath, StoragePath, storage_path
-from baton.checkpoint.writer import DESCRIPTION
 from baton.errors import CheckpointError, DamagedCheckpointError
 
 logger = logging.getLogger(__name__)
 
 TRACKER = "latest_checkpointed_iteration.txt"
 STEP_FOLDER = "global_step_{}"
+HF_MODEL = "huggingface"
+WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_KEPT_WITH_INTERIM = 2
+# Only such a word says that the number is a step, and that siblings are no other experiments.
+_STEP_PREFIX = r"[^{}]*(?:step|ckpt|checkpoint|iter)[_-]?"
 
 
 def get_checkpoint_tracker_filename(root_path: str | os.PathLike[str]) -> str:
+    """The path of the file that names the latest saved step."""
     return os.path.join(root_path, TRACKER)  # noqa: PTH118 (it may be a URL)
 
 
@@ -69,7 +77,7 @@ def numbered(root: StoragePath, pattern: str = STEP_FOLDER) -> dict[int, Storage
 
 
 def members(folder: StoragePath) -> list[StoragePath]:
-    """A step's folder is a checkpoint, or holds one for each role, as verl's `actor/`."""
+    """The checkpoints in a step's folder: itself, or one for each role, as verl's `actor/`."""
     if state_folders(folder) or MANIFEST in folder.names():
         return [folder]
     return [folder / name for name in folder.names() if state_folders(folder / name)]
@@ -85,16 +93,9 @@ def tracked_step(root: StoragePath) -> int | None:
         return None
 
 
-
-
-HF_MODEL = "huggingface"
-WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_KEPT_WITH_INTERIM = 2
-# Only such a word says that the number is a step, and that siblings are no other experiments.
-_STEP_PREFIX = r"[^{}]*(?:step|ckpt|checkpoint|iter)[_-]?"
-
-
 class Pruner:
+    """Writes the tracker file and removes older checkpoints, once a new one is whole."""
+
     def __init__(self) -> None:
         self.damaged: set[StoragePath] = set()  # in ways that only their checksums show
         self._permanent: set[StoragePath] = set()  # spares a long series being read at each save
@@ -140,7 +141,7 @@ class Pruner:
                     is_whole, goes = self._judge(place, newer, keep)
                     newer += is_whole
                     if goes:
-                        remove(place)
+                        remove_checkpoint(place)
                         removed.append(place)
             else:
                 place.remove_if_empty()  # a save or a removal was killed at its very edge
@@ -159,8 +160,8 @@ class Pruner:
         return False, bool(keep)
 
 
-def remove(place: StoragePath) -> None:
-    """The manifest goes first and the state folders last, so a later call can end a killed one."""
+def remove_checkpoint(place: StoragePath) -> None:
+    """Remove the manifest first and the state last, so that a later call can end a killed one."""
     if _is_link(place):
         place.remove()
     elif ours := state_folders(place):
@@ -174,7 +175,7 @@ def remove(place: StoragePath) -> None:
 
 
 def remove_hf_model(folder: StoragePath, described: Iterable[str]) -> None:
-    """Its weights and the files of the checkpoint's description, but none of the user's."""
+    """Remove an export's weights and `described` files, but none of the user's."""
     if not (names := folder.names()):
         return
     weights = [name for name in names if WEIGHT_FILE.fullmatch(name) or name.endswith(DRAFT)]

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from baton.errors import CheckpointError
+from baton.support.files import atomic_file, sync_folder
 
 Pieces = Callable[[], Iterable[bytes | memoryview]]  # called again for each attempt
 ReadInto = Callable[[int, memoryview], None]  # fills the buffer from that offset, or raises
@@ -27,6 +28,8 @@ DRAFT = ".draft"
 
 @dataclass(frozen=True)
 class StoragePath(ABC):
+    """A file or folder, local or remote."""
+
     path: str  # absolute, or a URL
 
     def __str__(self) -> str:
@@ -74,6 +77,7 @@ class StoragePath(ABC):
 
 
 def storage_path(path: str | os.PathLike[str]) -> StoragePath:
+    """The `StoragePath` for a path or a URL."""
     text = os.fspath(path).removeprefix("file://")
     if re.match(r"(s3a?|gs|gcs|hdfs):/[^/]", text):
         raise CheckpointError(
@@ -91,6 +95,8 @@ def storage_path(path: str | os.PathLike[str]) -> StoragePath:
 
 
 class LocalPath(StoragePath):
+    """A file or folder on a disk."""
+
     def names(self) -> list[str]:
         try:
             return sorted(entry.name for entry in Path(self.path).iterdir())
@@ -124,17 +130,14 @@ class LocalPath(StoragePath):
                 file.write(piece)
             file.flush()
             os.fsync(file.fileno())
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
 
     def put(self, data: bytes) -> None:
-        draft = self.parent / f".{self.name}{DRAFT}"  # the next call replaces a killed one's
-        try:
-            draft.write(lambda: [data])
-            Path(draft.path).replace(self.path)
-        except OSError:
-            draft.remove()
-            raise
-        _sync_folder(Path(self.path).parent)
+        path = Path(self.path)
+        _make_folder(path.parent)
+        with atomic_file(path, "wb", DRAFT) as file:
+            file.write(data)
+            sync_folder(path.parent)  # all that a manifest names is durable before it
 
     def remove(self) -> None:
         path = Path(self.path)
@@ -153,30 +156,21 @@ def _make_folder(path: Path) -> None:
     if not path.is_dir():
         _make_folder(path.parent)
         path.mkdir(exist_ok=True)
-        _sync_folder(path.parent)
-
-
-def _sync_folder(path: Path) -> None:
-    """Without this, a power cut can take a synced file's name away."""
-    with suppress(OSError):  # some network file systems cannot, and need not
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
+        sync_folder(path.parent)
 
 
 class DiskReservation:
-    """It is a file without a name, which goes with the process. Without room, there is none."""
+    """Disk space that is set aside for the next checkpoint, so that nothing else can take it.
+
+    It is a file without a name, which goes with the process.
+    """
 
     def __init__(self, place: StoragePath) -> None:
         self._place, self._size = place, 0
         self._file: IO[bytes] | None = None
 
     def hold(self, size: int) -> bool:
-        """False if the disk lacks the room. Where that cannot be known, it is taken to have it."""
+        """Hold `size` bytes, or return False if the disk is known to lack the room."""
         if size <= self._size or sys.platform != "linux" or not isinstance(self._place, LocalPath):
             return True
         try:

@@ -7,86 +7,86 @@ import logging
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from threading import Event, Thread
+from threading import Event
 from time import monotonic
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
 from torch.distributed.checkpoint.planner import WriteItemType
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from baton.checkpoint.format import (
+    DESCRIPTION,
     DTYPES,
     MANIFEST,
+    STATE,
     FileInfo,
     Manifest,
     ShardFile,
-    TensorChunk,
     TensorTable,
     encode,
     new_state_folder,
     read_manifest,
     shard_name,
     state_folders,
-    write_file,
 )
 from baton.checkpoint.group import CheckpointGroup
-from baton.checkpoint.storage import LocalPath, StoragePath
+from baton.checkpoint.storage import LocalPath, Pieces, StoragePath
 from baton.errors import CheckpointError, DamagedCheckpointError
+from baton.support.aio import in_thread
+from baton.support.retry import report_progress
 
-STATE = "state.json"
-DESCRIPTION = "description/"  # the model's config and tokenizer
+logger = logging.getLogger(__name__)
+
+_THREAD = "baton-checkpoint"
 _SMALL_BYTES = 2**20
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Contents:
-    parts: Mapping[str, Any]  # state dicts. Rank 0 speaks for all but their sharded tensors
-    random: Mapping[str, Any] | None  # each rank's own
-    description: Mapping[str, bytes]
+# The parts' state dicts, this rank's random state, and the model's config and tokenizer files.
+SaveContents = tuple[Mapping[str, Any], Mapping[str, Any] | None, Mapping[str, bytes]]
 
 
 class CheckpointWriter:
-    """All ranks create it together, and then call `write` together, on any thread."""
+    """Writes one state to any number of places. Rank 0 speaks for all but sharded tensors.
+
+    All ranks create it together, and then call `write` together, on any thread.
+    """
 
     def __init__(
-        self, peers: CheckpointGroup, collect: Callable[[], Contents], step: int, interim: bool
+        self, group: CheckpointGroup, collect: Callable[[], SaveContents], step: int, interim: bool
     ) -> None:
-        self._peers, self._step, self._interim = peers, step, interim
+        self._group, self._step, self._interim = group, step, interim
         self.abandoned = Event()
         planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         table = TensorTable()
 
         def propose() -> SavePlan:
-            contents = collect()
-            self._parts = {name: encode(v, name, table) for name, v in contents.parts.items()}
-            self._random = encode(contents.random, "random")
-            self._description = contents.description
+            parts, random, self._description = collect()
+            self._parts = {name: encode(state, name, table) for name, state in parts.items()}
+            self._random = encode(random, "random")
             self._tensors = {
                 name: {"dtype": DTYPES.get(tensor.dtype), "shape": tuple(tensor.size())}
                 for name, tensor in table.items()
             }
-            planner.set_up_planner(dict(table), is_coordinator=peers.rank == 0)
+            planner.set_up_planner(dict(table), is_coordinator=group.rank == 0)
             # Small tensors, such as a norm's running mean, may differ, and rank 0's then count.
             items = [
                 item
                 for item in planner.create_local_plan().items
-                if peers.rank == 0
+                if group.rank == 0
                 or item.type is WriteItemType.SHARD
                 or table[item.index.fqn].nbytes > _SMALL_BYTES
             ]
-            digests = {name: _digest(tree) for name, tree in self._parts.items()}
+            texts = {name: json.dumps(tree, sort_keys=True) for name, tree in self._parts.items()}
+            digests = {name: xxh3_128_hexdigest(text.encode()) for name, text in texts.items()}
             return SavePlan(items, planner_data=(self._tensors, digests))
 
         def assign(plans: list[SavePlan]) -> list[tuple[str, list[Any]]]:
             """A chunk that several ranks hold is written by one of them."""
-            _check_alike([plan.planner_data[0] for plan in plans])
-            _warn_unlike([plan.planner_data[1] for plan in plans])
+            _compare_ranks(*zip(*(plan.planner_data for plan in plans), strict=True))
             folder = new_state_folder()
             return [(folder, plan.items) for plan in planner.create_global_plan(plans)[0]]
 
@@ -95,27 +95,25 @@ class CheckpointWriter:
             for item in items:
                 values = planner.resolve_data(item)
                 assert isinstance(values, Tensor)
-                chunks.append(
-                    TensorChunk(item.index.fqn, tuple(item.index.offset), values.detach())
-                )
+                chunks.append((item.index.fqn, tuple(item.index.offset), values.detach()))
             self.shard = ShardFile(chunks)
 
-        self._folder, items = peers.decide(propose, assign)
-        peers.all(gather_chunks)
+        self._folder, items = group.decide(propose, assign)
+        group.all(gather_chunks)
 
     def write(self, place: StoragePath) -> None:
-        """On return the checkpoint is whole. On failure, what was at `place` is as it was."""
-        self._peers.first(partial(_clear, place))
+        """Write and commit the checkpoint. On failure, what was at `place` is as it was."""
+        self._group.first(partial(_clear, place))
         self._is_in_doubt = False
         try:
-            self._peers.decide(partial(self._write_shard, place), partial(self._commit, place))
+            self._group.decide(partial(self._write_shard, place), partial(self._commit, place))
         except (OSError, CheckpointError):
             self._tidy(place)
             raise
         self._tidy(place)
 
     def _tidy(self, place: StoragePath) -> None:
-        """All ranks wait for it, or one could find a folder that is about to go."""
+        """Remove what is unused. All ranks wait, or one could find a folder that is about to go."""
 
         def work() -> None:
             if not self._is_in_doubt:
@@ -123,7 +121,7 @@ class CheckpointWriter:
                 place.remove_if_empty()
 
         with suppress(OSError, CheckpointError):
-            self._peers.first(work)
+            self._group.first(work)
 
     def _write_shard(self, place: StoragePath) -> tuple[FileInfo, list[Any], Any]:
         def pieces() -> Iterator[bytes | memoryview]:
@@ -132,8 +130,8 @@ class CheckpointWriter:
                     raise CheckpointError(f"The save to {place} was abandoned.")
                 yield piece
 
-        info = write_file(place / self._folder / shard_name(self._peers.rank), pieces)
-        return info, self.shard.contents(), self._random
+        info = _write_file(place / self._folder / shard_name(self._group.rank), pieces)
+        return info, self.shard.index, self._random
 
     def _commit(
         self, place: StoragePath, written: list[tuple[FileInfo, list[Any], Any]]
@@ -153,16 +151,32 @@ class CheckpointWriter:
         small = {f"{DESCRIPTION}{name}": data for name, data in self._description.items()}
         small[STATE] = json.dumps(state, separators=(",", ":")).encode()
         for name, data in small.items():
-            files[name] = write_file(folder / name, partial(iter, [data]))
-        manifest = Manifest(
-            step=self._step, interim=self._interim, folder=self._folder, files=files
-        ).to_bytes()
-        write_file(folder / MANIFEST, lambda: [manifest])
+            files[name] = _write_file(folder / name, partial(iter, [data]))
+        manifest = Manifest(self._step, self._interim, self._folder, files).to_bytes()
+        _write_file(folder / MANIFEST, lambda: [manifest])
         # A request that seems to have failed may still arrive, and then needs its files.
         self._is_in_doubt = not isinstance(place, LocalPath)
         (place / MANIFEST).put(manifest)
         self._is_in_doubt = False
         return [None] * len(written)
+
+
+def _write_file(place: StoragePath, pieces: Pieces) -> FileInfo:
+    """Write a file, and return its size and checksum."""
+    info = FileInfo(0, "")
+
+    def measured() -> Iterator[bytes | memoryview]:
+        nonlocal info
+        digest, size = xxh3_128(), 0
+        for piece in pieces():
+            digest.update(piece)
+            size += len(piece)
+            report_progress()
+            yield piece
+        info = FileInfo(size, digest.hexdigest())
+
+    place.write(measured)
+    return info
 
 
 def _clear(place: StoragePath) -> None:
@@ -189,7 +203,8 @@ def _remove_unused(place: StoragePath) -> None:
             (place / name).remove()
 
 
-def _check_alike(tensors: list[dict[str, Any]]) -> None:
+def _compare_ranks(tensors: Sequence[dict[str, Any]], digests: Sequence[dict[str, str]]) -> None:
+    """Refuse tensors of unlike shapes, and warn of unlike numbers beside them."""
     for rank, theirs in enumerate(tensors):
         if theirs != tensors[0]:
             name = next(n for n in theirs | tensors[0] if theirs.get(n) != tensors[0].get(n))
@@ -198,13 +213,6 @@ def _check_alike(tensors: list[dict[str, Any]]) -> None:
                 f"{theirs.get(name, 'absent')}. Each tensor must be the same on all ranks, or a "
                 "DTensor."
             )
-
-
-def _digest(tree: Any) -> str:
-    return xxh3_128_hexdigest(json.dumps(tree, sort_keys=True).encode())
-
-
-def _warn_unlike(digests: list[dict[str, str]]) -> None:
     for name, digest in digests[0].items():
         if any(theirs.get(name) != digest for theirs in digests):
             warnings.warn(
@@ -225,15 +233,9 @@ def _check_arrived(file: StoragePath, info: FileInfo, rank: int) -> None:
     )
 
 
-
-logger = logging.getLogger(__name__)
-
-_NAME = "baton-checkpoint"
-
-
 def _join_all() -> None:
     for thread in threading.enumerate():
-        if thread.name == _NAME:
+        if thread.name == _THREAD:
             thread.join()
 
 
@@ -242,24 +244,25 @@ threading._register_atexit(_join_all)  # type: ignore[attr-defined]
 
 
 class BackgroundSave:
+    """A save that goes on after the call which began it has returned."""
+
     def __init__(self) -> None:
         self.seconds = 0.0  # that the latest work took
-        self._thread: Thread | None = None
+        self._ended: Future[None] | None = None
         self._abandoned = Event()
         self._error: Exception | None = None
 
     @property
     def is_busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
+        return self._ended is not None and not self._ended.done()
 
     def start(self, work: Callable[[], None], abandoned: Event) -> None:
-        """Python waits for the thread at exit. `work` gives up when `abandoned` is set."""
+        """Run `work` on a thread, which Python awaits at exit. It gives up at `abandoned`."""
         self._abandoned = abandoned
-        self._thread = Thread(target=self.run_here, args=(work,), name=_NAME)
-        self._thread.start()
+        self._ended = in_thread(partial(self.run_here, work), _THREAD)
 
     def run_here(self, work: Callable[[], None]) -> None:
-        """An error waits for `wait` here too, as it does on the ranks that use a thread."""
+        """Run `work` now. Its error waits for `wait`, as on the ranks that use a thread."""
         start = monotonic()
         try:
             work()
@@ -269,9 +272,9 @@ class BackgroundSave:
         self.seconds = monotonic() - start
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-        self._thread, error, self._error = None, self._error, None
+        if self._ended is not None:
+            self._ended.result()
+        self._ended, error, self._error = None, self._error, None
         if error is not None:
             atexit.unregister(self._complain)
             raise error

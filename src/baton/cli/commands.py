@@ -166,7 +166,7 @@ def export(
 ) -> None:
     """Turn a checkpoint into a folder for from_pretrained."""
     with _exit_statuses():
-        from baton.checkpoint.export import export_model
+        from baton.checkpoint.export.folder import export_model
         from baton.cli.display import Display
 
         with Display() as display:

@@ -1,4 +1,4 @@
-"""The settings of a hand-over, and what they come to on given devices."""
+"""The config of a weight sync, and the transport that it comes to on given devices."""
 
 import inspect
 import math
@@ -13,13 +13,10 @@ from baton.device.kinds import KINDS
 from baton.errors import ConfigError, suggestion
 from baton.support.plugins import extra_command
 from baton.sync.plan import ALIGNMENT
-from baton.sync.transports import CheckpointEngine
+from baton.sync.transports import CheckpointEngine, CollectiveEngine, NixlEngine, TransportSettings
 
-_COLLECTIVE = "baton.sync.transports:CollectiveEngine"
-_ENGINES = {
-    **dict.fromkeys(("auto", "naive", *(kind.backend for kind in KINDS.values())), _COLLECTIVE),
-    "nixl": "baton.sync.transports:NixlEngine",
-}
+_COLLECTIVES = ("auto", "naive", *(kind.backend for kind in KINDS.values()))
+_ENGINES = {**dict.fromkeys(_COLLECTIVES, CollectiveEngine), "nixl": NixlEngine}
 _COMMON_OPTIONS = ("device", "rebuild_group", "timeout_s")
 # Each bucket costs about a millisecond on a CPU, and nothing overlaps the first and the last.
 _CPU_BUCKET_MB = 32
@@ -28,7 +25,10 @@ _ACCELERATOR_BUCKET_MB = 128
 
 @dataclass(frozen=True, slots=True)
 class CheckpointEngineConfig:
-    """`engine_kwargs` is keyed by back end, as in `{"gloo": {"rebuild_group": True}}`."""
+    """The back end of a weight sync, and its settings.
+
+    `engine_kwargs` is keyed by back end, as in `{"gloo": {"rebuild_group": True}}`.
+    """
 
     backend: str = "auto"
     update_weights_bucket_megabytes: float | None = None  # None chooses by device
@@ -51,27 +51,19 @@ class CheckpointEngineConfig:
 
 
 class _UnknownBackend(ConfigError, ValueError):
-    """verl raises a ValueError."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TransportSettings:
-    """What each member needs to build its end."""
-
-    engine: str
-    options: Mapping[str, Any]
-    device: str  # the kind that holds the buffers
-    bucket_bytes: int
-    timeout_s: float
+    """A `ConfigError` that is also the `ValueError` which verl raises."""
 
 
 class SyncBackend:
-    """A checked config."""
+    """The back end that a config names, with its options checked."""
 
     def __init__(self, config: CheckpointEngineConfig) -> None:
         self.name = config.backend
         self._bucket_mb = config.update_weights_bucket_megabytes
-        self._engine = _ENGINES.get(self.name) or _absolute(self.name)
+        self._engine = self.name
+        if self.name not in _ENGINES and (found := split_name(self.name))[0].endswith(".py"):
+            # Workers may have another working directory.
+            self._engine = f"{Path(found[0]).expanduser().resolve()}:{found[1]}"
         if self.name == "nixl" and find_spec("nixl") is None:
             raise ConfigError(
                 "The sync back end nixl needs the package nixl, which is not installed. Use the "
@@ -79,7 +71,7 @@ class SyncBackend:
             )
         self._options: dict[str, Any] = {}
         for name, options in config.engine_kwargs.items():
-            if name == self.name or _same_collective(name, self.name):
+            if name == self.name or {name, self.name} <= set(_COLLECTIVES) - {"naive"}:
                 self._options |= options
         self._device = self._options.pop("device", "cpu" if self.name == "gloo" else None)
         self._timeout_s = self._options.pop("timeout_s", None)
@@ -98,7 +90,7 @@ class SyncBackend:
             ) from None
 
     def transport(self, devices: Collection[str], stall_s: float) -> TransportSettings:
-        """`devices` are the members' kinds, and `stall_s` is their groups' longest deadline."""
+        """The settings for members on these kinds of device, whose groups wait up to `stall_s`."""
         device = self._device or (next(iter(devices)) if len(set(devices)) == 1 else "cpu")
         size = self._bucket_mb or (_CPU_BUCKET_MB if device == "cpu" else _ACCELERATOR_BUCKET_MB)
         return TransportSettings(
@@ -112,20 +104,10 @@ class SyncBackend:
 
 
 def load_engine(name: str) -> type[CheckpointEngine]:
-    cls = load_callable(name, "The sync back end")
+    cls = _ENGINES.get(name) or load_callable(name, "The sync back end")
     if not (isinstance(cls, type) and issubclass(cls, CheckpointEngine)) or inspect.isabstract(cls):
         raise ConfigError(
             f"The sync back end is {name}, which cannot carry weights. Name a subclass of "
             "baton.sync.CheckpointEngine that defines send() and receive()."
         )
     return cls
-
-
-def _same_collective(*names: str) -> bool:
-    return all(name != "naive" and _ENGINES.get(name) == _COLLECTIVE for name in names)
-
-
-def _absolute(name: str) -> str:
-    """Workers may have another working directory."""
-    where, attribute = split_name(name)
-    return f"{Path(where).expanduser().resolve()}:{attribute}" if where.endswith(".py") else name

@@ -15,10 +15,11 @@ log = logging.getLogger(__name__)
 
 
 class WeightSyncManager:
-    """`trainer` is a group of `WeightSender`s, and each replica a group of `WeightReceiver`s.
+    """Keeps the replicas' weights in step with the trainer's.
 
-    `update_weights`, `sleep_replicas` and `wake_up_replicas` must be awaited where an event loop
-    is running, and are plain calls elsewhere.
+    `trainer` is a group of `WeightSender`s, and each replica a group of `WeightReceiver`s. Await
+    `update_weights`, `sleep_replicas` and `wake_up_replicas` where an event loop is running.
+    Elsewhere they are plain calls.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class WeightSyncManager:
         self.replicas: list[WorkerGroup] = []
         self.lost: dict[WorkerGroup, WorkerError] = {}
         self._backend = SyncBackend(chosen)
-        self._courier = WeightTransfer(self.trainer, self._backend)
+        self._transfer = WeightTransfer(self.trainer, self._backend)
         self._version = -1
         self._turn = asyncio.Lock()
         self._runner: asyncio.Runner | None = None
@@ -74,7 +75,7 @@ class WeightSyncManager:
 
     def close(self) -> None:
         """Free the buffers and the transport. The worker groups stay as they are."""
-        self._courier.close()
+        self._transfer.close()
         if self._runner is not None and asyncio._get_running_loop() is None:
             self._runner.close()
             self._runner = None
@@ -87,36 +88,34 @@ class WeightSyncManager:
 
     async def _update(self, version: int | None) -> dict[str, Any]:
         async with self._turn:
-            started, roll = time.perf_counter(), ReplicaHealth(self.trainer, self.replicas)
+            started, health = time.perf_counter(), ReplicaHealth(self.trainer, self.replicas)
             self.lost = {}
-            if not roll.replicas:
+            if not health.replicas:
                 raise SyncError("There is no replica to update. Call add_replicas() first.")
             self._version = self._version + 1 if version is None else version
             try:
-                metrics = await self._courier.hand_over(roll, self._version)
+                plans = await self._transfer.run(health, self._version)
             finally:
-                self._drop(roll)
-            self._conclude(roll, f"take version {self._version} of the weights")
-            return metrics | {"seconds": time.perf_counter() - started}
+                self._drop(health)
+            health.raise_faults(f"take version {self._version} of the weights")
+            return {
+                "bytes": sum(e.numel * e.dtype.itemsize for plan in plans for e in plan.entries),
+                "buckets": sum(len(plan.buckets()) for plan in plans),
+                "seconds": time.perf_counter() - started,
+            }
 
     async def _tell(self, method: str, action: str) -> None:
         async with self._turn:
-            roll = ReplicaHealth(self.trainer, self.replicas)
-            await roll.each(roll.replicas, lambda replica: replica.call(method))
-            self._drop(roll)
-            self._conclude(roll, action)
+            health = ReplicaHealth(self.trainer, self.replicas)
+            await health.each(health.replicas, lambda replica: replica.call(method))
+            self._drop(health)
+            health.raise_faults(action)
 
-    def _drop(self, roll: ReplicaHealth) -> None:
-        for replica, error in roll.lost.items():
-            log.warning(f"Replica {roll.replicas.index(replica)} is lost. {error}")
-        self.lost |= roll.lost
-        self.remove_replicas(roll.lost)
-
-    def _conclude(self, roll: ReplicaHealth, action: str) -> None:
-        roll.raise_faults(action)
-        if roll.lost and len(roll.lost) == len(roll.replicas):
-            error = next(iter(roll.lost.values()))
-            raise SyncError(f"No replica is left to {action}. {error}") from error
+    def _drop(self, health: ReplicaHealth) -> None:
+        for replica, error in health.lost.items():
+            log.warning(f"Replica {health.replicas.index(replica)} is lost. {error}")
+        self.lost |= health.lost
+        self.remove_replicas(health.lost)
 
     def _run(self, work: Coroutine[Any, Any, Any]) -> Any:
         if asyncio._get_running_loop() is not None:

@@ -1,4 +1,7 @@
-"""Fill buckets from a trainer's tensors, gathering no more of a sharded one than a bucket holds."""
+"""Copy tensors into buckets and out of them, and checksum each piece.
+
+A `buffer` is a bucket's bytes, [bucket_bytes] in uint8, and a `flat` is one piece's elements.
+"""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -13,12 +16,18 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from baton.controller import Worker
-from baton.sync.plan import Bucket, Piece, TransferPlan, read, write
+from baton.support.retry import report_progress
+from baton.sync.plan import Bucket, Piece, TransferPlan
+
+_ROW_WORDS = 1024
+_ODD = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)
 
 
 class BucketPacker:
-    """Every rank packs the same buckets in order. They come out whole on rank 0, or `on_all`."""
+    """Fills buckets from a trainer's tensors, gathering no more of one than a bucket holds.
+
+    Every rank packs the same buckets in order. They come out whole on rank 0, or `on_all`.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], rank: int, *, on_all: bool) -> None:
         self.tensors = tensors
@@ -42,7 +51,7 @@ class BucketPacker:
                 flat.copy_(staged)
         for transfer in transfers:
             transfer.wait()
-        Worker.report_progress()
+        report_progress()
 
     def _gather(self, tensor: DTensor, piece: Piece, flat: Tensor) -> list[Any]:
         mesh, placements = tensor.device_mesh, tensor.placements
@@ -109,14 +118,18 @@ def _runs(sizes: Sequence[int], first: int, end: int) -> Iterator[tuple[tuple[in
         yield from (((index, *place), a, b) for place, a, b in _runs(sizes[1:], start, stop))
 
 
-
-Load = Callable[[Sequence[tuple[str, Tensor]]], Awaitable[None]]
-
-
 class BucketUnpacker:
-    """After a failure it ignores further buckets, as the others in a collective still need them."""
+    """Empties buckets into a replica's tensors, and checksums each piece where it ends up.
 
-    def __init__(self, targets: Mapping[str, Tensor], plan: TransferPlan, load: Load) -> None:
+    After a failure it ignores further buckets, as the others in a collective still need them.
+    """
+
+    def __init__(
+        self,
+        targets: Mapping[str, Tensor],
+        plan: TransferPlan,
+        load: Callable[..., Awaitable[None]],
+    ) -> None:
         # Names that the plan has for another rank's sake may be absent here.
         self._targets = {name: targets[name] for name, _, _ in plan.entries if name in targets}
         self._on_host = plan.on_host
@@ -140,7 +153,7 @@ class BucketUnpacker:
                     await self._load(whole)
             except Exception as error:
                 self._error = error
-        Worker.report_progress()
+        report_progress()
 
     @torch.inference_mode()
     def finish(self, buffer: Tensor) -> list[int]:
@@ -150,7 +163,7 @@ class BucketUnpacker:
         for piece in self._sums:
             if piece.name in self._may_overlap:  # a later piece may have overwritten it
                 self._sums[piece] = self._sum(self._targets[piece.name], piece, buffer)
-        return as_numbers(list(self._sums.values()))
+        return list(map(int, self._sums.values()))
 
     @torch.inference_mode()
     def _unpack(
@@ -159,17 +172,14 @@ class BucketUnpacker:
         """Return the tensors for `load` that this bucket completes."""
         whole = []
         for piece in bucket:
-            if piece in placed:
-                self._sums[piece] = checksum(placed[piece], on_host=self._on_host)
-                continue
             flat, target = piece.within(buffer), self._targets.get(piece.name)
-            if target is None:
-                self._sums[piece] = checksum(flat, on_host=self._on_host)
+            if target is None or piece in placed:
+                self._sums[piece] = checksum(placed.get(piece, flat), on_host=self._on_host)
                 continue
             if not target.is_meta:
                 write(target, piece.start, flat)
             else:
-                target = self._join(piece, flat, target.shape)
+                target = self._assemble(piece, flat, target.shape)
                 if piece.stop == target.numel():
                     whole.append((piece.name, target))
                     self._joined = None
@@ -177,7 +187,7 @@ class BucketUnpacker:
             self._sums[piece] = 0 if is_early else self._sum(target, piece, buffer)
         return whole
 
-    def _join(self, piece: Piece, flat: Tensor, shape: torch.Size) -> Tensor:
+    def _assemble(self, piece: Piece, flat: Tensor, shape: torch.Size) -> Tensor:
         if flat.numel() == shape.numel():
             return flat.view(shape)
         if self._joined is None:
@@ -194,21 +204,44 @@ class BucketUnpacker:
         return checksum(flat, on_host=self._on_host)
 
 
+def read(tensor: Tensor, start: int, flat: Tensor) -> None:
+    """Fill `flat` with the elements of `tensor` from `start` on."""
+    for block, part in _blocks(tensor, start, flat):
+        part.copy_(block)
 
-_ROW_WORDS = 1024
-_ODD = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)
+
+def write(tensor: Tensor, start: int, flat: Tensor) -> None:
+    for block, part in _blocks(tensor, start, flat):
+        block.copy_(part)
+
+
+def _blocks(tensor: Tensor, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching views of both, since flattening a tensor that is not contiguous would copy it."""
+    count = flat.numel()
+    if tensor.is_contiguous():
+        yield tensor.view(-1)[start : start + count], flat
+        return
+    row_size, done = tensor[0].numel(), 0
+    while done < count:
+        row, column = divmod(start + done, row_size)
+        if column == 0 and (rows := (count - done) // row_size):
+            block = tensor[row : row + rows]
+            size = block.numel()
+            yield block, flat[done : done + size].view(block.shape)
+        else:
+            size = min(row_size - column, count - done)
+            yield from _blocks(tensor[row], column, flat[done : done + size])
+        done += size
 
 
 def checksum(flat: Tensor, *, on_host: bool) -> int | Tensor:
-    """Of a contiguous tensor. Both sides must agree on `on_host`, which needs it on the CPU."""
+    """The checksum of a contiguous tensor. Both sides must agree on `on_host`, which is for CPUs.
+
+    An accelerator's is a tensor: reading it waits for the device, so leave that until the end.
+    """
     data = flat.view(torch.uint8)
     # Tensor.numpy() would fix the storage's size for good, and a colocated sampler frees it.
     return xxhash.xxh3_64_intdigest(np.from_dlpack(data).data) if on_host else _fold(data)
-
-
-def as_numbers(sums: list[int | Tensor]) -> list[int]:
-    """Reading an accelerator's result waits for it, so that is left until the end."""
-    return [int(each) for each in sums]
 
 
 def _fold(data: Tensor) -> Tensor:

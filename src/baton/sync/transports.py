@@ -1,4 +1,4 @@
-"""What a back end has to do: carry a bucket of bytes from one member to all the others."""
+"""Transports, which carry a bucket of bytes from one member to all the others."""
 
 import os
 import secrets
@@ -7,8 +7,9 @@ import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,9 +18,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from baton.controller import WorkerGroup
 from baton.controller.distributed import is_loopback, open_store
 from baton.device.groups import accelerator_group
+
+# Joining cannot be interrupted, and every member has answered just before.
+_JOIN_TIMEOUT = timedelta(seconds=120)
+_DATA, _NEVER_SENT = 1, 2  # gloo's tags
+_SHORTEST_NAP_S, _LONGEST_NAP_S = 2e-5, 2e-3  # between two polls of NIXL
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TransportSettings:
+    """What each member needs to build its end of a transport."""
+
+    engine: str
+    options: Mapping[str, Any]
+    device: str  # the kind that holds the buffers
+    bucket_bytes: int
+    timeout_s: float
 
 
 class CheckpointEngine(ABC):
@@ -57,17 +73,12 @@ class CheckpointEngine(ABC):
         """Free what the engine holds. It is not used again."""
 
 
-
-# Joining cannot be interrupted, and every member has answered just before.
-_JOIN_TIMEOUT = timedelta(seconds=120)
-_DATA, _NEVER_SENT = 1, 2  # tags
-
-
 class CollectiveEngine(CheckpointEngine):
-    def __init__(self) -> None:
-        self._cleanup = ExitStack()
-        self._store: Any = None
-        self._group: Any = None
+    """A broadcast on a process group of its own: NCCL, HCCL or gloo, by the buffers' device."""
+
+    _file: str | None = None  # where the members meet, if they are on one machine
+    _store: Any = None
+    _group: Any = None
 
     def prepare(self, buffers: Sequence[Tensor]) -> str | int | None:
         """Rank 0 opens the meeting point, and returns its path or its port."""
@@ -77,10 +88,9 @@ class CollectiveEngine(CheckpointEngine):
         if is_loopback(self.address):  # a TCPStore would ask the name server about each peer
             # In no folder of its own: a member whose store ends as the folder goes would retry
             # to open the file, with the GIL held, and abort at the time-out.
-            descriptor, path = tempfile.mkstemp(prefix="baton-sync-")
+            descriptor, self._file = tempfile.mkstemp(prefix="baton-sync-")
             os.close(descriptor)
-            self._cleanup.callback(Path(path).unlink, missing_ok=True)
-            return path
+            return self._file
         self._store = open_store(self.address, 0, _JOIN_TIMEOUT)
         return self._store.port
 
@@ -111,17 +121,17 @@ class CollectiveEngine(CheckpointEngine):
             group.abort()
             return
         # gloo has no abort, but a wait that times out closes all of the group's connections.
+        nothing = [torch.empty(1, device="cpu")]
         for peer in set(range(self.world_size)) - {self.rank}:
             with suppress(RuntimeError):
-                group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(
-                    timedelta(milliseconds=1)
-                )
+                group.recv(nothing, peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
         if self._group is not None and self._device.type != "cpu":
             self._group.abort()  # a shutdown would wait for members that may be gone
         self._group = self._store = None
-        self._cleanup.close()
+        if self._file:
+            Path(self._file).unlink(missing_ok=True)
 
     def _relay(self, parts: Sequence[Tensor]) -> None:
         """Broadcast several tensors down a binary tree, without gloo's round trip for each."""
@@ -149,12 +159,7 @@ class CollectiveEngine(CheckpointEngine):
         return gloo(self._store, self.rank, self.world_size, options)
 
 
-
-_SHORTEST_NAP_S = 2e-5
-_LONGEST_NAP_S = 2e-3
-
-
-class _Peer(NamedTuple):
+class _NixlPeer(NamedTuple):
     name: str
     metadata: bytes
     memory: str  # NIXL's name for the kind
@@ -162,6 +167,8 @@ class _Peer(NamedTuple):
 
 
 class NixlEngine(CheckpointEngine):
+    """Point to point with NIXL: the members form a binary tree, and each reads from its parent."""
+
     def __init__(self) -> None:
         self._agent: Any = None
         self._buffers: Sequence[Tensor] = ()  # registered, so they must outlive the agent
@@ -171,7 +178,7 @@ class NixlEngine(CheckpointEngine):
         self._reads: Counter[str] = Counter()  # by child
         self._sent = 0
 
-    def prepare(self, buffers: Sequence[Tensor]) -> _Peer:
+    def prepare(self, buffers: Sequence[Tensor]) -> _NixlPeer:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         os.environ.setdefault("UCX_TLS", "^sysv")  # its shared memory is open to the user's group
         if is_loopback(self.address):  # UCX would listen on every interface
@@ -184,9 +191,9 @@ class NixlEngine(CheckpointEngine):
         self._agent, self._buffers = nixl_agent(name, config), buffers
         self._registered = self._agent.register_memory(list(buffers))
         memory = "DRAM" if device.type == "cpu" else "VRAM"
-        return _Peer(name, self._agent.get_agent_metadata(), memory, device.index or 0)
+        return _NixlPeer(name, self._agent.get_agent_metadata(), memory, device.index or 0)
 
-    def connect(self, members: Sequence[_Peer]) -> None:
+    def connect(self, members: Sequence[_NixlPeer]) -> None:
         self._parent = members[(self.rank - 1) // 2]
         self._children = members[2 * self.rank + 1 : 2 * self.rank + 3]
         for peer in [*self._children, *([self._parent] if self.rank else [])]:
@@ -236,18 +243,6 @@ class NixlEngine(CheckpointEngine):
             if self._interrupted or waited_s > self.timeout_s:
                 raise TimeoutError(f"NIXL gave up after {waited_s:.0f} s.")
             time.sleep(min(max(waited_s / 100, _SHORTEST_NAP_S), _LONGEST_NAP_S))
-
-
-
-_LOOPBACK = "127.0.0.1"
-
-
-def sender_address(trainer: WorkerGroup, replicas: Sequence[WorkerGroup]) -> str:
-    """The Ray address of the trainer's rank 0, or for a local trainer this machine's."""
-    if address := getattr(trainer, "master_address", None):
-        return address
-    addresses = (getattr(replica, "master_address", None) for replica in replicas)
-    return own_address(next(filter(None, addresses), _LOOPBACK))
 
 
 def own_address(peer: str) -> str:

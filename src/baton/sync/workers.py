@@ -1,4 +1,4 @@
-"""What senders and receivers have in common: a link, which lasts from one hand-over to the next."""
+"""The workers of a weight sync: a trainer's ranks send, and a replica's ranks receive."""
 
 import asyncio
 import secrets
@@ -13,14 +13,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from baton.controller import Dispatch, Worker, register
 from baton.errors import SyncError
-from baton.sync.config import TransportSettings
 from baton.sync.link import Pending, TransportEnd, TransportError, new_buffer
-from baton.sync.packing import BucketPacker, BucketUnpacker, as_numbers, checksum
+from baton.sync.packing import BucketPacker, BucketUnpacker, checksum
 from baton.sync.plan import Bucket, Inventory, Piece, TransferPlan, take_inventory
+from baton.sync.transports import TransportSettings
+
+_NOTHING = Inventory(specs={})
+_identities = WeakIdKeyDictionary()
 
 
 class SyncWorker(Worker):
-    """Methods that begin with `sync_` are the manager's to call."""
+    """A worker that holds an end of a transport, which lasts from one sync to the next.
+
+    Methods that begin with `sync_` are the manager's to call.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -40,31 +46,15 @@ class SyncWorker(Worker):
         if link := self._sync_links.pop(link_id, None):
             link.close()
 
-    def _sync_link(self, link_id: str) -> TransportEnd:
-        if link_id not in self._sync_links:
+    async def _sync_link(self, link_id: str, members: Sequence[Any]) -> TransportEnd:
+        if not (link := self._sync_links.get(link_id)):
             raise TransportError  # closed already, as another member has failed
-        return self._sync_links[link_id]
-
-
-def checked(tensors: Any, method: str) -> Mapping[str, Tensor]:
-    if not isinstance(tensors, Mapping):
-        raise SyncError(
-            f"{method}() returned a {type(tensors).__name__}. Return a mapping from names to "
-            "tensors, such as dict(model.named_parameters())."
-        )
-    return tensors
-
-
-def check_memory(name: str, tensor: Tensor, method: str) -> None:
-    """Copying to or from a storage that has been resized to nothing would crash the process."""
-    if tensor.numel() and (tensor.is_meta or not tensor.untyped_storage().nbytes()):
-        raise SyncError(f"{name} from {method}() has no memory behind it. Allocate it first.")
-
-
+        await link.connect(members)
+        return link
 
 
 class WeightReceiver(SyncWorker):
-    """One rank of a replica. It may serve only while `weights_version` is not None."""
+    """One rank of a replica, which takes weights. It may serve only with a `weights_version`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -76,9 +66,9 @@ class WeightReceiver(SyncWorker):
         self._sync_kept: dict[str, tuple[str, int | None]] = {}
 
     def weights_to_fill(self) -> Mapping[str, Tensor]:
-        """Real tensors are filled in place, and meta tensors' values go to `load_weights`.
+        """The tensors expected, by name. Empty for a rank that takes no weights.
 
-        Empty for a rank that takes no weights.
+        Real tensors are filled in place, and meta tensors' values go to `load_weights`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define weights_to_fill().")
 
@@ -108,10 +98,25 @@ class WeightReceiver(SyncWorker):
     async def sync_receive(
         self, link_id: str, members: Sequence[Any], plan: TransferPlan
     ) -> list[int] | TransportError:
+        """Empty each bucket while the next one travels, and return the pieces' checksums."""
         async with self._sync_receiving:
-            filler = BucketUnpacker(self._sync_targets, plan, self.load_weights)
+            unpacker = BucketUnpacker(self._sync_targets, plan, self.load_weights)
             try:
-                return await _receive(self._sync_link(link_id), members, plan.buckets(), filler)
+                link = await self._sync_link(link_id, members)
+                buffers, buckets = link.buffers, plan.buckets()
+
+                def start(bucket: Bucket, buffer: Tensor) -> tuple[Pending, Mapping[Piece, Tensor]]:
+                    placed = link.in_place(bucket, unpacker.separate)
+                    return link.move(bucket, buffer, placed), placed
+
+                started = deque(map(start, buckets, buffers))
+                for index, (bucket, buffer) in enumerate(zip(buckets, cycle(buffers))):
+                    pending, placed = started.popleft()
+                    await link.wait(pending)
+                    await unpacker.take(bucket, buffer, placed)
+                    if index + 2 < len(buckets):
+                        started.append(start(buckets[index + 2], buffer))
+                return unpacker.finish(buffers[0])
             except TransportError as error:
                 return TransportError(*error.args)
 
@@ -121,7 +126,7 @@ class WeightReceiver(SyncWorker):
         for name in stamps.keys() & targets.keys():
             kept = self._sync_kept.get(name)
             if kept is None or kept[0] != stamps[name]:
-                kept = stamps[name], _sum(targets[name])
+                kept = stamps[name], _checksum_of(targets[name])
             self._sync_held[name] = kept
         self.weights_version = version
         try:
@@ -145,7 +150,7 @@ class WeightReceiver(SyncWorker):
         async with self._sync_receiving:  # one that the driver gave up on may still be writing
             self._sync_targets, self._sync_kept, self._sync_held = {}, self._sync_held, {}
         await self.before_weights()
-        return checked(self.weights_to_fill(), "weights_to_fill")
+        return _check_mapping(self.weights_to_fill(), "weights_to_fill")
 
     def _sync_inventory(self, targets: Mapping[str, Tensor]) -> Inventory:
         for name, target in targets.items():
@@ -155,51 +160,18 @@ class WeightReceiver(SyncWorker):
                     "shape, and take this rank's part in load_weights()."
                 )
             if not target.is_meta:
-                check_memory(name, target, "weights_to_fill")
+                _check_memory(name, target, "weights_to_fill")
         self._sync_targets = targets
         self._sync_kept = {
             name: kept
             for name, kept in self._sync_kept.items()
-            if name in targets and kept[1] == _sum(targets[name])
+            if name in targets and kept[1] == _checksum_of(targets[name])
         }
         return take_inventory(targets, {name: kept[0] for name, kept in self._sync_kept.items()})
 
 
-async def _receive(
-    link: TransportEnd, members: Sequence[Any], buckets: Sequence[Bucket], filler: BucketUnpacker
-) -> list[int]:
-    """Empty each bucket while the next one travels."""
-    buffers = link.buffers
-
-    def start(bucket: Bucket, buffer: Tensor) -> tuple[Pending, Mapping[Piece, Tensor]]:
-        placed = link.bypassing(bucket, filler.separate)
-        return link.move(bucket, buffer, placed), placed
-
-    await link.connect(members)
-    started = list(map(start, buckets, buffers))
-    for index, bucket in enumerate(buckets):
-        slot = index % 2
-        pending, placed = started[slot]
-        await link.wait(pending)
-        await filler.take(bucket, buffers[slot], placed)
-        if index + 2 < len(buckets):
-            started[slot] = start(buckets[index + 2], buffers[slot])
-    return filler.finish(buffers[0])
-
-
-def _sum(tensor: Tensor) -> int | None:
-    if tensor.is_meta:
-        return None
-    return int(checksum(tensor.detach().contiguous().view(-1), on_host=tensor.is_cpu))
-
-
-
-_NOTHING = Inventory(specs={})
-_identities = WeakIdKeyDictionary()
-
-
 class WeightSender(SyncWorker):
-    """One rank of a trainer."""
+    """One rank of a trainer, which gives weights."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -211,7 +183,7 @@ class WeightSender(SyncWorker):
 
     @register(Dispatch.ONE_TO_ALL)
     def sync_offer(self, describe: bool) -> Inventory | None:
-        self._sync_sources = checked(self.weights_to_send(), "weights_to_send")
+        self._sync_sources = _check_mapping(self.weights_to_send(), "weights_to_send")
         return _describe(self._sync_sources) if describe and self.rank == 0 else None
 
     @register(Dispatch.ONE_TO_ALL)
@@ -220,23 +192,22 @@ class WeightSender(SyncWorker):
 
     @register(Dispatch.ONE_TO_ALL)
     async def sync_send(
-        self, link_id: str, members: Sequence[Any], plan: TransferPlan, device: str
+        self, link_id: str, members: Sequence[Any], plan: TransferPlan
     ) -> list[int] | TransportError | None:
-        packer, buckets = (
-            BucketPacker(self._sync_sources, self.rank, on_all=False),
-            iter(plan.buckets()),
-        )
+        """Rank 0 returns the pieces' checksums. The other ranks only help it to gather."""
+        packer = BucketPacker(self._sync_sources, self.rank, on_all=False)
+        buckets = iter(plan.buckets())
         result: list[int] | TransportError | None = None
         if self.rank == 0:
             try:
-                result = await _send(self._sync_link(link_id), members, plan, packer, buckets)
+                result = await _send(await self._sync_link(link_id, members), plan, packer, buckets)
             except TransportError as error:
                 result = TransportError(*error.args)
         # Rank 0 also gathers what it can no longer send, so that the ranks stay in step.
-        if any(isinstance(source, DTensor) for source in self._sync_sources.values()):
-            buffer = None
-            for bucket in buckets:
-                buffer = new_buffer(device, plan.bucket_bytes) if buffer is None else buffer
+        is_sharded = any(isinstance(source, DTensor) for source in self._sync_sources.values())
+        if is_sharded and (rest := list(buckets)):
+            buffer = new_buffer(plan.transport)
+            for bucket in rest:
                 packer.pack(bucket, buffer)
         return result
 
@@ -248,55 +219,53 @@ class WeightSender(SyncWorker):
         sources, targets = self._sync_sources, await self._sync_pause()
         if not targets:
             return None
-        same = {name for name, target in targets.items() if _same(sources.get(name), target)}
+        same = {
+            name for name, target in targets.items() if _is_same_memory(sources.get(name), target)
+        }
         if len(same) == len(sources) == len(targets):
             return _NOTHING, _NOTHING
         # A name that is in place stays if another is tied to it, which would write through it.
-        written = {_storage(target) for name, target in targets.items() if name not in same}
-        same = {name for name in same if _storage(targets[name]) not in written}
+        storages = {name: target.untyped_storage()._cdata for name, target in targets.items()}
+        written = {storage for name, storage in storages.items() if name not in same}
+        same = {name for name in same if storages[name] not in written}
         return (
             _describe({name: each for name, each in sources.items() if name not in same}),
             self._sync_inventory({n: each for n, each in targets.items() if n not in same}),
         )
 
     @register(Dispatch.ONE_TO_ALL)
-    async def sync_fill_own(self, plan: TransferPlan, device: str) -> tuple[list[int], list[int]]:
-        """Return the checksums before and after."""
+    async def sync_fill_own(self, plan: TransferPlan) -> tuple[list[int], list[int]]:
+        """Fill this rank's targets from its sources, and return the checksums before and after."""
         assert isinstance(self, WeightReceiver)
         packer = BucketPacker(self._sync_sources, self.rank, on_all=True)
-        filler = BucketUnpacker(self._sync_targets, plan, self.load_weights)
-        buffer, sums = new_buffer(device, plan.bucket_bytes), []
+        unpacker = BucketUnpacker(self._sync_targets, plan, self.load_weights)
+        buffer, sums = new_buffer(plan.transport), []
         for bucket in plan.buckets():
             packer.pack(bucket, buffer)
-            sums += _sums(bucket, buffer, {}, plan)
-            await filler.take(bucket, buffer, {})
-        return as_numbers(sums), filler.finish(buffer)
+            sums += _checksums(bucket, buffer, {}, plan)
+            await unpacker.take(bucket, buffer, {})
+        return list(map(int, sums)), unpacker.finish(buffer)
 
 
 async def _send(
-    link: TransportEnd,
-    members: Sequence[Any],
-    plan: TransferPlan,
-    packer: BucketPacker,
-    buckets: Iterator[Bucket],
+    link: TransportEnd, plan: TransferPlan, packer: BucketPacker, buckets: Iterator[Bucket]
 ) -> list[int]:
     """Pack each bucket while the one before it travels."""
     buffers, sums = link.buffers, []
     pending: deque[Pending] = deque()
-    await link.connect(members)
     for buffer, bucket in zip(cycle(buffers), buckets):
-        placed = link.bypassing(bucket, packer.tensors)
+        placed = link.in_place(bucket, packer.tensors)
         packer.pack([piece for piece in bucket if piece not in placed], buffer)
-        sums += _sums(bucket, buffer, placed, plan)
+        sums += _checksums(bucket, buffer, placed, plan)
         pending.append(link.move(bucket, buffer, placed))
         if len(pending) == len(buffers):
             await link.wait(pending.popleft())
     for each in pending:
         await link.wait(each)
-    return as_numbers(sums)
+    return list(map(int, sums))
 
 
-def _sums(
+def _checksums(
     bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor], plan: TransferPlan
 ) -> list[int | Tensor]:
     parts = (placed[p] if p in placed else buffer[p.offset : p.end] for p in bucket)
@@ -307,7 +276,7 @@ def _describe(sources: Mapping[str, Tensor]) -> Inventory:
     stamps = {}
     for name, source in sources.items():
         local = source._local_tensor if isinstance(source, DTensor) else source
-        check_memory(name, local, "weights_to_send")
+        _check_memory(name, local, "weights_to_send")
         if isinstance(source, nn.Parameter) and not source.requires_grad:
             # The counter moves when a checkpoint is loaded into it.
             identity = _identities.setdefault(source, secrets.token_hex(8))
@@ -317,7 +286,7 @@ def _describe(sources: Mapping[str, Tensor]) -> Inventory:
     return take_inventory(sources, stamps)
 
 
-def _same(source: Tensor | None, target: Tensor) -> bool:
+def _is_same_memory(source: Tensor | None, target: Tensor) -> bool:
     if source is target:
         return True
     if source is None or isinstance(source, DTensor) or isinstance(target, DTensor):
@@ -327,5 +296,22 @@ def _same(source: Tensor | None, target: Tensor) -> bool:
     )
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+def _check_mapping(tensors: Any, method: str) -> Mapping[str, Tensor]:
+    if not isinstance(tensors, Mapping):
+        raise SyncError(
+            f"{method}() returned a {type(tensors).__name__}. Return a mapping from names to "
+            "tensors, such as dict(model.named_parameters())."
+        )
+    return tensors
+
+
+def _check_memory(name: str, tensor: Tensor, method: str) -> None:
+    """Copying to or from a storage that has been resized to nothing would crash the process."""
+    if tensor.numel() and (tensor.is_meta or not tensor.untyped_storage().nbytes()):
+        raise SyncError(f"{name} from {method}() has no memory behind it. Allocate it first.")
+
+
+def _checksum_of(tensor: Tensor) -> int | None:
+    if tensor.is_meta:
+        return None
+    return int(checksum(tensor.detach().contiguous().view(-1), on_host=tensor.is_cpu))

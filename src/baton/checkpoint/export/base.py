@@ -1,4 +1,4 @@
-"""One file of a model's weights, in either of transformers' formats."""
+"""The base model that a run began with, of which an export keeps all that was not trained."""
 
 import json
 import logging
@@ -22,6 +22,7 @@ from baton.checkpoint.export.source import (
     BASE_RECORD,
     BASE_TENSORS,
     CONFIG,
+    GENERATION,
     ExportSource,
     LazyTensor,
 )
@@ -33,11 +34,32 @@ from baton.model import ModelSource
 from baton.model.files import ModelFiles, commit_of
 from baton.model.fingerprint import fingerprint, sample_hash
 
+logger = logging.getLogger(__name__)
+
 Header = dict[str, tuple[str, list[int]]]  # for each tensor, safetensors' dtype and the shape
+_RECORDED_BYTES = 2**26  # of files, and of tensors, in each checkpoint
+NO_BASE = "none"
+_FIX = "Put it back, or name its present place with `baton export --base`."
+TEMPLATE = "chat_template.jinja"
+_MORE_TEMPLATES = "additional_chat_templates/"
+_OF_A_TOKENIZER = re.compile(r"tokenizer|vocab|merges|special_tokens_map|added_tokens")
+_HOLD_A_TEMPLATE = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
+# Weights in another form would stay untrained, and some servers prefer them. With these, a
+# subfolder goes as a whole, since the rest of it describes them.
+_OF_ANOTHER_MODEL = re.compile(
+    r"\.(bin|pt|pth|ckpt|pkl|gguf|ggml|onnx|onnx_data|h5|msgpack|ot|tflite|task|npz|distcp|nemo)$"
+    r"|^(model[-.]|pytorch_model|adapter_model|consolidated|optimizer)[^/]*safetensors$"
+    r"|/.*\.safetensors$|\.safetensors\.|\.index\.json$|/(run|manifest)\.json$|tfevents|\.wandb$"
+)
+# These are no part of a model, and may be private.
+_USERS_OWN = re.compile(
+    r"\.(parquet|arrow|jsonl|csv|log|tar|zip|gz|bak|yours-\d+|pem|key)$"
+    r"|(^|[/_])(token|secrets?|credentials)(\.\w+)?$"
+)
 
 
 class TensorFile:
-    """It stays readable when the file is removed or replaced."""
+    """An open file of weights, safetensors or pickled, which outlasts its removal."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._seen, self._hash = path, path.stat(), sample_hash([path])
@@ -66,13 +88,9 @@ class TensorFile:
         return values.detach().to(dtype or values.dtype, copy=True)
 
 
-
-_RECORDED_BYTES = 2**26  # of files, and of tensors, in each checkpoint
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BaseRecord:
-    """A checkpoint holds this much of it. docs/run-folder.md describes the fields."""
+    """What a checkpoint holds of its base. docs/run-folder.md describes the fields."""
 
     path: str
     commit: str | None
@@ -92,14 +110,14 @@ class BaseRecord:
         needed: Collection[str],
         is_loaded: Callable[[str], object] = lambda _: True,
     ) -> Self:
-        """Files that are `needed` are always kept. Tensors that are not loaded are recorded."""
+        """Record a base, with its `needed` files and the tensors that its model does not load."""
         files, sizes = model.files, model.files.sizes()
         weights = files.weight_files(sizes)
         opened = {name: TensorFile(files.get(name)) for name in weights if name[-5:] != ".json"}
         tensors = {name: file.header for name, file in opened.items()}
         others = [name for name in sizes if name not in weights]
         names = {name for header in tensors.values() for name in header}
-        left = left_out(files, [name for name in others if name not in needed], names)
+        left = _left_out(files, [name for name in others if name not in needed], names)
         kept = [name for name in others if left.isdisjoint((name, name.partition("/")[0]))]
         small, room = [], _RECORDED_BYTES
         for name in sorted(kept, key=lambda n: (n not in needed, "/" in n, sizes[n])):
@@ -109,6 +127,7 @@ class BaseRecord:
         rest = [(f, n, *tensors[f][n]) for f in tensors for n in tensors[f] if not is_loaded(n)]
         size = sum(math.prod(shape) * DTYPE_OF[code].itemsize for *_, code, shape in rest)
         rest = rest if size <= _RECORDED_BYTES else []
+        untrained = {name: opened[file].read(name).contiguous() for file, name, *_ in rest}
         return cls(
             path=files.path,
             commit=files.commit,
@@ -119,9 +138,7 @@ class BaseRecord:
             large=sorted({*kept} - {*small}),
             left_out=sorted(left),
             files={name: files.get(name).read_bytes() for name in sorted(small)},
-            untrained=save({n: opened[f].read(n).contiguous() for f, n, *_ in rest})
-            if rest
-            else b"",
+            untrained=save(untrained) if untrained else b"",
         )
 
     @classmethod
@@ -144,6 +161,23 @@ class BaseRecord:
         return files | {BASE_RECORD: json.dumps(record).encode()}
 
 
+def _left_out(files: ModelFiles, names: Collection[str], tensors: Collection[str]) -> set[str]:
+    """Which of these files, or their top folders, an export omits. `tensors` are the model's."""
+
+    def is_another_model(name: str) -> bool:
+        if _OF_ANOTHER_MODEL.search(name):
+            return True
+        if not name.endswith(".safetensors"):
+            return False
+        try:
+            return any(each in tensors for each in safe_open(files.get(name), "pt").keys())  # noqa: SIM118
+        except SafetensorError:
+            return True
+
+    whole = {name.partition("/")[0] for name in names if is_another_model(name)}
+    return whole | {n for n in names if _USERS_OWN.search(n) and n.partition("/")[0] not in whole}
+
+
 def _has_other_tokenizer(model: ModelSource) -> bool:
     """An adapter can bring its own."""
     if not model.adapter:
@@ -155,16 +189,8 @@ def _has_other_tokenizer(model: ModelSource) -> bool:
     return (own.get_vocab(), own.special_tokens_map) != (base.get_vocab(), base.special_tokens_map)
 
 
-
-logger = logging.getLogger(__name__)
-
-NO_BASE = "none"
-_FIX = "Put it back, or name its present place with `baton export --base`."
-_ALONE = ("the trained language model", "the adapter")
-
-
 class BaseReader:
-    """It looks for the base only once something is read."""
+    """Reads from the base what a checkpoint lacks. It looks for the base only at a read."""
 
     def __init__(self, base: BaseRecord) -> None:
         self.base = base
@@ -181,7 +207,7 @@ class BaseReader:
         return LazyTensor(DTYPE_OF[code], torch.Size(shape), partial(self._read, file, name))
 
     def large_files(self) -> dict[str, Path]:
-        """Whether they are still there shows when they are copied."""
+        """The files too large to record. Whether they are still there shows as they are copied."""
         files = ModelFiles(self.base.path, self.base.commit)
         return {name: files.get(name) for name in self.base.large}
 
@@ -212,7 +238,7 @@ class BaseReader:
 def find_base(
     source: ExportSource, given: str | None, trust_remote_code: bool
 ) -> BaseReader | None:
-    """None, if it is no run's policy, or has to do without."""
+    """The source's base, or None if the source is no run's policy or has to do without."""
     if given and not source.settings:
         raise CheckpointError(f"{source.place} is not of a baton run. Leave --base out.")
     if not source.settings or source.is_critic or given == NO_BASE:
@@ -233,7 +259,7 @@ def find_base(
 def _unrecorded(
     source: ExportSource, given: str | None, trust_remote_code: bool
 ) -> BaseReader | None:
-    """The checkpoint has the base's path and fingerprint alone."""
+    """For a checkpoint that has the base's path and fingerprint alone."""
     path, wanted = source.settings["model.path"], source.settings["fingerprint.model"]
     try:
         if given and wanted == path:
@@ -247,8 +273,8 @@ def _unrecorded(
         text = f"The run began with the model at {path}, which cannot be read. {fix}"
         if given:
             raise CheckpointError(text) from None
-        is_lora = ADAPTER_CONFIG in source.description
-        logger.warning("%s Without it, there is %s alone.", text, _ALONE[is_lora])
+        alone = "adapter" if ADAPTER_CONFIG in source.description else "trained language model"
+        logger.warning("%s Without it, there is the %s alone.", text, alone)
         return None
 
 
@@ -260,49 +286,10 @@ def _has_weights(base: BaseRecord) -> bool:
         return False
 
 
-
-# Weights in another form would stay untrained, and some servers prefer them. With these, a
-# subfolder goes as a whole, since the rest of it describes them.
-_OF_ANOTHER_MODEL = re.compile(
-    r"\.(bin|pt|pth|ckpt|pkl|gguf|ggml|onnx|onnx_data|h5|msgpack|ot|tflite|task|npz|distcp|nemo)$"
-    r"|^(model[-.]|pytorch_model|adapter_model|consolidated|optimizer)[^/]*safetensors$"
-    r"|/.*\.safetensors$|\.safetensors\.|\.index\.json$|/(run|manifest)\.json$|tfevents|\.wandb$"
-)
-# These are no part of a model, and may be private.
-_USERS_OWN = re.compile(
-    r"\.(parquet|arrow|jsonl|csv|log|tar|zip|gz|bak|yours-\d+|pem|key)$"
-    r"|(^|[/_])(token|secrets?|credentials)(\.\w+)?$"
-)
-
-
-def left_out(files: ModelFiles, names: Collection[str], tensors: Collection[str]) -> set[str]:
-    """Of these files, or the folders at the top that hold them. `tensors` are the model's."""
-
-    def is_another_model(name: str) -> bool:
-        if _OF_ANOTHER_MODEL.search(name):
-            return True
-        if not name.endswith(".safetensors"):
-            return False
-        try:
-            return any(each in tensors for each in safe_open(files.get(name), "pt").keys())  # noqa: SIM118
-        except SafetensorError:
-            return True
-
-    whole = {name.partition("/")[0] for name in names if is_another_model(name)}
-    return whole | {n for n in names if _USERS_OWN.search(n) and n.partition("/")[0] not in whole}
-
-
-
-GENERATION, TEMPLATE = "generation_config.json", "chat_template.jinja"
-_MORE_TEMPLATES = "additional_chat_templates/"
-_OF_A_TOKENIZER = re.compile(r"tokenizer|vocab|merges|special_tokens_map|added_tokens")
-_HOLD_A_TEMPLATE = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
-
-
 def as_trained(base: BaseRecord, trained: Mapping[str, bytes]) -> dict[str, bytes]:
-    """`trained` are the files of the model and tokenizer as the run held them."""
+    """The base's files, with the settings that the run changed in its `trained` ones."""
     files = dict(base.files)
-    files[GENERATION] = with_stop_ids(files.get(GENERATION) or trained[GENERATION], base.stop_ids)
+    files[GENERATION] = _with_stop_ids(files.get(GENERATION) or trained[GENERATION], base.stop_ids)
     if base.has_other_tokenizer:
         files = {name: data for name, data in files.items() if not _OF_A_TOKENIZER.match(name)}
         files |= {name: data for name, data in trained.items() if _OF_A_TOKENIZER.match(name)}
@@ -315,7 +302,7 @@ def as_trained(base: BaseRecord, trained: Mapping[str, bytes]) -> dict[str, byte
     return files | {n: d for n, d in trained.items() if n.startswith((TEMPLATE, _MORE_TEMPLATES))}
 
 
-def with_stop_ids(generation: bytes, stop_ids: list[int]) -> bytes:
+def _with_stop_ids(generation: bytes, stop_ids: list[int]) -> bytes:
     """Generation must end wherever training ended a reply."""
     settings = json.loads(generation)
     ids = settings.get("eos_token_id")

@@ -1,7 +1,8 @@
-"""The one way from a trained model to a Hugging Face folder."""
+"""Export a trained model: find its checkpoint, and write a Hugging Face folder."""
 
 import json
 import logging
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
@@ -10,23 +11,36 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
-from baton.checkpoint.export import verl
-from baton.checkpoint.export.base import GENERATION, BaseReader, as_json, find_base
-from baton.checkpoint.export.layout import ExportLayout, adapter_layout, on_base, standalone
+from baton.checkpoint.export.base import as_json, find_base
+from baton.checkpoint.export.layout import ExportLayout, layout_of, standalone
 from baton.checkpoint.export.skeleton import DTYPES, read_config
-from baton.checkpoint.export.source import CONFIG, CRITIC, ExportSource, LazyTensor, from_checkpoint
-from baton.checkpoint.format import DTYPES as CODES
-from baton.checkpoint.format import MANIFEST, PIECE_BYTES, header_bytes, state_folders
+from baton.checkpoint.export.source import (
+    CONFIG,
+    CRITIC,
+    GENERATION,
+    ExportSource,
+    LazyTensor,
+    from_checkpoint,
+)
+from baton.checkpoint.format import (
+    MANIFEST,
+    PIECE_BYTES,
+    safetensors_header,
+    state_folders,
+    tensor_bytes,
+)
 from baton.checkpoint.reader import Checkpoint
 from baton.checkpoint.series import numbered, remove_hf_model
 from baton.checkpoint.storage import StoragePath, storage_path
 from baton.config.models import ADAPTER_CONFIG
 from baton.config.yaml_io import parse
-from baton.controller import Worker
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from baton.model.files import ModelFiles, commit_of
+from baton.support.retry import report_progress
+
+logger = logging.getLogger(__name__)
+
+_OF_VERL = re.compile(r"_world_size_|^(huggingface|dist_ckpt|fsdp_config\.json)$")
 
 
 def export_model(
@@ -46,7 +60,7 @@ def export_model(
         with _whole_or_nothing(out) as folder:
             source = find_source(storage_path(checkpoint), is_critic=critic)
             if source.is_critic:
-                source, base = with_own_config(source, base), None
+                source, base = _as_critic(source, base), None
             reader = find_base(source, base, trust_remote_code)
             write_layout(
                 layout_of(source, reader, dtype, trust_remote_code, adapter=adapter), folder
@@ -56,67 +70,11 @@ def export_model(
     return str(source.place)
 
 
-def layout_of(
-    source: ExportSource,
-    reader: BaseReader | None,
-    dtype: str | None,
-    trust_remote_code: bool,
-    *,
-    adapter: bool = False,
-) -> ExportLayout:
-    if adapter:
-        return adapter_layout(source, reader.base if reader else None, dtype, trust_remote_code)
-    if not reader and source.settings and ADAPTER_CONFIG in source.description:
-        raise CheckpointError(
-            f"{source.place} holds an adapter, which cannot be merged without its base. Name that "
-            "with --base, or export with --adapter."
-        )
-    if not reader:
-        return standalone(source, dtype, trust_remote_code)
-    layout = on_base(source, reader, dtype, trust_remote_code)
-    if ADAPTER_CONFIG not in source.description:
-        return layout
-    inner = adapter_layout(source, reader.base, None, trust_remote_code)
-    return layout.with_folder("adapter", inner)
-
-
 def replace_model(checkpoint: Checkpoint, out: StoragePath) -> None:
     """Export what this process has just saved, so that any code in it is the caller's own."""
     source = from_checkpoint(checkpoint)
     remove_hf_model(out, source.files)
     write_layout(standalone(source, None, trust_remote_code=True), out)
-
-
-@contextmanager
-def _whole_or_nothing(out: Path) -> Iterator[StoragePath]:
-    if out.parts and out.parts[0].endswith(":"):
-        raise CheckpointError(f"OUT is a URL ({out}). Export to a local folder, and upload that.")
-    out = out.expanduser().resolve()
-    if exists := out.exists():
-        _check_unused(out)
-    # An existing folder may be a mount point or a shell's working folder, so it is not replaced.
-    draft = (out if exists else out.parent) / f"{out.name}.partial-{secrets.token_hex(4)}"
-    try:
-        yield storage_path(draft)
-        if exists:
-            _check_unused(out, draft)
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG):
-                path.rename(out / path.name)
-        else:
-            draft.rename(out)  # refuses a folder that has been filled in the meantime
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _check_unused(out: Path, draft: Path | None = None) -> None:
-    if not out.is_dir():
-        raise CheckpointError(f"{out} is a file. Name a folder that is new or empty.")
-    if other := next((path for path in out.iterdir() if path != draft), None):
-        raise CheckpointError(f"{out} holds {other.name}. Name a folder that is new or empty.")
-
-
-
-logger = logging.getLogger(__name__)
 
 
 def find_source(place: StoragePath, *, is_critic: bool = False) -> ExportSource:
@@ -153,7 +111,11 @@ def _open(place: StoragePath, is_critic: bool = False) -> ExportSource | None:
         raise DamagedCheckpointError(
             f"The checkpoint {place} has no actor. For its critic, name {place / 'critic'}."
         )
-    return verl.open_role(place)
+    if not any(map(_OF_VERL.search, (*names, *(place / "model").names()))):
+        return None
+    from baton.checkpoint.export.verl import open_role
+
+    return open_role(place)
 
 
 def _newest(root: StoragePath, folders: list[StoragePath], is_critic: bool) -> ExportSource:
@@ -182,32 +144,25 @@ def _named_by_run(place: StoragePath) -> list[StoragePath]:
     return []
 
 
-
-
-def with_own_config(source: ExportSource, base: str | None) -> ExportSource:
-    """It reads the policy's tokens, so it keeps the policy's tokenizer."""
+def _as_critic(source: ExportSource, base: str | None) -> ExportSource:
+    """A critic, as a classifier of tokens with one label. It keeps the policy's tokenizer."""
+    if not (own := source.under(CRITIC)):  # the checkpoint does not describe its critic
+        path = base or source.settings.get("critic.path") or source.settings["model.path"]
+        try:
+            config = json.loads(ModelFiles(path, commit_of(path)).get(CONFIG).read_bytes())
+        except (OSError, ValueError):
+            raise CheckpointError(
+                f"The critic in {source.place} needs the {CONFIG} of the model that it began as, "
+                f"which is not at {path}. Name its present place with --base."
+            ) from None
+        labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        own = {CONFIG: as_json(config | labels | {"dtype": read_config(source).get("dtype")})}
     files = {n: data for n, data in source.files.items() if n not in (GENERATION, ADAPTER_CONFIG)}
-    return replace(source, description=files | (source.under(CRITIC) or _from_start(source, base)))
-
-
-def _from_start(source: ExportSource, base: str | None) -> dict[str, bytes]:
-    """For a checkpoint that does not describe its critic."""
-    path = base or source.settings.get("critic.path") or source.settings["model.path"]
-    try:
-        config = json.loads(ModelFiles(path, commit_of(path)).get(CONFIG).read_bytes())
-    except (OSError, ValueError):
-        raise CheckpointError(
-            f"The critic in {source.place} needs the {CONFIG} of the model that it began as, "
-            f"which is not at {path}. Name its present place with --base."
-        ) from None
-    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-    return {CONFIG: as_json(config | labels | {"dtype": read_config(source).get("dtype")})}
-
-
+    return replace(source, description=files | own)
 
 
 def write_layout(layout: ExportLayout, folder: StoragePath) -> None:
-    """config.json comes last, and without it nothing takes the folder for a model."""
+    """Write an export, a tensor at a time. config.json, which makes it a model, comes last."""
     for file, weights in layout.shards.items():
         (folder / file).write(partial(_safetensors, weights))
     for file, path in layout.copies.items():
@@ -224,24 +179,41 @@ def _pieces(path: Path) -> Iterator[bytes]:
         yield from iter(partial(file.read, PIECE_BYTES), b"")
 
 
-def _safetensors(weights: Mapping[str, LazyTensor]) -> Iterator[bytes | memoryview]:
+def _safetensors(weights: Mapping[str, LazyTensor]) -> Iterator[bytes]:
     """The bytes that the safetensors library would write, had it all tensors in memory."""
-    names = sorted(weights, key=lambda name: (-weights[name].dtype.itemsize, name))
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name in names:
-        dtype, shape = weights[name].dtype, weights[name].shape
-        start, end = end, end + shape.numel() * dtype.itemsize
-        header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
-    yield header_bytes(header)
-    for name in names:
-        yield from _bytes_of(weights[name])
+    ordered = dict(sorted(weights.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])))
+    yield safetensors_header(ordered, __metadata__={"format": "pt"})[0]
+    for weight in ordered.values():
+        if weight.shape.numel():
+            # Copies, so that the last piece does not keep the tensor in memory beside the next.
+            for piece in map(bytes, tensor_bytes(weight.read(weight.dtype))):
+                yield piece
+                report_progress()
 
 
-def _bytes_of(weight: LazyTensor) -> Iterator[bytes]:
-    """Copies, so that the last piece does not keep the tensor in memory beside the next."""
-    if weight.shape.numel():
-        values = weight.read(weight.dtype).contiguous().view(-1)
-        for piece in values.as_strided(values.shape, (1,)).view(torch.uint8).split(PIECE_BYTES):
-            yield piece.numpy().tobytes()
-            Worker.report_progress()
+@contextmanager
+def _whole_or_nothing(out: Path) -> Iterator[StoragePath]:
+    if out.parts and out.parts[0].endswith(":"):
+        raise CheckpointError(f"OUT is a URL ({out}). Export to a local folder, and upload that.")
+    out = out.expanduser().resolve()
+    if exists := out.exists():
+        _check_unused(out)
+    # An existing folder may be a mount point or a shell's working folder, so it is not replaced.
+    draft = (out if exists else out.parent) / f"{out.name}.partial-{secrets.token_hex(4)}"
+    try:
+        yield storage_path(draft)
+        if exists:
+            _check_unused(out, draft)
+            for path in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG):
+                path.rename(out / path.name)
+        else:
+            draft.rename(out)  # refuses a folder that has been filled in the meantime
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _check_unused(out: Path, draft: Path | None = None) -> None:
+    if not out.is_dir():
+        raise CheckpointError(f"{out} is a file. Name a folder that is new or empty.")
+    if other := next((path for path in out.iterdir() if path != draft), None):
+        raise CheckpointError(f"{out} holds {other.name}. Name a folder that is new or empty.")

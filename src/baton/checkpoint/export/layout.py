@@ -1,4 +1,4 @@
-"""The files of an export, worked out without values."""
+"""The files of an export, worked out without values: standalone, on a base, or an adapter."""
 
 import json
 import logging
@@ -13,9 +13,9 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from transformers import PreTrainedModel
 
 from baton.checkpoint.export import lora, skeleton
-from baton.checkpoint.export.base import GENERATION, BaseReader, BaseRecord, as_json, as_trained
+from baton.checkpoint.export.base import BaseReader, BaseRecord, as_json, as_trained
 from baton.checkpoint.export.skeleton import State, as_saved, rename_as_loaded
-from baton.checkpoint.export.source import CONFIG, ExportSource, LazyTensor
+from baton.checkpoint.export.source import CONFIG, GENERATION, ExportSource, LazyTensor
 from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASH
 from baton.errors import CheckpointError
 from baton.model.lora import linear_layers
@@ -30,23 +30,47 @@ Shards = dict[str, dict[str, LazyTensor]]  # by file and name, each in the dtype
 
 @dataclass(frozen=True, slots=True)
 class ExportLayout:
-    files: Mapping[str, bytes]
+    """What an export writes: small files, files of weights, and large files to copy."""
+
+    files: dict[str, bytes]
     shards: Shards
     copies: Mapping[str, Path] = field(default_factory=dict)
 
-    def with_folder(self, name: str, inner: "ExportLayout") -> "ExportLayout":
-        files = {f"{name}/{file}": data for file, data in inner.files.items()}
-        shards = {f"{name}/{file}": weights for file, weights in inner.shards.items()}
-        return ExportLayout({**self.files, **files}, self.shards | shards, self.copies)
+
+def layout_of(
+    source: ExportSource,
+    reader: BaseReader | None,
+    dtype: str | None,
+    trust_remote_code: bool,
+    *,
+    adapter: bool = False,
+) -> ExportLayout:
+    """The export of `source`: on its base if there is a `reader`, or with `adapter` that alone."""
+    if adapter:
+        return _adapter(source, reader.base if reader else None, dtype, trust_remote_code)
+    is_lora = ADAPTER_CONFIG in source.description
+    if not reader and source.settings and is_lora:
+        raise CheckpointError(
+            f"{source.place} holds an adapter, which cannot be merged without its base. Name that "
+            "with --base, or export with --adapter."
+        )
+    if not reader:
+        return standalone(source, dtype, trust_remote_code)
+    layout = _on_base(source, reader, dtype, trust_remote_code)
+    if is_lora:
+        inner = _adapter(source, reader.base, None, trust_remote_code)
+        layout.files.update({f"adapter/{name}": data for name, data in inner.files.items()})
+        layout.shards.update({f"adapter/{name}": each for name, each in inner.shards.items()})
+    return layout
 
 
 def standalone(
     source: ExportSource, dtype_name: str | None, trust_remote_code: bool
 ) -> ExportLayout:
-    """What `save_pretrained` would write."""
-    config, dtype = skeleton.read_config(source), chosen_dtype(source, dtype_name)
+    """The layout that `save_pretrained` would write."""
+    config, dtype = skeleton.read_config(source), _chosen_dtype(source, dtype_name)
     model = skeleton.build(source, dtype, trust_remote_code)
-    stored, state = lora.merged(source, model, dtype), state_of(model, dtype)
+    stored, state = lora.merged(source, model, dtype), _state_of(model, dtype)
     rename_as_loaded(model, state, stored)
     tied = _tied(model, stored, dtype)
     if tied is None:
@@ -68,12 +92,89 @@ def standalone(
     for name, weight in stored.items():
         weights.setdefault(name, weight.cast(dtype))
     config["architectures"] = [type(model).__name__]
-    set_dtype(config, dtype)
-    shards = split(weights)
-    return ExportLayout(source.files | {CONFIG: as_json(config)} | index(shards), shards)
+    _set_dtype(config, dtype)
+    shards = _split(weights)
+    return ExportLayout(source.files | {CONFIG: as_json(config)} | _index(shards), shards)
 
 
-def chosen_dtype(source: ExportSource, name: str | None) -> torch.dtype:
+def _on_base(
+    source: ExportSource, reader: BaseReader, dtype_name: str | None, trust: bool
+) -> ExportLayout:
+    """A run's layout: its base's files and tensors, with trained values in place of theirs."""
+    base, dtype = reader.base, _chosen_dtype(source, dtype_name)
+    model = skeleton.build(source, dtype, trust)
+    state, loaded = _state_of(model, dtype), LoadedNames(model)
+    is_lora = ADAPTER_CONFIG in source.description
+    stored = lora.changes(source, model) if is_lora else dict(source.weights)
+    rename_as_loaded(model, state, stored)
+    names = {name: loaded(name) for header in base.tensors.values() for name in header}
+    model._weight_conversions = loaded.used
+    saved = (_changes if is_lora else as_saved)(source, model, state, stored)
+    trained = {loaded(name) or Loaded(name): (name, weight) for name, weight in saved.items()}
+
+    config, merger = json.loads(base.files[CONFIG]), lora.LoraMerger(source, dtype)
+    usual = skeleton.DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "")
+    shards: Shards = {file: {} for file in base.tensors}
+    placed = set()
+    for file, header in base.tensors.items():
+        for name in header:
+            weight, key = reader.weight(file, name), names[name]
+            if key in trained and (new := trained[key][1]).shape == weight.shape:
+                shards[file][name] = merger.add(weight, new) if is_lora else new
+                placed.add(new.read)
+            elif is_lora or not key:
+                is_cast = dtype_name and weight.dtype == (usual or weight.dtype)
+                shards[file][name] = weight.cast(dtype) if is_cast else weight
+    # The files need not hold a tied weight twice, nor one that transformers can make itself.
+    if unplaced := {name: weight for name, weight in trained.values() if weight.read not in placed}:
+        if is_lora:
+            raise CheckpointError(
+                f"The adapter in {source.place} changes {min(unplaced)}, which {base.path} does "
+                "not hold in that form. Export with --adapter."
+            )
+        shards[max(shards)] |= unplaced
+    if not all(file.endswith(".safetensors") for file in shards):
+        shards = _split({name: weight for each in shards.values() for name, weight in each.items()})
+    if base.left_out:
+        logger.info("Of the base's folder, the export leaves out %s.", ", ".join(base.left_out))
+    files = as_trained(base, source.files) | _index(shards)
+    if dtype != usual:
+        _set_dtype(config, dtype)
+    config.pop("transformers_weights", None)  # from_pretrained finds the usual names
+    if config != json.loads(files[CONFIG]):
+        files[CONFIG] = as_json(config)
+    return ExportLayout(files, shards, reader.large_files())
+
+
+def _adapter(
+    source: ExportSource, base: BaseRecord | None, dtype_name: str | None, trust: bool
+) -> ExportLayout:
+    """A LoRA run's adapter for peft, and its tokenizer, whose template may not be the base's."""
+    if ADAPTER_CONFIG not in source.description or source.is_critic:
+        raise CheckpointError(
+            f"The checkpoint {source.place} is not of a policy with model.lora_rank, so it has "
+            "no adapter to write. Leave --adapter out."
+        )
+    config = json.loads(source.files[ADAPTER_CONFIG])
+    dtype = skeleton.DTYPES[dtype_name or "float32"]
+    layers = {name.partition(".lora_")[0] for name in source.weights}
+    renamed = _in_base_class(source, base, layers, trust) if base else {}
+    weights = {}
+    for name, weight in source.weights.items():
+        layer, _, rest = name.replace(".default.", ".").partition(".lora_")
+        # AutoModelForCausalLM gives the language model alone. peft skips the other class's names.
+        for each in (layer, renamed.get(layer, layer)):
+            weights[f"base_model.model.{each}.lora_{rest}"] = weight.cast(dtype)
+    config["target_modules"] = sorted({*layers, *renamed.values()})
+    of_model = (CONFIG, GENERATION, "modeling_", "configuration_")
+    files = {name: data for name, data in source.files.items() if not name.startswith(of_model)}
+    if base:
+        config |= {"base_model_name_or_path": base.path, "revision": base.commit}
+        files[BASE_HASH] = base.weights_hash.encode()
+    return ExportLayout(files | {ADAPTER_CONFIG: as_json(config)}, {ADAPTER_WEIGHTS: weights})
+
+
+def _chosen_dtype(source: ExportSource, name: str | None) -> torch.dtype:
     """An adapter's change is mostly smaller than the rounding of a 16-bit weight."""
     if not name and lora.has_factors(source):
         return torch.float32
@@ -83,7 +184,7 @@ def chosen_dtype(source: ExportSource, name: str | None) -> torch.dtype:
     return skeleton.DTYPES.get(name or "") or next(stored, torch.float32)
 
 
-def state_of(model: PreTrainedModel, dtype: torch.dtype) -> State:
+def _state_of(model: PreTrainedModel, dtype: torch.dtype) -> State:
     """With the dtypes that `from_pretrained` gives: some modules stay in float32."""
     state = dict(model.state_dict())
     for pattern, kept in model._get_dtype_plan(dtype).items():
@@ -92,7 +193,7 @@ def state_of(model: PreTrainedModel, dtype: torch.dtype) -> State:
     return state
 
 
-def split(weights: Mapping[str, LazyTensor]) -> Shards:
+def _split(weights: Mapping[str, LazyTensor]) -> Shards:
     files = split_torch_state_dict_into_shards(
         {n: torch.empty(w.shape, dtype=w.dtype, device="meta") for n, w in weights.items()},
         max_shard_size=FILE_BYTES,
@@ -100,7 +201,7 @@ def split(weights: Mapping[str, LazyTensor]) -> Shards:
     return {file: {name: weights[name] for name in names} for file, names in files.items()}
 
 
-def index(shards: Shards) -> dict[str, bytes]:
+def _index(shards: Shards) -> dict[str, bytes]:
     if list(shards) == [WEIGHTS]:
         return {}
     weights = [weight for each in shards.values() for weight in each.values()]
@@ -112,7 +213,7 @@ def index(shards: Shards) -> dict[str, bytes]:
     return {INDEX: as_json({"metadata": metadata, "weight_map": places})}
 
 
-def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
+def _set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
     name = str(dtype).removeprefix("torch.")
     for key in ("dtype", "torch_dtype"):
         _set_everywhere(config, key, name, may_add=key == "dtype")
@@ -139,56 +240,6 @@ def _set_everywhere(settings: dict[str, Any], key: str, value: Any, may_add: boo
             _set_everywhere(part, key, value, may_add=False)
 
 
-
-
-def on_base(
-    source: ExportSource, reader: BaseReader, dtype_name: str | None, trust: bool
-) -> ExportLayout:
-    base, dtype = reader.base, chosen_dtype(source, dtype_name)
-    model = skeleton.build(source, dtype, trust)
-    state, loaded = state_of(model, dtype), LoadedNames(model)
-    is_lora = ADAPTER_CONFIG in source.description
-    stored = lora.changes(source, model) if is_lora else dict(source.weights)
-    rename_as_loaded(model, state, stored)
-    names = {name: loaded(name) for header in base.tensors.values() for name in header}
-    model._weight_conversions = loaded.used
-    saved = (_changes if is_lora else as_saved)(source, model, state, stored)
-    trained = {loaded(name) or Loaded(name): (name, weight) for name, weight in saved.items()}
-
-    config, merger = json.loads(base.files[CONFIG]), lora.Merger(source, dtype)
-    usual = skeleton.DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "")
-    shards: Shards = {file: {} for file in base.tensors}
-    placed = set()
-    for file, header in base.tensors.items():
-        for name in header:
-            weight, key = reader.weight(file, name), names[name]
-            if key in trained and (new := trained[key][1]).shape == weight.shape:
-                shards[file][name] = merger.add(weight, new) if is_lora else new
-                placed.add(new.read)
-            elif is_lora or not key:
-                is_cast = dtype_name and weight.dtype == (usual or weight.dtype)
-                shards[file][name] = weight.cast(dtype) if is_cast else weight
-    # The files need not hold a tied weight twice, nor one that transformers can make itself.
-    if unplaced := {name: weight for name, weight in trained.values() if weight.read not in placed}:
-        if is_lora:
-            raise CheckpointError(
-                f"The adapter in {source.place} changes {min(unplaced)}, which {base.path} does "
-                "not hold in that form. Export with --adapter."
-            )
-        shards[max(shards)] |= unplaced
-    if not all(file.endswith(".safetensors") for file in shards):
-        shards = split({name: weight for each in shards.values() for name, weight in each.items()})
-    if base.left_out:
-        logger.info("Of the base's folder, the export leaves out %s.", ", ".join(base.left_out))
-    files = as_trained(base, source.files) | index(shards)
-    if dtype != usual:
-        set_dtype(config, dtype)
-    config.pop("transformers_weights", None)  # from_pretrained finds the usual names
-    if config != json.loads(files[CONFIG]):
-        files[CONFIG] = as_json(config)
-    return ExportLayout(files, shards, reader.large_files())
-
-
 def _changes(
     source: ExportSource, model: PreTrainedModel, state: State, changes: dict[str, LazyTensor]
 ) -> dict[str, LazyTensor]:
@@ -204,38 +255,6 @@ def _zeros(shape: torch.Size) -> LazyTensor:
     return LazyTensor(
         torch.float32, shape, lambda dtype: torch.zeros(shape, dtype=dtype, device="cpu")
     )
-
-
-
-
-def adapter_layout(
-    source: ExportSource, base: BaseRecord | None, dtype_name: str | None, trust: bool
-) -> ExportLayout:
-    """It has the tokenizer too, whose template may not be the base's."""
-    if ADAPTER_CONFIG not in source.description or source.is_critic:
-        raise CheckpointError(
-            f"The checkpoint {source.place} is not of a policy with model.lora_rank, so it has "
-            "no adapter to write. Leave --adapter out."
-        )
-    config, dtype = (
-        json.loads(source.files[ADAPTER_CONFIG]),
-        skeleton.DTYPES[dtype_name or "float32"],
-    )
-    layers = {name.partition(".lora_")[0] for name in source.weights}
-    renamed = _in_base_class(source, base, layers, trust) if base else {}
-    weights = {}
-    for name, weight in source.weights.items():
-        layer, _, rest = name.replace(".default.", ".").partition(".lora_")
-        # AutoModelForCausalLM gives the language model alone. peft skips the other class's names.
-        for each in (layer, renamed.get(layer, layer)):
-            weights[f"base_model.model.{each}.lora_{rest}"] = weight.cast(dtype)
-    config["target_modules"] = sorted({*layers, *renamed.values()})
-    of_model = (CONFIG, GENERATION, "modeling_", "configuration_")
-    files = {name: data for name, data in source.files.items() if not name.startswith(of_model)}
-    if base:
-        config |= {"base_model_name_or_path": base.path, "revision": base.commit}
-        files[BASE_HASH] = base.weights_hash.encode()
-    return ExportLayout(files | {ADAPTER_CONFIG: as_json(config)}, {ADAPTER_WEIGHTS: weights})
 
 
 def _in_base_class(

@@ -22,7 +22,10 @@ _ADAPTER = re.compile(r"\.lora_(embedding_)?[AB]\.|\.lora_magnitude_vector\b")
 
 
 class LoraMerger:
-    """Sums in float32, rounds once, and says at the last weight what the rounding has cost."""
+    """Adds an adapter's changes to weights in float32, and rounds each sum once.
+
+    At the last weight it warns if the rounding has cost much of what was learned.
+    """
 
     def __init__(self, source: ExportSource, dtype: torch.dtype) -> None:
         self._source, self._dtype = source, dtype

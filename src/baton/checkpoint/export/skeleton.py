@@ -1,10 +1,14 @@
-"""The model without memory behind it, which knows how transformers names and stores weights."""
+"""The model on the meta device, which converts its weights between memory and files.
+
+transformers 5 renames some as it loads them and fuses a layer's experts, and undoes both as it
+saves. transformers 4 did less of that, so what verl saved with it may be in the files' form.
+"""
 
 import json
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +32,8 @@ from baton.model.critic import critic_class
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
 _VALUE_HEAD = re.compile(r"(base_model\.model\.)?score\.")
+_LAYER = re.compile(r".*?\.\d+\.|")
+State = dict[str, Tensor]  # on the meta device
 
 
 def read_config(source: ExportSource) -> dict[str, Any]:
@@ -49,6 +55,7 @@ def read_config(source: ExportSource) -> dict[str, Any]:
 def build(
     source: ExportSource, dtype: torch.dtype | None, trust_remote_code: bool
 ) -> PreTrainedModel:
+    """The source's model, without memory behind it."""
     with tempfile.TemporaryDirectory(prefix="baton-export-") as temporary:
         folder = Path(temporary, "baton_export")  # transformers caches code under this name
         for name, data in source.files.items():
@@ -107,11 +114,6 @@ def _subclasses(kind: Any) -> Iterator[Any]:
         yield from _subclasses(subclass)
 
 
-
-_LAYER = re.compile(r".*?\.\d+\.|")
-State = dict[str, Tensor]  # on the meta device
-
-
 def rename_as_loaded(model: PreTrainedModel, state: State, stored: dict[str, LazyTensor]) -> None:
     """Rename in `stored` as `from_pretrained` would, and note the prefixes to put back."""
     conversions = get_model_conversion_mapping(model, add_legacy=False)
@@ -145,6 +147,9 @@ def as_saved(
         values = {name: weight.read(weight.dtype) for name, weight in inputs[layer].items()}
         return revert_weight_conversion(model, values)
 
+    def converted(layer: str, name: str, dtype: torch.dtype) -> Tensor:
+        return convert(layer)[name].to(dtype)
+
     for name, tensor in state.items():
         if id(tensor) not in unchanged:
             layers[_LAYER.findall(name)[0]][name] = tensor
@@ -157,16 +162,12 @@ def as_saved(
         if found := take(wanted):
             inputs[layer] = found
             for name, t in outputs.items():
-                weights[name] = LazyTensor(t.dtype, t.shape, partial(_pick, convert, layer, name))
+                weights[name] = LazyTensor(t.dtype, t.shape, partial(converted, layer, name))
         elif found := take(outputs):
             weights |= found
         else:
             raise _mismatch(source, model, stored, wanted)
     return {name: weights[name] for name in whole}
-
-
-def _pick(convert: Callable[[str], State], layer: str, name: str, dtype: torch.dtype) -> Tensor:
-    return convert(layer)[name].to(dtype)
 
 
 def _mismatch(

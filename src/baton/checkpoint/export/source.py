@@ -12,13 +12,15 @@ from baton.checkpoint.reader import Checkpoint, StoredTensor
 from baton.checkpoint.storage import StoragePath
 from baton.errors import CheckpointError
 
-CONFIG = "config.json"
+CONFIG, GENERATION = "config.json", "generation_config.json"
 # In a run's description, beside the files of the model as it was trained.
 BASE, BASE_RECORD, BASE_TENSORS, CRITIC = "base/", "base.json", "base.safetensors", "critic/"
 
 
 @dataclass(frozen=True, slots=True)
 class LazyTensor:
+    """A weight whose values are read only when they are written."""
+
     dtype: torch.dtype
     shape: torch.Size
     read: Callable[[torch.dtype], Tensor]  # gives a new tensor of that dtype
@@ -29,6 +31,8 @@ class LazyTensor:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ExportSource:
+    """A trained model to export: its weights, its files and the settings of its run."""
+
     place: StoragePath
     description: Mapping[str, bytes]
     weights: Mapping[str, LazyTensor]  # names that are known to be tied have the same object
@@ -48,6 +52,8 @@ class ExportSource:
 
 
 def from_checkpoint(checkpoint: Checkpoint, *, is_critic: bool = False) -> ExportSource:
+    """The policy, or the critic, of one of baton's checkpoints."""
+
     def read(stored: StoredTensor, dtype: torch.dtype) -> Tensor:
         values = torch.empty(stored.shape, dtype=dtype, device="cpu")
         checkpoint.fill([(stored, values)])

@@ -1,4 +1,8 @@
-"""The folder in which verl's FSDP back end saves one role, such as `global_step_N/actor`."""
+"""Read the folder in which verl's FSDP back end saves one role, such as `global_step_N/actor`.
+
+It runs no code from the files, and needs no process group. torch's `weights_only` unpickler builds
+the tensors, and each class of `torch.distributed` that a file names is replaced by a stand-in.
+"""
 
 import json
 import math
@@ -8,7 +12,6 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +26,31 @@ from baton.errors import CheckpointError, DamagedCheckpointError
 _RANK_FILE = re.compile(r"model_world_size_([1-9]\d*)_rank_\d+\.pt")
 _LORA_META = "lora_train_meta.json"
 _NOT_DESCRIPTION = (".pt", ".bin", ".safetensors", ".index.json", "fsdp_config.json", _LORA_META)
+
+
+class StandIn:
+    """Stands for an object of `torch.distributed`, and only keeps its pickled state."""
+
+    state: Any = None
+
+    def __new__(cls, *_: Any) -> Self:
+        return super().__new__(cls)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class TensorStandIn(Tensor):
+    """Stands for a DTensor or a ShardedTensor, with the whole tensor's shape and no values."""
+
+    state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        return NotImplemented
 
 
 def open_role(place: StoragePath) -> ExportSource | None:
@@ -53,7 +81,7 @@ def open_role(place: StoragePath) -> ExportSource | None:
             )
     files = _description(folder)
     for path in paths:
-        verify(path)
+        _verify(path)
     return ExportSource(
         place=place,
         description=files,
@@ -99,7 +127,7 @@ def _description(role: Path) -> dict[str, bytes]:
 
 
 def _weights(paths: list[Path]) -> dict[str, LazyTensor]:
-    states, weights = [load(path) for path in paths], {}
+    states, weights = [_load(path) for path in paths], {}
     for path, state in zip(paths, states, strict=True):
         if not isinstance(state, dict) or state.keys() != states[0].keys():
             raise CheckpointError(
@@ -108,7 +136,7 @@ def _weights(paths: list[Path]) -> dict[str, LazyTensor]:
             )
     for name in states[0]:
         try:
-            weights[name] = joined([state[name] for state in states])
+            weights[name] = _joined([state[name] for state in states])
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise CheckpointError(
                 f"Cannot join the shards of {name} in {paths[0].parent}: {error}. Check that the "
@@ -133,40 +161,13 @@ def _lora_scale(role: Path) -> Callable[[int], float] | None:
     return None
 
 
-
-_GETATTR = "builtins.getattr"  # how a pickle names a nested class
-
-
-class StandIn:
-    state: Any = None
-
-    def __new__(cls, *_: Any) -> Self:
-        return super().__new__(cls)
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class TensorStandIn(Tensor):
-    """For a DTensor or a ShardedTensor. It has the whole tensor's shape, and no values."""
-
-    state: Any = None
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
-        return NotImplemented
-
-
-def fields(stand_in: StandIn | TensorStandIn) -> dict[str, Any]:
+def _fields(stand_in: StandIn | TensorStandIn) -> dict[str, Any]:
     """The attributes of the pickled object, be they in its dict or in slots."""
     parts = stand_in.state if isinstance(stand_in.state, tuple) else [stand_in.state]
     return {name: value for part in parts for name, value in (part or {}).items()}
 
 
-def verify(path: Path) -> None:
+def _verify(path: Path) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             for entry in archive.infolist():
@@ -181,7 +182,7 @@ def verify(path: Path) -> None:
         ) from None
 
 
-def load(path: Path) -> Any:
+def _load(path: Path) -> Any:
     """The tensors' values stay in the file until they are used."""
     try:
         with _allowing_only([]):
@@ -196,7 +197,7 @@ def load(path: Path) -> Any:
 
 
 def _stand_in(name: str, path: Path) -> Any:
-    if name == _GETATTR:
+    if name == "builtins.getattr":  # how a pickle names a nested class
         return lambda *_: StandIn
     if not name.startswith("torch.distributed."):
         raise CheckpointError(
@@ -219,12 +220,8 @@ def _allowing_only(allowed: list[Any]) -> Iterator[None]:
         serialization.add_safe_globals(before)
 
 
-
-Blocks = dict[tuple[int, ...], Tensor]  # by the offset of the first element
-
-
-def joined(by_rank: Sequence[Tensor]) -> LazyTensor:
-    """Raises `ValueError` unless the ranks' shards make up exactly one tensor."""
+def _joined(by_rank: Sequence[Any]) -> LazyTensor:
+    """The whole weight, or `ValueError` unless the ranks' shards make up exactly one tensor."""
     first = by_rank[0]
     if any((each.shape, each.dtype) != (first.shape, first.dtype) for each in by_rank):
         raise ValueError("the ranks disagree on its shape or dtype")
@@ -233,49 +230,40 @@ def joined(by_rank: Sequence[Tensor]) -> LazyTensor:
     elif type(first).__name__ == "DTensor":
         found = _dtensor_blocks(by_rank)
     else:
-        found = _sharded_tensor_blocks(by_rank)
-    blocks: Blocks = {}
+        shards = (_fields(shard) for each in by_rank for shard in each.state[0])
+        found = ((tuple(_fields(s["metadata"])["shard_offsets"]), s["tensor"]) for s in shards)
+    blocks: dict[tuple[int, ...], Tensor] = {}  # by the offset of the first element
     for offset, values in found:
         if values.numel():
             blocks.setdefault(offset, values.detach())  # the others are replicas
     if sum(values.numel() for values in blocks.values()) != first.shape.numel():
         raise ValueError("its shards do not add up to its shape")
-    return LazyTensor(first.dtype, first.shape, partial(_read, first.shape, blocks))
 
+    def read(dtype: torch.dtype) -> Tensor:
+        whole = torch.empty(first.shape, dtype=dtype, device="cpu")
+        for at, values in blocks.items():
+            whole[tuple(slice(o, o + n) for o, n in zip(at, values.shape, strict=True))] = values
+        return whole
 
-def _read(shape: torch.Size, blocks: Blocks, dtype: torch.dtype) -> Tensor:
-    whole = torch.empty(shape, dtype=dtype, device="cpu")
-    for offset, values in blocks.items():
-        whole[tuple(slice(o, o + n) for o, n in zip(offset, values.shape, strict=True))] = values
-    return whole
+    return LazyTensor(first.dtype, first.shape, read)
 
 
 def _dtensor_blocks(by_rank: Sequence[Any]) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    specs = [fields(fields(each)["_spec"]) for each in by_rank]
-    coordinates = [fields(spec["mesh"])["_coordinate_on_dim"] for spec in specs]
+    specs = [_fields(_fields(each)["_spec"]) for each in by_rank]
+    coordinates = [_fields(spec["mesh"])["_coordinate_on_dim"] for spec in specs]
     mesh_shape = [max(along) + 1 for along in zip(*coordinates, strict=True)]
     for each, spec, coordinate in zip(by_rank, specs, coordinates, strict=True):
         offset, shape = [0] * len(each.shape), list(each.shape)
         for placement, index, count in zip(spec["placements"], coordinate, mesh_shape, strict=True):
-            if (dim := _sharded_dim(placement)) is not None:
+            if (kind := type(placement).__name__) not in ("Shard", "Replicate"):
+                raise ValueError(f"it is placed as {kind}, which FSDP alone does not do")
+            if kind == "Shard":
+                dim = _fields(placement)["dim"]
                 rows = -(-shape[dim] // count)  # the last shards may be short or empty
                 offset[dim] += index * rows
                 shape[dim] = max(min(rows, shape[dim] - index * rows), 0)
-        values = fields(each)["_local_tensor"]
+        values = _fields(each)["_local_tensor"]
         if all(shape):
             if list(values.shape) != shape:
                 raise ValueError(f"a shard has shape {list(values.shape)}, not {shape}")
             yield tuple(offset), values
-
-
-def _sharded_dim(placement: StandIn) -> int | None:
-    kind = type(placement).__name__
-    if kind not in ("Shard", "Replicate"):
-        raise ValueError(f"it is placed as {kind}, which FSDP alone does not do")
-    return fields(placement)["dim"] if kind == "Shard" else None
-
-
-def _sharded_tensor_blocks(by_rank: Sequence[Any]) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    for each in by_rank:
-        for shard in map(fields, each.state[0]):
-            yield tuple(fields(shard["metadata"])["shard_offsets"]), shard["tensor"]
