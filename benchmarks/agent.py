@@ -24,7 +24,7 @@ from baton_run import tree_size
 from workloads import MODEL, WORKLOADS
 
 import baton
-from baton.learner.packing import Pack
+from baton.learner.packing import PackedBatch
 from baton.sampler.cache import KVCache
 
 TURNS, TURN_TOKENS, PROMPTS, GROUP = 4, 24, 2, 8
@@ -40,7 +40,7 @@ class Unshared(KVCache):
 
 
 def one_by_one(examples, _):
-    return [Pack([[n]], len(e.prompt_ids + e.response_ids)) for n, e in enumerate(examples)]
+    return [PackedBatch([[n]], len(e.prompt_ids + e.response_ids)) for n, e in enumerate(examples)]
 
 
 def train(prompts: str, is_plain: bool) -> dict:
@@ -69,7 +69,7 @@ def train(prompts: str, is_plain: bool) -> dict:
         stack.enter_context(patch("baton.sampler.drafts.Drafter.propose"))
         if is_plain:
             stack.enter_context(patch("baton.sampler.batched.KVCache", Unshared))
-            stack.enter_context(patch("baton.learner.passes.pack", one_by_one))
+            stack.enter_context(patch("baton.learner.forward.pack", one_by_one))
         config = {
             "model": {"path": MODEL, "dtype": "float32"},
             "data.train": [{"prompt": p} for p in WORKLOADS[prompts].conversations(PROMPTS)],

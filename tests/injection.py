@@ -464,7 +464,7 @@ def after_overlapped_part(patch, act):
 
 
 def run_out_of_memory_in_parts(patch):
-    from baton.learner.exact_sum import ExactSum
+    from baton.learner.optimizer import ExactSum
 
     def fail(_):
         raise MemoryError
@@ -476,7 +476,7 @@ def order_free_sum(terms, scale):
     """The sum of gradients as overlap takes it, times `scale`."""
     import torch
 
-    from baton.learner.exact_sum import ExactSum
+    from baton.learner.optimizer import ExactSum
 
     weight = torch.zeros_like(terms[0])
     total = ExactSum({"weight": weight}, 2**12)

@@ -5,6 +5,7 @@ import warnings
 from functools import partial
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.distributed as dist
 from parts import PPO, peak_bytes
@@ -20,9 +21,11 @@ from baton.config import ModelConfig, OptimConfig, TrainConfig
 from baton.controller import Worker
 from baton.device import get_device_name, get_nccl_backend
 from baton.device.hardware import get_device
+from baton.device.parking import Parking
 from baton.errors import ConfigError
 from baton.learner import Learner, Objective, Optimizer
 from baton.model import ModelSource, Policy
+from baton.model.lora import adapter_off
 from baton.model.ranks import PLAIN, Ranks
 from baton.model.shard_loading import load_shards
 from baton.model.sharded import ShardedPolicy
@@ -63,8 +66,8 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu().clone()
 
 
-def open_policy(path, ranks, dtype=torch.float32):
-    source = ModelSource.open(ModelConfig(path=path, trust_remote_code=True))
+def open_policy(path, ranks, dtype=torch.float32, **model):
+    source = ModelSource.open(ModelConfig(path=path, trust_remote_code=True, **model))
     if ranks.shard_size > 1:
         return ShardedPolicy(source, dtype, get_device(), ranks)
     return Policy(source.load(dtype, get_device()))
@@ -98,6 +101,49 @@ def train(
         "sampler": {name: whole(w) for name, w in policy.whole.model.named_parameters()},
         "state_bytes": sum(tensor.nbytes for tensor in optimizer.state(with_weights=True)),
     }
+
+
+def whole_and_in_calls(size, path, examples, shard_size=None, parallel=PLAIN, **model):
+    """The same update as one step, and as calls with reading, sampling and offloading between."""
+    ranks = Ranks(size, shard_size or size, get_device_name(), parallel)
+    policy = open_policy(path, ranks, **model)
+    config = OptimConfig(name="sgd", max_grad_norm=None)
+    optimizer = Optimizer(policy.model, config, None, ranks=ranks, spread=policy.spread)
+    weights = partial(algorithms.response_weights, aggregation="token-mean", max_length=16)
+    objective, train = Objective(PPO, weights, 1.0), TrainConfig(micro_batch_tokens=24)
+    learner, masters, gradients = (
+        Learner(policy, optimizer, objective, train),
+        optimizer.masters,
+        [],
+    )
+
+    def keep(*_):
+        gradients.append({n: whole(policy.whole_weight(n, w.grad)) for n, w in masters.items()})
+        for weight in masters.values():
+            local(weight.grad).zero_()
+
+    def share(batch):
+        return batch[ranks.team :: size // parallel.team]
+
+    optimizer.inner.register_step_pre_hook(keep)
+    metrics = [learner.step(1, [share(examples)])]
+    learner.forward_backward(share(examples))
+    with pytest.raises(ConfigError, match="ZeroDivisionError"):  # only one rank calls the loss
+        learner.forward_backward(share(examples[1:2]), Objective(lambda: 1 / 0, weights, 1.0))
+    layer = policy.model.model.layers[0].input_layernorm
+    with layer.register_full_backward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        learner.forward_backward(share(examples))
+    parking = Parking([local(weight) for weight in policy.model.parameters()])
+    for batch in (examples[:2], examples[2:3], examples[3:]):
+        learner.forward_backward(share(batch))
+        with adapter_off(policy.model):
+            learner.logprobs(share(examples[:3]))
+        policy.gather()
+        parking.park()
+        policy.scatter()
+        parking.fetch()
+    metrics.append(learner.optim_step(1))
+    return [{"gradient": g, "metrics": m} for g, m in zip(gradients, metrics, strict=True)]
 
 
 def learner_of(policy, ranks):

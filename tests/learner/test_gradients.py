@@ -149,7 +149,7 @@ def test_dropout_stays_off(layout):
     [(2**40, None, 1), (0, None, 2), (2**40, True, 2), (0, False, 1)],
 )
 def test_layers_are_recomputed_when_memory_is_short(monkeypatch, free, setting, runs):
-    monkeypatch.setattr("baton.learner.reader.free_bytes", lambda _: free)
+    monkeypatch.setattr("baton.learner.forward.free_bytes", lambda _: free)
     rig = Rig(MODEL, recompute=setting)
     calls = []
     rig.policy.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))

@@ -15,7 +15,7 @@ from full_updates import CASES, KL_COEF, on_mask
 
 from baton.config import OptimConfig, TrainConfig
 from baton.learner import Learner, Optimizer
-from baton.learner.picking import pick_tokens
+from baton.learner.objective import MiniBatch
 from baton.model import Policy
 from baton.model.ranks import Ranks
 
@@ -50,8 +50,9 @@ def expected(loss, aggregation):
     advantages = torch.cat([torch.tensor(e.advantage).expand(length) for e, length in rows])
 
     def picked():
-        split = (values.detach().split(LENGTHS.tolist()) for values in (new, old))
-        found = torch.cat(pick_tokens(objective.pick, PRESENT, *split, Ranks(), "0/1/0"))
+        update = MiniBatch(objective, PRESENT, [1.0] * len(PRESENT))
+        rows = new.detach().split(LENGTHS.tolist())
+        found = torch.cat(update.pick_tokens(rows, Ranks(), "0/1/0"))
         assert found.sum() == len(found) // 5
         return found
 

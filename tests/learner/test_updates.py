@@ -40,6 +40,8 @@ def test_schedule_warms_up_and_then_follows_a_cosine():
     rates = [learning_rate(config, step, 6) for step in range(1, 7)]
     assert rates == pytest.approx([0.5, 1, 1, 0.6 + 0.08**0.5, 0.6, 0.6 - 0.08**0.5])
     assert learning_rate(OptimConfig(lr=3), 6, 6) == 3
+    assert [learning_rate(OptimConfig(lr=3, warmup_steps=2), n, None) for n in (1, 99)] == [1.5, 3]
+    assert [learning_rate(config, 9, steps) for steps in (2, 6)] == pytest.approx([0.2, 0.2])
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])

@@ -3,7 +3,7 @@ import reference
 import torch
 from parts import peak_bytes
 
-from baton.learner.readouts import LogProbs
+from baton.learner.forward import LogProbs
 from baton.model.head import Head
 
 

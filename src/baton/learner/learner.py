@@ -1,200 +1,389 @@
-"""Turn a step's examples into updates of the policy."""
+"""The learners, which turn examples into updates of the policy and of a critic.
 
-from collections.abc import Sequence
+Each rank has its own. All ranks call a method together, each with its share of the examples.
+"""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from baton.algorithms.calls import names
-from baton.algorithms.kl import kl
+from baton.algorithms.losses import value_loss
 from baton.config import TrainConfig
-from baton.device.upload import upload
-from baton.learner.descent import Descent, Weights
-from baton.learner.objective import Objective
-from baton.learner.off_policy import OffPolicy, sampler_logprobs
-from baton.learner.optimizer import Optimizer
-from baton.learner.passes import MicroBatch
-from baton.learner.picking import pick_tokens
-from baton.learner.reader import by_example, per_token
-from baton.learner.readouts import LogProbs
-from baton.learner.routes import Routes
-from baton.learner.self_check import check_gap
-from baton.learner.tally import Tally, Total
+from baton.device.hardware import release_memory
+from baton.errors import BatonError, ConfigError, TrainingError
+from baton.learner.forward import ForwardRunner, LogProbs, RoutingReplay, Values, backward_zeros
+from baton.learner.metrics import MetricAccumulator, Total, check_gap
+from baton.learner.objective import MiniBatch, Objective, Weights, sampler_logprobs
+from baton.learner.optimizer import ExactSum, Optimizer
 from baton.model import Policy
 from baton.records import Example, Metrics
 
+logger = logging.getLogger(__name__)
+
+MAX_SKIPS_IN_A_ROW = 5
+_NO_GAP = {"logprob_gap/mean": 0.0, "logprob_gap/max": 0.0}
+
+Batches = Sequence[Sequence[Example]]
+
+
+class BaseLearner:
+    """What the policy's learner and the critic's have in common: weigh, update and report."""
+
+    _NAME, _OPTIM = "policy", "optim"  # as the metrics and the config have them
+
+    def __init__(
+        self,
+        policy: Policy,
+        optimizer: Optimizer,
+        config: TrainConfig,
+        replay: RoutingReplay | None = None,
+    ) -> None:
+        self.policy, self.optimizer, self._config = policy, optimizer, config
+        self._ranks = optimizer.ranks
+        self.reader = ForwardRunner(policy, config, self._ranks, optimizer.gradient_bytes(), replay)
+        self._skips_in_a_row = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"skips_in_a_row": self._skips_in_a_row}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._skips_in_a_row = state["skips_in_a_row"]
+
+    def drop_gradient(self) -> None:
+        """Discard the gradient, and free its memory."""
+        self.optimizer.end()
+        release_memory(self.policy.device)
+
+    def _weigh(self, batch: Sequence[Example], weights: Weights) -> list[float]:
+        """This rank's responses, against those of all ranks. An episode's sequences are one."""
+        lengths = self._of_all_ranks(_episode_lengths(batch))
+        by_length = dict(zip(lengths.tolist(), weights(lengths).tolist(), strict=True))
+        return [by_length[e.tokens_before + sum(e.response_mask) + e.tokens_after] for e in batch]
+
+    def _of_all_ranks(self, own: list[int]) -> Tensor:
+        numbers = [number for share in self._ranks.gather(own) for number in share]
+        return torch.tensor(numbers, dtype=torch.long, device="cpu")
+
+    def _apply(self, step: int) -> float:
+        self.policy.settle()
+        norm = self.optimizer.apply(step)
+        self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise TrainingError(
+                f"The gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row, up to step "
+                f"{step}, so the {self._NAME} no longer learns. Lower {self._OPTIM}.lr, or try "
+                "model.dtype=float32."
+            )
+        if self._skips_in_a_row:
+            text = "Step %d skipped an update whose gradient was not finite, for the %s."
+            logger.warning(text, step, self._NAME)
+        return norm
+
+    def _metrics(self, step: int, logged: MetricAccumulator, norms: Sequence[float]) -> Metrics:
+        finite, totals = list(filter(math.isfinite, norms)), logged.totals()
+        loss = totals.pop(f"{self._NAME}/loss", Total())
+        return {name: total.mean for name, total in totals.items()} | {
+            f"{self._NAME}/loss": loss.sum / len(norms),
+            f"{self._OPTIM}/grad_norm": fmean(finite) if finite else math.nan,
+            f"{self._OPTIM}/lr": self.optimizer.rate(step),
+            f"{self._OPTIM}/updates": len(finite),
+            f"{self._OPTIM}/skipped_updates": len(norms) - len(finite),
+        }
+
 
 @dataclass(slots=True)
-class _Update:
-    examples: list[Example]
-    weights: list[float]
-    old_logprobs: list[Tensor] | None = None  # None while the weights are those that began the step
-    picked: list[Tensor] | None = None
+class _Accumulation:
+    """What one rank knows of the examples in a step's gradient."""
+
+    logged: MetricAccumulator
+    gaps: MetricAccumulator
+    lengths: list[int] = field(default_factory=list)  # of the episodes, for the denominator
+    trained: int = 0  # tokens that went through the model
+    fallback: tuple[Sequence[Example], float | None] = ((), None)  # to probe, at what temperature
+    exact_sum: ExactSum | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class StepState:
-    logged: Tally
-    gaps: Tally
-    off_policy: OffPolicy | None
-    kl_coef: float
+class Learner(BaseLearner):
+    """The policy's learner: a whole `step`, or calls of `forward_backward` and an `optim_step`."""
 
-
-class Learner(Descent):
     def __init__(
         self, policy: Policy, optimizer: Optimizer, objective: Objective, config: TrainConfig
     ) -> None:
-        self._routes = Routes(policy, config.replay_routing) if policy.routers else None
-        super().__init__(policy, optimizer, config, self._routes)
+        self._replay = RoutingReplay(policy, config.replay_routing) if policy.routers else None
+        super().__init__(policy, optimizer, config, self._replay)
         self._objective = objective
-        self._bypasses = bool(objective.correction and objective.correction.bypass)
-        trains_entropy = bool(objective.entropy_coef) or "entropy" in names(objective.loss)
-        self._readout = LogProbs(objective.temperature, trains_entropy)
+        self._pending: _Accumulation | None = None  # since the first `forward_backward`
 
     def step(
         self,
         step: int,
-        batches: Sequence[Sequence[Example]],
-        witnesses: Sequence[Example] = (),
+        batches: Batches,
+        probe_samples: Sequence[Example] = (),
         kl_coef: float = 0.0,
     ) -> Metrics:
-        """One update for each of `batches`, in each epoch. `witnesses` serve the self-check."""
-        updates, examples = list(map(self._select, batches)), [e for b in batches for e in b]
-        state, trained = self._new_state(examples, kl_coef), self._trained(updates)
+        """One update for each of `batches`, in each epoch. `probe_samples` serve the gap check.
+
+        After `forward_backward` it applies that gradient, with the denominator of the only batch.
+        Each of the batch's examples that has a gradient must then have been in one of those calls.
+        """
+        if self._pending:
+            assert len(batches) == 1 and not probe_samples
+            self._pending.lengths = _episode_lengths(batches[0])
+            return _NO_GAP | self.optim_step(step)
+        objective, state, ranks = self._objective, self._new_accumulation(), self._ranks
+        examples = [example for batch in batches for example in batch]
+        updates = [MiniBatch(objective, b, self._weigh(b, objective.weights)) for b in batches]
+        scale = objective.importance_scale(examples, self.logprobs, ranks)
+        trained = sum(ranks.gather(sum(update.tokens for update in updates)))
         # The first update's own forward pass gives its old log-probabilities.
-        for update in [] if self._bypasses else updates[1:]:
+        for update in [] if objective.bypasses else updates[1:]:
             update.old_logprobs = self.logprobs(update.examples)
             self._compare(update.examples, update.old_logprobs, state.gaps)
-        if witnesses or not trained:
-            self._witness(witnesses, examples, state.gaps)
+        if probe_samples or not trained:
+            self._probe(state.gaps, probe_samples or _one_fresh(examples))
 
         metrics: Metrics = {}
-        with self._updating() as norms:
+        norms: list[float] = []
+        try:
             for update in updates * self._config.epochs_per_step:
-                self._pick(update, f"{self._config.seed}/{step}/{len(norms)}")
+                if objective.pick:
+                    seed = f"{self._config.seed}/{step}/{len(norms)}"
+                    update.pick_tokens(self.logprobs(update.examples), ranks, seed)
+                self.optimizer.begin()
                 if norms:
-                    self._accumulate(update, state)
+                    self._backward(update, state, kl_coef, scale)
                 else:
-                    self._accumulate_first(update, state)
-                    metrics = self._checked_first(state, step)
+                    self._first_backward(update, state, kl_coef, scale)
+                    metrics = self._checked(state.gaps, step)
                 norms.append(self._apply(step))
-        return metrics | self._step_metrics(step, state, norms, trained)
+        finally:
+            self.drop_gradient()
+        return _NO_GAP | metrics | self._step_metrics(step, state, norms, trained)
 
-    def check(
-        self, step: int, batches: Sequence[Sequence[Example]], witnesses: Sequence[Example]
-    ) -> Metrics:
-        """The self-check alone, for a step that leaves the policy as it is."""
-        gaps = Tally(self._ranks)
-        self._witness(witnesses, [e for batch in batches for e in batch], gaps)
-        return self._checked(gaps, step)
+    def check(self, step: int, batches: Batches, probe_samples: Sequence[Example]) -> Metrics:
+        """The gap check alone, for a step that leaves the policy as it is."""
+        gaps = MetricAccumulator(self._ranks)
+        self._probe(gaps, probe_samples or _one_fresh([e for batch in batches for e in batch]))
+        return _NO_GAP | self._checked(gaps, step)
 
-    def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
-        """Each example's log-probabilities, on its tokens with mask 1."""
-        return self.reader.read(examples, self._readout)
+    def forward_backward(
+        self,
+        examples: Sequence[Example],
+        objective: Objective | None = None,
+        kl_coef: float = 0.0,
+        *,
+        any_order: bool = False,
+    ) -> None:
+        """Add whole episodes to the gradient. If that fails, the whole gradient is dropped.
 
-    def _new_state(self, examples: Sequence[Example], kl_coef: float) -> StepState:
-        ranks, correction = self._ranks, self._objective.correction
-        off_policy = OffPolicy(correction, ranks, examples, self.logprobs) if correction else None
-        return StepState(Tally(ranks), Tally(ranks), off_policy, kl_coef)
+        `objective` replaces the learner's own, but for its `weights`. With `any_order` the sum is
+        kept in float64, and has the same bits in whichever order the calls come.
+        """
+        objective = objective or self._objective
+        assert not objective.pick
+        try:
+            if objective.normalizes:
+                raise ConfigError(
+                    "algorithm.importance_normalize needs all of an update's responses at once, "
+                    "and forward_backward takes them in parts. Remove it."
+                )
+            state = self._resume_accumulation()
+            if any_order and not state.exact_sum:
+                state.exact_sum = ExactSum(self.optimizer.masters, self.policy.tuning.softmax_block)
+                state.exact_sum.add()  # the calls so far
+            if state.exact_sum:
+                self.optimizer.begin()
+            update = MiniBatch(objective, examples, self._weigh(examples, self._relative_weights))
+            self._first_backward(update, state, kl_coef)
+            self.policy.settle()
+            if state.exact_sum:
+                state.exact_sum.add()
+        except BaseException:
+            self.policy.reset_passes()
+            self.drop_gradient()
+            raise
+        state.lengths += _episode_lengths(examples)
+        state.trained += update.tokens
+        if not state.fallback[0]:
+            state.fallback = _one_fresh(examples), objective.temperature
 
-    def _trained(self, updates: Sequence[_Update]) -> int:
-        own = sum(sum(e.response_mask) for update in updates for e in update.examples)
-        return sum(self._ranks.gather(own))
+    def optim_step(self, step: int, lr: float | None = None) -> Metrics:
+        """Check the gap, divide the gradient by the denominator of all its examples, and update.
 
-    def _step_metrics(
-        self, step: int, state: StepState, norms: Sequence[float], trained: int
-    ) -> Metrics:
-        metrics = state.off_policy.metrics() if state.off_policy else {}
-        return metrics | self._metrics(step, state.logged, norms) | {"tokens/trained": trained}
+        `lr` replaces the schedule's. If the check fails, the gradient is dropped.
+        """
+        state, self.optimizer.fixed_lr = self._resume_accumulation(), lr
+        try:
+            lengths, scale = self._of_all_ranks(state.lengths), 1.0
+            if relative := self._relative_weights(lengths).sum():
+                scale = (self._objective.weights(lengths).sum() / relative).item()
+            if not (trained := sum(self._ranks.gather(state.trained))):
+                self._probe(state.gaps, *state.fallback)
+            metrics = self._checked(state.gaps, step)
+            if state.exact_sum:
+                state.exact_sum.move_to_gradients(scale)
+            else:
+                self.optimizer.scale_gradient(scale)
+            metrics |= self._step_metrics(step, state, [self._apply(step)], trained)
+            return metrics | {"policy/loss": metrics["policy/loss"] * scale}
+        finally:
+            self.optimizer.fixed_lr = None
+            self.drop_gradient()
 
-    def _select(self, batch: Sequence[Example], weigh: Weights | None = None) -> _Update:
-        """Weigh the responses of all ranks, then keep this rank's that have a gradient."""
-        weights = self._weigh(batch, weigh or self._objective.weights)
-        useful = list(map(self._objective.needs_model, batch))
-        return _Update(list(compress(batch, useful)), list(compress(weights, useful)))
+    def drop_gradient(self) -> None:
+        self._pending = None
+        if self._replay:
+            self._replay.counts.clear()
+        super().drop_gradient()
 
-    def _pick(self, update: _Update, seed: str) -> None:
-        if pick := self._objective.pick:
-            examples, now = update.examples, self.logprobs(update.examples)
-            old = update.old_logprobs or now
-            if self._bypasses:
-                old = [sampler_logprobs([e], self.policy.device) for e in examples]
-            update.picked = pick_tokens(pick, examples, now, old, self._ranks, seed)
+    def add_part(self, examples: Sequence[Example], kl_coef: float = 0.0) -> None:
+        self.forward_backward(examples, kl_coef=kl_coef, any_order=True)
 
-    def _accumulate_first(self, update: _Update, state: StepState) -> None:
-        """The weights are still those that began the step, so its passes serve the checks too."""
-        with self._routes.counting() if self._routes else nullcontext():
-            logprobs = self._accumulate(update, state)
+    def drop_parts(self) -> None:
+        self.drop_gradient()
+
+    def logprobs(
+        self, examples: Sequence[Example], temperature: float | None = None
+    ) -> list[Tensor]:
+        """Each example's log-probabilities, [its tokens with mask 1]."""
+        return self.reader.read(examples, LogProbs(temperature or self._objective.temperature))
+
+    def _new_accumulation(self) -> _Accumulation:
+        return _Accumulation(MetricAccumulator(self._ranks), MetricAccumulator(self._ranks))
+
+    def _resume_accumulation(self) -> _Accumulation:
+        if not self._pending:
+            self.optimizer.begin()
+            self._pending = self._new_accumulation()
+        return self._pending
+
+    def _relative_weights(self, lengths: Tensor) -> Tensor:
+        """As multiples of a one-token response's weight, which cancels the update's denominator."""
+        weights = self._objective.weights(torch.cat([lengths.new_ones(1), lengths]))
+        return weights[1:] / weights[0]
+
+    def _first_backward(
+        self, update: MiniBatch, state: _Accumulation, kl_coef: float, scale: float = 1.0
+    ) -> None:
+        """The weights are still those that began the step, so these passes serve the checks too."""
+        with self._replay.counting() if self._replay else nullcontext():
+            logprobs = self._backward(update, state, kl_coef, scale)
         self._compare(update.examples, logprobs, state.gaps)
-        update.old_logprobs = None if self._bypasses else logprobs
+        update.old_logprobs = None if update.objective.bypasses else logprobs
 
-    def _checked_first(self, state: StepState, step: int) -> Metrics:
-        metrics = self._checked(state.gaps, step)
-        return metrics | (self._routes.metrics(self._ranks) if self._routes else {})
-
-    def _accumulate(self, update: _Update, state: StepState) -> list[Tensor]:
-        """Leave the update's gradient with the optimizer, and return its log-probabilities."""
-        self.optimizer.begin()
+    def _backward(
+        self, update: MiniBatch, state: _Accumulation, kl_coef: float, scale: float
+    ) -> list[Tensor]:
+        """Add the update's gradient to the optimizer's, and return its log-probabilities."""
         found: dict[int, Tensor] = {}
-        for micro in self.reader.passes(update.examples, self._readout):
-            losses, numbers = self._losses(micro, update, state)
+        failure = None
+        for micro in self.reader.passes(update.examples, update.objective.output_head):
+            try:
+                losses, numbers = update.losses(micro, kl_coef, scale)
+            except BatonError as error:
+                if self._ranks.size == 1:
+                    raise
+                # A user's loss may fail on this rank alone, while the others wait for its passes.
+                failure = failure or error
+                backward_zeros(micro.outputs[0])
+                continue
             losses.sum().backward()
-            for name, values in {**numbers, "loss": losses}.items():
+            for name, values in {**numbers, "policy/loss": losses}.items():
                 state.logged.add(name, values)
-            found |= by_example(micro, update.examples)
+            found |= micro.by_example()
+        if failures := list(filter(None, self._ranks.gather_all(failure))):
+            raise failure or failures[0]
         return [found[index] for index in range(len(update.examples))]
 
-    def _losses(
-        self, micro: MicroBatch, update: _Update, state: StepState
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each token's weighted loss, and numbers to log."""
-        objective, device, (logprobs, entropy) = self._objective, self.policy.device, micro.outputs
-        these = [update.examples[index] for index in micro.indices]
+    def _probe(
+        self, gaps: MetricAccumulator, examples: Sequence[Example], temperature: float | None = None
+    ) -> None:
+        self._compare(examples, self.logprobs(examples, temperature), gaps)
 
-        def joined(rows: list[Tensor] | None) -> Tensor:
-            return (
-                logprobs.detach() if rows is None else torch.cat([rows[i] for i in micro.indices])
+    def _compare(
+        self, examples: Sequence[Example], logprobs: list[Tensor], gaps: MetricAccumulator
+    ) -> None:
+        is_fresh = list(map(_is_fresh, examples))
+        if any(is_fresh):
+            own = torch.cat(list(compress(logprobs, is_fresh)))
+            gaps.add("gap", (own - sampler_logprobs(list(compress(examples, is_fresh)), own)).abs())
+
+    def _checked(self, gaps: MetricAccumulator, step: int) -> Metrics:
+        """How the sampler's log-probabilities and choices of experts differ from the learner's."""
+        gap, limit = gaps.totals().get("gap"), self._config.max_logprob_gap
+        metrics = check_gap(gap, self.policy.dtype, limit, step) if gap else {}
+        return metrics | (self._replay.metrics(self._ranks) if self._replay else {})
+
+    def _step_metrics(
+        self, step: int, state: _Accumulation, norms: Sequence[float], trained: int
+    ) -> Metrics:
+        metrics = self._metrics(step, state.logged, norms)
+        if (square := metrics.pop("off_policy/square", None)) is not None:
+            metrics["off_policy/ess"] = (
+                metrics["off_policy/weight"] ** 2 / square if square else 0.0
             )
+        return metrics | {"tokens/trained": trained}
 
-        began = joined(update.old_logprobs)  # in bypass, the present ones
-        old = sampler_logprobs(these, device) if self._bypasses else began
-        losses, numbers = objective.token_losses(
-            {
-                "logprobs": lambda: logprobs,
-                "old_logprobs": lambda: old,
-                "advantages": lambda: per_token([e.advantage for e in these], these, device),
-                "lengths": lambda: upload(
-                    [sum(e.response_mask) for e in these], device, torch.long
-                ),
-                "entropy": lambda: entropy,
-                **({"picked": lambda: joined(update.picked)} if objective.pick else {}),
-            }
-        )
-        weights = per_token([update.weights[index] for index in micro.indices], these, device)
-        if state.off_policy:  # a rejected token leaves every term, but only this one is weighted
-            importance, kept = state.off_policy.factors(began, these)
-            losses, weights = losses * importance, weights * kept
-        if objective.entropy_coef:
-            losses = losses - objective.entropy_coef * entropy
-        if objective.kl_estimator:
-            reference = per_token([e.reference_logprobs for e in these], these, device)
-            losses = losses + state.kl_coef * kl(logprobs, reference, objective.kl_estimator)
-        return losses * weights, numbers | {"approx_kl": old - logprobs, "entropy": entropy}
 
-    def _witness(self, witnesses: Sequence[Example], others: list[Example], gaps: Tally) -> None:
-        """Where there are no witnesses, one response is checked."""
-        witnesses = witnesses or [e for e in others if any(e.response_mask)][:1]
-        self._compare(witnesses, self.logprobs(witnesses), gaps)
+class Critic(BaseLearner):
+    """A value model's learner, which teaches it the returns."""
 
-    def _compare(self, examples: Sequence[Example], logprobs: list[Tensor], gaps: Tally) -> None:
-        is_fresh = [not example.is_stale for example in examples]
-        sampled = sampler_logprobs(list(compress(examples, is_fresh)), self.policy.device)
-        if len(sampled):
-            gaps.add("gap", (torch.cat(list(compress(logprobs, is_fresh))) - sampled).abs())
+    _NAME = _OPTIM = "critic"
 
-    def _checked(self, gaps: Tally, step: int) -> Metrics:
-        gap = gaps.totals().get("gap", Total())
-        return check_gap(gap, self.policy.dtype, self._config.max_logprob_gap, step)
+    def __init__(
+        self,
+        model: Policy,
+        optimizer: Optimizer,
+        weights: Weights,
+        clip: float | None,
+        config: TrainConfig,
+    ) -> None:
+        super().__init__(model, optimizer, config)
+        self._weights, self._clip = weights, clip
+
+    def step(self, step: int, batches: Batches) -> Metrics:
+        """One update for each of `batches`, in each epoch."""
+        batches = [[e for e in batch if any(e.response_mask)] for batch in batches]
+        updates = [(batch, self._weigh(batch, self._weights)) for batch in batches]
+        logged, norms = MetricAccumulator(self._ranks), []
+        try:
+            for examples, weights in updates * self._config.epochs_per_step:
+                self.optimizer.begin()
+                self._backward(examples, weights, logged)
+                norms.append(self._apply(step))
+        finally:
+            self.drop_gradient()
+        return self._metrics(step, logged, norms)
+
+    def _backward(
+        self, examples: Sequence[Example], weights: list[float], logged: MetricAccumulator
+    ) -> None:
+        for micro in self.reader.passes(examples, Values()):
+            old = micro.per_token([e.values for e in micro.examples])
+            returns = micro.per_token([e.returns for e in micro.examples])
+            losses, numbers = value_loss(micro.outputs[0], old, returns, clip=self._clip)
+            losses = losses * micro.per_token([weights[index] for index in micro.indices])
+            losses.sum().backward()
+            for name, values in {**numbers, "loss": losses}.items():
+                logged.add(f"critic/{name}", values)
+
+
+def _episode_lengths(batch: Sequence[Example]) -> list[int]:
+    """The trained tokens of each episode."""
+    return [sum(e.response_mask) + e.tokens_after for e in batch if not e.tokens_before]
+
+
+def _is_fresh(example: Example) -> bool:
+    """Whether the learner's weights sampled it, so that both should agree on it."""
+    return bool(example.sampler_logprobs) and not example.is_stale and any(example.response_mask)
+
+
+def _one_fresh(examples: Sequence[Example]) -> list[Example]:
+    return list(filter(_is_fresh, examples))[:1]

@@ -1,28 +1,36 @@
-"""What the policy's learner minimises."""
+"""The policy's objective, and its value on each token of an update."""
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
-from baton.algorithms.calls import Offer, call, described
+from baton.algorithms.calls import Offer, call, described, names
 from baton.algorithms.correction import Correction
+from baton.algorithms.kl import kl
 from baton.algorithms.losses import VANISHING, Losses
 from baton.config.pickling import dumps
 from baton.config.schema import KlEstimator
+from baton.device.upload import upload
 from baton.errors import ConfigError
-from baton.learner.descent import Weights
+from baton.learner.forward import LogProbs, MicroBatch, per_token
+from baton.learner.metrics import MetricAccumulator
+from baton.model.ranks import Ranks
 from baton.records import Example
 
 LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "lengths", "entropy")
 
+Weights = Callable[[Tensor], Tensor]  # from the trained length of each response of an update
+
 
 @dataclass(frozen=True, slots=True)
 class Objective:
-    """The loss is the sum over tokens of their terms, times their response's weight."""
+    """What the policy's learner minimises: each token's terms, times its response's weight."""
 
     loss: Callable[..., Any]  # names any of LOSS_ARGUMENTS, and with `pick` also `picked`
     weights: Weights
@@ -39,13 +47,46 @@ class Objective:
         vanishes = any(loss is known for known in VANISHING)
         return vanishes and not (self.entropy_coef or self.kl_estimator)
 
+    @property
+    def bypasses(self) -> bool:
+        """Whether the sampler's log-probabilities serve as the old ones."""
+        return bool(self.correction and self.correction.bypass)
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether importance weights are divided by their mean over the step."""
+        correction = self.correction
+        return bool(correction and correction.normalize and correction.importance != "none")
+
+    @property
+    def output_head(self) -> LogProbs:
+        return LogProbs(self.temperature, bool(self.entropy_coef) or "entropy" in names(self.loss))
+
     def needs_model(self, example: Example) -> bool:
-        """A response without a gradient skips the model."""
+        """Whether the response has a gradient. Any other skips the model."""
         advantage = example.advantage
         is_zero = not (any(advantage) if isinstance(advantage, tuple) else advantage)
         return any(example.response_mask) and not (is_zero and self.skips_zeros)
 
+    def importance_scale(
+        self,
+        examples: Sequence[Example],
+        logprobs: Callable[[Sequence[Example]], list[Tensor]],
+        ranks: Ranks,
+    ) -> float:
+        """The factor on a step's importance weights. All ranks must call this together."""
+        if not (self.normalizes and (correction := self.correction)):
+            return 1.0
+        examples = [e for e in examples if e.sampler_logprobs and any(e.response_mask)]
+        found = MetricAccumulator(ranks)
+        for example, own in zip(examples, logprobs(examples), strict=True):
+            weights = correction.weights(*_log_ratio(own, [example]))
+            found.add("weight", weights[:1] if correction.importance == "sequence" else weights)
+        total = found.totals().get("weight")
+        return 1 / total.mean if total and total.mean > 1e-8 else 1.0
+
     def token_losses(self, offer: Offer) -> Losses:
+        """Call the loss, which may be a user's, and check what it returns."""
         result = call(self.loss, offer, "algorithm.loss")
         losses, numbers = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         shape = offer["logprobs"]().shape
@@ -73,3 +114,127 @@ class Objective:
 
 def _load(pickled: bytes) -> Objective:
     return Objective(*pickle.loads(pickled))
+
+
+class MiniBatch:
+    """This rank's examples of one update that have a gradient, with their responses' weights."""
+
+    def __init__(
+        self, objective: Objective, batch: Sequence[Example], weights: list[float]
+    ) -> None:
+        useful = list(map(objective.needs_model, batch))
+        self.objective, self.examples = objective, list(compress(batch, useful))
+        self.tokens = sum(sum(example.response_mask) for example in self.examples)
+        self.old_logprobs: list[Tensor] | None = None  # None until the step has moved the weights
+        self._weights = list(compress(weights, useful))
+        self._picked: list[Tensor] = []
+
+    def losses(self, micro: MicroBatch, kl_coef: float, importance_scale: float) -> Losses:
+        """Each token's weighted loss, and per-token metrics by their full names."""
+        objective, examples, (logprobs, entropy) = self.objective, micro.examples, micro.outputs
+        began = micro.joined(self.old_logprobs) if self.old_logprobs else logprobs.detach()
+        old = self._old(examples, began)  # in bypass, `began` has the present ones
+        offer = {
+            "logprobs": lambda: logprobs,
+            "old_logprobs": lambda: old,
+            "advantages": lambda: micro.per_token([e.advantage for e in examples]),
+            "lengths": lambda: _lengths(examples, logprobs.device),
+            "entropy": lambda: entropy,
+        }
+        if objective.pick:
+            offer["picked"] = lambda: micro.joined(self._picked)
+        losses, numbers = objective.token_losses(offer)
+        weights = micro.per_token([self._weights[index] for index in micro.indices])
+        metrics: dict[str, Tensor] = {}
+        if objective.correction:  # a rejected token leaves every term, but only this is weighted
+            importance, kept, metrics = _correct(
+                objective.correction, importance_scale, began, micro
+            )
+            losses, weights = losses * importance, weights * kept
+        if objective.entropy_coef:
+            losses = losses - objective.entropy_coef * entropy
+        if objective.kl_estimator:
+            reference = micro.per_token([e.reference_logprobs for e in examples])
+            losses = losses + kl_coef * kl(logprobs, reference, objective.kl_estimator)
+        numbers |= {"approx_kl": old - logprobs, "entropy": entropy}
+        return losses * weights, metrics | {f"policy/{n}": each for n, each in numbers.items()}
+
+    def pick_tokens(self, logprobs: Sequence[Tensor], ranks: Ranks, seed: str) -> list[Tensor]:
+        """Let the loss choose among the update's tokens on all ranks, which call this together.
+
+        `logprobs` and the result, which `losses` then uses, have a tensor for each example.
+        """
+        assert self.objective.pick
+        host, own = torch.device("cpu"), []
+        for e, new, began in zip(
+            self.examples, logprobs, self.old_logprobs or logprobs, strict=True
+        ):
+            # Ordered by content, so that a draw falls on the same token on any number of ranks.
+            key = xxh3_64_intdigest(repr((e.prompt_ids, e.response_ids, e.response_mask)).encode())
+            old, advantages = self._old([e], began), per_token([e.advantage], [e], host)
+            own.append((key, torch.stack([new.to(host), old.to(host), advantages])))
+        shares = ranks.gather(own)
+        if not own:
+            return []
+        rows = [row for share in shares for row in share]
+        order = sorted(range(len(rows)), key=lambda i: (rows[i][0], rows[i][1][2].sum()))
+        new, old, advantages = torch.cat([rows[index][1] for index in order], dim=1).double()
+        offer = {
+            "logprobs": lambda: new,
+            "old_logprobs": lambda: old,
+            "advantages": lambda: advantages,
+            "generator": lambda: torch.Generator().manual_seed(xxh3_64_intdigest(seed.encode())),
+        }
+        picked = call(self.objective.pick, offer, "algorithm.loss")
+        by_row = dict(zip(order, picked.split([rows[i][1].shape[1] for i in order]), strict=True))
+        first = sum(map(len, shares[: ranks.team]))
+        self._picked = [by_row[first + index].to(row.device) for index, row in enumerate(logprobs)]
+        return self._picked
+
+    def _old(self, examples: Sequence[Example], began: Tensor) -> Tensor:
+        """The loss's `old_logprobs`, given those of the weights that began the step."""
+        old = sampler_logprobs(examples, began) if self.objective.bypasses else began
+        return _where_given([example.old_logprobs for example in examples], examples, old)
+
+
+def sampler_logprobs(examples: Sequence[Example], own: Tensor) -> Tensor:
+    """The sampler's log-probabilities, and the learner's `own`, [tokens], for text not sampled."""
+    values = [list(compress(e.sampler_logprobs, e.response_mask)) for e in examples]
+    return _where_given(values, examples, own)
+
+
+def _where_given(
+    values: Sequence[Sequence[float]], examples: Sequence[Example], others: Tensor
+) -> Tensor:
+    """Each example's `values`, or its part of `others` if it has none."""
+    if not any(values):
+        return others
+    given = per_token([each or 0.0 for each in values], examples, others.device)
+    if all(values):
+        return given
+    return given.where(per_token(list(map(bool, values)), examples, others.device).bool(), others)
+
+
+def _correct(
+    correction: Correction, scale: float, logprobs: Tensor, micro: MicroBatch
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """Each token's importance weight, whether it is kept, and metrics of both."""
+    log_ratio, lengths = _log_ratio(logprobs, micro.examples)
+    weights, kept = correction.weights(log_ratio, lengths), correction.kept(log_ratio, lengths)
+    # Where no weights are applied, the effective sample size is that of the plain ratios.
+    judged = log_ratio.clamp(-20, 20).exp() if correction.importance == "none" else weights
+    numbers = {"weight": judged, "square": judged.square(), "rejected": ~kept, "kl": -log_ratio}
+    weights = weights * scale
+    if any(was_given := [not example.sampler_logprobs for example in micro.examples]):
+        is_given = micro.per_token(was_given).bool()
+        weights, kept = weights.masked_fill(is_given, 1), kept | is_given
+        numbers = {name: values[~is_given] for name, values in numbers.items()}
+    return weights, kept, {f"off_policy/{name}": values for name, values in numbers.items()}
+
+
+def _log_ratio(logprobs: Tensor, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+    return logprobs - sampler_logprobs(examples, logprobs), _lengths(examples, logprobs.device)
+
+
+def _lengths(examples: Sequence[Example], device: torch.device) -> Tensor:
+    return upload([sum(example.response_mask) for example in examples], device, torch.long)

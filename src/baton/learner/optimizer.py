@@ -1,7 +1,7 @@
 """The optimizer. Weights, gradients and moments are float32, whatever the model computes in."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
@@ -13,31 +13,35 @@ from baton.model.ranks import Ranks
 from baton.model.spread import Spread, local
 
 
-def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
-    """The rate of `step`, counted from 1. No step has a rate of 0."""
+def learning_rate(config: OptimConfig, step: int, steps: int | None) -> float:
+    """The rate of `step`, from 1. Without `steps` it is constant, and past them at its floor."""
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
-    if config.schedule == "constant":
+    if config.schedule == "constant" or steps is None:
         return config.lr
-    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps) if step <= steps else 1
     floor = config.min_lr_ratio
     return config.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2)
 
 
 class Optimizer:
-    """bfloat16 would round an update of 1e-6 away, so such weights get a float32 master copy."""
+    """AdamW or SGD with clipping and a schedule, over one rank's part of the weights.
+
+    bfloat16 would round an update of 1e-6 away, so such weights get a float32 master copy.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         config: OptimConfig,
-        steps: int,
+        steps: int | None,
         exact_weights: Mapping[str, Tensor] | None = None,
         ranks: Ranks | None = None,
         spread: Spread | None = None,
     ) -> None:
         self._config, self._steps, self._spread = config, steps, spread
         self.ranks = ranks or Ranks()
+        self.fixed_lr: float | None = None  # in place of the schedule's
         self.masters: dict[str, Tensor] = {}
         self._rounded: list[tuple[Tensor, Tensor]] = []
         for name, parameter in model.named_parameters():
@@ -86,6 +90,11 @@ class Optimizer:
         for master in self.masters.values():
             master.grad = torch.zeros_like(master)
 
+    def scale_gradient(self, factor: float) -> None:
+        for master in self.masters.values():
+            assert master.grad is not None
+            local(master.grad).mul_(factor)
+
     @torch.no_grad()
     def apply(self, step: int) -> float:
         """Clip and update. Returns the norm before clipping; if it is not finite, nothing moves."""
@@ -133,7 +142,8 @@ class Optimizer:
         self.inner.zero_grad(set_to_none=True)
 
     def rate(self, step: int) -> float:
-        return learning_rate(self._config, step, self._steps)
+        scheduled = learning_rate(self._config, step, self._steps)
+        return scheduled if self.fixed_lr is None else self.fixed_lr
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
@@ -142,3 +152,42 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
         assert master.grad is not None
         master.grad.add_(grad.float() if grad.is_sparse else grad)
         parameter.grad = None
+
+
+# Terms are rounded to multiples of 2**-40, which float64 adds without any rounding up to 2**13.
+# A larger entry is rounded as float64 always is, 29 bits below what float32 keeps of it.
+_STEPS_PER_UNIT = 2.0**40
+
+
+class ExactSum:
+    """A sum of gradients whose every bit is the same in whichever order they come."""
+
+    def __init__(self, weights: Mapping[str, Tensor], block: int) -> None:
+        """`block` numbers are worked on at a time."""
+        self._weights, self._block = weights, block
+        self._totals: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def add(self) -> None:
+        """Add the weights' gradients, which are of no use afterwards."""
+        for name, weight in self._weights.items():
+            if weight.grad is None:
+                continue
+            if name not in self._totals:
+                self._totals[name] = torch.zeros_like(local(weight.grad), dtype=torch.float64)
+            for grad, total in self._blocks(weight.grad, self._totals[name]):
+                total.add_(grad.mul_(_STEPS_PER_UNIT).round_())
+
+    @torch.no_grad()
+    def move_to_gradients(self, scale: float) -> None:
+        while self._totals:
+            name, whole = self._totals.popitem()
+            weight = self._weights[name]
+            if weight.grad is None:
+                weight.grad = torch.empty_like(weight)
+            for grad, total in self._blocks(weight.grad, whole):
+                grad.copy_(total.mul_(scale / _STEPS_PER_UNIT))
+
+    def _blocks(self, grad: Tensor, total: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        grads, totals = (each.view(-1).split(self._block) for each in (local(grad), total))
+        return zip(grads, totals, strict=True)

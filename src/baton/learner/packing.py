@@ -3,13 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
+from baton.config import TrainConfig
+from baton.device.sizes import Tuning
+from baton.model.memory import TokenCost
 from baton.model.tree import shared_length
 from baton.records import Example, TokenIds
 
 
 @dataclass(frozen=True, slots=True)
-class Pack:
+class PackedBatch:
     """Some prompts with all their responses, as indices of examples.
 
     With several micro-batches, the prompts go through the model first and stay in memory while
@@ -20,7 +24,7 @@ class Pack:
     peak_tokens: int  # whose activations exist at once, at most
 
 
-def pack(examples: Sequence[Example], budget: int) -> list[Pack]:
+def pack(examples: Sequence[Example], budget: int) -> list[PackedBatch]:
     """No pack holds more than `budget` tokens at once, unless a single sequence is longer."""
     groups: dict[TokenIds, list[int]] = defaultdict(list)
     for index, example in enumerate(examples):
@@ -31,11 +35,11 @@ def pack(examples: Sequence[Example], budget: int) -> list[Pack]:
     for prompts, held in _neighbours(longest, sum(lengths), budget):
         members = [index for prompt in prompts for index in groups[prompt]]
         batches = _first_fit(members, lengths, budget - held)
-        packs.append(Pack(batches, held + max(sum(lengths[i] for i in b) for b in batches)))
+        packs.append(PackedBatch(batches, held + max(sum(lengths[i] for i in b) for b in batches)))
     return packs
 
 
-def recut(packed: Pack, examples: Sequence[Example], count: int) -> Pack:
+def recut(packed: PackedBatch, examples: Sequence[Example], count: int) -> PackedBatch:
     """The same pack in `count` micro-batches, which are even unless that takes more memory."""
     if count == len(packed.micro_batches):
         return packed
@@ -48,7 +52,7 @@ def recut(packed: Pack, examples: Sequence[Example], count: int) -> Pack:
         loads[place] += lengths[index]
     if max(loads) > max((sum(lengths[i] for i in b) for b in packed.micro_batches), default=0):
         batches = packed.micro_batches + [[]] * (count - len(packed.micro_batches))
-    return Pack(batches, packed.peak_tokens)
+    return PackedBatch(batches, packed.peak_tokens)
 
 
 def _neighbours(
@@ -88,3 +92,33 @@ def _first_fit(members: list[int], lengths: list[int], room: int) -> list[list[i
         batches[place].append(index)
         left[place] -= lengths[index]
     return batches
+
+
+@dataclass(frozen=True, slots=True)
+class TokenBudget:
+    """How many tokens a micro-batch holds, and when layers are recomputed."""
+
+    tokens: int
+    recompute_above: float  # tokens held at once
+
+    @classmethod
+    def choose(
+        cls, config: TrainConfig, cost: TokenCost, sizes: Tuning, free: int, longest_prompt: int
+    ) -> Self:
+        """Fit activations into `free` bytes, where the config leaves the choice open."""
+        beside = sizes.head_bytes() + longest_prompt * cost.shared
+        usable = max(free * sizes.memory_share - beside, 0)
+        fits = int(usable / cost.activations)
+        # Responses need room beside the prompts that they attend to.
+        efficient = max(sizes.micro_batch_tokens, 3 * longest_prompt)
+        # Recomputing costs a third more, and so do micro-batches that are very small.
+        recompute = config.recompute
+        if recompute or (recompute is None and fits < efficient // 8):
+            tokens = min(efficient, int(usable / cost.recomputed))
+        else:
+            tokens = min(efficient, fits)
+        above = fits if recompute is None else (0 if recompute else float("inf"))
+        return cls(config.micro_batch_tokens or max(tokens, 1), above)
+
+    def recompute(self, tokens: int) -> bool:
+        return tokens > self.recompute_above

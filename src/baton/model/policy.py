@@ -76,7 +76,7 @@ class Policy:
 
     @property
     def whole(self) -> "Policy":
-        """The policy that samples. Only a sharded one needs another, and the next five methods."""
+        """The policy that samples. Only a sharded one needs another, and the next six methods."""
         return self
 
     def make_room(self) -> None:
@@ -94,6 +94,9 @@ class Policy:
 
     def settle(self) -> None:
         """Passes have ended, and the optimizer is about to change the weights."""
+
+    def reset_passes(self) -> None:
+        """Forget any pass that an error has cut short."""
 
     def _last_states(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         with attention_kernels():

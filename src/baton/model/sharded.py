@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -121,6 +121,12 @@ class ShardedPolicy(Policy):
 
     def settle(self) -> None:
         self.model.reshard()
+
+    def reset_passes(self) -> None:
+        self.model.zero_grad()  # of the weights that are still gathered
+        with suppress(AttributeError):  # older torch lacks this, and it needs an earlier pass
+            self.model.reset_iter_state()
+        self.settle()
 
     def make_room(self) -> None:
         _allocate(self._whole.parameters())

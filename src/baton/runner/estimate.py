@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from baton.config import Config
 from baton.device.hardware import Hardware
 from baton.device.sizes import tuning
-from baton.learner.budget import Budget
+from baton.learner.packing import TokenBudget
 from baton.model.architectures import first_setting, why_not_fast
 from baton.model.footprint import Footprint
 from baton.model.memory import TokenCost
@@ -111,7 +111,7 @@ class Estimator:
         if device.type == "cpu":  # the host's copy of what is offloaded lies in the same memory
             state += self._offloaded(config, shard_size, resting)
         free = self.hardware.free - state - (passing.most if shard_size > 1 else 0)
-        budget = Budget.choose(config.train, cost, sizes, free, self.prompt)
+        budget = TokenBudget.choose(config.train, cost, sizes, free, self.prompt)
         tokens, held, trained = self._micro_batch(config, budget.tokens if is_fast else 0)
         recomputes = bool(gradients) and budget.recompute(tokens)
         most, at_head = cost.activations, cost.activations - cost.reading

@@ -12,9 +12,7 @@ from baton.config import ModelConfig, OptimConfig, TrainConfig
 from baton.config.schema import CriticConfig
 from baton.device.hardware import Hardware
 from baton.learner import Critic, Learner, Objective, Optimizer
-from baton.learner.early import EarlyLearner
-from baton.learner.reader import Reader
-from baton.learner.readouts import Energies, LogProbs, Readout, Values
+from baton.learner.forward import Energies, ForwardRunner, LogProbs, OutputHead, Values
 from baton.model import ModelSource, Policy
 from baton.model.lora import adapter_off
 from baton.model.ranks import PLAIN, Parallel, Ranks
@@ -47,7 +45,7 @@ class Models:
         self.policy = self._load(source)
         self.learners: list[Learner | Critic] = []  # the policy's first
         self._frozen: dict[Role, Policy] = {}
-        self._readers: dict[Reading, tuple[Reader, Readout]] = {}
+        self._readers: dict[Reading, tuple[ForwardRunner, OutputHead]] = {}
         if job.objective:
             self._load_for_training(source, job.objective)
 
@@ -100,7 +98,7 @@ class Models:
             else:
                 self._frozen[role] = model
         # Only now, as each of these measures the memory that is left.
-        self.learner = EarlyLearner(self.policy, optimizer, objective, job.train)
+        self.learner = Learner(self.policy, optimizer, objective, job.train)
         self._critic = critic and Critic(*critic, objective.weights, job.critic.clip, job.train)
         self.learners.append(self.learner)
         own, logprobs = self.learner.reader, LogProbs(temperature)
@@ -111,7 +109,7 @@ class Models:
         }
         for role, model in self._frozen.items():
             assert role != "critic"
-            self._readers[role] = Reader(model, job.train, self._ranks), logprobs
+            self._readers[role] = ForwardRunner(model, job.train, self._ranks), logprobs
         if self._critic:
             self.learners.append(self._critic)
             self._readers["values"] = self._critic.reader, Values()

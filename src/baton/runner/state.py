@@ -15,7 +15,7 @@ from baton.checkpoint.parts import describe
 from baton.checkpoint.storage import storage_path
 from baton.config.models import ADAPTER_CONFIG
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
-from baton.learner.descent import Descent
+from baton.learner.learner import BaseLearner
 from baton.model import ModelSource
 from baton.model.lora import adapter_config, has_adapter
 from baton.model.names import LoadedNames
@@ -40,7 +40,7 @@ class Contents(NamedTuple):
 class _Weights:
     """The model's state with float32 masters in place of rounded weights, or its adapter alone."""
 
-    def __init__(self, learner: Descent) -> None:
+    def __init__(self, learner: BaseLearner) -> None:
         self._model, self._optimizer = learner.policy.model, learner.optimizer
         self._whole, self._gathered = learner.policy.whole_weight, learner.policy.gathered
 
@@ -83,7 +83,7 @@ class _Run(dict[str, Any]):
 class RankState(CheckpointManager):
     """Failures that all ranks share are returned, as the group is fit to go on after them."""
 
-    def __init__(self, learners: Sequence[Descent], source: ModelSource) -> None:
+    def __init__(self, learners: Sequence[BaseLearner], source: ModelSource) -> None:
         learner, *critics = learners
         super().__init__(_Weights(learner), learner.optimizer)
         self._learners, self._run = learners, _Run()
@@ -143,7 +143,7 @@ class RankState(CheckpointManager):
         return None
 
 
-def _describe(learners: Sequence[Descent], source: ModelSource) -> dict[str, bytes]:
+def _describe(learners: Sequence[BaseLearner], source: ModelSource) -> dict[str, bytes]:
     model, *critics = (learner.policy.whole.model for learner in learners)
     files = describe(model, source.tokenizer)
     files |= {ADAPTER_CONFIG: adapter_config(model)} if has_adapter(model) else {}
