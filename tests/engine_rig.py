@@ -9,8 +9,8 @@ import torch
 
 from baton.config import ModelConfig
 from baton.device.hardware import get_device
+from baton.engines import check_engine, open_engine
 from baton.records import Request
-from baton.sampler.engines import check_engine, open_engine
 from baton.sampler.interface import EngineSettings
 
 ON_CPU = get_device().type == "cpu"

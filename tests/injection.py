@@ -126,11 +126,11 @@ def built_in_names():
     from baton.algorithms.losses import LOSSES
     from baton.compat.scorers import BUILT_IN
     from baton.config.loading import RECIPES
+    from baton.engines import _PACKAGES
     from baton.rewards.builtin import BUILTIN_REWARDS as REWARDS
-    from baton.sampler.engines import _PACKAGES
     from baton.sync.config import _COMMON_OPTIONS, _ENGINES
     from baton.tools.formats import FORMATS
-    from baton.tracking.trackers.choice import BUILTINS as TRACKERS
+    from baton.tracking.trackers import BUILTINS as TRACKERS
 
     return {
         "recipe": RECIPES,
@@ -191,7 +191,7 @@ def offered_arguments():
     from baton.rewards.calls import LoadedReward
     from baton.rewards.judge import Rubric
     from baton.tools.parser import _GIVEN
-    from baton.tracking.trackers.function import OFFERED
+    from baton.tracking.backends import OFFERED
 
     row = Prompt(0, "a row", "Say 1.", (1,), answer="1")
 

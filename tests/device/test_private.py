@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ import pytest
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from baton.device.compiler import compiled
-from baton.sampler.engines.process import HostProcess
+from baton.engines.hosted import HostProcess
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's files")
 NOBODY = 65534
@@ -69,9 +70,9 @@ def test_an_engine_makes_only_private_files_and_has_a_private_cache(owner):
     os.chown(cache_dir(), owner, -1)
     host = HostProcess("vllm", [""])
     try:
-        status = Path(f"/proc/{host._process.pid}/status").read_text()
+        status = Path(f"/proc/{host.pid}/status").read_text()
     finally:
-        host._process.kill()
+        os.kill(host.pid, signal.SIGKILL)
         host.close()
     assert re.search(r"Umask:\s+0077", status)
     assert is_private(cache_dir())

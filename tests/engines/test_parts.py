@@ -8,15 +8,14 @@ import torch
 from engine_rig import model, request, settings
 from safetensors.torch import load_file
 
+from baton import engines
+from baton.engines import check_engine, open_engine
+from baton.engines.backend import Sampled
+from baton.engines.host import RequestTable
+from baton.engines.hosted import environment
+from baton.engines.weights import WeightManifest, share
 from baton.errors import ConfigError, SyncError, TrainingError
 from baton.records import StopReason
-from baton.sampler import engines
-from baton.sampler.engines import check_engine, open_engine
-from baton.sampler.engines.backend import Sampled
-from baton.sampler.engines.environment import environment
-from baton.sampler.engines.ledger import Ledger
-from baton.sampler.engines.parcel import pack
-from baton.sampler.engines.requests import Requests
 
 OWN = """
 class Engine:
@@ -63,11 +62,11 @@ def test_engine_gets_its_devices_and_no_trainers_rank(monkeypatch):
     assert "2,5" in env.values()
 
 
-def test_parcel_outlives_its_sender_and_its_tensors():
+def test_shared_tensors_outlive_their_sender_and_its_tensors():
     tensors = [torch.ones(3).bfloat16(), torch.randn(4, 5).T, torch.tensor(2.0), torch.ones(0, 2)]
     sent = [(str(index), tensor.clone()) for index, tensor in enumerate(tensors)]
-    with pack(sent) as parcel:
-        opened = parcel.open()
+    with share(sent) as shared:
+        opened = shared.open()
     for _, tensor in sent:
         tensor.zero_()
     torch.testing.assert_close([tensor for _, tensor in opened], tensors, rtol=0, atol=0)
@@ -78,21 +77,21 @@ def test_engines_get_what_the_models_files_hold(shape, tmp_path):
     net = model(shape, seed=0)
     net.save_pretrained(tmp_path)
     with torch.device("meta"):
-        ledger = Ledger(type(net)(net.config))
-    stored = dict(ledger.as_stored(net.named_parameters()))
+        manifest = WeightManifest(type(net)(net.config))
+    stored = dict(manifest.as_stored(net.named_parameters()))
     torch.testing.assert_close(stored, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
 
 
 def test_update_must_bring_each_tensor_once():
     net = model("tied", seed=0)
-    ledger, (first, *rest) = Ledger(net), net.named_parameters()
+    manifest, (first, *rest) = WeightManifest(net), net.named_parameters()
     with pytest.raises(SyncError, match=r"lm_head\.weight, which is no parameter"):
-        ledger.check([("lm_head.weight", first[1])])
-    ledger.note_loaded(name for name, _ in rest)
+        manifest.check([("lm_head.weight", first[1])])
+    manifest.note_loaded(name for name, _ in rest)
     with pytest.raises(SyncError, match="twice"):
-        ledger.check(rest)
+        manifest.check(rest)
     with pytest.raises(SyncError, match=first[0]):
-        ledger.check_whole()
+        manifest.check_whole()
 
 
 class Counter:
@@ -113,15 +112,15 @@ class Counter:
 
 
 def test_response_goes_on_past_an_end_id_that_was_not_asked_for():
-    sampled, reason = asyncio.run(Requests(Counter()).generate("a", request([3], max_tokens=8)))
+    sampled, reason = asyncio.run(RequestTable(Counter()).generate("a", request([3], max_tokens=8)))
     assert (sampled, reason) == ((list(range(4, 12)), [0, 0, 2, 2, 2, 2, 2, 7]), StopReason.LENGTH)
     with pytest.raises(TrainingError, match="gave up"):
-        asyncio.run(Requests(Counter()).generate("a", request([0])))
+        asyncio.run(RequestTable(Counter()).generate("a", request([0])))
 
 
 def test_lost_abort_is_sent_again():
     async def run():
-        requests = Requests(Counter())
+        requests = RequestTable(Counter())
         flying = asyncio.create_task(requests.generate("a", request([-1])))
         await asyncio.sleep(0)
         await requests.abort()

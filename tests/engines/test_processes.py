@@ -10,8 +10,9 @@ import psutil
 import pytest
 from engine_rig import ENGINES, MAX_TOKENS, Rig, request, running, settings, skip_unless_installed
 
+from baton.engines import open_engine
 from baton.errors import ConfigError, TrainingError
-from baton.sampler.engines import open_engine
+from baton.support import reaper
 
 # No main guard, a trainer's process group, and a loop off the main thread as in a Ray actor.
 SCRIPT = """
@@ -54,7 +55,13 @@ def test_engine_beside_a_trainer_ends_when_that_is_killed(name, with_host, tmp_p
             assert parent.stdout.readline() == "ready\n"
             children = psutil.Process(parent.pid).children(recursive=True)
             engine = [each for each in children if os.getsid(each.pid) != os.getsid(0)]
-            assert len(engine) > 1
+            reapers = [
+                each
+                for each in psutil.process_iter(["cmdline"])
+                if {reaper.__file__, str(parent.pid)} <= set(each.info["cmdline"] or ())
+            ]
+            assert engine and reapers
+            engine += reapers
             if with_host:  # as Ray ends a worker
                 psutil.Process(os.getsid(engine[0].pid)).kill()
         finally:
@@ -77,7 +84,7 @@ def test_death_in_an_engine_fails_its_requests_and_later_calls(name, victim, tmp
         await rig.checked(request())
         max(chosen, key=lambda each: each.memory_info().rss).kill()
         for call in (flying, rig.engine.generate(request()), rig.engine.begin()):
-            with pytest.raises(TrainingError, match="SIGKILL" if victim == "host" else None):
+            with pytest.raises(TrainingError, match="signal 9" if victim == "host" else None):
                 await asyncio.wait_for(call, 60)
 
     try:

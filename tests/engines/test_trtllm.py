@@ -28,7 +28,7 @@ def test_it_sleeps_and_wakes_through_calls_that_the_oldest_stated_version_has(mo
     library = MagicMock(ExecutorMemoryType=ExecutorMemoryType, WorkerExtension=object)
     for name in MODULES:
         monkeypatch.setitem(sys.modules, f"tensorrt_llm{name}", library)
-    adapter = import_module("baton.sampler.engines.trtllm")
+    adapter = import_module("baton.engines.trtllm")
     del sys.modules[adapter.__name__]
     calls = []
     llm = SimpleNamespace(_collective_rpc=lambda method, args=(): calls.append((method, *args)))

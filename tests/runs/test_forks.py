@@ -8,9 +8,8 @@ from types import SimpleNamespace
 import pytest
 import scripted
 
-from baton.sampler.engines.process import HostProcess
-from baton.tracking.trackers.interface import Entry, RunInfo
-from baton.tracking.trackers.process import HostedTracker, HostError
+from baton.engines.hosted import HostProcess
+from baton.tracking.backends import HostedTracker, HostError, LogEntry, RunInfo
 
 # Stands in for a library whose calls return in a forked child too.
 FORKING = """
@@ -23,7 +22,7 @@ def forked(value):
 
 class Client:
     def open(self, run, step):
-        from baton.tracking.trackers.interface import Opened
+        from baton.tracking.backends import Opened
         return [None] * len(Opened._fields)
     def log(self, entry): raise ValueError(forked(entry.step))
     def close(self, ending=None): pass
@@ -31,7 +30,7 @@ class Client:
 
 module = types.ModuleType("forking")
 module.Client, module.start = Client, lambda launch: Client()
-for package in ("tracking.trackers", "sampler.engines"):
+for package in ("tracking", "engines"):
     sys.modules[f"baton.{package}.forking"] = module
 """
 
@@ -63,7 +62,7 @@ def test_tracker():
         tracker.open([None] * len(RunInfo._fields), 0)
         for step in range(4):
             with pytest.raises(HostError, match=f"ValueError: {step}"):
-                tracker.log(Entry(*[step] * len(Entry._fields)))
+                tracker.log(LogEntry(*[step] * len(LogEntry._fields)))
     finally:
         tracker.kill()
 

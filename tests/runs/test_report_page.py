@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from reports import command, ids, line, report, write_lines, write_run
 
 import baton
-from baton.tracking.lines import plain, rollout_line
+from baton.tracking.files import plain, rollout_line
 
 BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 OFFLINE = [

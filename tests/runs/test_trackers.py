@@ -55,7 +55,7 @@ def read_all(folder, project="baton"):
 
 def helpers():
     children = psutil.Process().children()
-    return [c for c in children if c.status() != "zombie" and "trackers.host" in str(c.cmdline())]
+    return [c for c in children if c.status() != "zombie" and "import serve" in str(c.cmdline())]
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def resumed(run, base, tmp_path_factory):
         use_stores(patch, root)
         patch.setenv("WANDB_API_KEY", SECRET * 2)
         patch.setattr("baton.device.hardware.get_device_name", lambda: "cpu")
-        patch.setattr("baton.tracking.trackers.dispatch._STOP_S", 200)
+        patch.setattr("baton.tracking.trackers._STOP_S", 200)
         settings |= {"reward.function": reward, "tracking.timeout_s": 200}
         calls, is_second = [], False
         with pytest.MonkeyPatch.context() as once, pytest.raises(Killed):

@@ -28,10 +28,9 @@ from reports import (
 )
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from baton.tracking.page import document
-from baton.tracking.page.responses import MOST_TOKENS
-from baton.tracking.page.sample import spread
-from baton.tracking.page.vocabulary import Vocabulary
+from baton.report import page as document
+from baton.report.responses import MOST_TOKENS, Vocabulary
+from baton.report.sample import spread
 
 STORED = Path(__file__).parents[1] / "stored/format-1/run"
 VOCABULARY = Vocabulary(TOKENIZER.backend_tokenizer)

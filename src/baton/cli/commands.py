@@ -196,7 +196,7 @@ def report(
     ] = None,
 ) -> None:
     """Write a page with a run's warnings, charts and responses, also while it is going."""
-    from baton.tracking.page import write_report
+    from baton.report import write_report
 
     with _exit_statuses():
         path, notes = write_report(runs, output)

@@ -15,7 +15,7 @@ from baton.errors import ConfigError, RunFolderError
 from baton.runner.plan import Plan, output_dir
 from baton.runner.settings import Settings, differences, is_typed, settings_of
 from baton.tracking import RunFolder
-from baton.tracking.run_folder import read_info
+from baton.tracking.folders import read_info
 
 logger = logging.getLogger(__name__)
 

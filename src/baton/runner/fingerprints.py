@@ -15,7 +15,7 @@ from baton.data.columns import ANSWER_KEYS, LAYOUT_ANSWER_KEYS
 from baton.model.fingerprint import fingerprint
 from baton.records import Prompt
 from baton.runner.plan import Plan
-from baton.tracking.lines import describe
+from baton.tracking.files import describe
 from baton.user_code import UserCode
 
 PREFIX = "fingerprint."

@@ -22,6 +22,7 @@ from baton.config.models import ADAPTER_CONFIG
 from baton.config.schema import SyncConfig
 from baton.data import Conversation, PromptSet, load_prompts
 from baton.data.columns import fold, unread_columns
+from baton.engines import check_engine
 from baton.errors import ConfigError, DataError
 from baton.model import ModelSource
 from baton.model.architectures import context_tokens
@@ -29,9 +30,8 @@ from baton.records import Prompt
 from baton.rewards.scorer import Scorer
 from baton.runner.companions import Companions, find_companions
 from baton.runner.method import Method, make_method
-from baton.sampler.engines import check_engine
 from baton.sync.config import CheckpointEngineConfig, SyncBackend
-from baton.tracking.run_folder import read_info
+from baton.tracking.folders import read_info
 
 logger = logging.getLogger(__name__)
 

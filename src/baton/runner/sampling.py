@@ -11,12 +11,12 @@ from torch import Tensor
 from baton.controller import Dispatch, register
 from baton.device import get_device_id, get_device_name, get_visible_devices_keyword
 from baton.device.hardware import Hardware, get_device, is_out_of_memory, reusing_memory
+from baton.engines import open_engine
 from baton.errors import TrainingError
 from baton.model import ModelSource, Policy
 from baton.records import Completion, Request
 from baton.runner.hosts import HostSharer
 from baton.sampler import NativeSampler
-from baton.sampler.engines import open_engine
 from baton.sampler.interface import EngineSettings, InferenceEngine
 from baton.sync import WeightReceiver
 from baton.workers.desk import Desk

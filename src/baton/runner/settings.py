@@ -21,7 +21,7 @@ from baton.runner.fingerprints import (
 )
 from baton.runner.plan import WHOLE_EPOCHS, Plan, has_whole_epochs
 from baton.support.secrets import redact
-from baton.tracking.lines import plain
+from baton.tracking.files import plain
 from baton.user_code import ARGUMENTS, SETTING, changed_parts
 
 Settings = dict[str, Any]  # by dotted key, as JSON gives them back, without secrets

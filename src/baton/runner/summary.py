@@ -13,7 +13,7 @@ from baton.runner.overlap import could_overlap
 from baton.runner.placement import Placement
 from baton.runner.plan import Plan
 from baton.runner.reward_facts import reward_facts, trial_verdict
-from baton.tracking.lines import plain
+from baton.tracking.files import plain
 
 
 def summarise(plan: Plan, placement: Placement) -> dict[str, str]:

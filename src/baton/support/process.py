@@ -96,7 +96,8 @@ class Child:
         """Kill it, and free its pid and its pipe."""
         self.kill()
         self._reaper.forget(self.pid)
-        self._process.wait()
+        with suppress(subprocess.TimeoutExpired):  # one that hangs in the kernel is left behind
+            self._process.wait(1)
         self._channel.close()
 
     def _ending(self) -> str:

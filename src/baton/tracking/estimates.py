@@ -13,6 +13,8 @@ _Z = 1.959963984540054
 
 
 class Estimate(NamedTuple):
+    """A mean, with its 95% confidence interval."""
+
     value: float
     interval: tuple[float, float] | None
 

@@ -1,26 +1,29 @@
-"""Writing the files of a run or an evaluation."""
+"""The files that runs and evaluations have in common, and their values as JSON."""
 
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from baton.config import Config, yaml_io
+from baton.config.callables import callable_name
 from baton.config.commands import why_unused
-from baton.records import Metrics
-from baton.support.secrets import redact
-from baton.tracking.lines import describe, plain
+from baton.records import Metrics, Rollout
+from baton.support.files import atomic_file
+from baton.support.secrets import hide, redact
 
 
 def write_config(folder: Path, config: Config) -> None:
-    """Rows that were passed from Python get a file, which the copy then names."""
+    """Write config.yaml. Rows that were passed from Python get a file, which it then names."""
     settings = config_copy(config)
     for key in settings["data"].keys() & {"train", "val"}:
         if _are_rows(rows := getattr(config.data, key)):
-            settings["data"][key] = str(write_lines(folder / "rows" / f"{key}.jsonl", rows))
+            (folder / "rows").mkdir(exist_ok=True)
+            replace_file(path := folder / "rows" / f"{key}.jsonl", map(_json_line, rows))
+            settings["data"][key] = str(path)
     if "checkpoint" in settings:  # it was meant for one change, and would hide the next
         settings["checkpoint"]["allow_changes"] = False
     replace_file(folder / "config.yaml", [yaml_io.dump(settings)])
@@ -50,7 +53,7 @@ def _are_rows(source: object) -> bool:
 
 
 def write_tokenizer(folder: Path, tokenizer: Any) -> None:
-    """For the report, which has no model. One that `tokenizers` cannot store is left out."""
+    """Write tokenizer.json for the report, which has no model, if `tokenizers` can store it."""
     path = folder / "tokenizer.json"
     try:
         text = tokenizer.backend_tokenizer.to_str()
@@ -60,35 +63,68 @@ def write_tokenizer(folder: Path, tokenizer: Any) -> None:
         replace_file(path, [text])
 
 
-def metrics_line(metrics: Metrics) -> str:
-    finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-    return json.dumps(finite) + "\n"
+def replace_file(path: Path, texts: Iterable[str]) -> None:
+    """Write a whole file. A kill leaves the old one or the new one."""
+    with atomic_file(path) as file:
+        file.writelines(texts)
 
 
-def write_lines(path: Path, lines: Iterable[Any], *, append: bool = False) -> Path:
+def append_lines(path: Path, lines: Iterable[str]) -> None:
+    """Add to a file, which may be new. A write that fails leaves none of the lines."""
     path.parent.mkdir(exist_ok=True)
-    with path.open("a" if append else "w", encoding="utf-8") as file:
-        file.writelines(json.dumps(line, default=describe) + "\n" for line in lines)
-    return path
-
-
-@contextmanager
-def undoing_failure(path: Path) -> Iterator[None]:
-    """A write that fails leaves no part of a line. The file is new, or is added to."""
     size = path.stat().st_size if path.exists() else None
     try:
-        yield
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(lines)
     except OSError:
         with suppress(OSError):
             path.unlink() if size is None else os.truncate(path, size)
         raise
 
 
-def replace_file(path: Path, texts: Iterable[str]) -> None:
-    """A kill leaves the old file or the new one."""
-    draft = path.with_name(f".{path.name}.partial")
-    with undoing_failure(draft), draft.open("w", encoding="utf-8") as file:
-        file.writelines(texts)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+def append_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
+    append_lines(path, (_json_line(rollout_line(rollout)) for rollout in rollouts))
+
+
+def metrics_line(metrics: Metrics) -> str:
+    return _json_line({key: v if math.isfinite(v) else None for key, v in metrics.items()})
+
+
+def _json_line(value: Any) -> str:
+    return json.dumps(value, default=describe) + "\n"
+
+
+def rollout_line(rollout: Rollout) -> dict[str, Any]:
+    line = {
+        "id": rollout.id,
+        "group": rollout.group,
+        "prompt": rollout.prompt.content,
+        "response": rollout.response,
+        "reward": rollout.score.value,
+        "reward_extras": dict(rollout.score.extras),
+        "reward_error": rollout.score.error and hide(rollout.score.error),
+        "advantage": rollout.advantage,
+        "stop_reason": rollout.stop_reason,
+        "prompt_ids": rollout.prompt.token_ids,
+        "response_ids": rollout.response_ids,
+        "response_mask": rollout.response_mask,
+        "logprobs": rollout.logprobs,
+        "policy_versions": rollout.policy_versions,
+    }
+    of_episode = ("messages", "message_spans", "turns", "restarts") if rollout.messages else ()
+    return line | {name: getattr(rollout, name) for name in of_episode}
+
+
+def plain(value: Any) -> Any:
+    """What JSON gives back for `value`."""
+    return json.loads(json.dumps(value, default=describe, skipkeys=True))
+
+
+def describe(value: Any) -> Any:
+    """A stand-in for a value that JSON has no form for."""
+    if callable(value):
+        name = getattr(value, "__name__", type(value).__name__).strip("<>")
+        return callable_name(value) or f"<{name}, passed from Python>"
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)

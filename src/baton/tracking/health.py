@@ -21,6 +21,8 @@ ENTROPY_STEPS, ENTROPY_SHARE, ENTROPY_NATS = 3, 0.1, 0.1
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """A warning about a run, with its cause and its fix."""
+
     name: str
     step: int  # at which it first held
     text: str

@@ -1,14 +1,33 @@
-"""Numbers that describe a step."""
+"""What a loop tells its observers after a step, and the metrics of its rollouts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from statistics import fmean
 from time import perf_counter
 
 from baton.records import Metrics, Rollout, StopReason
 
 
+@dataclass(frozen=True, slots=True)
+class StepReport:
+    """A step's metrics and rollouts.
+
+    One without metrics brings an early batch of a long validation, so that none is held.
+    """
+
+    step: int  # 0 is the validation before training
+    metrics: Metrics
+    rollouts: Sequence[Rollout]
+    validation: Sequence[Rollout]
+
+
+Observer = Callable[[StepReport], None]
+
+
 class Clock:
+    """A timer for the phases of a step: `with clock("update")` sets `time/update`."""
+
     def __init__(self) -> None:
         self.metrics: Metrics = {}
 

@@ -1,0 +1,95 @@
+"""What each built-in engine provides in its host process, and what it is started with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from transformers import PreTrainedConfig
+
+from baton.engines.weights import SharedTensors
+from baton.errors import ConfigError
+from baton.records import Request
+from baton.sampler.interface import EngineSettings
+
+_SPARE_TOKENS = 512  # engines round a sequence up to whole blocks, and keep one for themselves
+
+
+class Sampled(NamedTuple):
+    """The tokens that an engine has sampled for a request."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+class EngineBackend(Protocol):
+    """An adapter of one engine, which its module's `start(launch)` returns.
+
+    `HostedEngine` keeps the order of calls, and has checked names and shapes.
+    """
+
+    async def generate(self, key: str, request: Request) -> Sampled: ...
+
+    async def abort(self, keys: list[str]) -> None:
+        """Have these calls of `generate` return what they have. Some may have ended already."""
+
+    async def release(self) -> None:
+        """Free device memory, and keep the weights on the host."""
+
+    async def begin(self) -> None:
+        """Also called after an update that was given up half-way."""
+
+    async def load(self, tensors: SharedTensors) -> None: ...
+
+    async def finish(self) -> None:
+        """All weights have been loaded."""
+
+    async def resume(self) -> None:
+        """Take back what `release` freed, and drop the prefix cache."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class EngineLaunch:
+    """All that an adapter needs to start its engine."""
+
+    name: str
+    settings: EngineSettings
+    token_bytes: int  # of the KV cache, over all ranks
+
+    @classmethod
+    def of(cls, name: str, settings: EngineSettings, config: PreTrainedConfig) -> "EngineLaunch":
+        text = config.get_text_config(decoder=True)
+        heads, ranks = text.num_attention_heads, len(settings.devices)
+        if heads % ranks:
+            raise ConfigError(
+                f"rollout.tensor_parallel is {ranks}, but the model has {heads} attention heads. "
+                f"Set it to a divisor of {heads}."
+            )
+        width = getattr(text, "head_dim", None) or text.hidden_size // heads
+        # With more ranks than key heads, each rank holds a copy of one.
+        key_heads = max(getattr(text, "num_key_value_heads", None) or heads, ranks)
+        values = 2 * text.num_hidden_layers * key_heads * width
+        return cls(name, settings, values * settings.dtype.itemsize)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.settings.dtype).removeprefix("torch.")
+
+    @property
+    def ranks(self) -> int:
+        return len(self.settings.devices)
+
+    @property
+    def cache_tokens(self) -> int:
+        asked = self.settings.cache_bytes // self.token_bytes
+        return max(asked, self.settings.max_tokens + _SPARE_TOKENS)
+
+    def arguments(self, fixed: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """The user's arguments for the engine, between those that they may and may not change."""
+        if taken := sorted(fixed.keys() & self.settings.kwargs.keys()):
+            raise ConfigError(
+                f"rollout.engine_kwargs has {', '.join(taken)}, which baton sets for {self.name} "
+                "from its own settings or needs for exact log-probabilities. Remove it."
+            )
+        return {**defaults, **self.settings.kwargs, **fixed}

@@ -1,0 +1,136 @@
+"""SGLang's `Engine`, through its tokenizer manager, whose calls can be awaited."""
+
+from sglang.srt.constants import GPU_MEMORY_ALL_TYPES, GPU_MEMORY_TYPE_WEIGHTS
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers import io_struct
+from sglang.srt.utils import MultiprocessingSerializer
+
+from baton.engines.backend import EngineLaunch, Sampled
+from baton.engines.weights import SharedTensors
+from baton.errors import ConfigError, SyncError
+from baton.records import Request
+
+_RESERVED_TOKENS = 8  # SGLang lets no request use the last few of its context
+_IDLE_TIMEOUT_S = 60.0
+
+
+def start(launch: EngineLaunch) -> "Sglang":
+    settings = launch.settings
+    fixed = {
+        "model_path": settings.model.path,
+        "trust_remote_code": settings.model.trust_remote_code,
+        "dtype": launch.dtype,
+        "tp_size": launch.ranks,
+        "pp_size": 1,
+        "dp_size": 1,
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "sampling_defaults": "openai",
+        "enable_memory_saver": settings.colocated,
+        "enable_weights_cpu_backup": settings.colocated,
+    }
+    defaults = {
+        "context_length": settings.max_tokens + _RESERVED_TOKENS,
+        "max_total_tokens": launch.cache_tokens,
+        "enable_deterministic_inference": True,  # it ignores a request's seed otherwise
+    }
+    return Sglang(Engine(**launch.arguments(fixed, defaults)), launch.ranks)
+
+
+class Sglang:
+    """The `EngineBackend` for SGLang."""
+
+    def __init__(self, engine: Engine, ranks: int) -> None:
+        self._engine, self._manager, self._ranks = engine, engine.tokenizer_manager, ranks
+        self._running: set[str] = set()
+        self._released: list[str] = []
+        self._updating = False
+
+    async def generate(self, key: str, request: Request) -> Sampled:
+        if request.temperature and request.top_k and request.top_p < 1:
+            raise ConfigError(
+                "rollout.top_k and rollout.top_p are both set, but SGLang takes top_p of all "
+                "tokens and not of the top k. Set only one, or use another rollout.engine."
+            )
+        params = {
+            "max_new_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k or -1,
+            "stop_token_ids": list(request.stop_ids),
+            "sampling_seed": request.seed % 2**63,  # SGLang mixes in each token's position
+        }
+        self._running.add(key)
+        try:
+            output = await self._engine.async_generate(
+                input_ids=list(request.prompt_ids),
+                sampling_params=params,
+                return_logprob=True,
+                rid=_id(key),
+            )
+        finally:
+            self._running.remove(key)
+        rows = output["meta_info"].get("output_token_logprobs", [])[: len(output["output_ids"])]
+        return Sampled([row[1] for row in rows], [row[0] for row in rows])
+
+    async def abort(self, keys: list[str]) -> None:
+        if self._running <= set(keys):
+            self._manager.abort_request(abort_all=True)
+        else:
+            for key in keys:
+                self._manager.abort_request(_id(key))
+
+    async def release(self) -> None:
+        if not self._released:
+            await self._flush()  # waits for aborted requests to leave, as releasing does not
+            tags = list(GPU_MEMORY_ALL_TYPES)
+            await self._manager.release_memory_occupation(
+                io_struct.ReleaseMemoryOccupationReqInput(tags=tags)
+            )
+            self._released = tags
+
+    async def begin(self) -> None:
+        await self._take_back(GPU_MEMORY_TYPE_WEIGHTS)
+        if not self._updating:
+            _check(*await self._manager.begin_weight_update(io_struct.BeginWeightUpdateReqInput()))
+            self._updating = True
+
+    async def load(self, tensors: SharedTensors) -> None:
+        # Serializing moves the copies into torch's shared memory, and sends only handles.
+        weights = [(name, tensor.clone()) for name, tensor in tensors.open()]
+        handles = [MultiprocessingSerializer.serialize(weights) for _ in range(self._ranks)]
+        update = io_struct.UpdateWeightsFromTensorReqInput(
+            serialized_named_tensors=handles, flush_cache=False
+        )
+        _check(*await self._manager.update_weights_from_tensor(update))
+
+    async def finish(self) -> None:
+        self._updating = False
+        _check(*await self._manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
+
+    async def resume(self) -> None:
+        await self._take_back(*GPU_MEMORY_ALL_TYPES)
+        await self._flush()
+
+    def close(self) -> None:
+        self._engine.shutdown()
+
+    async def _take_back(self, *wanted: str) -> None:
+        if tags := [tag for tag in wanted if tag in self._released]:
+            await self._manager.resume_memory_occupation(
+                io_struct.ResumeMemoryOccupationReqInput(tags=tags)
+            )
+            self._released = [tag for tag in self._released if tag not in tags]
+
+    async def _flush(self) -> None:
+        result = await self._manager.flush_cache(timeout_s=_IDLE_TIMEOUT_S)
+        _check(result.success, f"Its prefix cache was not dropped. {result.message}")
+
+
+def _id(key: str) -> str:
+    return f"{key}."  # an abort ends every request whose id begins with the one given
+
+
+def _check(success: bool, message: str) -> None:
+    if not success:
+        raise SyncError(f"SGLang refused an update: {message}")

@@ -1,3 +1,0 @@
-"""The page of `baton report`. It needs a run's files alone, and neither torch nor the model."""
-
-from baton.tracking.page.document import write_report as write_report
