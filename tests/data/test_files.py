@@ -4,13 +4,15 @@ import csv
 import gzip
 import io
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from baton.data import content, rows, text
+from baton.data import content, formats, limits
 from baton.errors import DataError
+from baton.support.text import decode_text
 
 PAIRS = [('Café, or "tea"?', "007"), ("Two\nlines; one cell", "1.50")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -112,18 +114,15 @@ ODD = [
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("repeats", [1, 2000])
-def test_unicode_is_read_as_written_however_odd_it_looks(tmp_path, caplog, encoding, repeats):
+def test_unicode_is_read_as_written_however_odd_it_looks(caplog, encoding, repeats):
     for odd in ODD:
-        (tmp_path / "t").write_bytes((odd * repeats).encode(encoding))
-        assert text.read_text(tmp_path / "t") == odd * repeats
+        assert decode_text(Path("t"), (odd * repeats).encode(encoding)) == odd * repeats
     assert not caplog.text
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff`")))
-def test_any_utf8_is_read_as_utf8(tmp_path_factory, written):
-    path = tmp_path_factory.getbasetemp() / "any.txt"
-    path.write_bytes(written.encode())
-    assert text.read_text(path) == written
+def test_any_utf8_is_read_as_utf8(written):
+    assert decode_text(Path("any.txt"), written.encode()) == written
 
 
 @pytest.mark.parametrize("prompt", ["Café?", "Größe in m²?", "½ + ¼ = ?", "£5 or “€3”", "6÷2?"])
@@ -260,7 +259,7 @@ def test_a_file_that_gives_no_rows_says_why(load_file, name, data, message):
 def test_a_huge_row_is_refused_and_a_large_one_is_not(load_file, name, form):
     assert len(load_file(name, form % ("x" * 200_000))[0].columns["x"]) == 200_000
     with pytest.raises(DataError, match=r"line 2: .* more than 16,000,000 characters"):
-        load_file(name, form % ("x" * (rows.MAX_ROW_CHARS + 1)))
+        load_file(name, form % ("x" * (limits.MAX_ROW_CHARS + 1)))
 
 
 def test_a_huge_prompt_is_refused_before_it_is_tokenised(load):
@@ -269,6 +268,6 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenised(load):
 
 
 def test_the_file_limit_counts_unpacked_bytes(load_file, monkeypatch):
-    monkeypatch.setattr(text, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 1000)
     with pytest.raises(DataError, match="limit for one file"):
         load_file("t.csv.gz", gzip.compress(b"prompt\n" * 1000))

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.data import draws, order
+from baton.data import draws
+from baton.data.prompts import _permutation
 from baton.records import Prompt
 
 
@@ -27,7 +28,7 @@ def test_each_epoch_visits_every_row_once_in_a_new_order():
 def test_batch_size_ranks_and_resume_leave_the_order_unchanged(size, counts, seed):
     rows, pieces = prompts(size), []
     for count in counts:
-        order._permutation.cache_clear()
+        _permutation.cache_clear()
         pieces += draws(rows, len(pieces), count, seed=seed, shuffle=True)
     assert pieces == draws(rows, 0, sum(counts), seed=seed, shuffle=True)
 
@@ -46,7 +47,7 @@ def test_without_shuffle_rows_come_in_file_order_and_the_remainder_is_kept():
 
 def test_an_epoch_is_sorted_once():
     rows = prompts(100)
-    order._permutation.cache_clear()
+    _permutation.cache_clear()
     for start in range(0, 100, 10):
         draws(rows, start, 10, seed=0, shuffle=True)
-    assert order._permutation.cache_info().misses == 1
+    assert _permutation.cache_info().misses == 1

@@ -31,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def small_limits(monkeypatch):
     limits = {"bytes": (MIB, 10), "values": (100_000, 10), "rows": (1000, 1)}
-    monkeypatch.setattr("baton.data.allowance.LIMITS", limits)
+    monkeypatch.setattr("baton.data.limits.LIMITS", limits)
 
 
 def rows(source):

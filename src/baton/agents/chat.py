@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from baton.agents.template import Tools
 from baton.agents.transcript import Transcript
+from baton.chat.turns import Tools
 from baton.errors import AgentError
 from baton.records import Message, Reply
 from baton.tools.runner import ToolRunner

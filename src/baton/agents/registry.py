@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from baton.agents import chat
-from baton.agents.template import Template
 from baton.agents.transcript import Generate, Setting
+from baton.chat.turns import Template
 from baton.config import Config, RolloutConfig
 from baton.config.callables import load_callable, split_name
 from baton.errors import AgentError, ConfigError, DataError, suggestion

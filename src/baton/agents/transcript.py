@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from baton.agents.template import Template, Tools
+from baton.chat.turns import Template, Tools
 from baton.config import RolloutConfig
 from baton.errors import AgentError
 from baton.records import (

@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 from baton.config import schema
 from baton.config.callables import is_user_code
 from baton.config.commands import why_unused
-from baton.config.schema import REDACTED, Config
+from baton.config.schema import Config
 from baton.errors import ConfigError, suggestion
+from baton.support.secrets import REDACTED
 
 _OTHER_NAMES = {
     "vanilla": "ppo",

@@ -14,8 +14,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from baton.config.commands import Command
 from baton.errors import ConfigError
 
-REDACTED = "<redacted>"  # stands for a secret in a copy of a config
-
 ADVANTAGES = (
     "gae", "gdpo", "gpg", "grpo", "grpo_passk", "opo", "optimal_token_baseline",
     "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "rloo",

@@ -1,17 +1,23 @@
-"""Finds the prompt, the answer and other known columns in a row."""
+"""Rows and their columns: where the prompt, the answer and other known values are."""
 
 import json
 import math
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from baton.choices import choices_in
+import jinja2
+import jinja2.meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from baton.chat.renderer import is_jinja, load_jinja
+from baton.choices import LIST_KEYS, choices_in, unpacked
 from baton.config import DataConfig
-from baton.data.prompt_template import PromptTemplate
-from baton.data.rows import Row
-from baton.errors import DataError, suggestion
+from baton.data.limits import check_limits
+from baton.errors import ConfigError, DataError, suggestion
 
 CHAT_KEYS = ("conversations", "conversation")
 _TEXT_KEYS = ("prompt", "question", "problem")
@@ -44,6 +50,33 @@ TEMPLATE = "data.prompt_template"  # stands in for a column's key
 MISSING: Any = object()
 
 
+class Row(NamedTuple):
+    """A row as any reader gives it."""
+
+    origin: str  # such as "train.csv, line 7"
+    columns: dict[str, Any]
+
+
+def make_row(origin: str, columns: Any) -> Row:
+    """Check one row against the limits, and trim its column names."""
+    if not isinstance(columns, dict):
+        raise DataError(
+            f"{origin}: a row must have named columns, but this is a {type(columns).__name__}. "
+            'Write each row like {"prompt": "...", "answer": "..."}.'
+        )
+    check_limits(origin, columns)
+    trimmed = {str(name).strip(): value for name, value in columns.items()}
+    if len(trimmed) < len(columns):
+        check_names(origin, [str(name).strip() for name in columns])
+    return Row(origin, trimmed)
+
+
+def check_names(origin: str, names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise DataError(f"{origin}: the column {name!r} appears {count} times. Keep one.")
+
+
 class Columns:
     """Where to look for the prompt and the answer, given the user's settings."""
 
@@ -53,13 +86,14 @@ class Columns:
         prompt_keys: tuple[str, ...] = PROMPT_KEYS,
         answer_keys: tuple[str, ...] = ANSWER_KEYS,
     ) -> None:
-        self._config = config
+        self._config, self.own_answer_key = config, fold(config.answer_key or "")
         self.prompt_keys = (fold(config.prompt_key),) if config.prompt_key else prompt_keys
-        self.answer_keys = (fold(config.answer_key),) if config.answer_key else answer_keys
+        self.answer_keys = (self.own_answer_key,) if config.answer_key else answer_keys
         self.template = PromptTemplate(config.prompt_template) if config.prompt_template else None
+        self.in_template = self.template.columns if self.template else frozenset()
 
     def has_prompt(self, names: Collection[str]) -> bool:
-        return _names_any(names, self.template.columns if self.template else self.prompt_keys)
+        return _names_any(names, self.in_template or self.prompt_keys)
 
     def has_answer(self, names: Collection[str]) -> bool:
         return _names_any(names, self.answer_keys)
@@ -74,7 +108,7 @@ class Columns:
         raise self.no_prompt(row.origin, _paths(row.columns))
 
     def answer(self, row: Row) -> tuple[str, Any]:
-        """Its key and value, or MISSING. An empty `answer` does not fall back to `solution`."""
+        """The answer's key and value, or MISSING. An empty one does not fall back to the next."""
         for key in self.answer_keys_of(row):
             if (value := lookup(row, key)) is not MISSING:
                 return key, value
@@ -91,13 +125,9 @@ class Columns:
         if names & {"instruction", "input", "inputs"} and names.isdisjoint(_TEXT_KEYS):
             yield from (key for key in _OUTPUT_KEYS if key not in self.answer_keys)
 
-    @property
-    def own_answer_key(self) -> str:
-        return fold(self._config.answer_key or "")
-
     def read(self, keys: frozenset[str], answer_key: str) -> frozenset[str]:
         """The folded names of the columns that baton reads, given those of a row's prompt."""
-        return _shared(keys, answer_key, self.template.columns if self.template else frozenset())
+        return _shared(keys, answer_key, self.in_template)
 
     def no_prompt(self, origin: str, names: list[str]) -> DataError:
         if self._config.prompt_key:
@@ -120,7 +150,60 @@ class Columns:
         return _unknown_key(row.origin, "data.answer_key", key, _paths(row.columns))
 
 
+class PromptTemplate:
+    """`data.prompt_template`: a prompt from a row's columns, by the user's Jinja."""
+
+    def __init__(self, setting: str) -> None:
+        jinja = ImmutableSandboxedEnvironment(
+            undefined=jinja2.StrictUndefined,
+            keep_trailing_newline=is_jinja(setting),  # editors end a file with one
+            # An empty cell prints as nothing, whichever way its file has stored it.
+            finalize=lambda value: "" if not isinstance(value, str) and is_blank(value) else value,
+        )
+        jinja.filters["fromjson"] = lambda v: json.loads(v) if isinstance(v, str) else v
+        if not is_jinja(setting) and (found := re.search(r"\{(\w+)\}", setting)):
+            raise ConfigError(
+                f"data.prompt_template has {found[0]}, but it is Jinja: write {{{{ {found[1]} }}}}."
+            )
+        text = load_jinja(setting, "data.prompt_template")
+        try:
+            self._variables = jinja2.meta.find_undeclared_variables(jinja.parse(text))
+            self._template = jinja.from_string(text)
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(
+                f"data.prompt_template is not valid Jinja at line {error.lineno} "
+                f"({error.message}). Correct it, or put literal braces in "
+                "{% raw %}...{% endraw %}."
+            ) from None
+        if not self._variables:
+            raise ConfigError(
+                "data.prompt_template names no column, so all prompts would be the same. Name one "
+                "as in {{ question }}."
+            )
+        by_row = re.findall(r"""\brow(?:\.(\w+)|(?:\[|\.get\()\s*["']([^"']+))""", text)
+        names = {*self._variables, *(a or b for a, b in by_row)}
+        self.columns = frozenset(name.casefold() for name in names)
+
+    def render(self, row: Row) -> str:
+        columns = {
+            name: unpacked(value) if name.casefold() in LIST_KEYS else value
+            for name, value in row.columns.items()
+        }
+        any_case = {name.casefold(): value for name, value in columns.items()}
+        named = {v: any_case[v.casefold()] for v in self._variables if v.casefold() in any_case}
+        try:
+            return self._template.render({"row": columns} | named | columns)
+        except Exception as error:  # a template is a program, and may raise anything
+            lacking = re.match(r"'(\w+)' is undefined", str(error))
+            raise DataError(
+                f"{row.origin}: data.prompt_template cannot be filled in: {error!s:.200}."
+                f"{suggestion(lacking[1], columns) if lacking else ''} The row's columns are "
+                f"{', '.join(columns):.400}. Change the template or the row."
+            ) from None
+
+
 def fold(name: str) -> str:
+    """A name as it is compared: whatever its case, its Unicode form and the spaces around it."""
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
@@ -146,6 +229,11 @@ def lookup(row: Row, key: str) -> Any:
     if "." not in key and key not in _spellings(tuple(row.columns)):
         return MISSING
     return _descend(row.origin, row.columns, key)
+
+
+def source_of(row: Row) -> str | None:
+    label = lookup(row, "data_source")
+    return None if is_blank(label) else str(label)
 
 
 def _descend(origin: str, value: Any, key: str) -> Any:

@@ -1,17 +1,30 @@
-"""Checks what a row asks of the model: text or messages, with its tools and settings."""
+"""A row's prompt as checked text or messages, with its tools and its template's variables.
+
+Messages may be in the layouts of OpenAI, ShareGPT and the usual SFT tools.
+"""
 
 import ast
 import json
 import re
 from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
 
-from baton.data.calls import typed_calls, typed_schema
-from baton.data.columns import TEMPLATE, Columns, folded, is_blank
+from baton.chat.messages import (
+    NOT_A_MESSAGE,
+    Content,
+    Notes,
+    Tools,
+    as_messages,
+    calls_of,
+    function_of,
+    is_message,
+    text_of,
+)
+from baton.data.columns import TEMPLATE, Columns, Row, fold, folded, is_blank
 from baton.data.layouts import Cells, whole_task
-from baton.data.messages import read_message, refuse_media
-from baton.data.rows import Notes, Row, check_limits
+from baton.data.limits import check_limits
 from baton.errors import DataError
 from baton.records import Message
 
@@ -19,17 +32,41 @@ MAX_PROMPT_CHARS = 2_000_000
 
 _MESSAGES_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+}
+_MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
+_MEDIA_LINK = re.compile(
+    r"^(data:|https?:|\[[^\]])|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|mov|avi|webm|wav|flac|ogg)$",
+    re.IGNORECASE,
+)
 
 
-class Content(NamedTuple):
-    origin: str
-    prompt: str | list[Message]
-    tools: list[dict[str, Any]] | None
-    reply: str | None = None  # the assistant turn that was taken off a finished conversation
-    system: str | None = None
-    template_kwargs: Mapping[str, Any] = MappingProxyType({})
-    read: frozenset[str] = frozenset()  # the folded keys of the columns that it came from
-    is_joined: bool = False  # whether `prompt` has more than its own column
+def read_content(row: Row, columns: Columns, notes: Notes) -> Content:
+    """A row's prompt to sample from."""
+    key, value = columns.prompt(row)
+    content = read_whole(row, columns, key, value, notes)
+    origin, messages = content.origin, content.prompt
+    if isinstance(messages, str) or messages[-1]["role"] != "assistant":
+        return content
+    if key == "prompt":
+        notes.add(
+            origin,
+            "the prompt ends in an assistant turn, which the model will continue. If that "
+            "turn is the answer, rename the column to messages.",
+        )
+        return content
+    # Left in, the turn would show the model its answer.
+    notes.add(
+        origin,
+        "the final assistant turn is taken off the prompt, and is the answer if the row "
+        "has none. To have the model continue that turn, rename the column to prompt.",
+    )
+    _check_length(origin, key, messages[:-1])
+    return content._replace(prompt=messages[:-1], reply=messages[-1].get("content"))
 
 
 def read_whole(row: Row, columns: Columns, key: str, value: Any, notes: Notes) -> Content:
@@ -55,7 +92,7 @@ def read_whole(row: Row, columns: Columns, key: str, value: Any, notes: Notes) -
         whole, more = whole_task(row, key, prompt, columns.own_answer_key)
         _check_length(origin, key, whole)
         read |= more
-    taken = {key, columns.own_answer_key, *(columns.template.columns if columns.template else ())}
+    taken = {key, columns.own_answer_key, *columns.in_template}
     name, system = ("", None) if is_whole else _system(cells, taken, whole)
     return Content(
         origin=origin,
@@ -68,10 +105,6 @@ def read_whole(row: Row, columns: Columns, key: str, value: Any, notes: Notes) -
     )
 
 
-def read_messages(row: Row, given: Any, tools: Any, notes: Notes) -> list[Message]:
-    return typed_calls([read_message(row, message, notes) for message in given], tools)
-
-
 def unpack(row: Row, key: str, value: Any) -> Any:
     """A list that was kept as text or as an array, as a list. Any other value stays."""
     if isinstance(value, str) and (
@@ -82,38 +115,25 @@ def unpack(row: Row, key: str, value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value  # as pandas gives list columns
 
 
-def read_content(row: Row, columns: Columns, notes: Notes) -> Content:
-    """The same as `read_whole`, as a prompt to sample from."""
-    key, value = columns.prompt(row)
-    content = read_whole(row, columns, key, value, notes)
-    origin, messages = content.origin, content.prompt
-    if isinstance(messages, str) or messages[-1]["role"] != "assistant":
-        return content
-    if key == "prompt":
-        notes.add(
-            origin,
-            "the prompt ends in an assistant turn, which the model will continue. If that "
-            "turn is the answer, rename the column to messages.",
-        )
-        return content
-    # Left in, the turn would show the model its answer.
-    notes.add(
-        origin,
-        "the final assistant turn is taken off the prompt, and is the answer if the row "
-        "has none. To have the model continue that turn, rename the column to prompt.",
-    )
-    _check_length(origin, key, messages[:-1])
-    return content._replace(prompt=messages[:-1], reply=messages[-1].get("content"))
-
-
-def _texts(prompt: str | list[Message]) -> list[str]:
-    return [prompt] if isinstance(prompt, str) else [m.get("content", "") for m in prompt]
+def refuse_media(row: Row, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        if value is None or fold(str(name)) not in _MEDIA_COLUMNS:
+            continue
+        # Other text may be anything, such as the name of a container image.
+        if isinstance(value, str) and not _MEDIA_LINK.search(value):
+            continue
+        if not hasattr(value, "__len__") or len(value):
+            raise DataError(
+                f"{row.origin}: the row has {name!r}, but baton trains on text only and the "
+                "model would not see it. Remove such rows, or the column if prompts stand alone."
+            )
 
 
 def _check_length(origin: str, key: str, prompt: str | list[Message]) -> None:
-    if not any(text.strip() for text in _texts(prompt)):
+    texts = [text_of(message) for message in as_messages(prompt)]
+    if not any(map(str.strip, texts)):
         raise DataError(f"{origin}: the prompt ({key}) is empty. Fill it in or remove the row.")
-    if sum(map(len, _texts(prompt))) > MAX_PROMPT_CHARS:
+    if sum(map(len, texts)) > MAX_PROMPT_CHARS:
         raise DataError(
             f"{origin}: the prompt has more than {MAX_PROMPT_CHARS:,} characters, which is the "
             "limit. Shorten it or remove the row."
@@ -124,7 +144,7 @@ def _system(cells: Cells, taken: set[str], prompt: str | list[Message]) -> tuple
     """The column's key, and its text unless the prompt begins with that already."""
     for name in _SYSTEM_KEYS:
         if name not in taken and isinstance(text := cells.get(name), str) and text.strip():
-            first = _texts(prompt)[0]
+            first = text_of(as_messages(prompt)[0])
             is_shown = text.strip() in first if " " in text.strip() else text == first
             return name, None if is_shown else text
     return "", None
@@ -143,21 +163,21 @@ def _settings(origin: str, cells: Cells) -> dict[str, Any]:
     return {str(name): value for name, value in settings.items() if value is not None}
 
 
-def _tools(origin: str, cells: Cells) -> tuple[str, list[dict[str, Any]] | None]:
+def _tools(origin: str, cells: Cells) -> tuple[str, Tools]:
     if tools := _decoded(origin, cells, "tools"):
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise DataError(
                 f"{origin}: tools must be a list of JSON schemas, but is {tools!r:.60}. "
                 "Correct it, or rename the column if it is not meant for the chat template."
             )
-        return "tools", typed_schema(tools)
+        return "tools", _typed_schema(tools)
     # OpenAI's older name, which rows of other kinds use for other things.
     functions = cells.get(key := "functions" if "functions" in cells else "function")
     if not isinstance(functions, str) or re.match(r"\s*\[\s*\{", functions):
         functions = _decoded(origin, cells, key)
     if isinstance(functions, list) and functions and all(map(_is_schema, functions)):
         wrapped = [f if "function" in f else {"type": "function", "function": f} for f in functions]
-        return key, typed_schema(wrapped)
+        return key, _typed_schema(wrapped)
     return "tools", None
 
 
@@ -190,3 +210,115 @@ def _parse(origin: str, key: str, text: str) -> Any:
         f"{origin}: {key} should be JSON, but {text!r:.60} is not valid JSON. Correct or remove "
         "the row."
     )
+
+
+def read_messages(row: Row, given: Any, tools: Tools, notes: Notes) -> list[Message]:
+    """Checked messages, with whole numbers as integers where a tool's schema asks for those.
+
+    Parquet has one type for a name in all rows, so 3 becomes 3.0 beside another row's 2.5.
+    """
+    chat = [_read_message(row, message, notes) for message in given]
+    if tools and calls_of(*chat):
+        schemas = {str(f.get("name")): f.get("parameters") for f in map(function_of, tools)}
+        for call in calls_of(*(chat := deepcopy(chat))):
+            if "arguments" in call:
+                schema = schemas.get(str(call.get("name")))
+                call["arguments"] = _typed(call["arguments"], schema, schema)
+    return chat
+
+
+def _read_message(row: Row, given: Any, notes: Notes) -> Message:
+    # Templates compare roles exactly, and print None or a list of parts as Python does.
+    message = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
+    if "role" not in message and isinstance(message.get("from"), str):
+        message = _from_sharegpt(row, message)
+    if isinstance(message.get("role"), str):
+        refuse_media(row, message)
+        message["role"] = "tool" if (role := fold(message["role"])) == "function" else role
+        if message["role"] not in _ROLES:
+            notes.add(
+                row.origin,
+                f"a message's role is not one of {', '.join(_ROLES)}, and a chat template may "
+                "skip it. Rename the role, unless this model knows it.",
+            )
+        if call := message.pop("function_call", None):  # OpenAI's older form
+            message.setdefault("tool_calls", [{"type": "function", "function": call}])
+        if isinstance(calls := message.get("tool_calls"), str):
+            message["tool_calls"] = _parse_calls(row, calls) if calls.strip() else []
+        if isinstance(message.get("content"), list):
+            message["content"] = "".join(_part_text(row, part) for part in message["content"])
+    if not is_message(message):
+        raise DataError(f"{row.origin}: {given!r:.80} {NOT_A_MESSAGE}.")
+    return message
+
+
+def _from_sharegpt(row: Row, turn: Message) -> Message:
+    speaker, text = fold(turn.pop("from")), turn.pop("value", turn.get("content"))
+    if speaker != "function_call":
+        return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": text, **turn}
+    calls = _parse_calls(row, text) if isinstance(text, str) else [text]
+    return {
+        "role": "assistant",
+        "tool_calls": [{"type": "function", "function": call} for call in calls],
+        **turn,
+    }
+
+
+def _parse_calls(row: Row, text: str) -> list[Any]:
+    with suppress(ValueError, RecursionError):
+        calls = json.loads(text)
+        return calls if isinstance(calls, list) else [calls]
+    raise DataError(f"{row.origin}: the tool call {text!r:.60} is not valid JSON. Correct it.")
+
+
+def _part_text(row: Row, part: Any) -> str:
+    if isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
+        return part["text"]
+    raise DataError(
+        f"{row.origin}: a message holds {part!r:.60}, but baton trains on text only. Remove the "
+        'row, or keep only parts like {"type": "text", "text": "..."}.'
+    )
+
+
+def _typed_schema(schema: Any) -> Any:
+    """A schema with its own whole numbers as integers, such as an integer's default."""
+    if isinstance(schema, list):
+        return list(map(_typed_schema, schema))
+    if not isinstance(schema, dict):
+        return schema
+    if _types(schema) & {"integer", "number"} == {"integer"}:
+        whole = {"type": "integer", "items": {"type": "integer"}}
+        return {key: _typed(value, whole, whole) for key, value in schema.items()}
+    return {key: _typed_schema(value) for key, value in schema.items()}
+
+
+def _typed(value: Any, schema: Any, root: Any) -> Any:
+    if not isinstance(schema, Mapping):
+        return value
+    forms = _forms(schema, root)
+    if isinstance(value, float) and value.is_integer():
+        kinds = {kind for form in forms for kind in _types(form)}
+        return int(value) if kinds & {"integer", "int"} and "number" not in kinds else value
+    for form in forms:
+        if isinstance(value, dict) and isinstance(known := form.get("properties", {}), Mapping):
+            other = form.get("additionalProperties")
+            value = {k: _typed(each, known.get(k, other), root) for k, each in value.items()}
+        elif isinstance(value, list):
+            value = [_typed(each, form.get("items"), root) for each in value]
+    return value
+
+
+def _forms(schema: Mapping[str, Any], root: Any) -> list[Mapping[str, Any]]:
+    """A schema with its alternatives, and those that they refer to."""
+    lists = [schema.get(key) for key in ("anyOf", "oneOf", "allOf")]
+    forms = [schema, *(form for each in lists if isinstance(each, list) for form in each)]
+    for form in list(forms):
+        with suppress(KeyError, TypeError, ValueError, AttributeError):
+            _, section, name = form["$ref"].split("/")
+            forms.append(root[section][name])
+    return [form for form in forms if isinstance(form, Mapping)]
+
+
+def _types(schema: Mapping[str, Any]) -> set[str]:
+    kind = schema.get("type")
+    return set(map(str, kind)) if isinstance(kind, list) else {str(kind)}

@@ -1,34 +1,45 @@
-"""Loads a data source as conversations to imitate, with the loss on their assistant turns."""
+"""SFT data: rows as conversations to imitate, with the loss on their assistant turns."""
 
 import json
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from baton.chat.messages import Content, Notes, as_messages, is_trained, text_of
+from baton.chat.renderer import Renderer
+from baton.chat.turns import TurnIds, TurnTokenizer
+from baton.choices import ReferenceReader, choices_in, shown_options
 from baton.config import DataConfig, DataSource
 from baton.data.columns import (
+    CHAT_KEYS,
     CONVERSATION_KEYS,
+    MISSING,
     REPLY_KEYS,
     Columns,
+    Row,
+    folded,
+    is_blank,
+    lookup,
+    source_of,
     unread_columns,
 )
-from baton.data.content import Content
-from baton.data.messages import is_trained
-from baton.data.prompts import source_of
-from baton.data.rows import Notes, report_lengths
+from baton.data.content import read_messages, read_whole, refuse_media, unpack
+from baton.data.prompts import report_lengths
 from baton.data.sources import read_rows
-from baton.data.targets import Targets, as_chat
-from baton.data.templates import Encoder
-from baton.data.turns import Turn, Turns
 from baton.errors import DataError
-from baton.records import Example
+from baton.records import Example, Message
+
+_WRITTEN_KEYS = ("completion", "response", "chosen", "output")  # as the model is to write them
+# Beside these, `text` is as likely to be a prompt as a text to learn.
+_LIKELY_REPLY_KEYS = ("code", "summary", "target", "translation", "highlights")
 
 
 class _Sequence(NamedTuple):
-    """Five bytes a token, where an `Example` takes about fifty."""
+    """A sequence to train on, in five bytes a token, where an `Example` takes about fifty."""
 
     ids: "array[int]"
     mask: bytearray  # for the ids after the first prompt
@@ -36,7 +47,7 @@ class _Sequence(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """One row. It has several sequences where the template rewrites a turn once another follows."""
+    """A tokenised SFT row, in several sequences if the template rewrites earlier turns."""
 
     origin: str
     source: str | None  # the row's `data_source`
@@ -54,7 +65,7 @@ class Conversation:
         return sum(sequence.mask.count(1) for sequence in self.sequences)
 
     def examples(self) -> list[Example]:
-        """They are stale, as no sampler's log-probabilities stand behind them."""
+        """Its sequences for the learner. They are stale, as no sampler has drawn them."""
         return [
             Example(
                 prompt_ids=tuple(ids[: -len(mask)]),
@@ -78,24 +89,19 @@ def load_conversations(
 ) -> tuple[list[Conversation], int]:
     """The rows of up to `max_tokens` tokens, and the number of longer ones, which are dropped."""
     notes, columns = Notes(), Columns(config, CONVERSATION_KEYS, REPLY_KEYS)
-    encoder = Encoder(config, tokenizer, notes)
-    turns_of = Turns(encoder, tokenizer, stop_ids, notes)
+    renderer = Renderer(config, tokenizer, notes)
+    turn_tokenizer = TurnTokenizer(renderer, stop_ids)
     kept: list[Conversation] = []
     too_long: list[tuple[int, str]] = []
     rows = list(read_rows(source, columns, key))
-    targets = Targets(rows, columns, notes)
+    replies = _ReplyFinder(rows, columns, notes)
     for row in rows:
-        if (content := targets.read(row)) is None:
+        if (content := replies.read(row)) is None:
             continue
-        found: Iterable[Turn]
-        if not content.prompt:
-            found = [turns_of.of_text(row.origin, content.reply or "")]
-        else:
-            if not encoder.is_raw or not isinstance(content.prompt, str):
-                content = as_chat(content, notes)
-            found = turns_of.last_first(content)
+        if content.prompt and not (renderer.is_raw and isinstance(content.prompt, str)):
+            content = _as_chat(content, notes)
         turns = []
-        for turn in found:
+        for turn in turn_tokenizer.last_first(content):
             if max_tokens and (length := sum(map(len, turn))) > max_tokens:
                 too_long.append((length, row.origin))
                 break
@@ -103,12 +109,8 @@ def load_conversations(
         else:
             unread = tuple(unread_columns(row.columns, content.read))
             is_joined = bool(content.is_joined or content.system or content.template_kwargs)
-            sequences = _joined(turns[::-1])
-            kept.append(
-                Conversation(
-                    row.origin, source_of(row), _digest(content), sequences, unread, is_joined
-                )
-            )
+            label, digest, sequences = source_of(row), _digest(content), _sequences(turns[::-1])
+            kept.append(Conversation(row.origin, label, digest, sequences, unread, is_joined))
     notes.warn(key, len(rows))
     if rows and not (kept or too_long):
         raise DataError(f"{key}: all {len(rows)} rows are marked label: false, or have no text.")
@@ -128,7 +130,7 @@ def _digest(content: Content) -> int:
     return xxh3_64_intdigest(text.encode())
 
 
-def _joined(turns: Sequence[Turn]) -> list[_Sequence]:
+def _sequences(turns: Sequence[TurnIds]) -> list[_Sequence]:
     """A turn joins the sequence before it only if its prompt begins with exactly those ids."""
     sequences: list[_Sequence] = []
     for prompt_ids, reply_ids in turns:
@@ -140,3 +142,172 @@ def _joined(turns: Sequence[Turn]) -> list[_Sequence]:
         mask.extend(bytes(len(between)) + b"\1" * len(reply_ids))
         ids.extend(between + array("I", reply_ids))
     return sequences
+
+
+class _ReplyFinder:
+    """Finds what a row teaches: its prompt, and the reply to learn."""
+
+    def __init__(self, rows: Sequence[Row], columns: Columns, notes: Notes) -> None:
+        self._columns, self._notes = columns, notes
+        # 0 marks a bad completion as false does, unless it is the class that those all name.
+        zeros = [cells.get("completion") for cells in map(folded, rows) if _label(cells) == "0"]
+        self._is_zero_bad = len(set(map(str, zeros))) > 1 or len(zeros) == 1
+        answers = ((row, columns.answer(row)[1]) for row in rows)
+        self._references = ReferenceReader(
+            (tuple(row.columns), answer, choices.options)
+            for row, answer in answers
+            if (choices := choices_in(row.columns, answer))
+        )
+
+    def read(self, row: Row) -> Content | None:
+        """A prompt with its reply, or messages that hold theirs. None is a row to skip.
+
+        Plain text is a reply to an empty prompt.
+        """
+        columns = self._columns
+        cells, keys = folded(row), dict.fromkeys(columns.answer_keys_of(row))
+        names = [name for name in keys if not is_blank(lookup(row, name))]
+        label, flags = _label(cells), ["true", "false"]
+        flags += ["1", "0"] if self._is_zero_bad and names[:1] == ["completion"] else []
+        is_class = bool(names) and _plain(lookup(row, names[0])) == label
+        is_flag = label in flags and not is_class
+        if is_flag and label in ("false", "0"):
+            self._notes.add(row.origin, "the label is false, so the row is not trained on.")
+            return None
+        content, name = self._with_reply(row, names)
+        read = {"label", "kto_tag"} if is_flag else set()
+        return content and content._replace(read=columns.read(content.read | read, name))
+
+    def _with_reply(self, row: Row, names: list[str]) -> tuple[Content | None, str]:
+        """Also the key of the reply's column. `names` are those that it may have."""
+        columns, notes = self._columns, self._notes
+        # Rows of both forms in one table leave each other's columns empty.
+        keys = columns.prompt_keys
+        if not names and len(keys) > 1:  # so `prompt` can only repeat a conversation's first turn
+            chats = [key for key in CHAT_KEYS if isinstance(lookup(row, key), list)]
+            keys = (keys[0], *chats, *keys)
+        filled = ((key, v) for key in keys if not is_blank(v := lookup(row, key)))
+        key, value = (not columns.template and next(filled, None)) or columns.prompt(row)
+        names = [name for name in names if name != key]
+        if key == "text" and isinstance(value, str | None) and columns.answer(row)[1] is MISSING:
+            if columns.answer_keys != REPLY_KEYS:
+                raise columns.no_answer(row)
+            others = [name for name in _LIKELY_REPLY_KEYS if lookup(row, name) is not MISSING]
+            if others and len(keys) > 1:
+                raise DataError(
+                    f"{row.origin}: text could be a prompt for {others[0]}, or a text to learn by "
+                    f"itself. Set data.answer_key={others[0]} for the first, or "
+                    "data.prompt_key=text for the second."
+                )
+            return self._plain_text(row, value or ""), ""
+        content = read_whole(row, columns, key, value, notes)
+        prompt = content.prompt
+        if key != "prompt" and not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+            return content, ""
+        if not names:
+            if columns.answer_keys != REPLY_KEYS and columns.answer(row)[1] is MISSING:
+                raise columns.no_answer(row)
+            if isinstance(prompt, str):
+                raise _no_reply(row.origin)
+            return content, ""
+        if len(names) > 1:
+            taken = f"the reply is taken from {names[0]}, not {names[1]}"
+            notes.add(row.origin, f"{taken}. Set data.answer_key to choose.")
+        return self._joined(row, content, names[0], value), names[0]
+
+    def _plain_text(self, row: Row, text: str) -> Content | None:
+        refuse_media(row, row.columns)
+        if is_blank(text):
+            self._notes.add(row.origin, "the text is empty, so the row is skipped.")
+            return None
+        return Content(row.origin, "", None, text, read=frozenset({"text"}))
+
+    def _joined(self, row: Row, content: Content, name: str, asked: Any) -> Content:
+        """`asked` is the prompt's column as the row has it."""
+        prompt, reply = content.prompt, lookup(row, name)
+        is_chosen = name == "chosen"
+        if is_chosen or not (isinstance(prompt, str) and isinstance(reply, str)):
+            reply = unpack(row, name, reply)  # otherwise it is text, even if JSON
+        if isinstance(reply, dict) and reply.keys() & {"role", "from"}:
+            reply = [reply]
+        if isinstance(reply, list | tuple):
+            messages = read_messages(row, reply, content.tools, self._notes)
+            return content._replace(prompt=_continued(as_messages(prompt), messages, asked))
+        if not isinstance(reply, str | int | float | Decimal):
+            raise DataError(
+                f"{row.origin}: {name} holds a {type(reply).__name__}, but a reply is text or a "
+                "list of messages. Correct the row, or set data.answer_key to another column."
+            )
+        text, rejected = str(reply), lookup(row, "rejected")
+        if is_chosen and isinstance(asked, str) and text.startswith(asked) and text != asked:
+            # "Hi! How can I help?" does not repeat the prompt "Hi".
+            is_shared = not isinstance(rejected, str) or rejected.startswith(asked)
+            is_apart = " " in asked or text[len(asked)].isspace() or rejected is not MISSING
+            if is_shared and is_apart:
+                text = text.removeprefix(asked)
+        is_index = name not in _WRITTEN_KEYS and not self._columns.template
+        return content._replace(reply=(is_index and self._named_option(row, prompt, reply)) or text)
+
+    def _named_option(self, row: Row, prompt: str | list[Message], reply: Any) -> str | None:
+        """An index means nothing to the model, which sees the options under labels."""
+        if not (str(reply).removesuffix(".0").isdecimal() and choices_in(row.columns, reply)):
+            return None
+        options = shown_options(prompt, row.columns, reply)
+        try:
+            return self._references.label(tuple(row.columns), reply, options)
+        except DataError as error:
+            raise DataError(f"{row.origin}: {error}") from None
+
+
+def _as_chat(content: Content, notes: Notes) -> Content:
+    origin, messages = content.origin, as_messages(content.prompt)
+    if content.reply is not None:
+        is_open = messages[-1]["role"] == "assistant"  # the reply continues that turn
+        last = messages.pop() if is_open else {"role": "assistant"}
+        messages.append(last | {"content": text_of(last) + content.reply})
+    if messages[0]["role"] == "assistant":
+        messages[0] = messages[0] | {"weight": 0}
+        notes.add(
+            origin, "the first turn is the assistant's, and is context, as nothing prompts it."
+        )
+    trained = list(filter(is_trained, messages))
+    if not trained:
+        raise _no_reply(origin)
+    if not all(text_of(m).strip() or m.get("tool_calls") for m in trained):
+        raise DataError(f"{origin}: an assistant turn is empty. Fill it in or remove it.")
+    if any(m["role"] == "user" and not text_of(m).strip() for m in messages):
+        notes.add(origin, "a user's turn is empty. Fill it in, unless that is meant.")
+    if messages[-1]["role"] != "assistant":
+        notes.add(origin, "messages follow the last assistant turn, and are left out.")
+    return content._replace(prompt=messages, reply=None)
+
+
+def _continued(prompt: list[Message], reply: list[Message], asked: Any) -> list[Message]:
+    """The prompt once, also where the reply's messages begin with it, as preference sets' do."""
+    ours, theirs = ([(m["role"], text_of(m).strip()) for m in each] for each in (prompt, reply))
+    if not reply or (reply[0]["role"] == "assistant" and theirs[: len(ours)] != ours):
+        return prompt + reply
+    # The prompt may be only the last question of a longer conversation, or lack its system message.
+    if any(theirs[start : start + len(ours)] == ours for start in range(len(theirs))):
+        return reply
+    if isinstance(asked, str) and (own := ("user", asked.strip())) in theirs:
+        place = theirs.index(own)  # the rest of the row's task has been added to it
+        return [*reply[:place], *prompt, *reply[place + 1 :]]
+    repeated = next((n for n in range(len(ours), 0, -1) if ours[-n:] == theirs[:n]), 0)
+    return prompt + reply[repeated:]
+
+
+def _label(cells: dict[str, Any]) -> str:
+    return _plain(cells.get("kto_tag", cells.get("label")))
+
+
+def _plain(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _no_reply(origin: str) -> DataError:
+    return DataError(
+        f"{origin}: the row has no assistant turn to learn from. Add one to its messages, or a "
+        f"reply in one of the columns {', '.join(REPLY_KEYS)}, or set data.answer_key to the "
+        "column that has it."
+    )

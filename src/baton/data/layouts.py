@@ -1,12 +1,11 @@
-"""Joins the columns over which public data sets spread one task."""
+"""Layouts of public data sets: joins the columns over which they spread one task."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from baton.choices import LIST_KEYS, as_listed, choices_in, unpacked
-from baton.data.columns import QUESTION_KEYS, fold, folded, is_blank, lookup
-from baton.data.rows import Row
+from baton.data.columns import QUESTION_KEYS, Row, fold, folded, is_blank, lookup
 from baton.records import Message
 
 # What a question is about, in the order in which it is shown.

@@ -1,27 +1,34 @@
-"""Loads a data source as tokenised prompts."""
+"""Tokenised prompts from a data source, and the order in which training visits them."""
 
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
+from xxhash import xxh3_64_intdigest
+
+from baton.chat import Content, Notes, Renderer
+from baton.chat.turns import check_has_tokens
 from baton.config import DataConfig, DataSource
-from baton.data.columns import MISSING, Columns, is_blank, lookup
-from baton.data.content import Content, read_content
-from baton.data.rows import Notes, Row, report_lengths
+from baton.data.columns import MISSING, Columns, Row, is_blank, source_of
+from baton.data.content import read_content
 from baton.data.sources import read_rows
-from baton.data.templates import Encoder
 from baton.errors import ConfigError, DataError
-from baton.records import Prompt
+from baton.records import Draw, Prompt
 
 _BATCH_ROWS = 512
 
-
 ToolsFor = Callable[[Mapping[str, Any]], list[dict[str, Any]]]  # from a row's columns to schemas
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class PromptSet:
+    """The prompts of `data.train` or `data.val`."""
+
     prompts: list[Prompt]
     dropped: int  # rows that were too long after templating
 
@@ -43,36 +50,16 @@ def load_prompts(
     notes = Notes()
     prompts: list[Prompt] = []
     too_long: list[tuple[int, str]] = []
-    for prompt in _prompts(source, config, tokenizer, key, notes, tools_for):
-        if max_tokens is None or len(prompt.token_ids) <= max_tokens:
-            prompts.append(prompt)
-        else:
-            too_long.append((len(prompt.token_ids), prompt.origin))
-    notes.warn(key, len(prompts) + len(too_long))
-    fix = "Raise data.max_prompt_tokens to keep them."
-    report_lengths(key, "prompts", len(prompts), too_long, max_tokens, fix)
-    return PromptSet(prompts, len(too_long))
-
-
-def _prompts(
-    source: DataSource,
-    config: DataConfig,
-    tokenizer: Any,
-    key: str,
-    notes: Notes,
-    tools_for: ToolsFor,
-) -> Iterator[Prompt]:
-    encoder = Encoder(config, tokenizer, notes)
-    examples = enumerate(_examples(source, config, key, notes, tools_for))
-    while batch := list(islice(examples, _BATCH_ROWS)):
-        encoded = encoder.encode([content for _, (_, content, _) in batch])
+    renderer = Renderer(config, tokenizer, notes)
+    rows = enumerate(_answered(source, config, key, notes, tools_for))
+    while batch := list(islice(rows, _BATCH_ROWS)):
+        encoded = renderer.encode([content for _, (_, content, _) in batch])
         for (index, (row, content, answer)), ids in zip(batch, encoded, strict=True):
-            if not ids:
-                raise DataError(
-                    f"{row.origin}: the prompt gives no tokens. Check the row, the tokenizer "
-                    "and the chat template."
-                )
-            yield Prompt(
+            check_has_tokens(row.origin, ids)
+            if max_tokens is not None and len(ids) > max_tokens:
+                too_long.append((len(ids), row.origin))
+                continue
+            prompt = Prompt(
                 index=index,
                 origin=row.origin,
                 content=content.prompt,
@@ -86,9 +73,14 @@ def _prompts(
                 read=content.read,
                 is_joined=content.is_joined,
             )
+            prompts.append(prompt)
+    notes.warn(key, len(prompts) + len(too_long))
+    fix = "Raise data.max_prompt_tokens to keep them."
+    report_lengths(key, "prompts", len(prompts), too_long, max_tokens, fix)
+    return PromptSet(prompts, len(too_long))
 
 
-def _examples(
+def _answered(
     source: DataSource, config: DataConfig, key: str, notes: Notes, tools_for: ToolsFor
 ) -> Iterator[tuple[Row, Content, Any]]:
     """Yield each row with its checked prompt and its answer."""
@@ -117,6 +109,49 @@ def _examples(
         raise columns.no_answer(unanswered[0])
 
 
-def source_of(row: Row) -> str | None:
-    label = lookup(row, "data_source")
-    return None if is_blank(label) else str(label)
+def report_lengths(
+    key: str, noun: str, kept: int, too_long: list[tuple[int, str]], limit: int | None, fix: str
+) -> None:
+    """Warn of the rows that were dropped, given as length and origin. None left is an error."""
+    total, longer = kept + len(too_long), f"longer than {limit} tokens after templating"
+    if not total:
+        raise DataError(f"{key} has 0 rows. Give it at least one.")
+    if not kept:
+        raise DataError(
+            f"{key}: all {total} {noun} are {longer}, and the shortest has {min(too_long)[0]}. "
+            f"{fix}"
+        )
+    if too_long:
+        log.warning(
+            f"{key}: dropped {len(too_long)} of {total} {noun} that are {longer} (first: "
+            f"{too_long[0][1]}; the longest has {max(too_long)[0]}). {fix}"
+        )
+
+
+def draws(
+    prompts: Sequence[Prompt], start: int, count: int, *, seed: int, shuffle: bool
+) -> list[Draw]:
+    """The prompts at the positions that `visits` gives."""
+    order = visits(len(prompts), start, count, seed=seed, shuffle=shuffle)
+    return [Draw(prompts[index], epoch) for epoch, index in order]
+
+
+def visits(
+    size: int, start: int, count: int, *, seed: int, shuffle: bool
+) -> Iterator[tuple[int, int]]:
+    """The epoch and the row at positions `start` to `start + count` of an endless stream.
+
+    The result depends on the arguments alone, so a position is all that a resumed run needs.
+    """
+    for position in range(start, start + count):
+        epoch, offset = divmod(position, size)
+        yield epoch, _permutation(size, seed, epoch)[offset] if shuffle else offset
+
+
+@lru_cache(maxsize=4)
+def _permutation(size: int, seed: int, epoch: int) -> tuple[int, ...]:
+    # A hash is fixed by its specification, where a library's shuffle may change with its version.
+    def rank(index: int) -> int:
+        return xxh3_64_intdigest(b"%d:%d:%d" % (seed, epoch, index))
+
+    return tuple(sorted(range(size), key=rank))

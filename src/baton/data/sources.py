@@ -1,25 +1,42 @@
-"""Works out what `data.train` or `data.val` names, and reads its rows."""
+"""Data sources: the files, Hub data sets and data set folders that `data.train` may name."""
 
 import glob
+import io
+import json
+import logging
+import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from baton.config import DataSource
-from baton.data.allowance import Allowance
-from baton.data.columns import Columns
-from baton.data.dataset_rows import read_dataset
-from baton.data.file_rows import read_file
-from baton.data.rows import Row, make_row
+from baton.data.columns import Columns, Row, make_row
+from baton.data.formats import BATCH_ROWS, DELIMITERS, arrow_rows, read_file, read_text
+from baton.data.limits import Allowance, measure_file, measure_packed
 from baton.errors import DataError, suggestion
+from baton.support.files import private_folder
+from baton.support.plugins import extra_command
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Any such ending, so that "train.jsnol" is a file too. Versions such as "v1.5" and ".v2" are not.
 _FILE_ENDING = re.compile(r"\.(?!v\d)[a-z][a-z0-9]{0,7}$", re.IGNORECASE)
 
+_TEXT_BUILDERS = ("csv", "json")
+# The options in a README that say where the values are. Those that convert values are left out.
+_LAYOUT = (
+    *("encoding", "field", "sep", "header", "names", "usecols", "index_col", "lineterminator"),
+    *("skiprows", "skipfooter", "nrows", "comment", "on_bad_lines", "skipinitialspace"),
+    *("quotechar", "quoting", "escapechar", "doublequote", "dialect"),
+)
+
+log = logging.getLogger(__name__)
+
 
 def read_rows(source: DataSource, columns: Columns, key: str) -> Iterator[Row]:
+    """The rows of all that `source`, the value of the setting `key`, names."""
     allowance = Allowance()
     for number, entry in enumerate([source] if isinstance(source, str) else source, 1):
         if not isinstance(entry, str):
@@ -28,7 +45,7 @@ def read_rows(source: DataSource, columns: Columns, key: str) -> Iterator[Row]:
         with _reading(entry, key):
             files = _files(entry, key)
             if not files:
-                yield from _not_empty(entry, read_dataset(entry, columns, key, allowance), key)
+                yield from _not_empty(entry, _Dataset(entry, key, allowance).rows(columns), key)
             for name, file in files.items():
                 allowance.credit(file)
                 yield from _not_empty(name, read_file(str(file), file, columns, allowance), key)
@@ -53,7 +70,7 @@ def _reading(entry: str, key: str) -> Iterator[None]:
 
 
 def _files(entry: str, key: str) -> dict[str, Path]:
-    """By the names that errors give them. A data set has none."""
+    """An entry's files, by the names that errors give them. A data set has none."""
     path = Path(entry).expanduser()
     if path.exists() and not path.is_dir():
         return {entry: path}
@@ -61,9 +78,15 @@ def _files(entry: str, key: str) -> dict[str, Path]:
         return {}
     # Sorted, because a row's index must not depend on the file system's order.
     matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not (files := {str(match): match for match in matches if match.is_file()}):
-        raise _no_such_file(entry, path, key)
-    return files
+    if files := {str(match): match for match in matches if match.is_file()}:
+        return files
+    if "://" in entry:
+        raise DataError(f"{key}: {entry} is a URL. Download the file, and give its path.")
+    nearby = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+    raise DataError(
+        f"{key}: no such file: {entry} (looked in {path.parent.absolute()}). Check the path."
+        + suggestion(path.name, nearby)
+    )
 
 
 def _is_dataset(entry: str) -> bool:
@@ -83,11 +106,178 @@ def _not_empty(name: str, rows: Iterator[Row], key: str) -> Iterator[Row]:
     yield from rows
 
 
-def _no_such_file(entry: str, path: Path, key: str) -> DataError:
-    if "://" in entry:
-        return DataError(f"{key}: {entry} is a URL. Download the file, and give its path.")
-    nearby = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
-    return DataError(
-        f"{key}: no such file: {entry} (looked in {path.parent.absolute()}). Check the path."
-        + suggestion(path.name, nearby)
-    )
+class _TextSplit(NamedTuple):
+    files: list[tuple[str, str]]  # the name for messages, and the path on this machine
+    layout: dict[str, Any]
+
+
+class _Dataset:
+    """`name`, `name:split` or `name:config:split`, where name is on the Hub or a folder.
+
+    The `datasets` library infers types in CSV and JSON files, so that 007 becomes 7. For those it
+    only finds and fetches a split's files, and they are read as if they were named directly.
+    """
+
+    def __init__(self, entry: str, key: str, allowance: Allowance) -> None:
+        self.key, self.allowance = key, allowance
+        self.name, *parts = entry.split(":", 2)
+        self.config, self.split = ["", "", *parts][-2:]
+        default = ["validation", "test"] if key == "data.val" else ["train"]
+        self.wanted = [self.split] if self.split else default
+
+    def rows(self, columns: Columns) -> Iterator[Row]:
+        key, name = self.key, self.name
+        try:
+            import datasets
+        except ImportError:
+            raise DataError(
+                f"{key}: {name} is not a file. To read a folder's files, use a pattern such as "
+                f"{name}/*.parquet. To read it as a Hub data set or a data set folder, run: "
+                f"{extra_command('datasets')}"
+            ) from None
+        try:
+            found = self._open_folder() if Path(name).expanduser().is_dir() else self._open_hub()
+        except DataError:
+            raise
+        except Exception as error:  # the library's failures share no base class
+            raise DataError(
+                f"{key}: {name} is not a file, and loading it as a data set failed: {error}\n"
+                "Check the name. The forms are owner/name, owner/name:split and "
+                "owner/name:config:split."
+            ) from error
+        if isinstance(found, _TextSplit):
+            for label, path in found.files:
+                yield from _read_text_file(label, Path(path), found.layout, columns, self.allowance)
+            return
+        if not isinstance(found, datasets.Dataset):
+            split = self._choose(found)
+            name, found = ":".join(filter(None, (name, self.config, split))), found[split]
+        yield from arrow_rows(name, found.with_format("arrow").iter(BATCH_ROWS))
+
+    def _choose(self, splits: Collection[str]) -> str:
+        if found := next((each for each in self.wanted if each in splits), None):
+            return found
+        name, names = self.name, [str(split) for split in splits]
+        raise DataError(
+            f"{self.key}: {name} has no split {' or '.join(self.wanted)}, only {', '.join(names)}. "
+            f"Name one as in {name}:split or {name}:config:split."
+            + suggestion(self.wanted[0], names)
+        )
+
+    def _open_folder(self) -> Any:
+        import datasets
+
+        # Absolute, because the library takes "csv" or "json" for the name of a builder.
+        folder = Path(self.name).expanduser().resolve()
+        is_one_split = (folder / "state.json").exists() and (folder / "dataset_info.json").exists()
+        if not (is_one_split or (folder / "dataset_dict.json").exists()):
+            return self._open(datasets.load_dataset_builder(str(folder), self.config or None))
+        if self.config or (self.split and is_one_split):
+            raise DataError(
+                f"{self.key}: {self.name} was written by save_to_disk, and has no "
+                f"{'configs' if self.config else 'splits'}. Leave that part of the name out."
+            )
+        for path in sorted(folder.glob("*.arrow" if is_one_split else "*/*.arrow")):
+            self.allowance.credit(path)
+            measure_file(
+                f"{self.name.rstrip('/')}/{path.relative_to(folder)}", path, self.allowance
+            )
+        return datasets.load_from_disk(str(folder))
+
+    def _open_hub(self) -> Any:
+        import datasets
+
+        # Offline, the library knows only the data sets that it has converted itself.
+        label = quote(":".join((self.name, self.config, *self.wanted)), safe="")
+        cache = Path(datasets.config.HF_DATASETS_CACHE).expanduser()  # which users may share
+        record = cache / f"baton-{os.geteuid()}" / f"{label}.json"
+        try:
+            builder = datasets.load_dataset_builder(self.name, self.config or None)
+        except (ConnectionError, ValueError):  # ValueError: its cache has only other configs
+            if not (fetched := self._fetched_before(record)):
+                raise
+            return fetched
+        if builder.name == "cache":
+            if fetched := self._fetched_before(record):
+                return fetched
+            if builder.info.builder_name in _TEXT_BUILDERS:
+                log.warning(
+                    f"{self.key}: the cached copy of {self.name} has inferred types, so 007 may be "
+                    "7. Run once with the Hub in reach, or name the data set's files."
+                )
+        if isinstance(found := self._open(builder), _TextSplit):
+            private_folder(record.parent)
+            record.write_text(json.dumps(found))
+        return found
+
+    def _fetched_before(self, record: Path) -> _TextSplit | None:
+        with suppress(OSError, ValueError):
+            if not record.exists():  # version 0.1 had one folder for all users
+                record = record.parent.with_name("baton") / record.name
+            found = _TextSplit(*json.loads(record.read_text()))
+            if all(Path(path).exists() for _, path in found.files):
+                log.warning(
+                    f"{self.key}: cannot get {self.name} from the Hub, so its last copy is read."
+                )
+                for _, path in found.files:
+                    self.allowance.credit(Path(path))
+                return found
+        return None
+
+    def _open(self, builder: Any) -> Any:
+        """Return the wanted split's files if they are text, or else all splits."""
+        import datasets
+
+        # Forced, because the library would keep what it unpacked from an archive that has changed.
+        settings = datasets.DownloadConfig(force_extract=True, disable_tqdm=True)
+        manager = datasets.DownloadManager(download_config=settings)
+        config, files = builder.config, []
+
+        def fetch(urls: list[str]) -> Iterator[tuple[str, str]]:
+            for url, path in zip(urls, manager.download(urls), strict=True):
+                self.allowance.credit(Path(path))
+                yield url.replace(builder.base_path, self.name.rstrip("/"), 1), path
+
+        if builder.name not in _TEXT_BUILDERS:
+            for urls in (config.data_files or {}).values():  # the library converts every split
+                for label, path in fetch(list(urls)):
+                    if measure_file(label, Path(path), self.allowance):
+                        path = manager.extract(path)
+                        for file in manager.iter_files(path):
+                            measure_file(
+                                label + file.removeprefix(path), Path(file), self.allowance
+                            )
+            builder.download_and_prepare()
+            return builder.as_dataset()
+        for label, path in fetch(list(config.data_files[self._choose(config.data_files)])):
+            if re.search(r"\.(zip|zstd?|bz2|xz|lz4)$", label):
+                measure_packed(label, Path(path), self.allowance)
+                path = manager.extract(path)
+            for file in manager.iter_files(path) if Path(path).is_dir() else [path]:
+                files.append((label + file.removeprefix(path), file))
+        plain = type(config)()
+        layout = {option: getattr(config, option, None) for option in _LAYOUT}
+        layout = {key: value for key, value in layout.items() if value != getattr(plain, key, None)}
+        return _TextSplit(files, layout)
+
+
+def _read_text_file(
+    name: str, path: Path, layout: dict[str, Any], columns: Columns, allowance: Allowance
+) -> Iterator[Row]:
+    options = dict(layout)
+    encoding, field = options.pop("encoding", None), options.pop("field", None)
+    try:
+        if options in ({}, *({"sep": delimiter} for delimiter in DELIMITERS)):
+            return read_file(name, path, columns, allowance, encoding, field)
+        import pandas  # the options are its own, and `datasets` brings it
+
+        text = io.StringIO(read_text(path, encoding, allowance))
+        table = pandas.read_csv(text, dtype=str, na_filter=False, **options)
+    except (ValueError, LookupError, TypeError) as error:
+        raise DataError(
+            f"{name} cannot be read with the options {layout} ({error}). Correct them in the data "
+            "set's README."
+        ) from None
+    allowance.take(name, rows=len(table))
+    rows = enumerate(table.to_dict("records"), 1)
+    return (make_row(f"{name}, row {number}", row) for number, row in rows)

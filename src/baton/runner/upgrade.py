@@ -13,9 +13,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from baton.chat.messages import Notes
+from baton.chat.renderer import Renderer
 from baton.data.content import Content
-from baton.data.rows import Notes
-from baton.data.templates import Encoder
 from baton.errors import ConfigError
 from baton.reasoning import opened_by
 from baton.records import LastTurn, Prompt, Rollout, StopReason
@@ -68,7 +68,7 @@ def _stored(folder: Path, step: int) -> Iterator[Line]:
 
 def _of_prompts(plan: Plan) -> Iterator[str]:
     config, tokenizer = plan.config.data, plan.source.tokenizer
-    encoder = Encoder(config, tokenizer, Notes(), is_checked=True)
+    encoder = Renderer(config, tokenizer, Notes(), is_checked=True)
 
     def is_as_before(prompt: Prompt) -> bool:
         """It was the prompt's column alone, handed to the template as it stood."""

@@ -1,19 +1,13 @@
-"""Reads a text file in whichever encoding and line ending it was saved."""
+"""Decoding of text files, in whichever encoding and line ending they were saved."""
 
-import gzip
 import logging
 import math
 import re
-import zlib
 from pathlib import Path
 
 import charset_normalizer
 
-from baton.data.allowance import Allowance
-from baton.data.packed import GZIP, ZIP, measure_packed
 from baton.errors import DataError
-
-MAX_FILE_BYTES = 2 * 2**30
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # Nearly any bytes decode as Windows-1252. Other scripts' code pages then tend to score above this.
@@ -24,11 +18,10 @@ _NOT_WESTERN = re.compile("[^\0-\x7f\udc80-\udcff]|[\udc80-\udcff]{5}")
 log = logging.getLogger(__name__)
 
 
-def read_text(path: Path, encoding: str | None = None, allowance: Allowance | None = None) -> str:
-    """Return the file's text, with "\\n" for every line ending and no byte-order mark."""
-    data = _read_bytes(path, allowance or Allowance())
+def decode_text(path: Path, data: bytes | bytearray, encoding: str | None = None) -> str:
+    """The text in `data`, from `path`, with "\\n" for line endings and no byte-order mark."""
     text = data.decode(encoding) if encoding else _decode(path, data)
-    del data
+    del data  # it may be gigabytes
     if "\r" in text:
         # "\r\r\n" is what a CSV writer leaves on Windows in a file opened as text.
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
@@ -40,39 +33,13 @@ def read_text(path: Path, encoding: str | None = None, allowance: Allowance | No
             f"{path}, line {line}: found a NUL byte, so the file is damaged, is not text, or is "
             "UTF-16 without a byte-order mark. Save it again as UTF-8."
         )
-    return _without_fence(text)
-
-
-def _without_fence(text: str) -> str:
-    """Take off a Markdown fence around the whole file, and keep the line numbers."""
+    # A Markdown fence around the whole file goes, and the line numbers stay.
     if (opening := re.match(r"```\w*(?=\n)", text)) and text.rstrip().endswith("\n```"):
         return text.rstrip()[opening.end() : -3]
     return text
 
 
-def _read_bytes(path: Path, allowance: Allowance) -> bytearray:
-    with path.open("rb") as file:
-        start = file.peek(4)
-        if start.startswith((ZIP, b"\xd0\xcf\x11\xe0")):
-            raise DataError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
-        stream = gzip.GzipFile(fileobj=file) if start.startswith(GZIP) else file
-        data, size = bytearray(), path.stat().st_size
-        try:
-            if stream is not file:
-                size = measure_packed(str(path), path, allowance, MAX_FILE_BYTES)
-            while max(size, len(data)) <= MAX_FILE_BYTES:
-                if not (chunk := stream.read(2**24)):
-                    return data
-                data += chunk
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise DataError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
-    raise DataError(
-        f"{path} holds more than {MAX_FILE_BYTES / 2**30:g} GiB of text, which is the limit for "
-        "one file. Split it, or convert it to Parquet."
-    )
-
-
-def _decode(path: Path, data: bytearray) -> str:
+def _decode(path: Path, data: bytes | bytearray) -> str:
     # Under any finite threshold the library drops valid UTF-8 that looks odd, such as a file of
     # symbols. Its preemptive mode would obey a "charset=" that is part of a prompt.
     matches = charset_normalizer.from_bytes(
