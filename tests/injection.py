@@ -70,6 +70,13 @@ def end_runs_with(patch, happening):
     patch.setattr("baton.cli.preflight.preflight", lambda _: None)
 
 
+def record_launches(patch):
+    """The command checks its config and files, and starts no run."""
+    launches = []
+    patch.setattr("baton.cli.launch.launch", lambda config, *_, **__: launches.append(config))
+    return launches
+
+
 def environment_with_tests():
     """For a program that imports this module."""
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]

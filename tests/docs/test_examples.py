@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import injection
 import pytest
 import tiny
 import torch
@@ -18,7 +19,6 @@ import yaml
 from rewards.judges import serving
 
 import baton
-from baton.config import load_config
 from baton.tools.mcp_config import read_server
 
 from . import ways
@@ -73,6 +73,7 @@ def exported(example):
 
 
 def from_adapter(example):
+    shutil.rmtree("runs/first")  # of an earlier example, which has no adapter
     baton.train(
         yaml.safe_load(Path("run.yaml").read_text())
         | {"model.lora_rank": 2, "output_dir": "runs/first"}
@@ -93,7 +94,7 @@ def as_command(example, text):
 
 
 def mcp_servers(example):
-    config = load_config(ways.over_run_yaml(yaml.safe_load(example.text)))
+    config = injection.loaded_config(ways.over_run_yaml(yaml.safe_load(example.text)))
     servers = [read_server(item, "") for item in config.tools.use if isinstance(item, dict)]
     assert len(servers) == 2
 
@@ -114,15 +115,15 @@ PLANNER, TOOLS = left_to("tests/runs/test_planner.py"), left_to("tests/docs/test
 # Each table goes by the page's name, or "" for any, and a piece of the example. The first row wins.
 ADAPTED = {
     ("", "[CONFIG.yaml]"): ways.usage,
-    ("export", "CHECKPOINT OUT"): ways.usage,
+    ("checkpoints", "CHECKPOINT OUT"): ways.usage,
     ("algorithms", "updates_per_step=4"): with_more("data.train=[sums.jsonl,sums.csv]"),
     ("checkpoint-manager", "train_one_step"): checkpoint_script,
-    ("dataproto", "Doubler"): printing("[0, 2, 4, 6, 8]"),
-    ("export", "global_step_300"): exported,
+    ("controller", "Doubler"): printing("[0, 2, 4, 6, 8]"),
+    ("verl", "global_step_300"): exported,
     ("large-models", "plan.yaml"): PLANNER,
     ("large-models", "device_gb"): PLANNER,
-    ("lora", "model/adapter"): from_adapter,
-    ("reward-models", "judge:"): judged,
+    ("training", "model/adapter"): from_adapter,
+    ("rewards", "judge:"): judged,
     ("", "examples/sentiment"): with_more("train.steps=1"),
     ("sft", '"messages"'): sft_rows,
     ("tools", "reward.function=math"): with_more("reward.workers=0"),  # they would each load sympy
@@ -142,7 +143,7 @@ NOT_RUN = {
     ("cluster", "cluster.trainers=16"): (ways.load, "needs several nodes"),
     ("", "baton doctor"): (ways.load, "tests/runs/test_doctor.py and tests/cluster run it"),
     ("large-models", "cluster.trainers=32"): (ways.load, "needs 32 devices"),
-    ("engines", "rollout.engine=vllm"): (ways.load, "needs vLLM, as in `make test-vllm`"),
+    ("samplers", "rollout.engine=vllm"): (ways.load, "needs vLLM, as in `make test-vllm`"),
     ("tools", "mcpServers"): (mcp_servers, "needs those servers"),
     ("tracking", "wandb"): (ways.load, "tests/runs/test_trackers.py runs each tracker"),
 }

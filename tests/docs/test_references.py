@@ -5,12 +5,12 @@ import re
 import tomllib
 from urllib.parse import urlsplit
 
+import injection
 import pytest
-
-from baton.config.loading import KEYS
 
 from .pages import PAGES, ROOT, anchors, fences, spans
 
+KEYS = injection.config_fields()
 each_page = pytest.mark.parametrize("page", PAGES)
 # They look like keys of baton's.
 OF_OTHERS = {

@@ -9,19 +9,18 @@ import sys
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
-from unittest.mock import patch
 
+import injection
+import pytest
 import typer
 import yaml
 from typer.testing import CliRunner
-
-from baton.cli.commands import app
 
 
 def command(*arguments):
     """It must succeed. A run that it makes is removed, or the next example would resume it."""
     before = set(Path("runs").glob("*/"))
-    done = CliRunner().invoke(app, list(arguments), catch_exceptions=False)
+    done = CliRunner().invoke(injection.command_app(), list(arguments), catch_exceptions=False)
     assert done.exit_code == 0, done.output
     assert not re.search(r"no effect|rewards failed", done.output), done.output
     for made in set(Path("runs").glob("*/")) - before:
@@ -59,10 +58,11 @@ def load(example):
         compile(example.text, str(example), "exec")
         return
     name, *arguments = example.arguments
-    if name in ("train", "sft", "eval", "verl"):
-        with patch("baton.cli.launch.launch") as launch:
+    if name in ("train", "sft", "dpo", "eval", "verl"):
+        with pytest.MonkeyPatch.context() as patch:
+            launches = injection.record_launches(patch)
             command(name, *arguments)
-        launch.assert_called_once()
+        assert len(launches) == 1
     else:
         subcommand(name).make_context(name, arguments)
 
@@ -74,7 +74,7 @@ def usage(example):
 
 
 def subcommand(name):
-    return typer.main.get_command(app).commands[name]
+    return typer.main.get_command(injection.command_app()).commands[name]
 
 
 def saved(example):
