@@ -194,8 +194,8 @@ def offered_arguments():
     from baton.learner.objective import LOSS_ARGUMENTS
     from baton.loops.advantages import ADVANTAGE_ARGUMENTS
     from baton.records import Prompt
-    from baton.rewards.arguments import row_arguments
     from baton.rewards.calls import LoadedReward
+    from baton.rewards.inputs import row_arguments
     from baton.rewards.judge import Rubric
     from baton.tools.parser import _GIVEN
     from baton.tracking.backends import OFFERED

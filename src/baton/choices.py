@@ -1,4 +1,7 @@
-"""The options of a multiple-choice row, from its columns or from its prompt's text."""
+"""Multiple-choice rows: their options, and which of those the reference names.
+
+The prompt and the reward both read a row through this module, so they see the same options.
+"""
 
 import ast
 import json
@@ -28,6 +31,8 @@ _TEXT_ARRAY = re.compile(rf"\[\s*(?:(?:{_QUOTED})\s*)+\]")  # numpy prints no co
 
 
 class Choices(NamedTuple):
+    """The options that a row's columns hold."""
+
     options: Options
     columns: tuple[str, ...]  # those that hold them
 

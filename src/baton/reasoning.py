@@ -34,6 +34,8 @@ _ANSWER_TAG = re.compile(r"<(/?)(?:final_)?answer>", re.IGNORECASE)
 
 
 class ReplyText(NamedTuple):
+    """A turn's reply, without its reasoning."""
+
     text: str
     is_whole: bool  # the model ended it, with the turn or with a closing tag
 

@@ -91,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
 def serving(monkeypatch):
     """A server that rates by length, and a client whose waits between tries are short."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("baton.rewards.judge_client._FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr("baton.rewards.judge._FIRST_WAIT_S", 0.001)
     with Server(by_length) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

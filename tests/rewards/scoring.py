@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import replace
+from functools import wraps
 
 import psutil
 
@@ -57,6 +58,11 @@ def run(running, rollouts):
 def values(scores):
     """None for an outage, and FAILED for a failure of the response's, which has a value too."""
     return [FAILED if each.is_failure else each.value for each in scores]
+
+
+def value_of(builtin):
+    """The built-in reward as a function that gives its score alone."""
+    return wraps(builtin)(lambda *args, **kwargs: builtin(*args, **kwargs)["score"])
 
 
 def eventually(condition, timeout_s=20):

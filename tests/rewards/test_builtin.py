@@ -1,10 +1,12 @@
 import asyncio
 
 import pytest
-from rewards.scoring import group, prompt, score, scorer, values
+from rewards.scoring import group, prompt, score, scorer, value_of, values
 
 from baton.errors import RewardError
-from baton.rewards.builtin import exact, gsm8k
+from baton.rewards import builtin
+
+exact, gsm8k = value_of(builtin.exact), value_of(builtin.gsm8k)
 
 
 @pytest.mark.parametrize(

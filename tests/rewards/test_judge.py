@@ -13,7 +13,7 @@ from rewards.scoring import FAILED, episode, eventually, group, prompt, values
 
 from baton.config import load_config
 from baton.errors import ConfigError, RewardError
-from baton.rewards import judge_client as client
+from baton.rewards.judge import _FIRST_WAIT_S
 from baton.rewards.scorer import Scorer
 
 KEY = "sk-made/up-0123456789"
@@ -206,7 +206,7 @@ def test_waits_double_follow_retry_after_and_have_a_limit(server, judge, monkeyp
         waits.extend([seconds] if seconds else [])
         await sleep(0)
 
-    monkeypatch.setattr(client, "_FIRST_WAIT_S", 1)
+    monkeypatch.setattr("baton.rewards.judge._FIRST_WAIT_S", _FIRST_WAIT_S)
     monkeypatch.setattr(asyncio, "sleep", note)
     asks = ["", "soon", "30", "Fri, 01 Jan 2100 00:00:00 GMT", "nan", ""]
     server.answer = lambda asked: (429, "", {"Retry-After": asks[asked.number]})
@@ -258,7 +258,7 @@ def test_key_is_sent_and_never_repeated(server, judge, monkeypatch, caplog, stat
     except RewardError as error:
         shown = "".join(traceback.format_exception(error))
     assert server.asked[0].headers["Authorization"] == f"Bearer {KEY}"
-    assert "[key]" in shown
+    assert "<redacted>" in shown
     assert "0123456789" not in shown + caplog.text
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rewards.scoring import group, prompt, run, scorer, values
+from rewards.scoring import group, prompt, run, scorer, value_of, values
 
 from baton.errors import RewardError
 from baton.reasoning import reply_of
 from baton.records import StopReason
-from baton.rewards.builtin import BUILTIN_REWARDS, exact, gsm8k, math
+from baton.rewards.builtin import BUILTIN_REWARDS
 
+exact, gsm8k, math = (value_of(BUILTIN_REWARDS[name]) for name in ("exact", "gsm8k", "math"))
 ROOT = Path(__file__).parents[2]
 
 
@@ -386,10 +387,11 @@ PIECES += ["<think>", "</think>", "<answer>", "(", ")", "or", "B", ".", "\\", "e
 @pytest.mark.parametrize("piece", ["Answer: ", "#", "1", "1, ", "!", "\\boxed{", "**", "(", " "])
 def test_reply_that_repeats_itself_is_only_wrong(piece):
     for name, reward in BUILTIN_REWARDS.items():
-        assert reward("The answer is 5" + piece * 20_000, "J" if name == "choice" else "977") == 0
+        response = "The answer is 5" + piece * 20_000
+        assert reward(response, "J" if name == "choice" else "977")["score"] == 0
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join), st.booleans())
 def test_no_text_breaks_a_built_in_or_earns_a_point_unasked(response, ended):
     for name, reward in BUILTIN_REWARDS.items():
-        assert reward(response, "J" if name == "choice" else "977", ended) == 0
+        assert reward(response, "J" if name == "choice" else "977", ended)["score"] == 0

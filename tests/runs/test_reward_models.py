@@ -127,7 +127,7 @@ def test_key_is_in_no_file_and_no_output(run, judge, server, monkeypatch, capfd)
     settings = {"judge.key_env": "JUDGE_KEY", "judge.retries": 1, "judge.concurrency": 1}
     result = run(judge | settings)
     shown = "".join(capfd.readouterr())
-    assert "[key]" in shown
+    assert "<redacted>" in shown
     assert KEY not in shown
     assert "JUDGE_KEY" in (result.path / "config.yaml").read_text()
     files = [path for path in result.path.rglob("*") if path.is_file()]

@@ -1,23 +1,33 @@
-"""Load one reward function and call it, in whichever process this is."""
+"""Load reward functions, call them and read what they return: in a worker, or in the driver.
+
+Every reward worker imports this module, so it imports neither asyncio nor any heavy package.
+"""
 
 import inspect
 import math
 import os
+import pickle
 import reprlib
+import signal
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baton.config.callables import load_callable
-from baton.errors import RewardError
+from baton.errors import BatonError, RewardError
 from baton.records import Score
 from baton.rewards.builtin import BUILTIN_REWARDS, load_builtin
-from baton.support.process import exit_if_forked
+from baton.support.plugins import Parameters
+from baton.support.process import Parent, exit_if_forked
 from baton.support.retry import is_outage
 
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
 Arguments = dict[str, Any]
+Target = str | Callable[..., Any]  # an entry of reward.function
 LOGGERS = ("log_metric", "log_extra")  # TRL hands these to a batch function
 _ENDS_THE_RUN = ("KeyboardInterrupt", "CancelledError", "GeneratorExit", "BdbQuit")
 
@@ -30,56 +40,37 @@ class RewardTask(NamedTuple):
     rows: int = 1
 
 
-class Signature(NamedTuple):
-    """All that the trainer's process knows of a function, as it never imports the user's file."""
-
-    names: tuple[str, ...]
-    required: tuple[str, ...]
-    bound: tuple[str, ...]  # fixed by functools.partial, so that no column overrides them
-    takes_any: bool
-    is_async: bool
-
-    @property
-    def is_batch(self) -> bool:
-        return not {"completions", "completion_ids"}.isdisjoint(self.names)
-
-    def takes(self, name: str) -> bool:
-        return self.takes_any or name in self.names
+def is_batch(signature: Parameters) -> bool:
+    """Whether a function has TRL's form, and so is called once for a whole group."""
+    return "completions" in signature.names or "completion_ids" in signature.names
 
 
 class LoadedReward:
-    def __init__(self, target: str | Callable[..., Any], kwargs: Arguments) -> None:
+    """A reward function in the process that runs it. Of a worker's, the driver has `signature`."""
+
+    def __init__(self, target: Target, kwargs: Arguments) -> None:
         if isinstance(target, str) and target in BUILTIN_REWARDS:
-            target, kwargs = load_builtin(target), {}  # `BuiltinArguments` gives it all
+            target, kwargs = load_builtin(target), {}  # the driver gives it all
         elif isinstance(target, str):
             target = load_callable(target, "reward.function")
-        self._target = target
         try:
-            parameters = inspect.signature(target).parameters.values()
+            signature = Parameters.of(target)
         except ValueError:
             raise RewardError(
                 f"reward.function is {target!r}, whose argument names cannot be read. Wrap it in "
                 "a function that names them, such as `def reward(response, answer)`."
             ) from None
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        inner = target.func if isinstance(target, partial) else target
-        self.signature = Signature(
-            names=tuple(p.name for p in named),
-            required=tuple(p.name for p in named if p.default is p.empty),
-            bound=tuple(target.keywords) if isinstance(target, partial) else (),
-            takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
-            is_async=any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__))),
-        )
-        self._positional = [p for p in named if p.kind is p.POSITIONAL_ONLY]
-        self._kwargs = {name: value for name, value in kwargs.items() if self.signature.takes(name)}
+        # Positional-only arguments are bound by name too, and put in their places by `start`.
+        self._positional = [inspect.signature(target).parameters[n] for n in signature.positional]
+        self.signature = signature._replace(positional=())
+        self._target, self._kwargs = target, self.signature.bind(kwargs)
 
     def start(self, arguments: Arguments, rows: int) -> "RewardCall":
         """Run a plain function to its end, or an async one up to its coroutine."""
-        call = RewardCall(rows, self.signature.is_batch)
+        call = RewardCall(rows, is_batch(self.signature))
         arguments = arguments | self._kwargs
-        if self.signature.is_batch:
-            loggers = zip(LOGGERS, (call.log_metric, call.log_extra), strict=True)
-            arguments |= {name: log for name, log in loggers if self.signature.takes(name)}
+        if is_batch(self.signature):
+            arguments |= self.signature.bind({name: getattr(call, name) for name in LOGGERS})
         positional = [arguments.pop(p.name, p.default) for p in self._positional]
         with call:
             call.returned = self._target(*positional, **arguments)
@@ -108,9 +99,9 @@ class RewardCall:
         rows = len(self._logged)
         if self._failed:
             return [self._failed] * rows
-        scores = read_batch(self.returned, rows) if self._is_batch else [read_one(self.returned)]
+        scores = _read_batch(self.returned, rows) if self._is_batch else [read_one(self.returned)]
         return [
-            replace(score, extras={**numbers_in(logged), **score.extras})
+            replace(score, extras={**_numbers_in(logged), **score.extras})
             for score, logged in zip(scores, self._logged, strict=True)
         ]
 
@@ -138,16 +129,17 @@ class RewardCall:
 
 
 def read_one(returned: Any) -> Score:
+    """The Score of what a function returned for one response. No finite number is a failure."""
     is_dict = isinstance(returned, Mapping)
-    value = as_number(returned.get("score") if is_dict else returned)
+    value = _as_number(returned.get("score") if is_dict else returned)
     if value is None:
         return _refuse(returned, 'a finite number, or a dict with one under "score"')
     others = {key: each for key, each in returned.items() if key != "score"} if is_dict else {}
-    return Score(value, numbers_in(others), pred=_answer(others))
+    return Score(value, _numbers_in(others), pred=_answer(others))
 
 
-def read_batch(returned: Any, rows: int) -> list[Score]:
-    """A None in the list means "not applicable", and gives a Score with no value and no error."""
+def _read_batch(returned: Any, rows: int) -> list[Score]:
+    """The Scores of a group. None is "not applicable", and has neither a value nor an error."""
     if hasattr(returned, "tolist"):
         returned = returned.tolist()
     if not isinstance(returned, list | tuple) or len(returned) != rows:
@@ -155,12 +147,12 @@ def read_batch(returned: Any, rows: int) -> list[Score]:
     return [Score(None) if each is None else read_one(each) for each in returned]
 
 
-def numbers_in(values: Mapping[Any, Any]) -> dict[str, float]:
-    numbers = {str(key): as_number(value) for key, value in values.items()}
+def _numbers_in(values: Mapping[Any, Any]) -> dict[str, float]:
+    numbers = {str(key): _as_number(value) for key, value in values.items()}
     return {key: number for key, number in numbers.items() if number is not None}
 
 
-def as_number(value: Any) -> float | None:
+def _as_number(value: Any) -> float | None:
     try:
         if hasattr(value, "item"):  # numpy and torch, without importing either
             value = value.item()
@@ -180,3 +172,59 @@ def _answer(returned: Mapping[Any, Any]) -> str | None:
 
 def _refuse(returned: Any, wanted: str) -> Score:
     return Score.failure(f"It returned {reprlib.repr(returned)}, but should return {wanted}.")
+
+
+def serve() -> None:
+    """The main function of a reward worker, which answers `RewardPool`.
+
+    The first request has the functions, and gets their signatures or the text of an error. Each
+    later one has calls, and gets None as they start, then each call's place and scores.
+    """
+    parent = Parent()
+    if not (setup := next(parent, None)):
+        return
+    targets, kwargs = setup
+    try:
+        functions = [LoadedReward(pickle.loads(each), pickle.loads(kwargs)) for each in targets]
+    except BatonError as error:
+        return parent.send(str(error))
+    except Exception:
+        cause = traceback.format_exc()
+        return parent.send(f"reward.function cannot be rebuilt in a worker:\n{cause}")
+    parent.send([function.signature for function in functions])
+
+    for pickled, tick_s in parent:
+        tasks = list(map(pickle.loads, pickled))  # may import, so it comes before the clock
+        parent.send(None)
+        pending = {}
+        for place, (function, arguments, rows) in enumerate(tasks):
+            call = functions[function].start(arguments, rows)
+            if call.is_pending:
+                pending[place] = call
+            else:
+                parent.send((place, call.scores()))
+        if pending:
+            _loop().run_until_complete(_overlap(parent, pending, tick_s))
+        signal.alarm(0)  # one that a function left set would kill a later call
+
+
+@cache
+def _loop() -> "AbstractEventLoop":
+    """One loop for the worker's life, as a function may keep a client that is tied to it."""
+    import asyncio  # here, as it adds half to the memory of a worker that has no use for it
+
+    return asyncio.new_event_loop()
+
+
+async def _overlap(parent: Parent, calls: dict[int, RewardCall], tick_s: float | None) -> None:
+    """Finish async calls together, and send None as a tick after each `tick_s`."""
+    import asyncio
+
+    async def finish(place: int) -> None:
+        await calls[place].finish()
+        parent.send((place, calls[place].scores()))
+
+    every = asyncio.gather(*map(finish, calls))
+    while (await asyncio.wait([every], timeout=tick_s))[1]:
+        parent.send(None)
+    every.result()

@@ -1,4 +1,4 @@
-"""Read a sequence classifier from a folder or the Hub."""
+"""A reward model's weights: load a sequence classifier, batch its inputs, and run it."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,6 +28,8 @@ _FIX = "Name a trained sequence classifier, which AutoModelForSequenceClassifica
 
 @dataclass(frozen=True, slots=True)
 class ClassifierSource:
+    """A sequence classifier's folder or Hub name, from which its parts are read."""
+
     path: str
     trust_remote_code: bool
 
@@ -98,12 +100,17 @@ class ClassifierSource:
 
 
 class ClassifierInput(NamedTuple):
+    """One tokenized text."""
+
     ids: TokenIds
     types: TokenIds = ()  # which text of a pair each token is of, for a model that is told
 
 
 class Classifier:
-    """Each row gets the logits that transformers gives it alone, but for rounding."""
+    """A sequence classifier on its device: token ids in, logits out.
+
+    Each row gets the logits that transformers gives it alone, but for rounding.
+    """
 
     def __init__(self, model: PreTrainedModel, probe: ClassifierInput) -> None:
         """`probe` is a short text, which shows whether the model can take padding."""
@@ -120,7 +127,7 @@ class Classifier:
         return torch.cat([self._forward(batch) for batch in batches]).tolist()
 
     def _forward(self, rows: Sequence[ClassifierInput], extra: int = 0) -> Tensor:
-        """Padding goes on the right, where it moves no position."""
+        """Logits [rows, labels]. Padding goes on the right, where it moves no position."""
         width, pad_id = max(len(row.ids) for row in rows) + extra, self._pad_id
         # A decoder reads out the last token that is not its config's pad id, whatever the mask
         # says. One without such an id reads out the very last, so no row may end in the stand-in.
@@ -157,7 +164,10 @@ class Classifier:
 
 
 def share_batches(lengths: Sequence[int], tokens: int, ranks: int) -> list[list[list[int]]]:
-    """Each rank's batches of row numbers. With padding, one has at most `tokens`, or one row."""
+    """Each rank's batches of row numbers. The number of ranks never changes a batch.
+
+    With padding, a batch has at most `tokens`, or one row.
+    """
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     shares: list[list[list[int]]] = [[] for _ in range(ranks)]
     loads, first = [0] * ranks, 0

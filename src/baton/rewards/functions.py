@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,36 +13,43 @@ from baton.config import RewardConfig
 from baton.config.callables import split_name
 from baton.errors import DataError, RewardError, suggestion
 from baton.records import Prompt, Rollout, Score
-from baton.rewards.arguments import (
+from baton.rewards.builtin import BUILTIN_REWARDS
+from baton.rewards.builtin.expressions import is_number
+from baton.rewards.calls import Arguments, RewardTask, Target, is_batch
+from baton.rewards.inputs import (
     PER_RESPONSE,
     batch_arguments,
     row_arguments,
     single_arguments,
     wants_reply,
 )
-from baton.rewards.builtin import BUILTIN_REWARDS
-from baton.rewards.builtin.expressions import is_number
-from baton.rewards.calls import Arguments, RewardTask, Signature
-from baton.rewards.pool import Inline, RewardPool
-from baton.rewards.process import IN_WORKER
+from baton.rewards.pool import IN_WORKER, InlineRewards, RewardPool
+from baton.support.aio import run_sync
+from baton.support.plugins import Parameters
 
 logger = logging.getLogger(__name__)
 
+# As a spreadsheet writes numbers in some regions and in accounts: 7,5 or 1.250.000 or (3) or 3-.
+_LOCAL_NUMBER = re.compile(r"-?[\d.]*\d,\d\d?|-?\d{1,3}(?:\.\d{3}){2,}|\([\d.]+\)|[\d.]+-")
+_TABLE_ROW = re.compile(r"\.[ct]sv\b", re.IGNORECASE)
+
 
 class RewardFunctions:
-    """Entering starts the workers, without waiting for them. Leaving ends every one."""
+    """The functions of reward.function. Entering starts their workers, and leaving ends them."""
 
     def __init__(self, config: RewardConfig, taken: Sequence[str]) -> None:
         """`taken` are the names of the reward's other parts."""
-        self._config = config
-        self._folder = Path.cwd()
+        self._config, self._folder = config, Path.cwd()
         self._targets = [resolve_function(function) for function in config.functions]
-        self.names = _numbered([_name(target) for target in self._targets], taken)
-        # By their places among the functions.
-        self.builtins = {
+        names = [_name(target) for target in self._targets]
+        every = [*names, *taken]
+        self.names = [
+            f"{name}_{n}" if every.count(name) > 1 else name for n, name in enumerate(names, 1)
+        ]
+        self._builtins = {  # by their places among the functions
             n: t for n, t in enumerate(self._targets) if isinstance(t, str) and t in BUILTIN_REWARDS
         }
-        self._for_builtins = BuiltinArguments(config.kwargs)
+        self._references = ReferenceReader(())
 
     def __enter__(self) -> Self:
         if IN_WORKER in os.environ:  # or else each worker would start workers, without end
@@ -50,20 +57,11 @@ class RewardFunctions:
                 "The reward file starts training when it is imported. Put that call under "
                 '`if __name__ == "__main__":`, or pass the function itself instead of its name.'
             )
-        config = self._config
-        self._runner: RewardPool | Inline
-        if config.workers == 0:
-            self._runner = Inline(self._targets, config.kwargs)
+        self._runner: RewardPool | InlineRewards
+        if self._config.workers == 0:
+            self._runner = InlineRewards(self._targets, self._config.kwargs)
         else:
-            size = config.workers or _default_workers()
-            self._runner = RewardPool(
-                self._targets, config.kwargs, self._folder, size, config.timeout_s
-            )
-        try:
-            self._runner.start()
-        except BaseException:
-            self._runner.close()
-            raise
+            self._runner = RewardPool(self._targets, self._config, self._folder)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -84,8 +82,8 @@ class RewardFunctions:
                     row_arguments(signature, prompt, kwargs)
                 except RewardError as error:
                     raise self._cannot_score(index, prompt, error) from None
-            if index in self.builtins:
-                self._check_references(index, self.builtins[index], prompts)
+            if index in self._builtins:
+                self._check_references(index, self._builtins[index], prompts)
             elif "ground_truth" in signature.names and all(p.answer is None for p in prompts):
                 logger.warning(
                     "The reward %s takes ground_truth, but no row has a reference. If it needs "
@@ -110,29 +108,30 @@ class RewardFunctions:
         parts = [score for scores in done for score in scores]
         columns = [parts[first : first + len(group)] for first in range(0, len(parts), len(group))]
         for index, signature in enumerate(self._runner.signatures()):
-            if signature.is_batch and len(group) > 1 and all(s.is_failure for s in columns[index]):
-                columns[index] = await self._without_culprits(index, group)
+            if is_batch(signature) and len(group) > 1 and all(s.is_failure for s in columns[index]):
+                columns[index] = await self._without_failing(index, group)
         return columns
 
     def reference_text(self, prompt: Prompt) -> str | None:
         """The reference as a right response would give it, where that is not as the row has it."""
-        if "choice" not in self.builtins.values():
+        if "choice" not in self._builtins.values():
             return None
-        return str(self._for_builtins.of_row("choice", prompt)["answer"])
+        return str(self._builtin_arguments("choice", prompt)["answer"])
 
     def _tasks(self, index: int, group: Sequence[Rollout]) -> list[RewardTask]:
         signature, kwargs = self._runner.signatures()[index], self._config.kwargs
-        if index in self.builtins:
-            calls = self._for_builtins.of_group(self.builtins[index], group)
-            return [RewardTask(index, arguments) for arguments in calls]
-        if signature.is_batch:
+        if index in self._builtins:
+            row = self._builtin_arguments(self._builtins[index], group[0].prompt)
+            turns = (rollout.last_turn for rollout in group)
+            return [RewardTask(index, row | {"response": t.text, "ended": t.ended}) for t in turns]
+        if is_batch(signature):
             return [RewardTask(index, batch_arguments(signature, group, kwargs), len(group))]
         return [
             RewardTask(index, single_arguments(signature, rollout, kwargs)) for rollout in group
         ]
 
-    async def _without_culprits(self, index: int, group: Sequence[Rollout]) -> list[Score]:
-        """One response must not fail its group. Those that pass alone are scored together."""
+    async def _without_failing(self, index: int, group: Sequence[Rollout]) -> list[Score]:
+        """Score those responses together that pass alone, so that one does not fail its group."""
         alone = await self._runner.run([self._tasks(index, [rollout])[0] for rollout in group])
         scores = [score for [score] in alone]
         sound = [place for place, score in enumerate(scores) if score.error is None]
@@ -142,15 +141,15 @@ class RewardFunctions:
                 scores[place] = score
         return scores
 
-    def _signatures(self) -> list[Signature]:
-        """As users see them: a built-in takes the response and the reference."""
+    def _signatures(self) -> list[Parameters]:
+        """The signatures as users see them: a built-in takes the response and the reference."""
         names = "response", "answer"
         return [
-            signature._replace(names=names) if index in self.builtins else signature
+            signature._replace(names=names) if index in self._builtins else signature
             for index, signature in enumerate(self._runner.signatures())
         ]
 
-    def _check_kwargs(self, signatures: Sequence[Signature]) -> None:
+    def _check_kwargs(self, signatures: Sequence[Parameters]) -> None:
         for key in self._config.kwargs:
             hides_reply = key == "reply" and any(
                 key in each.names and set(PER_RESPONSE).isdisjoint(each.names)
@@ -171,32 +170,47 @@ class RewardFunctions:
     def _check_references(self, index: int, builtin: str, prompts: Sequence[Prompt]) -> None:
         """A built-in reads its reference first, so scoring an empty response tests that."""
         if builtin == "choice":
-            self._for_builtins.read_choices(prompts)
+            self._references = ReferenceReader(map(self._choice_row, prompts))
         if builtin != "math":
             for prompt in prompts:
                 try:
-                    BUILTIN_REWARDS[builtin]("", **self._for_builtins.of_row(builtin, prompt))
+                    BUILTIN_REWARDS[builtin]("", **self._builtin_arguments(builtin, prompt))
                 except RewardError as error:
                     raise self._cannot_score(index, prompt, error) from None
             return
         if "answer" in self._config.kwargs:
             return
-        check_unambiguous(prompts)
+        _check_unambiguous(prompts)
         # Parsing LaTeX needs sympy, takes milliseconds and can hang, so the workers do it.
         distinct: dict[str, Prompt] = {}
         for prompt in prompts:
             if not is_number(str(prompt.answer)):
                 distinct.setdefault(repr(prompt.answer), prompt)
         tasks = [RewardTask(index, {"response": "", "answer": p.answer}) for p in distinct.values()]
-        for prompt, future in zip(distinct.values(), self._runner.submit(tasks), strict=True):
-            if cause := future.result()[0].error:
-                raise self._cannot_score(index, prompt, cause)
+        results = run_sync(self._runner.run(tasks))
+        for prompt, [score] in zip(distinct.values(), results, strict=True):
+            if score.error:
+                raise self._cannot_score(index, prompt, score.error)
+
+    def _builtin_arguments(self, builtin: str, prompt: Prompt) -> Arguments:
+        if builtin != "choice":
+            return {"answer": self._config.kwargs.get("answer", prompt.answer)}
+        layout, answer, options = self._choice_row(prompt)
+        try:
+            return {"answer": self._references.label(layout, answer, options), "options": options}
+        except DataError as error:
+            raise RewardError(str(error)) from None
+
+    def _choice_row(self, prompt: Prompt) -> tuple[Hashable, Any, Options]:
+        answer = self._config.kwargs.get("answer", prompt.answer)
+        layout = prompt.source, tuple(prompt.columns), type(answer).__name__
+        return layout, answer, shown_options(prompt.content, prompt.columns, answer)
 
     def _cannot_score(self, index: int, prompt: Prompt, cause: object) -> RewardError:
         return RewardError(f"The reward {self.names[index]} cannot score {prompt.origin}. {cause}")
 
 
-def resolve_function(function: str | Callable[..., Any]) -> str | Callable[..., Any]:
+def resolve_function(function: Target) -> Target:
     """Refuse an unknown built-in, and make a file's path independent of the working directory."""
     if not isinstance(function, str) or function in BUILTIN_REWARDS:
         return function
@@ -207,13 +221,14 @@ def resolve_function(function: str | Callable[..., Any]) -> str | Callable[..., 
     if not attribute:
         raise RewardError(
             f"reward.function is {function}, which is not a built-in reward."
-            f"{suggestion(function.lower(), BUILTIN_REWARDS)} Choose from {', '.join(BUILTIN_REWARDS)}, or name "
-            "your own as file.py:name or package.module:name."
+            f"{suggestion(function.lower(), BUILTIN_REWARDS)} Choose from "
+            f"{', '.join(BUILTIN_REWARDS)}, or name your own as file.py:name or "
+            "package.module:name."
         )
     return function
 
 
-def _name(target: str | Callable[..., Any]) -> str:
+def _name(target: Target) -> str:
     if isinstance(target, str):
         where, attribute = split_name(target)
         return attribute or Path(where).stem
@@ -222,25 +237,7 @@ def _name(target: str | Callable[..., Any]) -> str:
     return getattr(target, "__name__", type(target).__name__).strip("<>")
 
 
-def _numbered(names: list[str], taken: Sequence[str]) -> list[str]:
-    every = [*names, *taken]
-    return [
-        f"{name}_{place}" if every.count(name) > 1 else name for place, name in enumerate(names, 1)
-    ]
-
-
-def _default_workers() -> int:
-    """At least two, so that one hung call does not hold up the rest."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max((cores or 1) // 2, 2), 8)
-
-
-# As a spreadsheet writes numbers in some regions and in accounts: 7,5 or 1.250.000 or (3) or 3-.
-_LOCAL_NUMBER = re.compile(r"-?[\d.]*\d,\d\d?|-?\d{1,3}(?:\.\d{3}){2,}|\([\d.]+\)|[\d.]+-")
-_TABLE_ROW = re.compile(r"\.[ct]sv\b", re.IGNORECASE)
-
-
-def check_unambiguous(prompts: Sequence[Prompt]) -> None:
+def _check_unambiguous(prompts: Sequence[Prompt]) -> None:
     """In LaTeX, 7,5 is two values. In a table's column of numbers, it is as likely to be 7.5."""
     cells = [p for p in prompts if _TABLE_ROW.search(p.origin)]
     others = [p for p in cells if not is_number(str(p.answer).strip())]
@@ -252,32 +249,3 @@ def check_unambiguous(prompts: Sequence[Prompt]) -> None:
             "in a regional or accounting format. Write numbers like -1234.5, and a formula "
             "between dollar signs."
         )
-
-
-class BuiltinArguments:
-    def __init__(self, kwargs: Mapping[str, Any]) -> None:
-        self._kwargs = kwargs
-        self._references = ReferenceReader(())
-
-    def read_choices(self, prompts: Sequence[Prompt]) -> None:
-        """Work out how each set of rows names its right options."""
-        self._references = ReferenceReader(map(self._choice_row, prompts))
-
-    def of_row(self, name: str, prompt: Prompt) -> Arguments:
-        if name != "choice":
-            return {"answer": self._kwargs.get("answer", prompt.answer)}
-        key, answer, options = self._choice_row(prompt)
-        try:
-            return {"answer": self._references.label(key, answer, options), "options": options}
-        except DataError as error:
-            raise RewardError(str(error)) from None
-
-    def of_group(self, name: str, group: Sequence[Rollout]) -> list[Arguments]:
-        row = self.of_row(name, group[0].prompt)
-        turns = (rollout.last_turn for rollout in group)
-        return [row | {"response": text, "ended": ended} for text, ended in turns]
-
-    def _choice_row(self, prompt: Prompt) -> tuple[Hashable, Any, Options]:
-        answer = self._kwargs.get("answer", prompt.answer)
-        layout: Hashable = prompt.source, tuple(prompt.columns), type(answer).__name__
-        return layout, answer, shown_options(prompt.content, prompt.columns, answer)

@@ -1,4 +1,4 @@
-"""The driver's side of a reward model: from rollouts to batches, and from logits to scores."""
+"""The driver's side of a reward model: from rollouts to token ids, and from logits to scores."""
 
 import logging
 import math
@@ -13,15 +13,16 @@ from baton.config.schema import RewardModelConfig
 from baton.errors import ConfigError, RewardError, suggestion
 from baton.records import Message, Prompt, Rollout, Score, StopReason
 from baton.rewards.classifier import ClassifierInput, ClassifierSource
-from baton.rewards.texts import as_chat, as_text, escape_tokens, response_messages
+from baton.rewards.inputs import as_chat, as_text, escape_tokens, response_messages
 
 logger = logging.getLogger(__name__)
 
+_NO_LIMIT = 10**9  # a tokenizer that states none has a larger number
 Classify = Callable[[Sequence[ClassifierInput]], Awaitable[list[list[float]]]]
 
 
 class RewardModel:
-    """It reads no weights. `connect` gives it the workers that have them."""
+    """A sequence classifier as a reward. `connect` gives it the workers that hold the weights."""
 
     def __init__(self, config: RewardModelConfig, trust_remote_code: bool) -> None:
         assert config.path
@@ -37,11 +38,11 @@ class RewardModel:
         return self._try(Prompt(0, "a trial prompt", "How are you?", ()), "Well.")
 
     def connect(self, classify: Classify, *, is_raw: bool) -> None:
-        """`is_raw`: the policy continues its prompts as plain text."""
+        """Score with `classify`. `is_raw`: the policy continues its prompts as plain text."""
         self._classify, self._is_raw = classify, is_raw
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Only a chat template can refuse a row, and it goes by the roles."""
+        """Try a prompt of each sequence of roles, as only a chat template can refuse one."""
         if self.config.text == "auto" and self._encoder.form == "joined":
             logger.info(
                 "The reward model has no chat template, so it reads prompt and response as one "
@@ -60,7 +61,7 @@ class RewardModel:
                 )
 
     async def score(self, rollouts: Sequence[Rollout]) -> list[Score]:
-        assert self._classify, "Crew.start_reward_model comes first"
+        assert self._classify, "connect comes first"
         encoded: dict[int, tuple[ClassifierInput, bool]] = {}
         scores: dict[int, Score] = {}
         for index, rollout in enumerate(rollouts):
@@ -72,7 +73,13 @@ class RewardModel:
         # that divides by the group's spread would magnify.
         rows = list(dict.fromkeys(row for row, _ in encoded.values()))
         values = dict(zip(rows, map(self._value, await self._classify(rows)), strict=True))
-        self._warn_of_cuts(sum(is_cut for _, is_cut in encoded.values()), len(rollouts))
+        if (cuts := sum(is_cut for _, is_cut in encoded.values())) and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"{cuts} of {len(rollouts)} texts exceed the reward model's context of "
+                f"{self._encoder.context} tokens, so it reads only their ends. "
+                "reward/reward_model/truncated/mean has each step's share."
+            )
         for index, (row, is_cut) in encoded.items():
             scores[index] = (
                 Score(values[row], {"truncated": float(is_cut)})
@@ -91,15 +98,6 @@ class RewardModel:
         row = torch.tensor(logits, dtype=torch.float64, device="cpu")
         shares = row.sigmoid() if self._kind == "multi_label_classification" else row.softmax(0)
         return float(shares[self._label])
-
-    def _warn_of_cuts(self, count: int, total: int) -> None:
-        if count and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "%d of %d texts exceed the reward model's context of %d tokens, so it reads only "
-                "their ends. reward/reward_model/truncated/mean has each step's share.",
-                *(count, total, self._encoder.context),
-            )
 
 
 def _label(config: RewardModelConfig, settings: PreTrainedConfig) -> int:
@@ -125,14 +123,12 @@ def _label(config: RewardModelConfig, settings: PreTrainedConfig) -> int:
     )
 
 
-_NO_LIMIT = 10**9  # a tokenizer that states none has a larger number
-
-
 class RolloutEncoder:
+    """Tokenizes a prompt and its response in the form that reward_model.text names."""
+
     def __init__(
         self, form: str, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
     ) -> None:
-        """`form` is reward_model.text."""
         self._tokenizer, config = tokenizer, config.get_text_config()
         self.form = form if form != "auto" else "chat" if tokenizer.chat_template else "joined"
         if self.form == "chat" and not tokenizer.chat_template:

@@ -1,4 +1,4 @@
-"""The reward: a weighted sum of functions, a judge and a reward model."""
+"""The reward: a weighted sum of functions, a judge and a reward model, and its metrics."""
 
 import asyncio
 import logging
@@ -14,6 +14,7 @@ from baton.config import Config, RewardConfig
 from baton.errors import RewardError
 from baton.records import Metrics, Prompt, Rollout, Score
 from baton.rewards.functions import RewardFunctions
+from baton.support.aio import discard
 
 if TYPE_CHECKING:
     from baton.rewards.judge import Judge
@@ -25,12 +26,17 @@ _JUDGE, _MODEL = "judge", "reward_model"
 
 
 class PartlyScored(NamedTuple):
+    """A rollout between `Scorer.begin` and `Scorer.finish`."""
+
     rollout: Rollout
     parts: Mapping[str, Score]  # by name; all but the reward model's
 
 
 class Scorer:
-    """Entering starts the functions' workers, without waiting for them. Leaving ends every one."""
+    """Scores rollouts with all parts of the reward.
+
+    Entering starts the functions' workers, without waiting for them. Leaving ends every one.
+    """
 
     def __init__(
         self, config: RewardConfig, judge: "Judge | None" = None, model: "RewardModel | None" = None
@@ -38,8 +44,8 @@ class Scorer:
         self._config, self._judge, self.model = config, judge, model
         parts = ((_JUDGE, judge), (_MODEL, model))
         others = {name: part.config.weight for name, part in parts if part}
-        self._rules = RewardFunctions(config, list(others)) if config.functions else None
-        names = self._rules.names if self._rules else []
+        self._functions = RewardFunctions(config, list(others)) if config.functions else None
+        names = self._functions.names if self._functions else []
         # Of the reward's parts, by their names in `Score.extras`.
         self.weights = dict(zip(names, config.weights or [1.0] * len(names), strict=True)) | others
         self._is_one_function = len(names) == 1 and not others
@@ -60,7 +66,7 @@ class Scorer:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            for part in (self._rules, self._judge):
+            for part in (self._functions, self._judge):
                 if part:
                     stack.enter_context(part)
             self._stack = stack.pop_all()
@@ -72,17 +78,17 @@ class Scorer:
     @property
     def columns(self) -> set[str]:
         """The names by which its parts take a row's columns."""
-        return {name for part in (self._rules, self._judge) if part for name in part.columns}
+        return {name for part in (self._functions, self._judge) if part for name in part.columns}
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Raise RewardError unless every part can score a response to every prompt."""
-        for part in (self._rules, self._judge, self.model):
+        for part in (self._functions, self._judge, self.model):
             if part:
                 part.check(prompts)
 
     def trial_response(self, prompt: Prompt) -> str:
-        """The row's own reference, if it has one."""
-        own = self._rules.reference_text(prompt) if self._rules else None
+        """A response for a dry run: the row's own reference, if it has one."""
+        own = self._functions.reference_text(prompt) if self._functions else None
         return own or ("Hello." if prompt.answer is None else str(prompt.answer))
 
     async def score(self, group: Sequence[Rollout]) -> list[Score]:
@@ -93,16 +99,17 @@ class Scorer:
         """Run the functions and the judge on the responses to one prompt."""
         if not group:
             return []
+        functions, judge = self._functions, self._judge
         columns: dict[str, list[Score]] = {}
-        verdicts = self._judge and asyncio.create_task(self._judge.score(group))
+        verdicts = judge and asyncio.create_task(judge.score(group))
         try:
-            if self._rules:
-                columns |= zip(self._rules.names, await self._rules.score(group), strict=True)
+            if functions:
+                columns |= zip(functions.names, await functions.score(group), strict=True)
             if verdicts:
                 columns[_JUDGE] = await verdicts
         finally:
-            if verdicts and not verdicts.cancel() and not verdicts.cancelled():
-                verdicts.exception()  # or asyncio would log it
+            if verdicts:
+                discard(verdicts)
         return [
             PartlyScored(rollout, {name: scores[row] for name, scores in columns.items()})
             for row, rollout in enumerate(group)
@@ -126,10 +133,8 @@ class Scorer:
         errors = [score.error for score in scores if score.error or score.value is None]
         if not errors:
             return
-        count, limit = (
-            f"{len(errors)} of {len(scores)} rewards failed",
-            self._config.max_failure_rate,
-        )
+        count = f"{len(errors)} of {len(scores)} rewards failed"
+        limit = self._config.max_failure_rate
         if len(errors) == len(scores):
             raise RewardError(f"{count}, so there is nothing to go on. The first:\n{errors[0]}")
         if len(errors) / len(scores) > limit:
@@ -158,7 +163,7 @@ class Scorer:
     def _sum(
         self, parts: Mapping[str, Score], prompt: Prompt, worst: Mapping[str, float]
     ) -> Score | None:
-        """None where no part applies."""
+        """The weighted sum of one rollout's parts, or None where no part applies."""
         terms, extras, errors = [], {}, dict[bool, str]()
         for name, part in parts.items():
             if part.error is not None:
@@ -196,7 +201,8 @@ def _failed(name: str, prompt: Prompt, cause: str) -> str:
 def floored(scores: Sequence[Score]) -> list[Score]:
     """Give each failure the lowest of 0 and of `scores`, in its value and in each further number.
 
-    baton cannot know what a user's reward gives to a wrong answer, but a batch shows it.
+    A failure must never beat a wrong answer. baton cannot know what a user's reward gives to one,
+    but a batch shows it.
     """
     if not any(score.is_failure for score in scores):
         return list(scores)
@@ -214,7 +220,7 @@ def floored(scores: Sequence[Score]) -> list[Score]:
 
 
 def score_metrics(scores: Sequence[Score]) -> Metrics:
-    """Each figure is over the rows that have it, so an outage never counts as 0."""
+    """The reward/* metrics. Each is over the rows that have it, so an outage never counts as 0."""
     values = [score.value for score in scores if score.value is not None]
     metrics: Metrics = {}
     if values:

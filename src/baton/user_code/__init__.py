@@ -14,21 +14,27 @@ from xxhash import xxh3_64_hexdigest
 from baton.config import yaml_io
 from baton.config.callables import callable_name, split_name
 from baton.errors import ConfigError
-from baton.user_code.statements import Statements
-from baton.user_code.values import Usage, Walk
+from baton.user_code.statements import StatementCollector
+from baton.user_code.values import NameUsage, ValueWalker
 
 Hashes = dict[str, str]  # by part: the setting itself, a file's name, or a value's
 SETTING, ARGUMENTS, _VALUE = "", "its arguments", "the value of "
 
 
 class UserCode:
+    """Hashes the functions and values of a run's settings. Runs store the hashes for a resume."""
+
     def __init__(self) -> None:
         self.words: set[str] = set()  # of all that has been hashed
 
     def of_functions(self, setting: Any, usual_name: str | None = None) -> Hashes:
-        """A file alone stands for its function `usual_name`, or without one for all of it."""
-        entries = [each for entry in _listed(setting) for each in _entries(entry)]
-        named = Statements()
+        """Hash a setting that names functions.
+
+        A file alone stands for its function `usual_name`, or without one for all of it.
+        """
+        listed = setting if isinstance(setting, list) else [setting]
+        entries = [each for entry in listed for each in _entries(entry)]
+        named = StatementCollector()
         names = [_add_named(named, _name(entry), usual_name) for entry in entries]
         # A name can give no more than files. So the same function has those parts either way.
         hashes = self.of_value([entry for entry in entries if not isinstance(entry, str)])
@@ -39,13 +45,10 @@ class UserCode:
         return hashes | self._of_files(named) | {SETTING: _hash([names, hashes.get(SETTING)])}
 
     def of_value(self, value: Any, words: Iterable[str] = ()) -> Hashes:
-        """Which values count depends on all the code, so it walks until it learns no more.
-
-        `words` are those of other code that reads the value.
-        """
-        statements, known = Statements(), Usage({*words})
-        while True:
-            walk = Walk(statements, known)
+        """Hash a value. `words` are those of other code that reads it."""
+        statements, known = StatementCollector(), NameUsage({*words})
+        while True:  # which values count depends on all the code, so until it learns no more
+            walk = ValueWalker(statements, known)
             described = walk.value(value)
             if walk.usage == known:
                 break
@@ -54,13 +57,14 @@ class UserCode:
         values = {_VALUE + name: _hash(each) for name, each in walk.captured.items()}
         return values | self._of_files(statements) | {SETTING: _hash(described)}
 
-    def _of_files(self, statements: Statements) -> Hashes:
+    def _of_files(self, statements: StatementCollector) -> Hashes:
         self.words.update(re.findall(r"\w+", " ".join(map(" ".join, statements.texts.values()))))
         return {name: _hash(texts) for name, texts in statements.texts.items()}
 
 
 def changed_parts(before: Hashes, now: Hashes) -> list[str]:
-    """Only a function that is passed from Python has values, and config.yaml names the same one."""
+    """The parts whose hashes differ."""
+    # Only a function that is passed from Python has values, and config.yaml names the same one.
     parts = (
         part for part in before | now if (part in before and part in now) or _VALUE not in part
     )
@@ -73,8 +77,10 @@ def _name(entry: Any) -> str | None:
     return entry if isinstance(entry, str) else None
 
 
-def _add_named(statements: Statements, entry: str | None, usual_name: str | None) -> str | None:
-    """Returns the name without its file or module."""
+def _add_named(
+    statements: StatementCollector, entry: str | None, usual_name: str | None
+) -> str | None:
+    """Collect what `entry` needs, and return its name without the file or module."""
     if entry is None or "://" in entry:
         return None
     where, name = split_name(entry)
@@ -88,7 +94,7 @@ def _add_named(statements: Statements, entry: str | None, usual_name: str | None
 
 
 def _entries(entry: Any) -> Iterator[Any]:
-    """Of a file or mapping of tools: verl's classes with their settings, and servers' scripts."""
+    """The entry, or of a file or mapping of tools: its classes, their settings and scripts."""
     if isinstance(entry, str) and entry.endswith((".yaml", ".yml", ".json")):
         with suppress(OSError, ConfigError):  # loading it says what is wrong
             yield from _within(yaml_io.parse(Path(entry).read_bytes(), entry))
@@ -105,10 +111,6 @@ def _within(settings: Any) -> Iterator[Any]:
             yield from _within(each)
     elif isinstance(settings, str) and settings.endswith(".py"):
         yield settings
-
-
-def _listed(setting: Any) -> list[Any]:
-    return setting if isinstance(setting, list) else [setting]
 
 
 def _hash(value: Any) -> str:

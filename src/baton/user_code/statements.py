@@ -20,18 +20,7 @@ from baton.support.secrets import is_secret
 _EVERYTHING = "*"
 _MOST_FILES = 200  # beyond them, it has reached a whole framework
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_WITHOUT_EFFECT = {
-    "dict",
-    "list",
-    "set",
-    "tuple",
-    "frozenset",
-    "range",
-    "int",
-    "float",
-    "str",
-    "Path",
-}
+_PURE_CALLS = {"dict", "list", "set", "tuple", "frozenset", "range", "int", "float", "str", "Path"}
 _BY_TEXT = re.compile(r"\b(globals\(|sys\.modules)")
 _VOLATILE = {"time", "now", "today", "uuid4", "getpid", "tempfile", "mkdtemp", "secrets", "socket"}
 
@@ -42,8 +31,8 @@ class _Statement(NamedTuple):
     needed_for: set[str] | None  # the names for which it matters, or None if it always does
 
 
-class Statements:
-    """Collects those that are reached."""
+class StatementCollector:
+    """Collects the statements that given names reach, through the imports of the user's files."""
 
     def __init__(self) -> None:
         self._files: dict[Path, list[_Statement]] = {}
@@ -53,19 +42,19 @@ class Statements:
 
     @property
     def texts(self) -> dict[str, list[str]]:
-        """By the files' names, so that they may move."""
+        """The reached source by the files' names alone, so that the files may move."""
         texts: dict[str, list[str]] = {}
         for path, reached in self._reached.items():
             texts.setdefault(path.name, []).append("\n".join(reached[n] for n in sorted(reached)))
         return {name: sorted(each) for name, each in texts.items() if any(each)}
 
     def add_module(self, module: str, names: Iterable[str] | None) -> None:
-        """One that a setting names, also if it is installed. baton's own have their version."""
+        """Add a module that a setting names, also an installed one. baton has its version."""
         if module.partition(".")[0] != "baton":
-            self._add_import(find_in(module, homes(module)), names)
+            self._add_import(_module_files(module, _import_folders(module)), names)
 
     def add_file(self, path: Path, names: Iterable[str] | None) -> None:
-        """What `names` need. None stands for all of them."""
+        """Add what `names` need of a file. None stands for all of them."""
         path, names = path.expanduser().resolve(), {_EVERYTHING} if names is None else set(names)
         if path not in self._wanted and len(self._wanted) >= _MOST_FILES:
             return
@@ -79,9 +68,9 @@ class Statements:
         ]:
             for number, each in found:
                 reached[number] = each.text
-                wanted |= _names(each.node) | (
-                    {_EVERYTHING} if _BY_TEXT.search(each.text) else set()
-                )
+                wanted |= _names(each.node)
+                if _BY_TEXT.search(each.text):
+                    wanted.add(_EVERYTHING)
             for _, each in found:
                 self._follow(path, each.node)
 
@@ -97,10 +86,10 @@ class Statements:
     def _follow(self, path: Path, statement: ast.stmt) -> None:
         for module, name, level in _imports(statement):
             folders = path.parents[level - 1 : level] if level else self._folders(path, module)
-            if name and (files := find_in(f"{module}.{name}".lstrip("."), folders)):
+            if name and (files := _module_files(f"{module}.{name}".lstrip("."), folders)):
                 self._add_import(files, None)
             else:
-                self._add_import(find_in(module, folders), [name] if name else None)
+                self._add_import(_module_files(module, folders), [name] if name else None)
 
     def _add_import(self, files: list[Path], names: Iterable[str] | None) -> None:
         for file in files:
@@ -108,15 +97,15 @@ class Statements:
 
     def _folders(self, path: Path, module: str) -> list[Path]:
         """Libraries are not followed, but for the package that the file itself is of."""
-        first, top = module.partition(".")[0], top_folder(path.parent)
+        first, top = module.partition(".")[0], _top_folder(path.parent)
         if first == path.relative_to(top).parts[0]:
             return [top]
         # What the file adds to sys.path is not on it here, so its texts give the places to try.
         added = [each.node for each in self._read(path) if "sys.path" in each.text]
         texts = [n.value for each in added for n in ast.walk(each) if isinstance(n, ast.Constant)]
         near = [parent / str(text) for parent in path.parents[:3] for text in ("", *texts) if added]
-        found = [path.parent, *near, *homes(module)]
-        return [] if first == "baton" else [each for each in found if not is_library(each)]
+        found = [path.parent, *near, *_import_folders(module)]
+        return [] if first == "baton" else [each for each in found if not _is_library(each)]
 
     def _read(self, path: Path) -> list[_Statement]:
         if path not in self._files:
@@ -131,7 +120,7 @@ class Statements:
     def _own_imports(self, path: Path, node: ast.stmt) -> Iterator[str]:
         if isinstance(node, ast.Import | ast.ImportFrom):
             module, _, level = next(_imports(node))
-            if level or find_in(module, self._folders(path, module)):
+            if level or _module_files(module, self._folders(path, module)):
                 yield _bound(node)
 
 
@@ -143,7 +132,7 @@ def _parse(path: Path) -> ast.Module:
 
 
 def _at_import(path: Path) -> Iterator[ast.stmt]:
-    """With one name to an import."""
+    """The statements that importing a file runs, with one name to an import."""
     tree = _parse(path)
     for node in ast.walk(tree):
         if isinstance(node, (ast.Module, *_DEFINITIONS)) and ast.get_docstring(node) is not None:
@@ -176,7 +165,7 @@ def _needed_for(node: ast.stmt, own: set[str]) -> set[str] | None:
             return None if decorators & own else {node.name, *bases, *tables}
         case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
             called = {ast.unparse(n.func) for n in ast.walk(node) if isinstance(n, ast.Call)}
-            return {name} if called <= _WITHOUT_EFFECT else None
+            return {name} if called <= _PURE_CALLS else None
     return None
 
 
@@ -204,8 +193,8 @@ def _words(node: ast.AST) -> set[str]:
     return _names(node) | {each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute)}
 
 
-def find_in(module: str, folders: Iterable[Path]) -> list[Path]:
-    """The files that importing it runs: those of its packages, and last its own."""
+def _module_files(module: str, folders: Iterable[Path]) -> list[Path]:
+    """The files that importing `module` runs: those of its packages, and last its own."""
     parts = module.split(".")
     for folder in folders:
         stems = [folder.joinpath(*parts[: n + 1]) for n in range(len(parts))]
@@ -216,8 +205,8 @@ def find_in(module: str, folders: Iterable[Path]) -> list[Path]:
     return []
 
 
-def homes(module: str) -> list[Path]:
-    """The folders that this process would import it from."""
+def _import_folders(module: str) -> list[Path]:
+    """The folders that this process would import `module` from."""
     for finder in sys.meta_path:
         with suppress(Exception):  # finders are anyone's
             if spec := finder.find_spec(module.partition(".")[0], None):
@@ -227,21 +216,21 @@ def homes(module: str) -> list[Path]:
 
 
 @cache
-def is_library(folder: Path) -> bool:
-    """Whether what lies in or below it was installed, and is not edited."""
+def _is_library(folder: Path) -> bool:
+    """Whether what lies in or below `folder` was installed, and is not edited."""
     usual = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     if any(folder.resolve().is_relative_to(Path(home).resolve()) for home in usual):
         return True
-    return any(top_folder(folder).glob("*.dist-info"))
+    return any(_top_folder(folder).glob("*.dist-info"))
 
 
-def top_folder(folder: Path) -> Path:
-    """The one above the package that it is in."""
+def _top_folder(folder: Path) -> Path:
+    """The folder above the package that `folder` is in."""
     return next(each for each in (folder, *folder.parents) if not (each / "__init__.py").exists())
 
 
 def own_file(module: object) -> Path | None:
-    """Of a module that is the user's."""
+    """A module's file, if that is the user's."""
     file = Path(getattr(module, "__file__", None) or "")
     is_batons = getattr(module, "__name__", "").partition(".")[0] == "baton"
-    return None if is_batons or file.suffix != ".py" or is_library(file.parent) else file
+    return None if is_batons or file.suffix != ".py" or _is_library(file.parent) else file

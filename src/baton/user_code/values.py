@@ -26,7 +26,7 @@ from xxhash import xxh3_64_hexdigest
 
 from baton.config.callables import callable_name
 from baton.support.secrets import is_secret
-from baton.user_code.statements import Statements, own_file
+from baton.user_code.statements import StatementCollector, own_file
 
 _MOST_VALUES, _MOST_DEPTH = 200_000, 60  # beyond them, a value counts by its type alone
 _CONTAINERS = (MutableSequence, MutableSet, MutableMapping)
@@ -35,7 +35,7 @@ _URL = re.compile(r"[a-z]+://\S*|[\w.-]+:\d{2,5}")
 
 
 @dataclass(slots=True)
-class Usage:
+class NameUsage:
     """What all the code that a walk has met does with names."""
 
     words: set[str] = field(default_factory=set)
@@ -43,12 +43,12 @@ class Usage:
     filled: set[str] = field(default_factory=set)
 
 
-class Walk:
-    """`known` is the usage that an earlier walk over the same values has found."""
+class ValueWalker:
+    """Describes values as JSON. `known` is what an earlier walk over the same values has found."""
 
-    def __init__(self, statements: Statements, known: Usage) -> None:
+    def __init__(self, statements: StatementCollector, known: NameUsage) -> None:
         self._statements, self._known = statements, known
-        self.usage = Usage(set(known.words), set(known.assigned), set(known.filled))
+        self.usage = NameUsage(set(known.words), set(known.assigned), set(known.filled))
         self.captured: dict[str, list[Any]] = {}  # the values that functions use, by name
         self._seen: dict[int, Any] = {}
         self._count = self._depth = 0
@@ -132,11 +132,11 @@ class Walk:
         return value.__qualname__
 
     def _function(self, function: FunctionType, file: Any) -> Any:
-        reading, scope = _read_code(function.__code__), function.__globals__
-        self.usage.words |= reading.words
-        self.usage.assigned |= reading.assigned
-        self.usage.filled |= reading.filled
-        outer = {name: scope[name] for name in reading.globals if name in scope}
+        used, scope = _read_code(function.__code__), function.__globals__
+        self.usage.words |= used.words
+        self.usage.assigned |= used.assigned
+        self.usage.filled |= used.filled
+        outer = {name: scope[name] for name in used.globals if name in scope}
         names = function.__code__.co_freevars
         for name, cell in zip(names, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet
@@ -144,9 +144,9 @@ class Walk:
         self._capture(outer, file)
         constants = [
             [c for c in code.co_consts if not isinstance(c, CodeType) and c is not function.__doc__]
-            for code in reading.codes
+            for code in used.codes
         ]
-        text = [[code.co_code.hex(), code.co_names] for code in reading.codes]
+        text = [[code.co_code.hex(), code.co_names] for code in used.codes]
         defaults = function.__defaults__, function.__kwdefaults__
         return [text, self.value((constants, defaults))]
 
@@ -195,7 +195,9 @@ _FILL = {"append", "appendleft", "add", "extend", "update", "setdefault", "pop",
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR")
 
 
-class Reading(NamedTuple):
+class _CodeNames(NamedTuple):
+    """What a function's bytecode names and changes."""
+
     codes: list[CodeType]  # its own, and those within it
     globals: set[str]
     words: set[str]  # all its names and texts
@@ -204,8 +206,8 @@ class Reading(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _read_code(code: CodeType) -> Reading:
-    found = Reading(list(_nested(code)), set(), set(), set(), set())
+def _read_code(code: CodeType) -> _CodeNames:
+    found = _CodeNames(list(_nested(code)), set(), set(), set(), set())
     for each in found.codes:
         steps = list(dis.get_instructions(each))
         found.words.update(each.co_names, _texts(each.co_consts))

@@ -1,6 +1,8 @@
-"""The built-in rewards. Each raises RewardError for a reference that it cannot read.
+"""The built-in rewards: gsm8k, math, choice and exact.
 
-`response` is the model's last turn with its reasoning, and `ended` is false if it was cut off.
+Each takes `response`, the model's last turn with its reasoning, and `ended`, which is false if that
+was cut off. It returns `score`, and as `pred` the answer that it read, in which the reference has
+no part. It raises RewardError for a reference that it cannot read.
 """
 
 import logging
@@ -15,7 +17,7 @@ from baton.choices import Options, unpacked
 from baton.errors import RewardError
 from baton.reasoning import reply_of
 from baton.rewards.builtin.expressions import (
-    as_vote,
+    canonical_form,
     is_equal,
     is_number,
     number_in,
@@ -30,91 +32,63 @@ _PROSE = re.compile(r"(?:\b[A-Za-z]{2,}[,.]?\s+){3}")
 _LATEX_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{[^{}]*\}|\\[A-Za-z]+")
 
 
-def gsm8k(response: str, answer: Any, ended: bool = True) -> float:
+def gsm8k(response: str, answer: Any, ended: bool = True) -> dict[str, Any]:
     """1 when the number that the reply states last equals the reference."""
     references = {_number_reference(text) for text in _texts(answer)}
     if len(references) > 1:
         raise _several(answer)
-    return float(_stated_number(response, ended) in references)
+    numbers = set(map(number_in, stated_result(*reply_of(response, ended))))
+    number = numbers.pop() if len(numbers) == 1 else None
+    pred = "" if number is None else f"{number.normalize():f}"
+    return {"score": float(number in references), "pred": pred}
 
 
-def math(response: str, answer: Any, ended: bool = True) -> float:
+def math(response: str, answer: Any, ended: bool = True) -> dict[str, Any]:
     """1 when the result that the reply states last equals the reference."""
     reference, *others = map(_math_reference, _texts(answer))
     if not all(is_equal(reference, other) for other in others):
         raise _several(answer)
-    if not (parts := _stated(response, ended)):
-        return 0.0
+    if not (parts := stated_result(*reply_of(response, ended))):
+        return {"score": 0.0, "pred": ""}
     # Several parts are a set of results, or one result in several forms.
     is_set = len(parts) > 1 and is_equal(reference, ", ".join(parts))
-    return float(is_set or all(_is_right(reference, part) for part in parts))
+    is_right = is_set or all(_is_right(reference, part) for part in parts)
+    return {"score": float(is_right), "pred": canonical_form(", ".join(parts))}
 
 
-def _is_right(reference: str, result: str) -> bool:
-    """sympy cannot read a number among words, as in \\text{She sold } 72 \\text{ clips}."""
-    is_worded = "\\text" in result and is_number(reference)
-    return (is_worded and number_in(result) == number_in(reference)) or is_equal(reference, result)
-
-
-def choice(response: str, answer: str, ended: bool = True, options: Options | None = None) -> float:
+def choice(
+    response: str, answer: str, ended: bool = True, options: Options | None = None
+) -> dict[str, Any]:
     """1 when the reply names the option with the label `answer`, and no other."""
-    return float(_chosen(response, ended, options) == answer)
+    reply = reply_of(response, ended)
+    named = named_options(reply.text, options or {}, reply.is_whole)
+    label = named.pop() if len(named) == 1 else ""
+    return {"score": float(label == answer), "pred": label}
 
 
-def exact(response: str, answer: Any, ended: bool = True) -> float:
+def exact(response: str, answer: Any, ended: bool = True) -> dict[str, Any]:
     """1 when the reply is the reference, or one of a list, apart from white space at its ends."""
     # Text that looks like a list may be what the model is to write.
     references = {*([_text(answer)] if isinstance(answer, str) else _texts(answer)), str(answer)}
+    reply = reply_of(response, ended).text
     # A reference may spell out the tags too.
-    return float(reply_of(response, ended).text in references or response.strip() in references)
+    return {"score": float(reply in references or response.strip() in references), "pred": reply}
 
 
-BUILTIN_REWARDS: dict[str, Callable[..., float]] = {
-    "gsm8k": gsm8k,
-    "math": math,
-    "choice": choice,
-    "exact": exact,
-}
+BUILTIN_REWARDS = {reward.__name__: reward for reward in (gsm8k, math, choice, exact)}
 
 
 def load_builtin(name: str) -> Callable[..., dict[str, Any]]:
     if name == "math":
         logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns of having no time-out
         math(r"$\frac{2}{2}$", "1")  # the imports take seconds, which no call should pay for
-
-    def reward(response: str, answer: Any, ended: bool = True, options: Any = None) -> Any:
-        score = BUILTIN_REWARDS[name](
-            response, answer, ended, *([options] if name == "choice" else [])
-        )
-        return {"score": score, "pred": _vote(name, response, ended, options)}
-
-    return reward
+    return BUILTIN_REWARDS[name]
 
 
-def _vote(name: str, response: str, ended: bool, options: Options | None) -> str:
-    """The response's answer as the reward reads it. The reference has no part in it."""
-    if name == "gsm8k":
-        number = _stated_number(response, ended)
-        return "" if number is None else f"{number.normalize():f}"
-    if name == "math":
-        return as_vote(", ".join(_stated(response, ended)))
-    return _chosen(response, ended, options) if name == "choice" else reply_of(response, ended).text
-
-
-@lru_cache(maxsize=1)
-def _stated(response: str, ended: bool) -> tuple[str, ...]:
-    return stated_result(*reply_of(response, ended))
-
-
-def _stated_number(response: str, ended: bool) -> Decimal | None:
-    numbers = set(map(number_in, _stated(response, ended)))
-    return numbers.pop() if len(numbers) == 1 else None
-
-
-def _chosen(response: str, ended: bool, options: Options | None) -> str:
-    reply = reply_of(response, ended)
-    named = named_options(reply.text, options or {}, reply.is_whole)
-    return named.pop() if len(named) == 1 else ""
+def _is_right(reference: str, result: str) -> bool:
+    """sympy cannot read a number among words, as in \\text{She sold } 72 \\text{ clips}."""
+    is_worded = "\\text" in result and is_number(reference)
+    return (is_worded and number_in(result) == number_in(reference)) or is_equal(reference, result)
 
 
 def _texts(answer: Any) -> list[str]:

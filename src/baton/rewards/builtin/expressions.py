@@ -1,4 +1,7 @@
-"""Read a stated result as one plain number."""
+"""Evaluate a stated result: as one plain number, or as an expression with math-verify.
+
+sympy is imported only when it is needed.
+"""
 
 import re
 from contextlib import suppress
@@ -30,7 +33,7 @@ def is_number(text: str) -> bool:
 
 
 def without_marks(text: str) -> str:
-    """Without math delimiters and signs of money, and with commas as the thousands' marks."""
+    """The text without math delimiters and signs of money, and with commas between thousands."""
     bare = _DELIMITER.sub("", text.translate(AS_ASCII))
     return _THOUSANDS.sub(lambda number: re.sub(_GAP, ",", number[0]), bare).strip()
 
@@ -83,6 +86,7 @@ _SMALL, _CLOSE, _SAME = 0.1, 1e-5, 1e-14
 
 @lru_cache(maxsize=512)  # a group shares its reference, and often its results
 def parsed(result: str) -> Parsed:
+    """Parse a result, in LaTeX or in plain text."""
     from math_verify import LatexExtractionConfig, parse
 
     if len(result) > _LONGEST:
@@ -103,7 +107,8 @@ def is_equal(reference: str, result: str) -> bool:
     return False
 
 
-def as_vote(result: str) -> str:
+def canonical_form(result: str) -> str:
+    """The text by which equal results fall together in a majority vote."""
     found = parsed(result) if result else []
     with suppress(Exception):  # sympy cannot print all that it parses, which fails no reward
         return str(found[-1] if _is_huge(found[0]) else found[0])

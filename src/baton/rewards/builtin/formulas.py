@@ -1,4 +1,4 @@
-"""The marks with which a reply announces its answer."""
+"""Find what may be an answer in a reply: the marks that announce one, boxes, and formulas."""
 
 import re
 from collections.abc import Iterator
@@ -91,6 +91,8 @@ _SHORT_WORDS = {"or", "and", "is", "the", "she", "he", "it", "we", "so", "OR", "
 
 
 class Formula(NamedTuple):
+    """A number or a formula, and its place in the text."""
+
     parts: tuple[str, ...]  # several where the text joins them with "and" or "or"
     start: int
     end: int
@@ -150,7 +152,7 @@ def _is_word(text: str, token: re.Match[str]) -> bool:
 
 
 def _trimmed(stretch: str) -> str:
-    """Without what belongs to the sentence, such as half of a pair of brackets."""
+    """The stretch without what belongs to the sentence, such as half of a pair of brackets."""
     opened: list[int] = []
     start, end = 0, len(stretch)
     for bracket in re.finditer(r"(?<!\\)[(\[\])]", stretch):

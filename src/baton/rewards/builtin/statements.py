@@ -86,17 +86,20 @@ def stated_result(reply: str, is_whole: bool = True) -> Result:
         rest = bold[retractions[-1].end() :]
         bold = rest if not is_whole or next(formulas(rest[:LONGEST]), None) else bold
     for task in list(_NEXT_TASK.finditer(bold))[:MOST_MARKS]:
-        if _MARK.search(bold, 0, task.start()) and (found := _of(bold[: task.start()], True)):
+        if _MARK.search(bold, 0, task.start()) and (
+            found := _result_in(bold[: task.start()], True)
+        ):
             return found
-    return _of(bold, is_whole)
+    return _result_in(bold, is_whole)
 
 
 def marked_result(text: str) -> Result:
+    """The last marked result of a worked solution, with no guess where it has none."""
     return _last_marked(text, is_whole=True)[0] or ()
 
 
-def _of(bold: str, is_whole: bool) -> Result:
-    """`bold` still has Markdown's stars."""
+def _result_in(bold: str, is_whole: bool) -> Result:
+    """The result of a tidied reply. `bold` still has Markdown's stars."""
     text = _STARS.sub("", bold)
     found, end, is_sure = _last_marked(text, is_whole)
     if not is_whole:
@@ -184,7 +187,7 @@ def _conclusion(text: str, spans: list[str]) -> Result:
 
 
 def _without_asides(text: str) -> str:
-    """All else keeps its place."""
+    """Blank out checks and remarks, so that all else keeps its place."""
     return _ASIDE.sub(lambda aside: "\n" * len(aside[0]), text)
 
 
