@@ -123,7 +123,8 @@ def _wait_while(condition: Callable[[], bool], deadline: float, interval_s: floa
 def _watch(parent_pid: int, folder: str) -> None:
     if os.fork():
         os._exit(0)
-    parent, watched = _find(parent_pid), {}
+    parent = _find(parent_pid)
+    watched: dict[int, tuple[float, Any]] = {}  # by session: its grace and its leader
     orders = os.fdopen(0, "rb", buffering=0)
     while (ready := select.select([orders], [], [], _POLL_S)[0]) or _runs(parent):
         if ready:
