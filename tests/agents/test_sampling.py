@@ -1,7 +1,9 @@
 """What episodes record of their sampling, and episodes that a session samples without a reward."""
 
 import asyncio
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
@@ -79,6 +81,21 @@ def test_seed_and_temperature_decide_which_episodes_record_routes(play, count, t
     assert [request.wants_routes for request in script.requests] == wanted
     assert [len(list(readers(r))) if r.routes else 0 for r in rollouts] == wanted
     assert {rollout.temperature for rollout in rollouts} == {temperature}
+
+
+def test_single_turn_passes_through_two_files_of_the_package(play):
+    called = set()
+
+    async def traced(episodes, *arguments):
+        sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_filename))
+        try:
+            return await episodes.run(*arguments)
+        finally:
+            sys.setprofile(None)
+
+    play(Script("7</s>"), {}, how=traced)
+    own = {path.name for path in map(Path, called) if path.parts[-3:-1] == ("baton", "agents")}
+    assert own == {"episodes.py", "transcript.py"}
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 import tiny
 from tools.rig import box, results, row
 
-from baton.tools import Parser
+from baton.tools.parser import ToolParser
 
 from .pages import examples
 
@@ -49,7 +49,7 @@ def test_examples(tmp_path, monkeypatch):
             with pytest.raises(ConnectionError, match="no room"):
                 results(toolbox, ("python", {"code": "down"}), prompt=row("7"))
         server.shutdown()
-    message = Parser(tiny.tokenizer(), f"{file}:react").parse(
+    message = ToolParser(tiny.tokenizer(), f"{file}:react").parse(
         'So. Action: guess {"number": 5}', token_ids=(), context_ids=(), schemas=[], call_prefix=""
     )
     assert message["tool_calls"][0]["function"] == {"name": "guess", "arguments": {"number": 5}}

@@ -1,8 +1,8 @@
 import pytest
 
-from baton.tools import runner
+from baton.tools import toolbox
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(runner, "_FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(toolbox, "_FIRST_PAUSE_S", 0.001)

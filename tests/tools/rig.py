@@ -26,22 +26,22 @@ def turn(*calls):
     return {"role": "assistant", "content": "", "tool_calls": tool_calls}
 
 
-async def ask(session, *calls):
-    return [message["content"] for message in await session.call(turn(*calls))]
+async def ask(runner, *calls):
+    return [message["content"] for message in await runner.call(turn(*calls))]
 
 
 async def episode(toolbox, *calls, prompt=None):
-    """One turn's observations, and the session."""
-    async with toolbox.session(prompt or row()) as session:
-        return await ask(session, *calls), session
+    """One turn's observations, and the runner."""
+    async with toolbox.runner(prompt or row()) as runner:
+        return await ask(runner, *calls), runner
 
 
 def results(toolbox, *calls, prompt=None):
     return asyncio.run(episode(toolbox, *calls, prompt=prompt))[0]
 
 
-def counted(session):
-    return {name: count for name, count in session.counts.items() if count}
+def counted(runner):
+    return {name: count for name, count in runner.counts.items() if count}
 
 
 def eventually(condition):

@@ -37,8 +37,8 @@ def test_state_lasts_an_episode_and_no_longer():
     prompt = row(answer=10, seen=[], step=None)
 
     async def play(turns):
-        async with toolbox.session(prompt) as session:
-            return [await ask(session, "count") for _ in range(turns)][-1]
+        async with toolbox.runner(prompt) as runner:
+            return [await ask(runner, "count") for _ in range(turns)][-1]
 
     async def group():
         return await asyncio.gather(*map(play, (1, 2, 3)))

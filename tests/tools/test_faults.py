@@ -12,7 +12,7 @@ import urllib.request
 import httpx2
 import pytest
 
-from baton.tools import caller
+from baton.tools import executor
 
 from .rig import box, counted, episode, eventually, results
 
@@ -24,7 +24,7 @@ def add(a: int, b: int):
 def test_wrong_calls_are_observations():
     calls = [("add", "{not json"), "sub", ("add", {"a": "x", "c": 1}), ("add", {"a": 1, "b": 2})]
     with box(add) as toolbox:
-        texts, session = asyncio.run(episode(toolbox, *calls))
+        texts, runner = asyncio.run(episode(toolbox, *calls))
     assert texts == [
         "Error: the call could not be read: its arguments are not valid JSON.",
         "Error: there is no tool sub. The tools are: add.",
@@ -32,7 +32,7 @@ def test_wrong_calls_are_observations():
         "string as an integer; b: Field required; c: Extra inputs are not permitted.",
         "3",
     ]
-    assert counted(session) == {"calls": 4, "malformed": 1, "unknown": 1, "bad_arguments": 1}
+    assert counted(runner) == {"calls": 4, "malformed": 1, "unknown": 1, "bad_arguments": 1}
 
 
 @pytest.mark.parametrize(
@@ -56,9 +56,9 @@ def test_any_exception_is_an_observation_and_is_logged_once(error, text, caplog)
 
     with box([plain, waits]) as toolbox:
         for _ in range(2):
-            texts, session = asyncio.run(episode(toolbox, "plain", "waits"))
+            texts, runner = asyncio.run(episode(toolbox, "plain", "waits"))
             assert texts == [f"Error: {text}"] * 2
-            assert counted(session) == {"calls": 2, "errors": 2}
+            assert counted(runner) == {"calls": 2, "errors": 2}
     assert caplog.text.count("test_faults.py, line") == 2
 
 
@@ -76,9 +76,9 @@ def test_hung_tools_time_out_and_use_up_no_pool():
         return await asyncio.gather(*(episode(toolbox, "hang", "hang_aside") for _ in range(40)))
 
     with box([hang, hang_aside], timeout_s=1) as toolbox:
-        for texts, session in asyncio.run(run()):
+        for texts, runner in asyncio.run(run()):
             assert texts == ["Error: the tool gave no result within 1 s."] * 2
-            assert counted(session) == {"calls": 2, "timeouts": 2}
+            assert counted(runner) == {"calls": 2, "timeouts": 2}
     assert len(begun) == 80
     release.set()
 
@@ -124,7 +124,7 @@ def test_endless_loop_is_stopped(is_cancelled):
 
 
 def test_async_tool_that_blocks_costs_only_its_own_call(monkeypatch, caplog):
-    monkeypatch.setattr(caller, "_GRACE_S", 0.3)
+    monkeypatch.setattr(executor, "_GRACE_S", 0.3)
     blocking, release, runs = threading.Event(), threading.Event(), []
 
     async def block():
@@ -174,9 +174,9 @@ def test_outage_is_retried_so_many_times_and_then_raised():
         return "back"
 
     with box(flaky, retries=2) as toolbox:
-        texts, session = asyncio.run(episode(toolbox, ("flaky", {"failures": 2})))
+        texts, runner = asyncio.run(episode(toolbox, ("flaky", {"failures": 2})))
         assert texts == ["back"]
-        assert counted(session) == {"calls": 1, "retries": 2}
+        assert counted(runner) == {"calls": 1, "retries": 2}
         tries.clear()
         with pytest.raises(ConnectionError, match=r"flaky is out of reach after 3 tries.*gone"):
             results(toolbox, ("flaky", {"failures": 3}))

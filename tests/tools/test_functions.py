@@ -159,11 +159,11 @@ def test_megabyte_result_is_cut(lost, kept):
         return "abcde" + "-" * size + "vwxyz" if size else "12345"
 
     with box(dump, max_result_chars=5, truncate=lost) as toolbox:
-        texts, session = asyncio.run(
+        texts, runner = asyncio.run(
             episode(toolbox, ("dump", {"size": 2**20}), ("dump", {"size": 0}))
         )
     assert texts == [kept, "12345"]
-    assert counted(session) == {"calls": 2, "truncated": 1}
+    assert counted(runner) == {"calls": 2, "truncated": 1}
 
 
 def test_calls_run_together_and_are_answered_in_order():
@@ -174,18 +174,18 @@ def test_calls_run_together_and_are_answered_in_order():
         return name
 
     async def run():
-        async with toolbox.session(row()) as session:
-            assert await session.call({"role": "assistant", "content": "Done."}) == []
-            return await session.call(turn(*[("meet", {"name": n}) for n in "abc"])), session
+        async with toolbox.runner(row()) as runner:
+            assert await runner.call({"role": "assistant", "content": "Done."}) == []
+            return await runner.call(turn(*[("meet", {"name": n}) for n in "abc"])), runner
 
     with box(meet, max_calls=2) as toolbox:
-        messages, session = asyncio.run(run())
+        messages, runner = asyncio.run(run())
     skipped = "Error: this call was not run. Only the first 2 calls of a turn are run."
     assert messages == [
         {"role": "tool", "tool_call_id": f"c{n}", "name": "meet", "content": content}
         for n, content in enumerate(["a", "b", skipped])
     ]
-    assert counted(session) == {"calls": 3, "skipped": 1}
+    assert counted(runner) == {"calls": 3, "skipped": 1}
 
 
 def test_tool_cannot_change_the_conversation():
@@ -193,8 +193,8 @@ def test_tool_cannot_change_the_conversation():
         items.clear()
 
     async def run():
-        async with toolbox.session(row()) as session:
-            await session.call(message)
+        async with toolbox.runner(row()) as runner:
+            await runner.call(message)
 
     message = turn(("spoil", {"items": [1]}))
     with box(spoil) as toolbox:
@@ -215,8 +215,8 @@ def test_async_tool_keeps_its_loop_when_the_run_changes_its_own():
 
 def test_row_selects_its_tools():
     async def run():
-        async with toolbox.session(row(extra_info={"tool_selection": ["add"]})) as session:
-            return await ask(session, "search", ("add", '{"a": 1}'))
+        async with toolbox.runner(row(extra_info={"tool_selection": ["add"]})) as runner:
+            return await ask(runner, "search", ("add", '{"a": 1}'))
 
     def shown(selection):
         schemas = toolbox.schemas_for({"extra_info": {"tool_selection": selection}})

@@ -54,11 +54,11 @@ def test_server_of_a_file_serves_restarts_and_leaves_no_child(tmp_path, monkeypa
         }
         variables = [("variable", {"name": name}) for name in ("API_KEY", "MY_TOKEN")]
         calls = [ADD, *variables, "picture", "slow", "refuse", ("add", {"a": "x"})]
-        texts, session = asyncio.run(episode(toolbox, *calls))
+        texts, runner = asyncio.run(episode(toolbox, *calls))
         assert texts[:4] == ["3", "from-the-environment", "unset", "[image left out]"]
         assert texts[4] == "Error: the tool gave no result within 2 s."
         assert "not today" in texts[5] and "valid integer" in texts[6]
-        assert counted(session) == {"calls": 7, "timeouts": 1, "errors": 2}
+        assert counted(runner) == {"calls": 7, "timeouts": 1, "errors": 2}
 
         first = pids_of(toolbox)
         os.kill(first[0], signal.SIGKILL)
@@ -125,8 +125,8 @@ def test_http_server(http_server, monkeypatch):
         assert [s["function"]["name"] for s in toolbox.schemas_for({})] == ["fail_next", "add"]
         assert asyncio.run(group()) == [[str(n)] for n in range(8)]
         results(toolbox, ("fail_next", {"status": 503}))
-        texts, session = asyncio.run(episode(toolbox, ADD))
-        assert (texts, counted(session)) == (["3"], {"calls": 1, "retries": 1})
+        texts, runner = asyncio.run(episode(toolbox, ADD))
+        assert (texts, counted(runner)) == (["3"], {"calls": 1, "retries": 1})
         process.kill()
         process.wait()
         with pytest.raises(ConnectionError, match="after 2 tries"):

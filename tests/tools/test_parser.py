@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.errors import AgentError, ConfigError
-from baton.tools import Parser
 from baton.tools.formats import FORMATS
+from baton.tools.parser import ToolParser
 
 from .rig import box, row
 
@@ -68,10 +68,10 @@ TOKENIZER = tiny.tokenizer()
 @functools.cache
 def parser_of(format):
     if format != "response_template":
-        return Parser(TOKENIZER, format)
+        return ToolParser(TOKENIZER, format)
     tokenizer = tiny.tokenizer()
     tokenizer.response_template = RESPONSE_TEMPLATE
-    return Parser(tokenizer, "auto")
+    return ToolParser(tokenizer, "auto")
 
 
 def parse(parser, text, context="u:Hi</s>a:", schemas=SCHEMAS, end="<eot>"):
@@ -131,8 +131,8 @@ def test_each_format(format):
 )
 def test_malformed_call_becomes_an_observation_beside_a_good_one(body, reason):
     async def run():
-        async with toolbox.session(row()) as session:
-            return [reply["content"] for reply in await session.call(message)]
+        async with toolbox.runner(row()) as runner:
+            return [reply["content"] for reply in await runner.call(message)]
 
     message = parse("hermes", f"<tool_call>{body}</tool_call>{WRITTEN['hermes']}")
     assert message["tool_calls"][0]["function"]["arguments"] == {"text": body, "error": reason}
@@ -234,9 +234,11 @@ def test_format_is_found_from_the_chat_template(caplog):
         (tiny.TEMPLATE, "hermes"),
         (None, "hermes"),
     ]:
-        assert calls(Parser(tiny.tokenizer(template), "auto"), WRITTEN[format]) == [CALL]
+        assert calls(ToolParser(tiny.tokenizer(template), "auto"), WRITTEN[format]) == [CALL]
     assert not caplog.text
-    unknown = Parser(tiny.tokenizer(template_writing("{{ f.name }}({{ f.arguments }})")), "auto")
+    unknown = ToolParser(
+        tiny.tokenizer(template_writing("{{ f.name }}({{ f.arguments }})")), "auto"
+    )
     assert calls(unknown, WRITTEN["hermes"]) == calls(unknown, WRITTEN["hermes"]) == [CALL]
     assert caplog.text.count("no format that baton reads") == 1
 
@@ -260,9 +262,9 @@ def test_users_format(tmp_path):
     with pytest.raises(AgentError, match="must give a dict"):
         parse(f"{tmp_path}/mine.py:wrong", "4")
     with pytest.raises(ConfigError, match="takes txt"):
-        Parser(TOKENIZER, f"{tmp_path}/mine.py:greedy")
+        ToolParser(TOKENIZER, f"{tmp_path}/mine.py:greedy")
     with pytest.raises(ConfigError, match="Did you mean hermes"):
-        Parser(TOKENIZER, "hermez")
+        ToolParser(TOKENIZER, "hermez")
 
 
 @pytest.mark.slow
@@ -290,7 +292,7 @@ def test_real_templates_calls_are_read_back(name, format):
     spec = importlib.util.find_spec("trl") or pytest.skip("needs trl")
     template = (Path(spec.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
     tokenizer = tiny.tokenizer(template)
-    parser = Parser(tokenizer, "auto")
+    parser = ToolParser(tokenizer, "auto")
     assert parser.format == format
     arguments = {"code": '007\n  "é", {a: 1}', "limit": 2, "exact": True, "tags": ["a", "b"]}
     for call in ({"name": "find", "arguments": arguments}, *calls("hermes", "<tool_call>{")):

@@ -121,19 +121,19 @@ def files(tmp_path, monkeypatch):
 
 def test_yaml_and_classes(monkeypatch):
     async def play():
-        async with toolbox.session(ROW) as session:
-            texts = await ask(session, ("check", {"answer": "1"}))
-            return texts + await ask(session, ("check", {"answer": "42"}), "old"), session
+        async with toolbox.runner(ROW) as runner:
+            texts = await ask(runner, ("check", {"answer": "1"}))
+            return texts + await ask(runner, ("check", {"answer": "42"}), "old"), runner
 
     with box("tools.yaml") as toolbox:
         check, old = toolbox.schemas_for({})
         assert check["function"]["parameters"]["required"] == ["answer"]
         assert old["function"] == {"name": "old", "description": "As in verl 0.4."}
         for _ in range(2):
-            texts, session = asyncio.run(play())
+            texts, runner = asyncio.run(play())
             assert texts == ["checked: try 1", "checked: try 2", "id-42"]
-            assert session.rewards == [-0.5, 1.0, 0.25]
-            assert session.counts["check/right"] == 1
+            assert runner.rewards == [-0.5, 1.0, 0.25]
+            assert runner.counts["check/right"] == 1
     monkeypatch.setenv("CHECK_PREFIX", "seen:")
     with box("tools.yaml") as toolbox:
         assert results(toolbox, ("check", {"answer": "1"}), prompt=ROW) == ["seen: try 1"]
@@ -174,15 +174,15 @@ def test_marked_functions():
             days = schemas["weather"]["parameters"]["properties"]["days"]
             assert days == {"type": "array", "description": "When."}  # verl drops `items`
             calls = [("weather", {"city": "Å", "days": ["1"]}), ("grade", {"score": 0.5})]
-            texts, session = asyncio.run(episode(toolbox, *calls, ("own", {"k": 1})))
+            texts, runner = asyncio.run(episode(toolbox, *calls, ("own", {"k": 1})))
         assert texts == ['{"city": "Å", "days": [1]}', "[image left out]graded", "[{'k': 1}]"]
-        assert session.rewards == [0.0, 0.5, 0.0]
+        assert runner.rewards == [0.0, 0.5, 0.0]
 
 
 def test_one_verl_tool_can_be_named():
     with box(["fns.py:_grade", "my_verl_tools:Old"]) as toolbox:
-        _, session = asyncio.run(episode(toolbox, ("grade", {"score": 1}), "old"))
-    assert session.rewards == [1.0, 0.25]
+        _, runner = asyncio.run(episode(toolbox, ("grade", {"score": 1}), "old"))
+    assert runner.rewards == [1.0, 0.25]
 
 
 def test_stand_ins_do_not_outlast_the_run():
@@ -218,3 +218,15 @@ def test_file_without_marks_lists_what_it_has():
         box("my_verl_tools.py"),
     ):
         pass
+
+
+def test_run_without_verls_tools_imports_nothing_for_them(monkeypatch):
+    def plain():
+        return "fine"
+
+    for name in ("verl", "baton.tools.verl"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.delattr("baton.tools.verl", raising=False)
+    with box(plain) as toolbox:
+        assert results(toolbox, "plain") == ["fine"]
+    assert "baton.tools.verl" not in sys.modules

@@ -1,27 +1,28 @@
-"""What an agent talks to, and the built-in agents."""
+"""`Chat`, the conversation that an agent is given, and the built-in agents."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from baton.agents.transcript import Transcript
+from baton.chat.messages import NOT_A_MESSAGE, is_message
 from baton.chat.turns import Tools
 from baton.errors import AgentError
 from baton.records import Message, Reply
-from baton.tools.runner import ToolRunner
+from baton.tools.toolbox import ToolRunner
 
 
 class Chat:
     """One episode's conversation. `messages` and `tools` start as the row's, and may be edited."""
 
     def __init__(
-        self, transcript: Transcript, session: ToolRunner, messages: list[Message], tools: Tools
+        self, transcript: Transcript, runner: ToolRunner, messages: list[Message], tools: Tools
     ) -> None:
-        self._transcript, self._session = transcript, session
+        self._transcript, self._runner = transcript, runner
         self.messages, self.tools = messages, tools
 
     def add(self, *messages: Message) -> None:
-        """The model sees them before its next turn, and is not trained on them."""
+        """Add messages. The model sees them before its next turn, and is not trained on them."""
         self.messages += map(_checked, messages)
 
     async def generate(
@@ -43,7 +44,7 @@ class Chat:
 
     async def call_tools(self) -> list[Message]:
         """Run the last message's calls, if it has any. The results are added, and returned."""
-        results = await self._session.call(self.messages[-1])
+        results = await self._runner.call(self.messages[-1])
         self.messages += results
         return results
 
@@ -53,7 +54,7 @@ async def single_turn(chat: Chat) -> None:
 
 
 async def tools(chat: Chat) -> None:
-    """Until a turn has no call."""
+    """The agent that runs the model's tool calls, until a turn has none."""
     while (await chat.generate()).token_ids and await chat.call_tools():
         pass
 
@@ -68,12 +69,6 @@ def readable(messages: Any) -> list[Message]:
 
 
 def _checked(message: Any) -> Message:
-    if isinstance(message, dict) and isinstance(message.get("role"), str):
-        if message.get("content") is None and message.get("tool_calls"):
-            return message | {"content": ""}
-        if isinstance(message.get("content"), str):
-            return message
-    raise AgentError(
-        f"{message!r:.80} is not a message. Write each one like "
-        '{"role": "user", "content": "..."}, with text as its content.'
-    )
+    if not is_message(message):
+        raise AgentError(f"{message!r:.80} {NOT_A_MESSAGE}, with text as its content.")
+    return message if message.get("content") is not None else message | {"content": ""}

@@ -1,6 +1,5 @@
-"""A run's agents and tools, and which agent plays which row."""
+"""The agent registry: a run's agents and tools, and which agent plays which row."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
@@ -8,65 +7,95 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from baton.agents import chat
-from baton.agents.transcript import Generate, Setting
+from baton.agents.chat import Chat, single_turn, tools
 from baton.chat.turns import Template
-from baton.config import Config, RolloutConfig
+from baton.config import Config
 from baton.config.callables import load_callable, split_name
 from baton.errors import AgentError, ConfigError, DataError, suggestion
 from baton.model import ModelSource
 from baton.records import Prompt, Score
-from baton.tools import Parser, Toolbox
-from baton.tools.base import column_for, offered_by
-from baton.tools.threads import Aside
+from baton.support.aio import BackgroundLoop
+from baton.support.plugins import Parameters
+from baton.tools import Toolbox, ToolParser
+from baton.tools.base import offered_by
 
 if TYPE_CHECKING:
     from baton.tools.endpoint import Endpoints
 
-_BUILT_IN = {"single_turn": chat.single_turn, "tools": chat.tools}
+_BUILT_IN = {"single_turn": single_turn, "tools": tools}
 _VERL_NAMES = {"single_turn_agent": "single_turn", "tool_agent": "tools"}
 _USUAL_COLUMNS = ("agent_name", "agent")
+_HANDLES = ("chat", "endpoint")  # the arguments through which an agent reaches the model
 _ROOM_FOR_OWN_PROMPT = 4096  # tokens that an agent may add to the longest row's
 
 
+class Agent:
+    """An agent's function, and the arguments that it names."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.name, self.parameters = function, name, Parameters.of(function)
+        self.has_turns = function is not single_turn
+        if not any(handle in self.parameters.names for handle in _HANDLES):
+            raise AgentError(
+                f"The agent {name} takes neither chat nor endpoint, so it cannot reach the model. "
+                "Write it as `async def agent(chat, ...)`."
+            )
+        if "chat" in self.parameters.names and not self.parameters.is_async:
+            raise AgentError(
+                f"The agent {name} takes chat, whose methods must be awaited. Define it with "
+                "`async def`."
+            )
+
+    def check(self, prompt: Prompt) -> dict[str, Any]:
+        """Return the row's values that it takes, or raise AgentError if the row lacks one."""
+        offered = offered_by(prompt)
+        found, known = self.parameters.bind(offered, any_case=True), [*_HANDLES, *offered]
+        if name := self.parameters.missing([*_HANDLES, *found]):
+            raise AgentError(
+                f"The agent {self.name} requires the argument {name}, which {prompt.origin} "
+                f"cannot supply.{suggestion(name, known)} On offer are: {', '.join(known)}. "
+                "Rename the argument, add the column, or give it a default."
+            )
+        return found
+
+    def arguments(self, prompt: Prompt, chat: Chat, endpoint: Any) -> dict[str, Any]:
+        """An episode's arguments. The row's are copies, since it serves other episodes too."""
+        handles = zip(_HANDLES, (chat, endpoint), strict=True)
+        taken = {name: handle for name, handle in handles if name in self.parameters.names}
+        return deepcopy(self.check(prompt)) | taken
+
+
 class Agents:
-    """Entering starts the tools' servers. Episodes can run after `prepare`."""
+    """A run's agents and tools. Entering starts the tools' servers; episodes need `prepare`."""
 
     def __init__(self, config: Config, needs_reward: bool = True) -> None:
-        self._config, self.toolbox, self.aside = config, Toolbox(config.tools), Aside()
-        self._load = cache(self._load_anew)
-        given = config.rollout.agent or ("tools" if config.tools.use else "single_turn")
+        self._config, self._stack, self._load = config, ExitStack(), cache(self._load_anew)
+        self.toolbox, self.has_tools = Toolbox(config.tools), bool(config.tools.use)
+        given = config.rollout.agent or ("tools" if self.has_tools else "single_turn")
         self._usual = (
             self._load(given, "rollout.agent")
             if isinstance(given, str)
             else Agent(given, getattr(given, "__name__", type(given).__name__))
         )
-        self.needs_reward = needs_reward and not config.algorithm.teacher
-        # Of an episode that nothing scores. One that learns from a teacher must stay in the loss.
-        self.default_score = Score(0.0 if config.algorithm.teacher else None)
-        self.has_tools = bool(config.tools.use)
+        # That of an episode which nothing scores, if that is no failure. A teacher's needs a value.
+        unscored = None if needs_reward else Score(None)
+        self.default_score = Score(0.0) if config.algorithm.teacher else unscored
         self.in_use: list[Agent] = []
-        self.prompt_room = 0
+        self.parser: ToolParser | None = None  # once an agent with turns is in use
+        self.has_turns, self.prompt_room = False, 0
 
     def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            stack.enter_context(self.toolbox)
-            stack.callback(self.aside.close)
-            self._stack = stack.pop_all()
+        self._stack.enter_context(self.toolbox)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
     @property
-    def has_turns(self) -> bool:
-        return any(agent.function is not chat.single_turn for agent in self.in_use)
-
-    @property
     def columns(self) -> set[str]:
         """The names by which agents and tools take a row's columns."""
         key = self._config.data.agent_key
-        named = {name for agent in self.in_use for name in agent.names}
+        named = {name for agent in self.in_use for name in agent.parameters.names}
         return {*named, *self.toolbox.columns, *((key,) if key else _USUAL_COLUMNS)}
 
     @cached_property
@@ -75,19 +104,23 @@ class Agents:
 
         return Endpoints(self._config.model.path)
 
-    def tools_for(self, columns: Mapping[str, Any]) -> list[dict[str, Any]]:
-        is_single = self.of(columns).function is chat.single_turn
-        return [] if is_single else self.toolbox.schemas_for(columns)
+    @cached_property
+    def loop(self) -> BackgroundLoop:
+        """The loop of all async agents without `chat`, which may so share a client or a lock."""
+        self._stack.callback((loop := BackgroundLoop()).close)
+        return loop
 
-    def of(self, columns: Mapping[str, Any]) -> "Agent":
-        """Data names code only where `data.agent_key` says so."""
+    def tools_for(self, columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return self.toolbox.schemas_for(columns) if self.of(columns).has_turns else []
+
+    def of(self, columns: Mapping[str, Any]) -> Agent:
+        """The row's agent. Data names code only where `data.agent_key` says so."""
         key = self._config.data.agent_key
         for column in (key,) if key else _USUAL_COLUMNS:
             name = columns.get(column)
             if not isinstance(name, str) or not (name := name.strip()):
                 continue
-            is_code = ":" in name and " " not in name
-            if is_code and not key:
+            if ":" in name and " " not in name and not key:
                 raise DataError(
                     f"its {column} is {name}, which is code. To run what the rows name, set "
                     f"data.agent_key={column}."
@@ -97,7 +130,7 @@ class Agents:
         return self._usual
 
     def prepare(self, source: ModelSource, prompts: Sequence[Prompt], most: int | None) -> None:
-        """Check every row. `most` is the longest prompt that the model's context allows."""
+        """Check a batch of rows. `most` is the longest prompt that the model's context allows."""
         config, key = self._config, self._config.data.agent_key
         if key and not self.in_use and not any(key in prompt.columns for prompt in prompts):
             known = list(prompts[0].columns)
@@ -109,45 +142,30 @@ class Agents:
         for agent, prompt in zip(agents, prompts, strict=True):
             agent.check(prompt)
         in_use = list(dict.fromkeys([*self.in_use, *agents]))
-        functions = [agent.function for agent in in_use]
-        self._check_needs(functions)
-        self.toolbox.check([prompt for prompt in prompts if prompt.tools])
-        if not self.in_use:
-            self._template = Template(config.data, source)
-            self._parser = cache(lambda: Parser(source.tokenizer, config.tools.format))
-        self.in_use = in_use
-        if self.has_turns:
-            self._parser()
-        room = max(len(prompt.token_ids) for prompt in prompts)
-        if any(function not in _BUILT_IN.values() for function in functions):
-            wanted = config.data.max_prompt_tokens or room + _ROOM_FOR_OWN_PROMPT
-            room = min(wanted, most or wanted)
-        self.prompt_room = max(self.prompt_room, room)
-
-    def setting(self, generate: Generate, config: RolloutConfig, routes_every: int) -> Setting:
-        return Setting(
-            generate=generate,
-            template=self._template,
-            parser=self._parser,
-            config=config,
-            prompt_room=self.prompt_room,
-            routes_every=routes_every,
-        )
-
-    def _check_needs(self, functions: list[Callable[..., Any]]) -> None:
-        config = self._config
-        if chat.tools in functions and not config.tools.use:
+        has_turns = any(agent.has_turns for agent in in_use)
+        built_in = [agent.function for agent in in_use if agent.function in _BUILT_IN.values()]
+        if tools in built_in and not self.has_tools:
             raise ConfigError("The agent tools has none to call. Name them with tools.use.")
-        if config.tools.use and functions == [chat.single_turn] * len(functions):
+        if self.has_tools and not has_turns:
             raise ConfigError(
                 "tools.use names tools, but every row's agent is single_turn, which calls none. "
                 "Set rollout.agent=tools, or remove tools.use."
             )
-        is_built_in = any(function in _BUILT_IN.values() for function in functions)
-        if is_built_in and self.needs_reward and not config.has_reward:
+        if built_in and not (self.default_score or config.has_reward):
             raise ConfigError("A built-in agent gives no reward of its own. Set reward.function.")
+        self.toolbox.check([prompt for prompt in prompts if prompt.tools])
+        if not self.in_use:
+            self.template = Template(config.data, source)
+        if has_turns and not self.parser:
+            self.parser = ToolParser(source.tokenizer, config.tools.format)
+        room = max(len(prompt.token_ids) for prompt in prompts)
+        if len(built_in) < len(in_use):  # a user's agent may write a prompt of its own
+            wanted = config.data.max_prompt_tokens or room + _ROOM_FOR_OWN_PROMPT
+            room = min(wanted, most or wanted)
+        self.in_use, self.has_turns = in_use, has_turns
+        self.prompt_room = max(self.prompt_room, room)
 
-    def _load_anew(self, name: str, key: str) -> "Agent":
+    def _load_anew(self, name: str, key: str) -> Agent:
         """A bare name is a built-in's, or that of a function beside `rollout.agent`."""
         own = _VERL_NAMES.get(name, name)
         if own in _BUILT_IN:
@@ -162,51 +180,3 @@ class Agents:
                 )
             name = f"{home}:{name}"
         return Agent(load_callable(name, key), name.replace(home, Path(home).name))
-
-
-# JOINED An agent's function, and the arguments that it names.
-
-_OWN = ("chat", "endpoint")
-
-
-class Agent:
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self.function, self.name = function, name
-        parameters = inspect.signature(function).parameters.values()
-        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        self.names = [p.name for p in named]
-        self._required = {p.name for p in named if p.default is p.empty}
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        if not any(own in self.names for own in _OWN):
-            raise AgentError(
-                f"The agent {name} takes neither chat nor endpoint, so it cannot reach the model. "
-                "Write it as `async def agent(chat, ...)`."
-            )
-        if "chat" in self.names and not self.is_async:
-            raise AgentError(
-                f"The agent {name} takes chat, whose methods must be awaited. Define it with "
-                "`async def`."
-            )
-
-    def check(self, prompt: Prompt) -> None:
-        self._columns(prompt)
-
-    def arguments(self, prompt: Prompt, own: Mapping[str, Any]) -> dict[str, Any]:
-        """Copies, since the row serves other episodes too."""
-        return deepcopy(self._columns(prompt)) | {n: own[n] for n in _OWN if n in self.names}
-
-    def _columns(self, prompt: Prompt) -> dict[str, Any]:
-        offered = offered_by(prompt)
-        found = dict(offered) if self._takes_any else {}
-        for name in self.names:
-            if column := column_for(name, offered):
-                found[name] = offered[column]
-            elif name in self._required and name not in _OWN:
-                known = [*_OWN, *offered]
-                raise AgentError(
-                    f"The agent {self.name} requires the argument {name}, which {prompt.origin} "
-                    f"cannot supply.{suggestion(name, known)} On offer are: {', '.join(known)}. "
-                    "Rename the argument, add the column, or give it a default."
-                )
-        return found

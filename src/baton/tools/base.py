@@ -1,65 +1,82 @@
-"""What every kind of tool looks like to a session."""
+"""What all kinds of tool share: their interface, their schemas, and their results as text.
 
+A result's text is the same in every run.
+"""
+
+import dataclasses
 import json
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+import logging
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from enum import Enum
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
 
 from baton.errors import AgentError
 from baton.records import Prompt
 
-Schema = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
+logger = logging.getLogger(__name__)
+
+ToolSchema = dict[str, Any]  # OpenAI's, whose "function" has a name, a description and parameters
 Arguments = dict[str, Any]
 
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}(?=[>;,])")
 
-@dataclass(frozen=True, slots=True)
-class Result:
+
+class ToolResult(NamedTuple):
+    """What a call returned. Only verl's tools give a reward and metrics."""
+
     text: str
     reward: float | None = None
-    metrics: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, Any] = {}
 
 
-Run = Callable[[str, Arguments], Awaitable[Result]]  # takes the tool's name
+CallTool = Callable[[str, Arguments], Awaitable[ToolResult]]  # takes the tool's name
 
 
-class Source:
+class ToolSource:
     """Some tools that live and end together: a function, a class, a server."""
 
     origin: str  # what messages call it
-    schemas: list[Schema]
+    schemas: list[ToolSchema]
     columns: tuple[str, ...] = ()  # those of a row that it takes
 
     def check(self, prompt: Prompt) -> None:
         """Raise DataError if the row lacks something that these tools need."""
 
-    def open(self, prompt: Prompt) -> AbstractAsyncContextManager[Run]:
-        """Make the tools ready for one episode."""
+    def open(self, prompt: Prompt) -> AbstractAsyncContextManager[CallTool]:
+        """Make the tools ready for one episode. By default all episodes share `call`."""
+        return nullcontext(self.call)
+
+    async def call(self, name: str, arguments: Arguments) -> ToolResult:
         raise NotImplementedError
 
 
-class Failure(Exception):
-    """A call went wrong in a way that the model is told of."""
+class ToolError(Exception):
+    """A fault of a call that the model is told of."""
 
     def __init__(self, kind: str, text: str) -> None:
         super().__init__(text)
         self.kind = kind  # the count that it adds to
 
 
-def timed_out(timeout_s: float) -> Failure:
-    return Failure("timeouts", f"the tool gave no result within {timeout_s:g} s.")
+def timed_out(timeout_s: float) -> ToolError:
+    return ToolError("timeouts", f"the tool gave no result within {timeout_s:g} s.")
 
 
-def failed_start(failure: Failure, origin: str, prompt: Prompt) -> Exception:
-    """The model has no part in starting a tool, so that failure is never an observation."""
-    if failure.kind == "timeouts":
-        return ConnectionError(f"as it started, {failure}")
-    return AgentError(f"{origin} could not start for {prompt.origin}: {failure}")
-
-
-def name_of(schema: Schema) -> str:
-    return schema["function"]["name"]
+@contextmanager
+def starting(origin: str, prompt: Prompt) -> Iterator[None]:
+    """Guard a tool's start. The model has no part in that, so a fault is never an observation."""
+    try:
+        yield
+    except ToolError as error:
+        if error.kind == "timeouts":
+            raise ConnectionError(f"as it started, {error}") from error.__cause__
+        text = f"{origin} could not start for {prompt.origin}: {error}"
+        raise AgentError(text) from error.__cause__
 
 
 def extra_info(columns: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -71,26 +88,14 @@ def extra_info(columns: Mapping[str, Any]) -> Mapping[str, Any]:
     return info if isinstance(info, Mapping) else {}
 
 
-# JOINED What a row offers to the parameters of an agent or of a tool's class.
-
-
 def offered_by(prompt: Prompt) -> dict[str, Any]:
+    """What a row offers to the parameters of an agent or of a tool's class."""
     answer = {} if prompt.answer is None else {"answer": prompt.answer}
     return {**prompt.columns, "prompt": prompt.content, **answer}
 
 
-def column_for(parameter: str, offered: Collection[str]) -> str | None:
-    """That of its name, or else of its name in another case."""
-    if parameter in offered:
-        return parameter
-    return {name.casefold(): name for name in offered}.get(parameter.casefold())
-
-
-# JOINED Write a JSON schema in the plain way that chat templates read.
-
-
-def tool_schema(name: str, description: str | None, parameters: dict[str, Any]) -> Schema:
-    """Many templates print `properties` and `required` alone, so nothing may refer elsewhere."""
+def tool_schema(name: str, description: str | None, parameters: dict[str, Any]) -> ToolSchema:
+    """A schema without references, since many templates print only `properties` and `required`."""
     parameters = json.loads(json.dumps(parameters))
     definitions = parameters.get("$defs") or parameters.get("definitions") or {}
     properties = {
@@ -137,3 +142,55 @@ def _simplified(schema: Any, definitions: dict[str, Any], inside: tuple[str, ...
     schema.pop("title", None)
     schema.pop("discriminator", None)
     return dict(sorted(schema.items(), key=lambda item: item[0] != "type"))
+
+
+def as_text(value: Any) -> str:
+    """What the model is shown for a tool's return value."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="replace")
+    if not isinstance(value, dict | list | tuple):
+        value = _plain(value)
+    if isinstance(value, dict | list | tuple):
+        try:
+            return json.dumps(value, ensure_ascii=False, default=_plain)
+        except (TypeError, ValueError):  # a key that is no string, or a cycle
+            pass
+    return _ADDRESS.sub("", str(value))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_dump()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, set | frozenset):  # their order differs between processes
+        return sorted(value, key=lambda v: (0, v) if isinstance(v, int | float) else (1, str(v)))
+    if isinstance(value, Enum):
+        return value.value
+    if hasattr(value, "tolist"):  # numpy's and torch's numbers and arrays
+        return value.tolist()
+    return _ADDRESS.sub("", str(value))
+
+
+def describe(error: BaseException) -> str:
+    """An exception's type and text, without memory addresses."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return _ADDRESS.sub("", f"{type(error).__name__}: {text}".removesuffix(": "))
+
+
+@cache  # so that it warns once
+def left_out(kind: str, origin: str) -> str:
+    """What stands in a result for a part that is not text."""
+    logger.warning(
+        "%s returns %s content. The model sees only text, and a mark for it.", origin, kind
+    )
+    return f"[{kind} left out]"

@@ -1,4 +1,4 @@
-"""One call as a message holds it, whether it could be read or not."""
+"""The formats in which models write tool calls. Each reads a turn into a message's fields."""
 
 import ast
 import json
@@ -10,22 +10,31 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.records import Message
-from baton.tools.base import Schema
-from baton.tools.results import printable
+from baton.tools.base import ToolSchema
 
 # A call that cannot be read is a call to this name, with the arguments `text` and `error`. It so
 # passes through chat templates, JSON and an OpenAI client like any other.
 MALFORMED = "malformed_call"
 _MAX_DEPTH = 32  # templates and pydantic recurse into arguments
+_GEMMA_QUOTE = '<|"|>'
 
-Call = dict[str, Any]  # {"name": str, "arguments": dict}
+ToolCall = dict[str, Any]  # {"name": str, "arguments": dict}
+Schemas = Sequence[ToolSchema]
+# Reads what stands between a call's marks, or raises ValueError with its reason.
+_Body = Callable[[str, Schemas], list[ToolCall]]
 
 
-def malformed(text: str, error: str) -> Call:
+def printable(text: str) -> str:
+    """Replace lone surrogates, which a tokenizer refuses."""
+    return text.encode(errors="replace").decode()
+
+
+def malformed(text: str, error: str) -> ToolCall:
+    """The call that stands for `text`, which could not be read."""
     return {"name": MALFORMED, "arguments": {"text": printable(text), "error": printable(error)}}
 
 
-def checked(call: Any, text: str) -> Call:
+def checked(call: Any, text: str) -> ToolCall:
     """Return `call`, which was read from `text`, with a name and arguments that JSON can hold."""
     if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
         call = call["function"]
@@ -59,13 +68,7 @@ def _is_deeper(value: Any, levels: int) -> bool:
     return not levels or any(_is_deeper(item, levels - 1) for item in items)
 
 
-# JOINED Read what stands between a call's marks. Each reader raises ValueError with its reason.
-
-Schemas = Sequence[Schema]
-_GEMMA_QUOTE = '<|"|>'
-
-
-def from_json(text: str) -> Any:
+def _from_json(text: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -74,18 +77,14 @@ def from_json(text: str) -> Any:
         raise ValueError("it is not valid JSON") from None
 
 
-def hermes(body: str, schemas: Schemas) -> list[Call]:
-    return [from_json(body)]
-
-
-def mistral(body: str, schemas: Schemas) -> list[Call]:
+def _mistral(body: str, schemas: Schemas) -> list[ToolCall]:
     name, found, arguments = body.partition("[ARGS]")
     if not found:
         raise ValueError("it has no [ARGS]")
-    return [{"name": name.strip(), "arguments": from_json(arguments)}]
+    return [{"name": name.strip(), "arguments": _from_json(arguments)}]
 
 
-def gemma(body: str, schemas: Schemas) -> list[Call]:
+def _gemma(body: str, schemas: Schemas) -> list[ToolCall]:
     """`call:name{key:value}`: JSON with bare keys, and strings that are not escaped."""
     match = re.fullmatch(r"\s*call:([^{\s]+)\s*(\{.*\})\s*", body, re.DOTALL)
     if not match or match[2].count(_GEMMA_QUOTE) % 2:
@@ -97,33 +96,32 @@ def gemma(body: str, schemas: Schemas) -> list[Call]:
         for part in parts[::2]
     ]
     parts[::2] = [re.sub(r"(?<=[:,\[])None\b", "null", part) for part in parts[::2]]
-    return [{"name": match[1], "arguments": from_json("".join(parts))}]
+    return [{"name": match[1], "arguments": _from_json("".join(parts))}]
 
 
-def functions(body: str, schemas: Schemas) -> list[Call]:
+def _functions(body: str, schemas: Schemas) -> list[ToolCall]:
     """Qwen3-Coder's XML, in which a value has a line of its own."""
     parameter = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
     return _tagged(body, r"<function=([^>\n]+)>", "</function>", parameter, schemas)
 
 
-def invokes(body: str, schemas: Schemas) -> list[Call]:
+def _invokes(body: str, schemas: Schemas) -> list[ToolCall]:
     """MiniMax's XML, and DeepSeek's, which has a mark in each tag and says what is a string."""
     mark = r"(?:\uff5cDSML\uff5c ?)?"
     parameter = (
         rf'<{mark}parameter name="(?P<key>[^"\n]+)"(?: string="(?P<string>true|false)")?>'
         rf"(?P<value>.*?)</{mark}parameter>"
     )
-    return _tagged(
-        body, rf'<{mark}invoke name="([^"\n]+)">', f"</{mark}invoke>", parameter, schemas
-    )
+    start, end = rf'<{mark}invoke name="([^"\n]+)">', f"</{mark}invoke>"
+    return _tagged(body, start, end, parameter, schemas)
 
 
-def glm(body: str, schemas: Schemas) -> list[Call]:
+def _glm(body: str, schemas: Schemas) -> list[ToolCall]:
     parameter = r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
     return _tagged(body, r"([\w.:/-]+)", r"\Z", parameter, schemas)
 
 
-def _tagged(body: str, start: str, end: str, parameter: str, schemas: Schemas) -> list[Call]:
+def _tagged(body: str, start: str, end: str, parameter: str, schemas: Schemas) -> list[ToolCall]:
     """Nothing may stand between the tags: a call that lost an argument must not run without it."""
     calls, position = [], 0
 
@@ -138,9 +136,7 @@ def _tagged(body: str, start: str, end: str, parameter: str, schemas: Schemas) -
         name, arguments = opening[1].strip(), {}
         for match in each(parameter):
             key, said = match["key"].strip(), match.groupdict().get("string")
-            types = (
-                {"true": {"string"}, "false": set()}[said] if said else _types(schemas, name, key)
-            )
+            types = {"string"} if said == "true" else set() if said else _types(schemas, name, key)
             arguments[key] = _typed(match["value"], types)
         if not next(each(end), None):
             raise ValueError(f"the arguments of {name:.80} are not in their tags")
@@ -176,31 +172,24 @@ def _typed(text: str, types: set[str]) -> Any:
     if "string" in types:
         return text
     with suppress(ValueError):
-        return from_json(text)
+        return _from_json(text)
     # Some templates print values as Python does, and their models have learnt that.
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         return json.loads(json.dumps(ast.literal_eval(text.strip())))
     return text
 
 
-# JOINED The ways in which models write their calls. Each turns a turn's text into a message's fields.
-
-Body = Callable[[str, Schemas], list[Call]]
-
-
 @dataclass(frozen=True, slots=True)
-class Marked:
+class _Delimited:
     """Calls that stand between two marks, given as patterns."""
 
     start: str
     end: str | None  # None: a call runs to the next one
-    body: Body
+    body: _Body
 
     def __call__(self, text: str, schemas: Schemas) -> Message:
-        start, either = (
-            re.compile(self.start),
-            re.compile(f"{self.start}|(?P<end>{self.end or '(?!)'})"),
-        )
+        start = re.compile(self.start)
+        either = re.compile(f"{self.start}|(?P<end>{self.end or '(?!)'})")
         outside, calls, position = [], [], 0
         while opening := start.search(text, position):
             outside.append(text[position : opening.start()])
@@ -223,26 +212,24 @@ class Marked:
         return position
 
 
-def _read(reader: Body, body: str, schemas: Schemas) -> list[Call]:
+def _read(reader: _Body, body: str, schemas: Schemas) -> list[ToolCall]:
     try:
         return [checked(call, body) for call in reader(body, schemas)]
     except ValueError as error:
         return [malformed(body, str(error))]
 
 
-def llama3_json(text: str, schemas: Schemas) -> Message:
-    """The whole turn is the call, so it must be told from an answer in JSON."""
+def _llama3_json(text: str, schemas: Schemas) -> Message:
+    """Llama 3's format. The whole turn is the call, so it must be told from an answer in JSON."""
     before, tag, body = text.partition("<|python_tag|>")
     if not tag:
         before, body = "", text
-        is_call = re.match(r'\s*\{\s*"(name|type)"\s*:', text) and re.search(
-            r'"(parameters|arguments)"\s*:', text
-        )
-        if not (is_call and schemas):
+        is_named = re.match(r'\s*\{\s*"(name|type)"\s*:', text)
+        if not (schemas and is_named and re.search(r'"(parameters|arguments)"\s*:', text)):
             return {"content": text}
 
-    def reader(body: str, schemas: Schemas) -> list[Call]:
-        call = from_json(body)  # one only: Llama's templates refuse more
+    def reader(body: str, schemas: Schemas) -> list[ToolCall]:
+        call = _from_json(body)  # one only: Llama's templates refuse more
         if isinstance(call, dict) and "parameters" in call:
             call["arguments"] = call.pop("parameters")
         return [call]
@@ -250,15 +237,14 @@ def llama3_json(text: str, schemas: Schemas) -> Message:
     return {"content": before, "tool_calls": _read(reader, body, schemas)}
 
 
-def gpt_oss(text: str, schemas: Schemas) -> Message:
-    """A turn is several messages, each with a channel. Its template refuses them in `content`."""
+def _gpt_oss(text: str, schemas: Schemas) -> Message:
+    """gpt-oss's turn: several messages with channels, which its template refuses in `content`."""
     thoughts, said, calls = [], [], []
     for part in re.split(r"<\|(?:end|call|return)\|>", text):
         header, found, body = part.partition("<|message|>")
         if recipient := re.search(r"\bto=(?:functions\.)?([^\s<]+)", header if found else ""):
             try:
-                call = {"name": recipient[1], "arguments": from_json(body)}
-                calls.append(checked(call, body))
+                calls.append(checked({"name": recipient[1], "arguments": _from_json(body)}, body))
             except ValueError as error:
                 calls.append(malformed(body, str(error)))
         elif "<|channel|>analysis" in header:
@@ -277,14 +263,14 @@ def gpt_oss(text: str, schemas: Schemas) -> Message:
 _DSML = r"\uff5cDSML\uff5c(?:tool_| )calls>"
 # The names are verl's, and vLLM's for the last two.
 FORMATS: dict[str, Callable[[str, Schemas], Message]] = {
-    "hermes": Marked("<tool_call>", "</tool_call>", hermes),
-    "qwen3_coder": Marked("<tool_call>", "</tool_call>", functions),
-    "glm": Marked("<tool_call>", "</tool_call>", glm),
-    "seed": Marked("<seed:tool_call>", "</seed:tool_call>", functions),
-    "minimax": Marked("<minimax:tool_call>", "</minimax:tool_call>", invokes),
-    "deepseek_v4": Marked(f"<{_DSML}", f"</{_DSML}", invokes),
-    "gemma4": Marked(r"<\|tool_call>", r"<tool_call\|>", gemma),
-    "gpt-oss": gpt_oss,
-    "mistral": Marked(r"\[TOOL_CALLS\]", None, mistral),
-    "llama3_json": llama3_json,
+    "hermes": _Delimited("<tool_call>", "</tool_call>", lambda body, _: [_from_json(body)]),
+    "qwen3_coder": _Delimited("<tool_call>", "</tool_call>", _functions),
+    "glm": _Delimited("<tool_call>", "</tool_call>", _glm),
+    "seed": _Delimited("<seed:tool_call>", "</seed:tool_call>", _functions),
+    "minimax": _Delimited("<minimax:tool_call>", "</minimax:tool_call>", _invokes),
+    "deepseek_v4": _Delimited(f"<{_DSML}", f"</{_DSML}", _invokes),
+    "gemma4": _Delimited(r"<\|tool_call>", r"<tool_call\|>", _gemma),
+    "gpt-oss": _gpt_oss,
+    "mistral": _Delimited(r"\[TOOL_CALLS\]", None, _mistral),
+    "llama3_json": _llama3_json,
 }

@@ -1,172 +1,218 @@
-"""A plain function as a tool."""
+"""Python functions and classes as tools, with schemas and checks from their signatures."""
 
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, suppress
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
+from transformers.utils.chat_template_utils import parse_google_format_docstring
 
 from baton.errors import AgentError, ConfigError, DataError, suggestion
 from baton.records import Prompt
-from baton.tools.base import (
-    Arguments,
-    Failure,
-    Result,
-    Run,
-    Schema,
-    Source,
-    column_for,
-    failed_start,
-    offered_by,
-)
-from baton.tools.caller import Caller
-from baton.tools.results import as_text
-from baton.tools.signatures import Signature
-from baton.tools.threads import Lane
+from baton.support.aio import Job, SerialThread
+from baton.support.plugins import Parameters
+from baton.tools import base
+from baton.tools.base import Arguments, CallTool, ToolError, ToolResult, ToolSchema, ToolSource
+from baton.tools.executor import Then, ToolExecutor
+
+_HOOKS = ("reset", "close")
+_MAX_PROBLEMS = 5
+_FIELD = "baton_parameter_"  # pydantic keeps names such as `json` and `_id` for itself
 
 
-def as_result(value: Any) -> Result:
-    return Result(as_text(value))
+def _as_result(value: Any) -> ToolResult:
+    return ToolResult(base.as_text(value))
 
 
-class FunctionSource(Source):
+class FunctionSource(ToolSource):
+    """A function as a tool. `read` makes the result from what it returns."""
+
     def __init__(
         self,
         fn: Callable[..., Any],
         name: str,
         origin: str,
-        caller: Caller,
-        read: Callable[[Any], Result] = as_result,
-        schema: Schema | None = None,
+        executor: ToolExecutor,
+        read: Callable[[Any], ToolResult] = _as_result,
+        schema: ToolSchema | None = None,
     ) -> None:
-        self._fn, self._caller, self._read = fn, caller, read
-        self._signature = Signature(fn, name, schema=schema)
-        self.origin = origin
-        self.schemas = [self._signature.schema]
+        self._fn, self._executor, self._read = fn, executor, read
+        self._signature = _Signature(fn, name, schema=schema)
+        self.origin, self.schemas = origin, [self._signature.schema]
 
-    def open(self, prompt: Prompt) -> AbstractAsyncContextManager[Run]:
-        return nullcontext(self._run)
-
-    async def _run(self, name: str, arguments: Arguments) -> Result:
-        return await self._caller.call(self._signature.job(self._fn, arguments), self._read)
+    async def call(self, name: str, arguments: Arguments) -> ToolResult:
+        return await self._executor.call(self._signature.job(self._fn, arguments), self._read)
 
 
-# JOINED A class as tools: each episode has an instance, and its public methods are the tools.
+class ClassSource(ToolSource):
+    """A class, or a `partial` of one, whose public methods are tools. Each episode has an instance.
 
-_P = inspect.Parameter
-_HOOKS = ("reset", "close")
+    An instance's plain methods share one thread, as a database connection or a browser may require.
+    """
 
-
-class ClassSource(Source):
-    def __init__(self, make: Callable[..., Any], origin: str, caller: Caller) -> None:
-        """`make` is a class, or a `functools.partial` of one."""
-        self.make, self.origin, self.caller = make, origin, caller
+    def __init__(self, make: Callable[..., Any], origin: str, executor: ToolExecutor) -> None:
+        self._make, self.origin, self._executor = make, origin, executor
         kind: Any = make.func if isinstance(make, partial) else make
-        self.signatures: dict[str, Signature] = {}
-        for name in dict.fromkeys(name for base in kind.__mro__ for name in vars(base)):
+        self._signatures: dict[str, _Signature] = {}
+        for name in dict.fromkeys(name for parent in kind.__mro__ for name in vars(parent)):
             raw = inspect.getattr_static(kind, name)
-            if name.startswith("_") or name in _HOOKS:
-                continue
-            if inspect.isfunction(inspect.unwrap(raw)):
+            is_public = not name.startswith("_") and name not in _HOOKS
+            if is_public and inspect.isfunction(inspect.unwrap(raw)):
                 skip = int(not isinstance(raw, staticmethod | classmethod))
-                self.signatures[name] = Signature(getattr(kind, name), name, skip=skip)
-        if not self.signatures:
+                self._signatures[name] = _Signature(getattr(kind, name), name, skip=skip)
+        if not self._signatures:
             raise ConfigError(
                 f"tools.use has the class {origin}, which has no public method besides reset and "
                 "close. Give it a method for each tool."
             )
-        self.schemas = [signature.schema for signature in self.signatures.values()]
-        fixed = make.keywords if isinstance(make, partial) else {}
-        self._wanted = {"__init__": [p for p in _parameters(make) if p.name not in fixed]}
+        self.schemas = [signature.schema for signature in self._signatures.values()]
+        self._wanted = {"__init__": Parameters.of(make)}
         if hasattr(kind, "reset"):
-            self._wanted["reset"] = _parameters(kind.reset)[1:]
-        self.columns = tuple(p.name for wanted in self._wanted.values() for p in wanted)
+            self._wanted["reset"] = Parameters.of(kind.reset, skip=1)
+        self.columns = tuple(n for p in self._wanted.values() for n in p.names if n not in p.fixed)
 
     def check(self, prompt: Prompt) -> None:
         for hook in self._wanted:
-            self.given(hook, prompt)
-
-    def given(self, hook: str, prompt: Prompt) -> Arguments:
-        """The values of the row that `hook` names."""
-        row = offered_by(prompt)
-        values: Arguments = {}
-        for p in self._wanted[hook]:
-            if p.kind is _P.VAR_KEYWORD:
-                values = row | values
-            elif p.kind is _P.VAR_POSITIONAL:
-                continue
-            elif column := column_for(p.name, row):
-                if row[column] is not None or p.default is _P.empty:
-                    values[p.name] = row[column]
-            elif p.default is _P.empty:
-                raise DataError(
-                    f"{prompt.origin} has no column {p.name}, which {hook} of {self.origin} takes."
-                    f"{suggestion(p.name, row)} Add the column, or give the parameter a default."
-                )
-        return values
+            self._given(hook, prompt)
 
     @asynccontextmanager
-    async def open(self, prompt: Prompt) -> AsyncIterator[Run]:
-        instance = _Instance(self)
-        try:
-            await instance.start(prompt)
-            yield instance.run
-        finally:
-            await instance.close()
+    async def open(self, prompt: Prompt) -> AsyncIterator[CallTool]:
+        thread, made = SerialThread(), list[Any]()
+        order = asyncio.Lock()  # calls change state, so they keep the model's order
 
+        def make() -> None:  # from copies, since the episodes of a group have one row
+            made.append(self._make(**deepcopy(self._given("__init__", prompt))))
 
-class _Instance:
-    """Its plain methods share one thread, as a database connection or a browser may require."""
-
-    def __init__(self, source: ClassSource) -> None:
-        self._source, self._caller = source, source.caller
-        self._lane = Lane()
-        self._made: list[Any] = []
-        self._turn = asyncio.Lock()  # calls change state, so they keep the model's order
-
-    async def start(self, prompt: Prompt) -> None:
-        source = self._source
-
-        def make() -> None:
-            # Copied, since the episodes of a group have one row.
-            self._made.append(source.make(**deepcopy(source.given("__init__", prompt))))
-
-        try:
-            await self._caller.call(make, lane=self._lane, interrupt=False)
-            if reset := getattr(self._made[0], "reset", None):
-                job = partial(reset, **deepcopy(source.given("reset", prompt)))
-                if await self._call(job, lambda value: isinstance(value, str) and bool(value)):
-                    raise AgentError(
-                        f"reset of {source.origin} returned text, which the model would never "
-                        "see. Put that text in the row's prompt, and return None."
-                    )
-        except Failure as failure:
-            raise failed_start(failure, source.origin, prompt) from failure.__cause__
-
-    async def run(self, name: str, arguments: Arguments) -> Result:
-        async with self._turn:
-            job = self._source.signatures[name].job(getattr(self._made[0], name), arguments)
-            return await self._call(job, as_result)
-
-    async def _call(self, job: Callable[[], Any], then: Callable[[Any], Any]) -> Any:
-        try:
-            return await self._caller.call(job, then, self._lane)
-        except (Failure, asyncio.CancelledError) as error:
-            if not isinstance(error, Failure) or error.kind == "timeouts":
-                # The thread may never come back, and `close` may be what frees it.
-                self._lane.end()
-                self._lane = Lane()
-            raise
-
-    async def close(self) -> None:
         def close() -> Any:
-            return self._made[0].close() if self._made and hasattr(self._made[0], "close") else None
+            return made[0].close() if made and hasattr(made[0], "close") else None
 
-        # In the lane's order, so it also closes an instance whose constructor is still running.
-        await self._caller.clean_up(close, f"close of {self._source.origin}", self._lane)
+        async def run(job: Job, then: Then) -> Any:
+            nonlocal thread
+            try:
+                return await self._executor.call(job, then, thread)
+            except (ToolError, asyncio.CancelledError) as error:
+                if not isinstance(error, ToolError) or error.kind == "timeouts":
+                    thread.close()  # it may never come back, and `close` may be what frees it
+                    thread = SerialThread()
+                raise
+
+        async def call(name: str, arguments: Arguments) -> ToolResult:
+            async with order:
+                job = self._signatures[name].job(getattr(made[0], name), arguments)
+                return await run(job, _as_result)
+
+        try:
+            with base.starting(self.origin, prompt):
+                await self._executor.call(make, bool, thread, interrupt=False)
+                if reset := getattr(made[0], "reset", None):
+                    job = partial(reset, **deepcopy(self._given("reset", prompt)))
+                    if await run(job, lambda value: isinstance(value, str) and bool(value)):
+                        raise AgentError(
+                            f"reset of {self.origin} returned text, which the model would never "
+                            "see. Put that text in the row's prompt, and return None."
+                        )
+            yield call
+        finally:  # in the thread's order, so it also closes one whose constructor is still running
+            await self._executor.clean_up(close, f"close of {self.origin}", thread)
+
+    def _given(self, hook: str, prompt: Prompt) -> Arguments:
+        """The values of the row that `hook` names. An empty cell leaves a default as it is."""
+        wanted, row = self._wanted[hook], base.offered_by(prompt)
+        values = wanted.bind(row, any_case=True)
+        if name := wanted.missing(values):
+            raise DataError(
+                f"{prompt.origin} has no column {name}, which {hook} of {self.origin} takes."
+                f"{suggestion(name, row)} Add the column, or give the parameter a default."
+            )
+        empty = [n for n in wanted.names if n not in wanted.required and values.get(n) is None]
+        return {n: value for n, value in values.items() if n not in (*empty, *wanted.fixed)}
 
 
-def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
-    return list(inspect.signature(fn).parameters.values())
+class _Signature:
+    """A function's schema, and the conversion of a call's arguments to its parameters' types."""
+
+    def __init__(
+        self, fn: Callable[..., Any], name: str, *, skip: int = 0, schema: ToolSchema | None = None
+    ) -> None:
+        """`skip` is 1 to leave out a method's `self`. A given `schema` is shown as it is."""
+        self._name = name
+        inner: Any = fn
+        while isinstance(inner, partial):
+            inner = inner.func
+        doc = inspect.getdoc(inner) or ""
+        if not inspect.isroutine(inner):
+            inner = inner.__call__
+            doc = doc or (inspect.getdoc(inner) if inspect.ismethod(inner) else "") or ""
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise ConfigError(f"The tool {name} is a generator. Make it return its result.")
+        try:
+            wanted, every = Parameters.of(fn, skip), inspect.signature(fn).parameters
+            own = [every[each] for each in wanted.names if each not in wanted.fixed]
+            self._parameters = {f"{_FIELD}{n}": p for n, p in enumerate(own)}
+            # Only these, since the return type may be imported for type checkers alone.
+            written = {p.name: p.annotation for p in own if p.annotation is not p.empty}
+            names = getattr(inspect.unwrap(inner), "__globals__", {})
+            holder = SimpleNamespace(__annotations__=written)
+            hints = get_type_hints(holder, names, include_extras=True)
+            fields = {key: _field(p, hints.get(p.name, Any)) for key, p in self._parameters.items()}
+            config = ConfigDict(
+                extra="allow" if wanted.takes_any else "forbid",
+                coerce_numbers_to_str=True,
+                arbitrary_types_allowed=True,
+            )
+            self._model = create_model(name, __config__=config, **fields)
+            self.schema = schema or _schema(name, doc, self._model.model_json_schema())
+        except Exception as error:
+            raise ConfigError(
+                f"The signature of the tool {name} gives no JSON schema: "
+                f"{base.describe(error).splitlines()[0]:.200}\nGive its parameters types that JSON "
+                "can hold, such as str, int, float, bool, list, dict or a pydantic model."
+            ) from error
+
+    def job(self, fn: Callable[..., Any], arguments: Arguments) -> Job:
+        """The call of `fn`, as a function that is async if `fn` is, and so needs no thread."""
+
+        async def job() -> Any:
+            return await self._call(fn, arguments)
+
+        return job if inspect.iscoroutinefunction(fn) else partial(self._call, fn, arguments)
+
+    def _call(self, fn: Callable[..., Any], arguments: Arguments) -> Any:
+        try:
+            values = self._model.model_validate(arguments)
+        except ValidationError as error:
+            problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
+            text = f"wrong arguments for {self._name}. {'; '.join(problems[:_MAX_PROBLEMS])}."
+            raise ToolError("bad_arguments", text) from None
+        args, kwargs = [], dict(values.model_extra or {})
+        for key, parameter in self._parameters.items():
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                args.append(getattr(values, key))
+            elif key in values.model_fields_set or isinstance(parameter.default, FieldInfo):
+                kwargs[parameter.name] = getattr(values, key)
+        return fn(*args, **kwargs)
+
+
+def _field(parameter: inspect.Parameter, hint: Any) -> Any:
+    default = parameter.default
+    if default is None:  # `limit: int = None` is common, and a model may well pass null
+        with suppress(TypeError):
+            hint = hint | None
+    if isinstance(default, FieldInfo):
+        return Annotated[hint, default], Field(alias=parameter.name)
+    return hint, Field(... if default is parameter.empty else default, alias=parameter.name)
+
+
+def _schema(name: str, doc: str, parameters: dict[str, Any]) -> ToolSchema:
+    description, notes, _ = parse_google_format_docstring(doc)
+    schema = base.tool_schema(name, description, parameters)
+    for key, shown in schema["function"]["parameters"]["properties"].items():
+        if key in (notes or {}):
+            shown["description"] = notes[key]
+    return schema

@@ -1,4 +1,4 @@
-"""Find the tools that an item of `tools.use` names."""
+"""Loads the tools that an item of `tools.use` names: functions, classes, servers, verl's files."""
 
 import json
 import sys
@@ -16,22 +16,22 @@ from baton.config import yaml_io
 from baton.config.callables import _load_file, load_callable
 from baton.errors import ConfigError
 from baton.support.plugins import extra_command
-from baton.tools.base import Source
-from baton.tools.caller import Caller
+from baton.tools.base import ToolSource
+from baton.tools.executor import ToolExecutor
 from baton.tools.functions import ClassSource, FunctionSource
 from baton.tools.mcp_config import read_server
 
 
-class Loader:
+class ToolLoader:
+    """Makes the sources of tools. What must be closed at the end of the run goes on `stack`."""
+
     def __init__(self, timeout_s: float, stack: ExitStack) -> None:
-        """What must be closed at the end of the run goes on `stack`."""
-        self._stack = stack
-        self._caller = Caller(timeout_s)
+        self._stack, self._executor = stack, ToolExecutor(timeout_s)
         sys.meta_path.append(finder := _VerlFinder())  # last, so that a real verl wins
         stack.callback(finder.remove)
-        stack.callback(self._caller.close)
+        stack.callback(self._executor.close)
 
-    def load(self, item: Any) -> list[Source]:
+    def load(self, item: Any) -> list[ToolSource]:
         if isinstance(item, Mapping):
             return self._mapping(item, "tools.use")
         if not isinstance(item, str):
@@ -42,39 +42,36 @@ class Loader:
             return self._mapping(_read(item), item)
         if item.endswith(".py"):
             module = _load_file(Path(item).expanduser().resolve(), f"tools.use is {item}")
-            return _verl().functions_of(module, item, self._caller)
+            return _verl().functions_of(module, item, self._executor)
         return [self._callable(load_callable(item, "tools.use"), item)]
 
-    def _callable(self, fn: Callable[..., Any], origin: str) -> Source:
+    def _callable(self, fn: Callable[..., Any], origin: str) -> ToolSource:
         inner = fn.func if isinstance(fn, partial) else fn
         name = getattr(inner, "__name__", type(inner).__name__)
         origin = origin or getattr(inner, "__qualname__", name)
         # No function is marked unless a tool's file has imported verl's decorator.
         is_imported = "verl" in sys.modules or "baton.tools.verl" in sys.modules
         may_be_verls = is_imported or hasattr(fn, "get_openai_tool_schema")
-        if may_be_verls and (source := _verl().source_of(fn, origin, self._caller)):
+        if may_be_verls and (source := _verl().source_of(fn, origin, self._executor)):
             return source
         if isinstance(inner, type):
-            return ClassSource(fn, origin, self._caller)
-        return FunctionSource(fn, name, origin, self._caller)
+            return ClassSource(fn, origin, self._executor)
+        return FunctionSource(fn, name, origin, self._executor)
 
-    def _mapping(self, held: Any, where: str) -> list[Source]:
+    def _mapping(self, held: Any, where: str) -> list[ToolSource]:
         keys = held if isinstance(held, Mapping) else {}
         if "command" in keys or "url" in keys:
             return self._server(held, where)
         if "class_name" in keys:
-            return [_verl().class_of(held, where, self._caller)]
+            return [_verl().class_of(held, where, self._executor)]
         if "mcpServers" in keys and "tools" in keys:
             raise ConfigError(f"{where} has both mcpServers and tools. Make them two items.")
         if isinstance(servers := keys.get("mcpServers"), Mapping) and servers:
-            return [
-                source
-                for name, server in servers.items()
-                for source in self._server(server, f"{where}, server {name}")
-            ]
+            found = [self._server(servers[name], f"{where}, server {name}") for name in servers]
+            return [source for sources in found for source in sources]
         if isinstance(entries := keys.get("tools"), list) and entries:
             return [
-                _verl().class_of(entry, f"{where}, tool {n}", self._caller)
+                _verl().class_of(entry, f"{where}, tool {n}", self._executor)
                 for n, entry in enumerate(entries, 1)
             ]
         raise ConfigError(
@@ -82,7 +79,7 @@ class Loader:
             "`mcpServers`, or one server's `command` or `url`."
         )
 
-    def _server(self, held: Any, where: str) -> list[Source]:
+    def _server(self, held: Any, where: str) -> list[ToolSource]:
         settings = read_server(held, where)
         if settings.disabled:
             return []
@@ -93,7 +90,7 @@ class Loader:
                 f"{where} is an MCP server, which needs version 2.4 or later of the MCP SDK "
                 f"({error}). Run: {extra_command('mcp')}"
             ) from None
-        source = McpSource(settings, self._caller.timeout_s)
+        source = McpSource(settings, self._executor.timeout_s)
         self._stack.callback(source.close)
         source.start()
         return [source]

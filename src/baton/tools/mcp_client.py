@@ -1,4 +1,4 @@
-"""An MCP server's tools. All episodes share one connection, which is made anew when it is lost."""
+"""The tools of an MCP server, through the official SDK."""
 
 import asyncio
 import json
@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Awaitable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,136 +17,27 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from baton.errors import ConfigError, suggestion
-from baton.records import Prompt
-from baton.tools.base import Arguments, Failure, Result, Run, Source, timed_out, tool_schema
+from baton.support.aio import BackgroundLoop
+from baton.support.reaper import reaped
+from baton.tools import base
+from baton.tools.base import Arguments, ToolError, ToolResult, ToolSource
 from baton.tools.mcp_config import McpConfig, filled
-from baton.tools.results import describe, left_out
-from baton.tools.threads import Loop
 
+T = TypeVar("T")
+
+# The SDK would report these like a call that the server has read and refused.
+_NOT_SERVED = (401, 403, 429, 502, 503, 504)
 _START_S = 60.0  # at least: npx and uvx first download the server
 _ANSWER_S = 10.0  # for a server to show that it is alive
 _CLOSE_S = 15.0  # the SDK closes a server's input, then terminates it, then kills it
 
 
-class McpSource(Source):
-    def __init__(self, server: McpConfig, timeout_s: float) -> None:
-        self._server, self._timeout_s = server, timeout_s
-        self.origin = server.label
-        self._loop = Loop()  # no tool of the user's can block this one
-        self._connections: list[Connection] = []
+class _McpConnection:
+    """One connection to a server, from its start to its end. All of it runs in one event loop."""
 
-    def start(self) -> None:
-        try:
-            tools = {tool.name: tool for tool in self._loop.submit(self._listed()).result()}
-        except Exception as error:
-            cause = explained(error, self._server).removeprefix("ConnectionError: ")
-            raise ConfigError(
-                f"tools.use has {self.origin}, which did not answer: {cause}\n"
-                "Check that it runs by itself, and what it printed above."
-            ) from None
-        for name in self._server.tools or ():
-            if name not in tools:
-                raise ConfigError(
-                    f"tools.use asks {self.origin} for the tool {name}, which it does not have."
-                    f"{suggestion(name, tools)} It has: {', '.join(tools) or 'none'}."
-                )
-        if not tools:
-            raise ConfigError(f"tools.use has {self.origin}, which has no tools. Leave it out.")
-        self.schemas = [
-            tool_schema(name, tools[name].description, tools[name].input_schema)
-            for name in self._server.tools or tools
-        ]
-
-    def close(self) -> None:
-        async def close() -> None:
-            for connection in self._connections:
-                connection.close()
-            await asyncio.gather(*(c.task for c in self._connections), return_exceptions=True)
-
-        with suppress(TimeoutError):
-            self._loop.submit(close()).result(_CLOSE_S)
-        self._loop.close(_CLOSE_S)
-
-    def open(self, prompt: Prompt) -> AbstractAsyncContextManager[Run]:
-        return nullcontext(self._run)
-
-    async def _run(self, name: str, arguments: Arguments) -> Result:
-        return await asyncio.wrap_future(self._loop.submit(self._call(name, arguments)))
-
-    async def _connected(self) -> tuple["Connection", Client]:
-        if not self._connections or self._connections[-1].is_over:
-            closing = [each for each in self._connections if not each.task.done()]
-            self._connections = [*closing, Connection(self._server)]
-        connection, start_s = self._connections[-1], max(self._timeout_s, _START_S)
-        try:
-            return connection, await asyncio.wait_for(connection.client(), start_s)
-        except TimeoutError:
-            connection.close()
-            raise ConnectionError(f"it was silent for {start_s:g} s") from None
-
-    async def _listed(self) -> list[Any]:
-        connection, client = await self._connected()
-        tools, cursor = [], None
-        async with asyncio.timeout(max(self._timeout_s, _START_S)):
-            while True:
-                page = await connection.unless_over(client.list_tools(cursor=cursor))
-                tools += page.tools
-                if not (cursor := page.next_cursor):
-                    return tools
-
-    async def _call(self, name: str, arguments: Arguments) -> Result:
-        connection, client = await self._connected()
-        try:
-            async with asyncio.timeout(self._timeout_s):
-                result = await connection.unless_over(client.call_tool(name, arguments))
-        except Exception as error:
-            # Only a server that still answers has failed because of this call.
-            is_alive = await _answers(connection, client)
-            if not is_alive:
-                connection.close()
-            is_late = isinstance(error, TimeoutError)
-            cause = "it has stopped answering" if is_late else explained(error, self._server)
-            if not is_alive or isinstance(error, ConnectionClosedError | SessionNotFoundError):
-                raise ConnectionError(f"{self.origin}: {cause}") from None
-            raise (timed_out(self._timeout_s) if is_late else Failure("errors", cause)) from None
-        text = self._text(result)
-        if result.is_error:
-            raise Failure("errors", text)
-        return Result(text)
-
-    def _text(self, result: Any) -> str:
-        if not result.content and result.structured_content is not None:
-            return json.dumps(result.structured_content, ensure_ascii=False)
-        parts = []
-        for block in result.content:
-            text = getattr(getattr(block, "resource", block), "text", None)
-            if block.type == "resource_link":
-                text = str(block.uri)
-            parts.append(left_out(block.type, self.origin) if text is None else text)
-        return "\n".join(parts)
-
-
-async def _answers(connection: "Connection", client: Client) -> bool:
-    if connection.is_over:
-        return False
-    try:
-        await asyncio.wait_for(connection.unless_over(client.list_tools()), _ANSWER_S)
-    except Exception:
-        return False
-    return True
-
-
-# JOINED One connection to a server, from its start to its end. All of it runs in one event loop.
-
-T = TypeVar("T")
-# The SDK would report these like a call that the server has read and refused.
-_NOT_SERVED = (401, 403, 429, 502, 503, 504)
-
-
-class Connection:
     def __init__(self, server: McpConfig) -> None:
         self._server = server
-        self._ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
+        self.ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         self._stop = asyncio.Event()
         self._cause = "the connection has closed"
         # The SDK's contexts must be left by the task that entered them.
@@ -157,12 +48,9 @@ class Connection:
         return self._stop.is_set() or self.task.done()
 
     def close(self) -> None:
-        if not self.is_over and not self._ready.done():
+        if not self.is_over and not self.ready.done():
             self.task.cancel()
         self._stop.set()
-
-    async def client(self) -> Client:
-        return await self.unless_over(asyncio.shield(self._ready))
 
     async def unless_over(self, work: Awaitable[T]) -> T:
         """Await `work`, or raise ConnectionError as soon as the connection has ended."""
@@ -175,16 +63,23 @@ class Connection:
             return task.result()
         raise ConnectionError(self._cause)
 
+    async def answers(self, client: Client) -> bool:
+        with suppress(Exception):
+            if not self.is_over:
+                await asyncio.wait_for(self.unless_over(client.list_tools()), _ANSWER_S)
+                return True
+        return False
+
     async def _hold(self) -> None:
         try:
             async with AsyncExitStack() as stack:
                 transport = await self._transport(stack)
                 # Uncached, so that listing the tools shows whether the server answers.
                 client = await stack.enter_async_context(Client(transport, cache=None))
-                self._ready.set_result(client)
+                self.ready.set_result(client)
                 await self._stop.wait()
         except Exception as error:
-            self._cause = explained(error, self._server)
+            self._cause = _explained(error, self._server)
 
     async def _transport(self, stack: AsyncExitStack) -> Any:
         server = self._server
@@ -201,12 +96,110 @@ class Connection:
         return streamable_http_client(url, http_client=http, keep_open_on_network_error=True)
 
 
-def explained(error: BaseException, server: McpConfig) -> str:
+class McpSource(ToolSource):
+    """A server's tools. All episodes share one connection, which is made anew when it is lost."""
+
+    def __init__(self, server: McpConfig, timeout_s: float) -> None:
+        self._server, self._timeout_s, self.origin = server, timeout_s, server.label
+        self._loop = BackgroundLoop()  # no tool of the user's can block this one
+        self._connections: list[_McpConnection] = []
+
+    def start(self) -> None:
+        try:
+            tools = {tool.name: tool for tool in self._loop.run_sync(self._listed())}
+        except Exception as error:
+            cause = _explained(error, self._server).removeprefix("ConnectionError: ")
+            raise ConfigError(
+                f"tools.use has {self.origin}, which did not answer: {cause}\n"
+                "Check that it runs by itself, and what it printed above."
+            ) from None
+        for name in self._server.tools or ():
+            if name not in tools:
+                raise ConfigError(
+                    f"tools.use asks {self.origin} for the tool {name}, which it does not have."
+                    f"{suggestion(name, tools)} It has: {', '.join(tools) or 'none'}."
+                )
+        if not tools:
+            raise ConfigError(f"tools.use has {self.origin}, which has no tools. Leave it out.")
+        self.schemas = [
+            base.tool_schema(name, tools[name].description, tools[name].input_schema)
+            for name in self._server.tools or tools
+        ]
+
+    def close(self) -> None:
+        async def close() -> None:
+            for connection in self._connections:
+                connection.close()
+            await asyncio.gather(*(c.task for c in self._connections), return_exceptions=True)
+
+        with suppress(TimeoutError):
+            self._loop.submit(close()).result(_CLOSE_S)
+        self._loop.close(_CLOSE_S)
+
+    async def call(self, name: str, arguments: Arguments) -> ToolResult:
+        return await self._loop.run(self._call(name, arguments))
+
+    async def _connected(self) -> tuple[_McpConnection, Client]:
+        if not self._connections or self._connections[-1].is_over:
+            closing = [each for each in self._connections if not each.task.done()]
+            self._connections = [*closing, _McpConnection(self._server)]
+        connection, start_s = self._connections[-1], max(self._timeout_s, _START_S)
+        try:
+            ready = connection.unless_over(asyncio.shield(connection.ready))
+            return connection, await asyncio.wait_for(ready, start_s)
+        except TimeoutError:
+            connection.close()
+            raise ConnectionError(f"it was silent for {start_s:g} s") from None
+
+    async def _listed(self) -> list[Any]:
+        connection, client = await self._connected()
+        tools, cursor = [], None
+        async with asyncio.timeout(max(self._timeout_s, _START_S)):
+            while True:
+                page = await connection.unless_over(client.list_tools(cursor=cursor))
+                tools += page.tools
+                if not (cursor := page.next_cursor):
+                    return tools
+
+    async def _call(self, name: str, arguments: Arguments) -> ToolResult:
+        connection, client = await self._connected()
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                result = await connection.unless_over(client.call_tool(name, arguments))
+        except Exception as error:
+            # Only a server that still answers has failed because of this call.
+            is_alive = await connection.answers(client)
+            if not is_alive:
+                connection.close()
+            is_late = isinstance(error, TimeoutError)
+            cause = "it has stopped answering" if is_late else _explained(error, self._server)
+            if not is_alive or isinstance(error, ConnectionClosedError | SessionNotFoundError):
+                raise ConnectionError(f"{self.origin}: {cause}") from None
+            fault = base.timed_out(self._timeout_s) if is_late else ToolError("errors", cause)
+            raise fault from None
+        text = self._text(result)
+        if result.is_error:
+            raise ToolError("errors", text)
+        return ToolResult(text)
+
+    def _text(self, result: Any) -> str:
+        if not result.content and result.structured_content is not None:
+            return json.dumps(result.structured_content, ensure_ascii=False)
+        parts = []
+        for block in result.content:
+            text = getattr(getattr(block, "resource", block), "text", None)
+            if block.type == "resource_link":
+                text = str(block.uri)
+            parts.append(base.left_out(block.type, self.origin) if text is None else text)
+        return "\n".join(parts)
+
+
+def _explained(error: BaseException, server: McpConfig) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error.__cause__, httpx2.HTTPError):
         error = error.__cause__
-    return server.hidden(str(error) if isinstance(error, ConfigError) else describe(error))
+    return server.hidden(str(error) if isinstance(error, ConfigError) else base.describe(error))
 
 
 async def _refuse_outage(response: httpx2.Response) -> None:
@@ -221,10 +214,7 @@ def _parameters(server: McpConfig) -> StdioServerParameters:
         raise ConfigError(
             f"there is no program called {command[0]}. Install it, and put its arguments in args."
         )
-    keeper = Path(__file__).with_name("keeper.py")
-    return StdioServerParameters(
-        command=sys.executable,
-        args=["-I", "-S", str(keeper), str(os.getpid()), *command],
-        env=env,
-        cwd=server.cwd and Path(filled(server.cwd)).expanduser(),
-    )
+    # The SDK would leave the children of a server that exits, and a busy one if baton is killed.
+    program, *args = reaped(command)
+    cwd = server.cwd and Path(filled(server.cwd)).expanduser()
+    return StdioServerParameters(command=program, args=args, env=env, cwd=cwd)

@@ -1,4 +1,4 @@
-"""One server's entry, as an `mcpServers` file or an item of `tools.use` gives it."""
+"""The config of an MCP server, as an `mcpServers` file or an item of `tools.use` gives it."""
 
 import os
 import re
@@ -11,13 +11,15 @@ from pydantic import AliasChoices, Field, ValidationError
 
 from baton.config.schema import Section, Text
 from baton.errors import ConfigError, suggestion
-from baton.support.secrets import is_secret
+from baton.support.secrets import hide_known, is_secret
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _FOR_PEOPLE = ("description", "autoApprove", "alwaysAllow")  # what chat programs show or ask
 
 
 class McpConfig(Section):
+    """How to start or reach one server."""
+
     command: Text | None = None
     args: list[str] = Field(default_factory=list)
     env: dict[str, str] = Field(default_factory=dict)
@@ -32,18 +34,18 @@ class McpConfig(Section):
 
     @property
     def label(self) -> str:
-        """For messages. It shows `${NAME}`, never the variable's value."""
+        """Its name in messages. It shows `${NAME}`, never the variable's value."""
         return f"the MCP server {self.url or ' '.join([self.command or '', *self.args])}"
 
     def hidden(self, text: str) -> str:
         """`text` without the values of the entry's variables."""
-        for name, _ in _VARIABLE.findall(self.model_dump_json()):
-            if len(value := os.environ.get(name, "")) >= 6:  # a shorter one matches by chance
-                text = text.replace(value, f"${{{name}}}")
-        return text
+        names = [name for name, _ in _VARIABLE.findall(self.model_dump_json())]
+        return hide_known(text, *(os.environ.get(name, "") for name in names))
 
 
 def filled(text: str) -> str:
+    """`text` with the environment's value for each `${NAME}` or `${NAME:-default}`."""
+
     def fill(match: re.Match[str]) -> str:
         value = os.environ.get(match[1]) or match[2]
         if value is None:
@@ -85,9 +87,7 @@ def _refuse_secrets(server: McpConfig, where: str) -> None:
         url = urlsplit(_VARIABLE.sub("${NAME}", server.url or ""))
     except ValueError as error:
         raise ConfigError(f"{where} has a url that cannot be read: {error}. Correct it.") from None
-    options = [
-        arg.partition("=")[::2] for arg in server.args if arg.startswith("--") and "=" in arg
-    ]
+    options = [arg.partition("=")[::2] for arg in server.args if re.match(r"--[^=]*=", arg)]
     options += [pair for pair in pairwise(server.args) if re.fullmatch(r"--[\w-]+", pair[0])]
     pairs = [*server.env.items(), *server.headers.items(), *options, *parse_qsl(url.query)]
     for name, value in [*pairs, ("password", url.password or "")]:

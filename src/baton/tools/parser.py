@@ -1,6 +1,5 @@
-"""Turn one sampled turn into an assistant's message, whatever the model wrote."""
+"""The tool parser: turns a sampled turn into an assistant's message, whatever the model wrote."""
 
-import inspect
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -9,30 +8,37 @@ from typing import Any
 
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from baton.config.callables import load_callable
+from baton.config.callables import is_user_code, load_callable
 from baton.errors import AgentError, ConfigError, suggestion
 from baton.reasoning import leading_thought
 from baton.records import Message
-from baton.tools.base import tool_schema
+from baton.support.plugins import Parameters
+from baton.tools.base import describe, tool_schema
 from baton.tools.formats import FORMATS, Schemas, checked, malformed
-from baton.tools.results import describe
 
 logger = logging.getLogger(__name__)
 _HEADER_TOKENS = 64  # enough of the context to hold the start of the turn
 _GIVEN = ("text", "token_ids", "context_ids", "schemas", "tokenizer")
+_QUESTION = "baton asks"
+_CALL = {"name": "baton_probe", "arguments": {"city": "Oslo"}}
+_CITY = {"type": "string", "description": "A city."}
+_SCHEMA = tool_schema("baton_probe", "A probe.", {"properties": {"city": _CITY}})
 
 
-class Parser:
+class ToolParser:
+    """Reads tool calls in a built-in format, the tokenizer's own, or with a user's function."""
+
     def __init__(self, tokenizer: Any, format: str) -> None:
         self._tokenizer = tokenizer
         self._doubt: str | None = None
-        self._own: Callable[..., Any] | None = None
         self._template: Any = None
         self.format = self._guessed() if format == "auto" else format
-        if self.format not in FORMATS and self._template is None:
-            self._own = _loaded(format)
+        self._read: Callable[..., Any] | None = self._by_transformers if self._template else None
+        if not self._read and self.format not in FORMATS:
+            self._read = _loaded(format)
 
     def _guessed(self) -> str:
+        """The tokenizer's own format, or the one that reads a call which its template writes."""
         template = getattr(self._tokenizer, "response_template", None)
         if isinstance(template, dict) and "tool_calls" in (template.get("fields") or {}):
             try:
@@ -43,14 +49,18 @@ class Parser:
                     f"Upgrade it, or set tools.format to one of {', '.join(FORMATS)}."
                 ) from None
             return "response_template"
-        turn = written_call(self._tokenizer)
-        name = format_of(turn, self._tokenizer.eos_token) if turn else None
-        if turn and not name:
+        if turn := _written_call(self._tokenizer):
+            # A sampled turn has neither the header before it nor the token that ends it.
+            bare = turn.rpartition("<|end_header_id|>")[2].partition("<|eot_id|>")[0]
+            bare = bare.rstrip().removesuffix(self._tokenizer.eos_token or "")
+            for name, read in FORMATS.items():
+                if read(bare, [_SCHEMA]).get("tool_calls") == [_CALL]:
+                    return name
             self._doubt = (
                 f"The chat template writes a tool call as {turn!r:.300}, which is no format that "
                 "baton reads. It looks for Hermes calls. Set tools.format to a function of yours."
             )
-        return name or "hermes"
+        return "hermes"
 
     def parse(
         self,
@@ -61,13 +71,13 @@ class Parser:
         schemas: Schemas,
         call_prefix: str,
     ) -> Message:
-        """A call that cannot be read becomes one to `malformed_call`: see `calls.MALFORMED`."""
+        """The assistant's message. A call that cannot be read becomes one to `MALFORMED`."""
         if self._doubt and schemas:
             logger.warning(self._doubt)
             self._doubt = None
-        if self._own or self._template:
+        if self._read:
             given = (text, token_ids, context_ids, schemas, self._tokenizer)
-            fields = self._by_others(dict(zip(_GIVEN, given, strict=True)))
+            fields = self._by_others(self._read, dict(zip(_GIVEN, given, strict=True)))
         else:
             # A call in the reasoning is only being considered.
             thought = leading_thought(text, self._tail(context_ids))
@@ -85,14 +95,10 @@ class Parser:
     def _tail(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids[-_HEADER_TOKENS:])) if len(ids) else ""
 
-    def _by_others(self, given: dict[str, Any]) -> Message:
+    def _by_others(self, read: Callable[..., Any], given: dict[str, Any]) -> Message:
         text = given["text"]
         try:
-            if self._own:
-                named = inspect.signature(self._own).parameters
-                fields = self._own(**{name: given[name] for name in given if name in named})
-            else:
-                fields = self._by_transformers(**given)
+            fields = read(**Parameters.of(read).bind(given))
         except Exception as error:  # which is how they say that a call is broken
             if not given["schemas"]:
                 return {"content": text}
@@ -105,57 +111,23 @@ class Parser:
         return dict(fields)
 
     def _by_transformers(
-        self,
-        text: str,
-        token_ids: Sequence[int],
-        context_ids: Sequence[int],
-        schemas: Schemas,
-        tokenizer: Any,
+        self, text: str, token_ids: Sequence[int], context_ids: Sequence[int], schemas: Schemas
     ) -> Message:
         # It reads all of a prefix in which it finds no start of a turn, and takes long over one.
         has_start = self._template.start_anchor_re.search(self._tail(context_ids))
         prefix = list(context_ids[-_HEADER_TOKENS:]) if has_start else []
         # The ids have the closing token, on which some templates end a call. They have more than
         # that where `text` was cut at a stop string.
-        is_cut = len(tokenizer.decode(list(token_ids[:-1]))) > len(text)
+        is_cut = len(self._tokenizer.decode(list(token_ids[:-1]))) > len(text)
         turn = text if is_cut or not token_ids else list(token_ids)
-        fields = tokenizer.parse_response(turn, prefix=prefix, tools=list(schemas))
+        fields = self._tokenizer.parse_response(turn, prefix=prefix, tools=list(schemas))
         last = self._tail(token_ids[-1:])
         if isinstance(fields.get("content"), str) and not text.endswith(last):
             fields["content"] = fields["content"].removesuffix(last)
         return fields
 
 
-def _loaded(name: str) -> Callable[..., Any]:
-    if ":" not in name:
-        known = ["auto", *FORMATS]
-        raise ConfigError(
-            f"tools.format is {name}, which baton does not read.{suggestion(name, known)} Use one "
-            f"of {', '.join(known)}, or a function of yours as file.py:name."
-        )
-    fn = load_callable(name, "tools.format")
-    parameters = inspect.signature(fn).parameters.values()
-    unknown = [p.name for p in parameters if p.name not in _GIVEN and p.default is p.empty]
-    if unknown or inspect.iscoroutinefunction(fn):
-        raise ConfigError(
-            f"tools.format is {name}, which {f'takes {unknown[0]}' if unknown else 'is async'}. "
-            f"Make it a plain function that takes some of {', '.join(_GIVEN)}."
-        )
-    return fn
-
-
-# JOINED Find a model's format: have its chat template write a call, and see which format reads it.
-
-_QUESTION = "baton asks"
-_CALL = {"name": "baton_probe", "arguments": {"city": "Oslo"}}
-_SCHEMA = tool_schema(
-    "baton_probe",
-    "A probe.",
-    {"properties": {"city": {"type": "string", "description": "A city."}}},
-)
-
-
-def written_call(tokenizer: Any) -> str | None:
+def _written_call(tokenizer: Any) -> str | None:
     """How the template writes the probe, from the question on. None if it writes no calls."""
     for arguments in (_CALL["arguments"], json.dumps(_CALL["arguments"])):
         function = _CALL | {"arguments": arguments}
@@ -171,11 +143,18 @@ def written_call(tokenizer: Any) -> str | None:
     return None
 
 
-def format_of(turn: str, eos_token: str | None) -> str | None:
-    # A sampled turn has neither the header before it nor the token that ends it.
-    bare = turn.rpartition("<|end_header_id|>")[2].partition("<|eot_id|>")[0]
-    bare = bare.rstrip().removesuffix(eos_token or "")
-    for name, read in FORMATS.items():
-        if read(bare, [_SCHEMA]).get("tool_calls") == [_CALL]:
-            return name
-    return None
+def _loaded(name: str) -> Callable[..., Any]:
+    if not is_user_code(name):
+        known = ["auto", *FORMATS]
+        raise ConfigError(
+            f"tools.format is {name}, which baton does not read.{suggestion(name, known)} Use one "
+            f"of {', '.join(known)}, or a function of yours as file.py:name."
+        )
+    fn = load_callable(name, "tools.format")
+    parameters = Parameters.of(fn)
+    if (unknown := parameters.missing(_GIVEN)) or parameters.is_async:
+        raise ConfigError(
+            f"tools.format is {name}, which {f'takes {unknown}' if unknown else 'is async'}. "
+            f"Make it a plain function that takes some of {', '.join(_GIVEN)}."
+        )
+    return fn

@@ -1,49 +1,61 @@
-"""A run's tools, loaded once."""
+"""A run's tools, loaded once, and each episode's calls to them."""
 
+import logging
+import math
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+import traceback
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack, ExitStack
 from copy import deepcopy
-from typing import Any, Self
+from numbers import Real
+from typing import Any, Self, TypeVar
 
 from baton.config.schema import ToolsConfig
 from baton.errors import ConfigError, DataError, suggestion
-from baton.records import Prompt
-from baton.tools.base import Schema, Source, extra_info, name_of
-from baton.tools.formats import MALFORMED
-from baton.tools.loading import Loader
-from baton.tools.runner import ToolRunner
+from baton.records import Message, Prompt
+from baton.support.aio import gather
+from baton.support.retry import backoff, retry_async
+from baton.support.secrets import hide_known
+from baton.tools.base import CallTool, ToolError, ToolResult, ToolSchema, ToolSource, extra_info
+from baton.tools.formats import MALFORMED, ToolCall, checked, printable
+from baton.tools.loading import ToolLoader
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _NAME = re.compile(r"[\w.:/-]+")
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
+# Every episode has every one, so that their means are over all episodes.
+_FAILURES = ("malformed", "unknown", "bad_arguments", "errors", "timeouts", "skipped")
+_COUNTS = ("calls", *_FAILURES, "truncated", "retries")
 
 
 class Toolbox:
+    """The tools that `tools.use` names. Entering loads them and starts their servers."""
+
     def __init__(self, config: ToolsConfig) -> None:
         self._config = config
-        self._sources: dict[str, Source] = {}
-        self._schemas: dict[str, Schema] = {}
+        self._sources: dict[str, ToolSource] = {}
+        self._schemas: dict[str, ToolSchema] = {}
         self._logged: set[tuple[str, str]] = set()
-        self._stack = ExitStack()
 
     def __enter__(self) -> Self:
         self._sources, self._schemas = {}, {}
-        use = self._config.use
-        if use is None:
-            return self
         with ExitStack() as stack:
-            loader = Loader(self._config.timeout_s, stack)
-            for item in use if isinstance(use, list) else [use]:
-                for source in loader.load(item):
-                    for schema in source.schemas:
-                        self._add(schema, source)
+            if (use := self._config.use) is not None:
+                loader = ToolLoader(self._config.timeout_s, stack)
+                for item in use if isinstance(use, list) else [use]:
+                    for source in loader.load(item):
+                        for schema in source.schemas:
+                            self._add(schema, source)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def _add(self, schema: Schema, source: Source) -> None:
-        name = name_of(schema)
+    def _add(self, schema: ToolSchema, source: ToolSource) -> None:
+        name = schema["function"]["name"]
         if name in self._sources:
             raise ConfigError(
                 f"tools.use has two tools called {name}, from {self._sources[name].origin} and "
@@ -59,11 +71,9 @@ class Toolbox:
     @property
     def columns(self) -> set[str]:
         """The names by which the tools take a row's columns."""
-        return {
-            name for source in self._sources.values() for name in ("extra_info", *source.columns)
-        }
+        return {name for each in self._sources.values() for name in ("extra_info", *each.columns)}
 
-    def schemas_for(self, columns: Mapping[str, Any]) -> list[Schema]:
+    def schemas_for(self, columns: Mapping[str, Any]) -> list[ToolSchema]:
         """The schemas that the prompt of the row with these columns shows."""
         return [deepcopy(self._schemas[name]) for name in self._selected(columns)]
 
@@ -73,11 +83,11 @@ class Toolbox:
             for source in dict.fromkeys(self._tools_for(prompt).values()):
                 source.check(prompt)
 
-    def session(self, prompt: Prompt) -> ToolRunner:
+    def runner(self, prompt: Prompt) -> "ToolRunner":
         """One episode's tools, to enter with `async with`."""
         return ToolRunner(self._tools_for(prompt), prompt, self._config, self._logged)
 
-    def _tools_for(self, prompt: Prompt) -> dict[str, Source]:
+    def _tools_for(self, prompt: Prompt) -> dict[str, ToolSource]:
         try:
             return {name: self._sources[name] for name in self._selected(prompt.columns)}
         except DataError as error:
@@ -98,3 +108,116 @@ class Toolbox:
                     f"{suggestion(name, self._sources)} It has {', '.join(self._sources)}."
                 )
         return list(dict.fromkeys(names))
+
+
+class ToolRunner:
+    """One episode's use of its tools. Every call gets an answer, unless a service is down."""
+
+    def __init__(
+        self,
+        tools: Mapping[str, ToolSource],
+        prompt: Prompt,
+        config: ToolsConfig,
+        logged: set[tuple[str, str]],  # the kinds of exception that the run has shown, by tool
+    ) -> None:
+        self.counts: dict[str, float] = dict.fromkeys(_COUNTS, 0.0)
+        self.rewards: list[float] = []  # those that verl's tools give, in the order of the calls
+        self._tools, self._prompt, self._config, self._logged = tools, prompt, config, logged
+        self._opened: dict[ToolSource, CallTool] = {}
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+
+            def enter() -> Awaitable[CallTool]:
+                return stack.enter_async_context(source.open(self._prompt))
+
+            for source in dict.fromkeys(self._tools.values()):
+                source.check(self._prompt)
+                self._opened[source] = await self._retried(enter, source.origin)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def call(self, message: Message) -> list[Message]:
+        """Answer each of the message's `tool_calls`. Raise ConnectionError after an outage."""
+        given, answers = message.get("tool_calls") or [], []
+        calls = [checked(call, "") for call in given]
+        self.counts["calls"] += len(calls)
+        results = await gather(self._answer(n, call) for n, call in enumerate(calls))
+        for raw, call, (text, reward, metrics) in zip(given, calls, results, strict=True):
+            name, call_id = call["name"], raw.get("id", "") if isinstance(raw, Mapping) else ""
+            answers.append({"role": "tool", "tool_call_id": call_id, "name": name, "content": text})
+            if reward is not None:
+                self.rewards.append(reward)
+            for metric, value in metrics.items():
+                if isinstance(value, Real) and math.isfinite(value):
+                    key = f"{name}/{metric}"
+                    self.counts[key] = self.counts.get(key, 0.0) + float(value)
+        return answers
+
+    async def _answer(self, position: int, call: ToolCall) -> ToolResult:
+        limit, lost = self._config.max_result_chars, self._config.truncate
+        try:
+            result = await self._run(position, call["name"], call["arguments"])
+        except ToolError as error:
+            self.counts[error.kind] += 1
+            text = hide_known(str(error))
+            if error.kind == "errors":
+                self._log(call["name"], text, error.__cause__)
+            result = ToolResult(f"Error: {text}")
+        self.counts["truncated"] += len(result.text) > limit
+        return result._replace(text=printable(_shortened(result.text, limit, lost)))
+
+    async def _run(self, position: int, name: str, arguments: dict[str, Any]) -> ToolResult:
+        if position >= (most := self._config.max_calls):
+            limit = "call of a turn is" if most == 1 else f"{most} calls of a turn are"
+            raise ToolError("skipped", f"this call was not run. Only the first {limit} run.")
+        if name == MALFORMED:
+            raise ToolError("malformed", f"the call could not be read: {arguments.get('error')}.")
+        if name not in self._tools:
+            known = ", ".join(self._tools) or "none"
+            raise ToolError("unknown", f"there is no tool {name:.80}. The tools are: {known}.")
+        call = self._opened[self._tools[name]]
+        # Each try gets the arguments anew, whatever the one before did to them.
+        return await self._retried(lambda: call(name, deepcopy(arguments)), f"The tool {name}")
+
+    async def _retried(self, attempt: Callable[[], Awaitable[T]], what: str) -> T:
+        def count(error: Exception, pause_s: float) -> None:
+            self.counts["retries"] += 1
+
+        pauses = backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, retries := self._config.retries)
+        try:
+            return await retry_async(
+                attempt, pauses, lambda e: isinstance(e, ConnectionError), count
+            )
+        except ConnectionError as error:
+            after = f" after {retries + 1} tries" if retries else ""
+            raise ConnectionError(f"{what} is out of reach{after}: {error}") from error
+
+    def _log(self, name: str, text: str, cause: BaseException | None) -> None:
+        """A bug in a tool looks like a wrong call, so a person should see one of each kind."""
+        if (name, type(cause).__name__) in self._logged:
+            return
+        self._logged.add((name, type(cause).__name__))
+        frames = traceback.extract_tb(cause.__traceback__) if cause else []
+        is_raised = frames and not isinstance(cause, ToolError)
+        logger.warning(
+            "The tool %s failed%s, and the model was told: %.200s\nMore like it are only counted, "
+            "in tools/errors.",
+            name,
+            f" at {frames[-1].filename}, line {frames[-1].lineno}" if is_raised else "",
+            printable(text),
+        )
+
+
+def _shortened(text: str, limit: int, lost: str) -> str:
+    """Keep `limit` characters. The marks are verl's, which a model trained there has learnt."""
+    if len(text) <= limit:
+        return text
+    if lost == "left":
+        return f"(truncated)...{text[-limit:]}"
+    if lost == "right":
+        return f"{text[:limit]}...(truncated)"
+    return f"{text[: limit // 2]}...(truncated)...{text[limit // 2 - limit :]}"

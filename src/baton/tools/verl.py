@@ -1,4 +1,8 @@
-"""The names that verl's tools import, for a machine without verl. They behave as its do."""
+"""verl's tool files, classes and functions, which load unchanged.
+
+The first part stands in for the names that they import, on a machine without verl, and behaves as
+verl's do. The second makes tools of them.
+"""
 
 import importlib
 import inspect
@@ -19,20 +23,14 @@ from transformers.utils import get_json_schema
 from baton.config.callables import load_callable
 from baton.errors import ConfigError, DataError, suggestion
 from baton.records import Prompt
-from baton.tools.base import (
-    Arguments,
-    Failure,
-    Result,
-    Run,
-    Schema,
-    Source,
-    extra_info,
-    failed_start,
-    name_of,
-)
-from baton.tools.caller import Caller
+from baton.support.plugins import Parameters
+from baton.tools import base
+from baton.tools.base import Arguments, CallTool, ToolResult, ToolSource
+from baton.tools.executor import ToolExecutor
 from baton.tools.functions import FunctionSource
-from baton.tools.results import as_text, describe, left_out
+
+_KEYS = ("class_name", "config", "tool_schema")
+_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(?:,\s*(['\"]?)([^{}]*?)\2\s*)?\}")
 
 
 # verl drops every other key of a schema, `items` among them. So do these, and prompts stay equal.
@@ -147,38 +145,33 @@ MODULES = {
 }
 
 
-# JOINED A verl tool class. One object serves a run, and each call is created, executed and released.
-
-
-def as_schema(schema: Any) -> Schema:
-    return schema.model_dump(exclude_unset=True, exclude_none=True)
-
-
-def as_result(value: Any, origin: str) -> Result:
+def _as_result(value: Any, origin: str) -> ToolResult:
     """Read `response` or `(response, reward, metrics)`, whose last two may be missing."""
-    if not isinstance(value, tuple):
-        value = (value,)
+    value = value if isinstance(value, tuple) else (value,)
     if not 1 <= len(value) <= 3:
         raise TypeError(f"the tool returned {len(value)} values, not (response, reward, metrics)")
     parts: tuple[Any, ...] = (*value, None, None)
     response, reward, metrics = parts[:3]
     if all(hasattr(response, field) for field in ("text", "image", "video")):
-        marks = [left_out(kind, origin) for kind in ("image", "video") if getattr(response, kind)]
+        marks = [
+            base.left_out(kind, origin) for kind in ("image", "video") if getattr(response, kind)
+        ]
         text = "".join(marks) + (response.text or "")
     else:
-        text = as_text(response) if isinstance(response, dict) else as_text(str(response))
-    return Result(text, float(reward or 0), dict(metrics or {}))
+        text = base.as_text(response) if isinstance(response, dict) else base.as_text(str(response))
+    return ToolResult(text, float(reward or 0), dict(metrics or {}))
 
 
-class VerlSource(Source):
-    def __init__(self, tool: Any, origin: str, caller: Caller) -> None:
-        self._tool, self._caller = tool, caller
-        self.origin = origin
-        self.schemas = [as_schema(tool.tool_schema)]
-        self._name = name_of(self.schemas[0])
+class _VerlSource(ToolSource):
+    """A verl tool class. One object serves a run; each call is created, executed and released."""
+
+    def __init__(self, tool: Any, origin: str, executor: ToolExecutor) -> None:
+        self._tool, self.origin, self._executor = tool, origin, executor
+        self.schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True)]
+        self._name = self.schemas[0]["function"]["name"]
 
     def check(self, prompt: Prompt) -> None:
-        if extra_info(prompt.columns).get("need_tools_kwargs") and not _tools_kwargs(prompt):
+        if base.extra_info(prompt.columns).get("need_tools_kwargs") and not _tools_kwargs(prompt):
             raise DataError(
                 f"{prompt.origin} sets extra_info.need_tools_kwargs, but has no "
                 "extra_info.tools_kwargs. Add them, or unset it."
@@ -194,7 +187,7 @@ class VerlSource(Source):
                 held, path = held.get(key) or {}, f"{path}.{key}"
         return dict(held)
 
-    def open(self, prompt: Prompt) -> AbstractAsyncContextManager[Run]:
+    def open(self, prompt: Prompt) -> AbstractAsyncContextManager[CallTool]:
         # The fields of verl's AgentData that a tool can use to keep an episode's state.
         episode = SimpleNamespace(
             request_id=uuid.uuid4().hex,
@@ -204,19 +197,21 @@ class VerlSource(Source):
         )
         return nullcontext(partial(self._run, prompt, episode))
 
-    async def _run(self, prompt: Prompt, episode: Any, name: str, arguments: Arguments) -> Result:
+    async def _run(
+        self, prompt: Prompt, episode: Any, name: str, arguments: Arguments
+    ) -> ToolResult:
         tool, ids = self._tool, []
         given = deepcopy(self._create_kwargs(prompt))
         # Older versions of verl passed each of them by its name.
-        named = inspect.signature(tool.create).parameters
-        options = {key: given[key] for key in given if key in named} | {"create_kwargs": given}
+        wanted = Parameters.of(tool.create)
+        options = {key: given[key] for key in given if key in wanted.names}
 
         async def create() -> None:
-            made = await tool.create(**_taken(tool.create, options))
+            made = await tool.create(**wanted.bind(options | {"create_kwargs": given}))
             ids.append(made[0] if isinstance(made, tuple) else made)
 
         async def execute() -> Any:
-            extra = _taken(tool.execute, {"agent_data": episode})
+            extra = Parameters.of(tool.execute).bind({"agent_data": episode})
             return await tool.execute(ids[0], arguments, **extra)
 
         async def release() -> None:
@@ -224,33 +219,18 @@ class VerlSource(Source):
                 await tool.release(ids[0])
 
         try:
-            try:
-                await self._caller.call(create)
-            except Failure as failure:
-                raise failed_start(failure, self.origin, prompt) from failure.__cause__
-            return await self._caller.call(execute, partial(as_result, origin=self.origin))
+            with base.starting(self.origin, prompt):
+                await self._executor.call(create, bool)
+            return await self._executor.call(execute, partial(_as_result, origin=self.origin))
         finally:
-            await self._caller.clean_up(release, f"release of {self.origin}")
+            await self._executor.clean_up(release, f"release of {self.origin}")
 
 
 def _tools_kwargs(prompt: Prompt) -> Any:
-    return extra_info(prompt.columns).get("tools_kwargs") or {}
+    return base.extra_info(prompt.columns).get("tools_kwargs") or {}
 
 
-def _taken(fn: Any, options: Arguments) -> Arguments:
-    parameters = inspect.signature(fn).parameters
-    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        return options
-    return {key: value for key, value in options.items() if key in parameters}
-
-
-# JOINED Find verl's tools in its YAML's entries and in a file of `@function_tool`s.
-
-_KEYS = ("class_name", "config", "tool_schema")
-_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(?:,\s*(['\"]?)([^{}]*?)\2\s*)?\}")
-
-
-def functions_of(module: ModuleType, path: str, caller: Caller) -> list[Source]:
+def functions_of(module: ModuleType, path: str, executor: ToolExecutor) -> list[ToolSource]:
     """The marked functions that `module` defines or imports, by name, which is verl's order."""
     held = list(vars(module).values())
     homes = {module.__name__, *(value.__name__ for value in held if inspect.ismodule(value))}
@@ -267,20 +247,21 @@ def functions_of(module: ModuleType, path: str, caller: Caller) -> list[Source]:
             f"each tool as {path}:NAME. It defines: {', '.join(names) or 'nothing'}."
         )
     return [
-        _function(entry, f"{path}:{entry.fn.__name__}", caller)
+        _function(entry, f"{path}:{entry.fn.__name__}", executor)
         for entry in sorted(entries, key=lambda entry: entry.name)
     ]
 
 
-def source_of(fn: Any, origin: str, caller: Caller) -> Source | None:
+def source_of(fn: Any, origin: str, executor: ToolExecutor) -> ToolSource | None:
     """The source for `fn`, if it is one of verl's kinds."""
     if isinstance(fn, type) and hasattr(fn, "get_openai_tool_schema"):
-        return _built(fn, {}, None, origin, caller)
+        return _built(fn, {}, None, origin, executor)
     entry = next((entry for entry in _registered() if entry.fn is fn), None)
-    return None if entry is None else _function(entry, origin, caller)
+    return None if entry is None else _function(entry, origin, executor)
 
 
-def class_of(entry: Any, where: str, caller: Caller) -> Source:
+def class_of(entry: Any, where: str, executor: ToolExecutor) -> ToolSource:
+    """The source for an entry of verl's tool YAML."""
     if not isinstance(entry, Mapping) or not isinstance(name := entry.get("class_name"), str):
         raise ConfigError(f"{where} has no class_name. Give one, as package.module.Class.")
     for key in entry:
@@ -315,16 +296,18 @@ def class_of(entry: Any, where: str, caller: Caller) -> Source:
             f"{error}\nbaton has none of verl's own tools. Install verl, or copy that class into "
             "a module of yours."
         ) from None
-    return _built(kind, config, schema, f"{name} ({where})", caller)
+    return _built(kind, config, schema, f"{name} ({where})", executor)
 
 
-def _built(kind: Any, config: dict[str, Any], schema: Any, origin: str, caller: Caller) -> Source:
+def _built(
+    kind: Any, config: dict[str, Any], schema: Any, origin: str, executor: ToolExecutor
+) -> ToolSource:
     try:
-        return VerlSource(kind(config=config, tool_schema=schema), origin, caller)
+        return _VerlSource(kind(config=config, tool_schema=schema), origin, executor)
     except Exception as error:
         raise ConfigError(
-            f"{origin} could not be made as a verl tool: {describe(error)}\nCheck its config and "
-            "tool_schema in verl's tool YAML."
+            f"{origin} could not be made as a verl tool: {base.describe(error)}\nCheck its config "
+            "and tool_schema in verl's tool YAML."
         ) from error
 
 
@@ -334,10 +317,10 @@ def _registered() -> list[Any]:
     return list(module.FUNCTION_TOOL_REGISTRY.values())
 
 
-def _function(entry: Any, origin: str, caller: Caller) -> Source:
-    schema = as_schema(entry.tool_schema)
-    read = partial(as_result, origin=origin)
-    return FunctionSource(entry.fn, name_of(schema), origin, caller, read, schema)
+def _function(entry: Any, origin: str, executor: ToolExecutor) -> ToolSource:
+    schema = entry.tool_schema.model_dump(exclude_unset=True, exclude_none=True)
+    read = partial(_as_result, origin=origin)
+    return FunctionSource(entry.fn, schema["function"]["name"], origin, executor, read, schema)
 
 
 def _resolved(value: Any, where: str) -> Any:

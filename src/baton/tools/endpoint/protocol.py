@@ -1,4 +1,8 @@
-"""Reads a chat request: what is served, what has no effect, and what is refused."""
+"""OpenAI's chat completions protocol: requests, messages, responses and errors.
+
+`_from_openai` and `_to_openai` undo each other, so an episode recognises its own turn when a client
+sends it back, and can go on from the sampled tokens.
+"""
 
 import json
 import time
@@ -12,6 +16,10 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 from baton.errors import AgentError
 from baton.records import Message, Reply, StopReason
 
+Json = dict[str, Any]
+
+_ROLES = ("system", "user", "assistant", "tool")
+_SDK_FIELDS = ("annotations", "parsed")  # what the client's own classes add to a reply
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"} | {
     f"{kind}_penalty" for kind in ("frequency", "presence", "repetition")
 }
@@ -41,7 +49,7 @@ _LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 
-class Ask(NamedTuple):
+class TurnRequest(NamedTuple):
     """All that decides a turn, in the order of the arguments of `complete`."""
 
     messages: list[Message]
@@ -55,6 +63,8 @@ class _StreamOptions(BaseModel):
 
 
 class ChatRequest(BaseModel):
+    """A request's body: what is served, what has no effect, and what is refused."""
+
     model_config = ConfigDict(extra="allow", strict=True)
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
@@ -72,8 +82,8 @@ class ChatRequest(BaseModel):
     def others(self) -> dict[str, Any]:
         return {k: v for k, v in (self.model_extra or {}).items() if v is not None}
 
-    def ask(self) -> Ask:
-        """Raises AgentError if serving the request would change what the agent means by it."""
+    def ask(self) -> TurnRequest:
+        """The turn that it asks for. Raises AgentError if that is not what the agent means."""
         for name, value in self.others.items():
             if name in _LIMITS and value not in _LIMITS[name][0]:
                 raise AgentError(f"{name}={value!r:.80} cannot be served: {_LIMITS[name][1]}.")
@@ -87,8 +97,8 @@ class ChatRequest(BaseModel):
             )
         limits = [limit for limit in (self.max_tokens, self.max_completion_tokens) if limit]
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return Ask(
-            [from_openai(message, f"messages[{i}]") for i, message in enumerate(self.messages)],
+        return TurnRequest(
+            [_from_openai(message, f"messages[{i}]") for i, message in enumerate(self.messages)],
             None if self.others.get("tool_choice") == "none" else self.tools or None,
             min(limits, default=None),
             tuple(filter(None, stop)),  # "" would end every turn before it starts
@@ -125,17 +135,7 @@ def read_request(body: bytes) -> ChatRequest:
         raise AgentError(f"The request's {where} is wrong. {first['msg']}.") from None
 
 
-# JOINED Messages between OpenAI's form and the one that chat templates take.
-# JOINED
-# JOINED The two directions undo each other, so an episode recognises its own turn when a client sends it
-# JOINED back, and can go on from the sampled tokens.
-# JOINED
-
-_ROLES = ("system", "user", "assistant", "tool")
-_SDK_FIELDS = ("annotations", "parsed")  # what the client's own classes add to a reply
-
-
-def from_openai(sent: dict[str, Any], where: str) -> Message:
+def _from_openai(sent: dict[str, Any], where: str) -> Message:
     """Normalise a client's message. `where` names it in errors."""
     message = {k: v for k, v in sent.items() if v is not None and k not in _SDK_FIELDS}
     role = message["role"] = "system" if sent.get("role") == "developer" else sent.get("role")
@@ -155,7 +155,7 @@ def from_openai(sent: dict[str, Any], where: str) -> Message:
     return message
 
 
-def to_openai(message: Message) -> dict[str, Any]:
+def _to_openai(message: Message) -> dict[str, Any]:
     """The assistant's message as a response holds it."""
     sent = dict(message)
     if calls := sent.pop("tool_calls", None):
@@ -208,14 +208,10 @@ def _as_text(function: dict[str, Any]) -> dict[str, Any]:
     return {**function, "arguments": text.encode(errors="backslashreplace").decode()}
 
 
-# JOINED A turn or an error, as OpenAI's clients read it.
-
-Json = dict[str, Any]
-
-
 def completion(reply: Reply, request: ChatRequest, model: str) -> web.Response:
+    """The response for a turn, whole or as a stream."""
     head: Json = {"id": f"chatcmpl-{token_hex(12)}", "created": int(time.time()), "model": model}
-    message = to_openai(reply.message)
+    message = _to_openai(reply.message)
     ending = {
         "logprobs": _logprobs(reply) if request.logprobs else None,
         "finish_reason": _finish_reason(reply),

@@ -1,4 +1,4 @@
-"""One loopback server for all open episodes. A request's key says whose turn it is."""
+"""One loopback server for all open episodes. A request's key says whose it is."""
 
 import asyncio
 import contextvars
@@ -13,18 +13,23 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
 from urllib.request import getproxies_environment
 
 from aiohttp import web
 
 from baton.errors import AgentError
-from baton.records import Message, Reply
+from baton.records import Reply
 from baton.tools.endpoint import protocol
-from baton.tools.endpoint.protocol import Ask, read_request
+from baton.tools.endpoint.protocol import TurnRequest, read_request
 
 logger = logging.getLogger(__name__)
 
+Complete = Callable[..., Awaitable[Reply]]  # takes the fields of a TurnRequest
+
+_HOST = "127.0.0.1"
+_FILES_PER_EPISODE = 4  # both ends of a connection, and as many again for the agent's own use
+_FILES_FOR_THE_REST = 512
+_CANCEL_TIMEOUT_S = 60
 _AGENTS_PER_PASS = 16
 _BACKLOG = 65535  # a step's episodes all connect at once; the kernel cuts this to its own limit
 _MAX_BODY_MB = 256
@@ -46,22 +51,22 @@ class Endpoints:
 
     def __init__(self, model: str) -> None:
         self._model = model
-        self._servers: dict[asyncio.AbstractEventLoop, _Server] = {}
+        self._servers: dict[asyncio.AbstractEventLoop, _HttpServer] = {}
         self._warned: set[str] = set()
 
     @asynccontextmanager
-    async def open(self, complete: "Complete") -> AsyncIterator[Endpoint]:
+    async def open(self, complete: Complete) -> AsyncIterator[Endpoint]:
         """Serve `complete`, whose calls may overlap. Leaving cancels those that have not ended."""
         loop = asyncio.get_running_loop()
         # Nothing is awaited before the episode is listed, so no two start or stop one server.
         if loop not in self._servers:
-            bypass_proxies()
-            self._servers[loop] = _Server(self._model, self._warn_once)
+            _bypass_proxies()
+            self._servers[loop] = _HttpServer(self._model, self._warn_once)
         server = self._servers[loop]
-        turns, key = Turns(complete, server.stagger), f"sk-{secrets.token_hex(32)}"
+        turns, key = _TurnCache(complete, server.stagger), f"sk-{secrets.token_hex(32)}"
         server.episodes[_digest(key)] = turns
         try:
-            if shortage := make_room(len(server.episodes)):
+            if shortage := _make_room(len(server.episodes)):
                 self._warn_once(shortage)
             await asyncio.shield(server.started)
             await server.stagger()
@@ -87,9 +92,76 @@ class Endpoints:
             logger.warning(sentence)
 
 
-class _Server:
+@dataclass(slots=True)
+class _CachedTurn:
+    task: asyncio.Task[Reply | Exception]
+    waiting: int = 0  # connections
+    is_sent: bool = False
+
+
+class _TurnCache:
+    """An episode's turns. They outlive connections, so that a retry never samples one again."""
+
+    def __init__(self, complete: Complete, stagger: Callable[[], Awaitable[None]]) -> None:
+        self._complete, self._stagger = complete, stagger
+        # A handler would pass on the context of whichever episode started the server.
+        self._context = contextvars.copy_context()
+        self._by_ask: defaultdict[bytes, list[_CachedTurn]] = defaultdict(list)
+        self._has_ended = False
+
+    async def take(self, ask: TurnRequest, is_retry: bool) -> Reply | Exception | None:
+        """The turn for `ask`, or None if the episode ends first. Cancel it if the client goes."""
+        if self._has_ended:
+            return None
+        turn = self._find_or_start(ask, is_retry)
+        turn.waiting += 1
+        try:
+            await asyncio.wait([turn.task])  # unlike a plain await, it passes no cancellation on
+            await self._stagger()
+        finally:
+            turn.waiting -= 1
+        turn.is_sent = True
+        return None if turn.task.cancelled() else turn.task.result()
+
+    def has_unread_reply(self) -> bool:
+        unread = [turn.task for turn in self._all() if not turn.is_sent and not turn.waiting]
+        return any(t.done() and not t.cancelled() and isinstance(t.result(), Reply) for t in unread)
+
+    async def end(self) -> None:
+        self._has_ended = True
+        if running := [turn.task for turn in self._all() if turn.task.cancel()]:
+            _, stuck = await asyncio.wait(running, timeout=_CANCEL_TIMEOUT_S)
+            if stuck:
+                raise TimeoutError(f"A cancelled turn still runs after {_CANCEL_TIMEOUT_S} s.")
+
+    def _all(self) -> list[_CachedTurn]:
+        return [turn for turns in self._by_ask.values() for turn in turns]
+
+    def _find_or_start(self, ask: TurnRequest, is_retry: bool) -> _CachedTurn:
+        alike = self._by_ask[hashlib.sha256(json.dumps(ask).encode()).digest()]
+        for turn in alike:
+            if not turn.is_sent and not turn.waiting:  # its client hung up
+                return turn
+        # A reply can leave just as the client gives up, and then only the client knows that it was
+        # lost. Without its word, the same request again is an agent that wants another sample.
+        if not (alike and is_retry):
+            alike.append(
+                _CachedTurn(asyncio.create_task(self._run(ask), context=self._context.copy()))
+            )
+        return alike[-1]
+
+    async def _run(self, ask: TurnRequest) -> Reply | Exception:
+        try:
+            return await self._complete(*ask)
+        except Exception as error:
+            return error
+
+
+class _HttpServer:
+    """The aiohttp server of one event loop."""
+
     def __init__(self, model: str, warn: Callable[[str], None]) -> None:
-        self.episodes: dict[bytes, Turns] = {}  # by the digest of the key
+        self.episodes: dict[bytes, _TurnCache] = {}  # by the digest of the key
         self._model, self._warn = model, warn
         self._gate = asyncio.Semaphore(_AGENTS_PER_PASS)
         app = web.Application(client_max_size=_MAX_BODY_MB << 20)
@@ -97,8 +169,8 @@ class _Server:
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_TIMEOUT_S
         )
-        self._socket = socket.create_server((HOST, 0))
-        self.base_url = f"http://{HOST}:{self._socket.getsockname()[1]}/v1"
+        self._socket = socket.create_server((_HOST, 0))
+        self.base_url = f"http://{_HOST}:{self._socket.getsockname()[1]}/v1"
         self.started = asyncio.create_task(self._start())
 
     async def _start(self) -> None:
@@ -146,7 +218,7 @@ class _Server:
         )
         return self._refuse(404, reason)
 
-    async def _chat(self, http: web.Request, turns: "Turns") -> web.Response:
+    async def _chat(self, http: web.Request, turns: _TurnCache) -> web.Response:
         try:
             request = read_request(await http.read())
             ask = request.ask()
@@ -179,96 +251,19 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
-# JOINED The turns of one episode. They outlive connections, so that a retry never samples one again.
-
-Complete = Callable[
-    [list[Message], list[dict[str, Any]] | None, int | None, tuple[str, ...]], Awaitable[Reply]
-]
-
-_CANCEL_TIMEOUT_S = 60
-
-
-@dataclass(slots=True)
-class _Turn:
-    task: asyncio.Task[Reply | Exception]
-    waiting: int = 0  # connections
-    is_sent: bool = False
-
-
-class Turns:
-    def __init__(self, complete: Complete, stagger: Callable[[], Awaitable[None]]) -> None:
-        self._complete, self._stagger = complete, stagger
-        # A handler would pass on the context of whichever episode started the server.
-        self._context = contextvars.copy_context()
-        self._by_ask: defaultdict[bytes, list[_Turn]] = defaultdict(list)
-        self._has_ended = False
-
-    async def take(self, ask: Ask, is_retry: bool) -> Reply | Exception | None:
-        """The turn for `ask`, or None if the episode ends first. Cancel it if the client goes."""
-        if self._has_ended:
-            return None
-        turn = self._find_or_start(ask, is_retry)
-        turn.waiting += 1
-        try:
-            await asyncio.wait([turn.task])  # unlike a plain await, it passes no cancellation on
-            await self._stagger()
-        finally:
-            turn.waiting -= 1
-        turn.is_sent = True
-        return None if turn.task.cancelled() else turn.task.result()
-
-    def has_unread_reply(self) -> bool:
-        unread = [turn.task for turn in self._all() if not turn.is_sent and not turn.waiting]
-        return any(t.done() and not t.cancelled() and isinstance(t.result(), Reply) for t in unread)
-
-    async def end(self) -> None:
-        self._has_ended = True
-        if running := [turn.task for turn in self._all() if turn.task.cancel()]:
-            _, stuck = await asyncio.wait(running, timeout=_CANCEL_TIMEOUT_S)
-            if stuck:
-                raise TimeoutError(f"A cancelled turn still runs after {_CANCEL_TIMEOUT_S} s.")
-
-    def _all(self) -> list[_Turn]:
-        return [turn for turns in self._by_ask.values() for turn in turns]
-
-    def _find_or_start(self, ask: Ask, is_retry: bool) -> _Turn:
-        alike = self._by_ask[hashlib.sha256(json.dumps(ask).encode()).digest()]
-        for turn in alike:
-            if not turn.is_sent and not turn.waiting:  # its client hung up
-                return turn
-        # A reply can leave just as the client gives up, and then only the client knows that it was
-        # lost. Without its word, the same request again is an agent that wants another sample.
-        if not (alike and is_retry):
-            alike.append(_Turn(asyncio.create_task(self._run(ask), context=self._context.copy())))
-        return alike[-1]
-
-    async def _run(self, ask: Ask) -> Reply | Exception:
-        try:
-            return await self._complete(*ask)
-        except Exception as error:
-            return error
-
-
-# JOINED Settings of this process that would keep an agent from its endpoint.
-
-HOST = "127.0.0.1"
-_FILES_PER_EPISODE = 4  # both ends of a connection, and as many again for the agent's own use
-_FILES_FOR_THE_REST = 512
-
-
-def bypass_proxies() -> None:
+def _bypass_proxies() -> None:
     """HTTP clients send even loopback requests to a proxy, with the key and the prompt in them."""
     proxies = getproxies_environment()
     if not proxies.keys() & {"http", "all"}:
         return
     for name in ("no_proxy", "NO_PROXY"):  # clients differ in which they prefer
         listed = os.environ.get(name) or proxies.get("no", "")
-        if listed != "*" and HOST not in map(str.strip, listed.split(",")):
-            listed = f"{listed},{HOST}".lstrip(",")
+        if listed != "*" and _HOST not in map(str.strip, listed.split(",")):
+            listed = f"{listed},{_HOST}".lstrip(",")
         os.environ[name] = listed
 
 
-def make_room(episodes: int) -> str | None:
+def _make_room(episodes: int) -> str | None:
     """Raise the limit on open files to suit so many episodes, or say why it stays too low."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = _FILES_FOR_THE_REST + _FILES_PER_EPISODE * episodes

@@ -1,4 +1,4 @@
-"""Call a user's function, plain or async, with a deadline."""
+"""Runs users' tools, plain or async, with a deadline and away from the driver's event loop."""
 
 import asyncio
 import inspect
@@ -9,10 +9,9 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
+from baton.support.aio import BackgroundLoop, Job, SerialThread, is_done_within
 from baton.support.retry import is_outage
-from baton.tools.base import Failure, timed_out
-from baton.tools.results import describe
-from baton.tools.threads import Job, Lane, Loop, is_done_within
+from baton.tools.base import ToolError, describe, timed_out
 
 logger = logging.getLogger(__name__)
 _GRACE_S = 2.0  # for a cancelled coroutine to end, or a busy loop to answer
@@ -20,34 +19,32 @@ _GRACE_S = 2.0  # for a cancelled coroutine to end, or a busy loop to answer
 Then = Callable[[Any], Any]
 
 
-class Caller:
+class ToolExecutor:
+    """Runs plain functions on threads, and async ones on a loop that is replaced if one blocks."""
+
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
-        self._loops: list[Loop] = []
+        self._loops: list[BackgroundLoop] = []
+        self._blocked: set[BackgroundLoop] = set()
         self._lock = threading.Lock()
         self._cleaning: set[Future[Any]] = set()
 
     def close(self) -> None:
         wait(self._cleaning.copy(), self.timeout_s)
-        while self._loops:
-            self._loops.pop().close(_GRACE_S)
+        for loop in self._loops:
+            loop.close(0 if loop in self._blocked else _GRACE_S)
 
     @property
-    def loop(self) -> Loop:
+    def _loop(self) -> BackgroundLoop:
         with self._lock:
-            if not self._loops or self._loops[-1].is_blocked:
-                self._loops.append(Loop())
+            if not self._loops or self._loops[-1] in self._blocked:
+                self._loops.append(BackgroundLoop())
             return self._loops[-1]
 
     async def call(
-        self,
-        job: Job,
-        then: Then = lambda value: value,
-        lane: Lane | None = None,
-        *,
-        interrupt: bool = True,
+        self, job: Job, then: Then, thread: SerialThread | None = None, *, interrupt: bool = True
     ) -> Any:
-        """Return `then(job())`. Raise Failure, or ConnectionError after an outage.
+        """Return `then(job())`. Raise ToolError, or ConnectionError after an outage.
 
         `then` runs under the same deadline, since printing a result runs the user's code too.
         """
@@ -62,17 +59,17 @@ class Caller:
             except BaseException as error:
                 raise _translated(error) from error
 
-        thread = lane or Lane()
-        future = thread.submit(work)
-        if lane is None:
-            thread.end()
+        worker = thread or SerialThread()
+        future = worker.submit(work)
+        if not thread:
+            worker.close()
         try:
             if not await is_done_within(future, self.timeout_s):
                 raise timed_out(self.timeout_s)
         finally:
             if not future.cancel() and not future.done() and interrupt:
                 # A caller that was cancelled still leaves the job all of its time.
-                timer = threading.Timer(deadline - time.monotonic(), thread.interrupt, [future])
+                timer = threading.Timer(deadline - time.monotonic(), worker.interrupt, [future])
                 timer.daemon = True
                 timer.start()
                 future.add_done_callback(lambda _: timer.cancel())
@@ -82,7 +79,7 @@ class Caller:
         return value
 
     async def _on_loop(self, job: Job, then: Then, deadline: float) -> Any:
-        home = self.loop
+        home = self._loop
         task, is_wanted = None, True
 
         async def work() -> Any:
@@ -105,11 +102,11 @@ class Caller:
         # An async function that blocks stops all the others, through no fault of their models.
         had_begun = task is not None
         is_blocker = had_begun and home.running_task is task
-        if (await _answers(home) and had_begun) or is_blocker:
+        if (await self._answers(home) and had_begun) or is_blocker:
             raise timed_out(self.timeout_s)
         raise ConnectionError("an async tool blocked the others")
 
-    async def clean_up(self, job: Job, what: str, lane: Lane | None = None) -> None:
+    async def clean_up(self, job: Job, what: str, thread: SerialThread | None = None) -> None:
         """Run `job` to its end, even if the caller is cancelled or gives up. Log a failure."""
 
         async def finish(value: Awaitable[Any]) -> None:
@@ -121,34 +118,34 @@ class Caller:
         def work() -> None:
             try:
                 if inspect.isawaitable(value := job()):
-                    self.loop.submit(finish(value)).result()
+                    self._loop.submit(finish(value)).result()
             except BaseException as error:
                 logger.warning("%s failed: %s", what, describe(error))
 
-        thread = lane or Lane()
+        thread = thread or SerialThread()
         future = thread.submit(work)
-        thread.end()
+        thread.close()
         self._cleaning.add(future)
         future.add_done_callback(self._cleaning.discard)
         if not await is_done_within(future, self.timeout_s):
             logger.warning("%s has not ended within tools.timeout_s, %g s.", what, self.timeout_s)
 
-
-async def _answers(home: Loop) -> bool:
-    if not home.is_blocked and await is_done_within(home.submit(asyncio.sleep(0)), _GRACE_S):
-        return True
-    if not home.is_blocked:
-        home.is_blocked = True
-        logger.warning(
-            "An async tool blocks its event loop, which holds up the other async tools. Write it "
-            "with def, or move the slow part into asyncio.to_thread."
-        )
-    return False
+    async def _answers(self, loop: BackgroundLoop) -> bool:
+        if loop in self._blocked:
+            return False
+        answers = await is_done_within(loop.submit(asyncio.sleep(0)), _GRACE_S)
+        if not answers and loop not in self._blocked:
+            self._blocked.add(loop)
+            logger.warning(
+                "An async tool blocks its event loop, which holds up the other async tools. Write "
+                "it with def, or move the slow part into asyncio.to_thread."
+            )
+        return answers
 
 
 def _translated(error: BaseException) -> Exception:
-    if isinstance(error, Failure):
-        return Failure(error.kind, str(error))
+    if isinstance(error, ToolError):
+        return ToolError(error.kind, str(error))
     if is_outage(error):
         return ConnectionError(describe(error).removeprefix("ConnectionError: "))
-    return Failure("errors", describe(error))
+    return ToolError("errors", describe(error))
