@@ -16,8 +16,8 @@ from baton.device import get_device_name
 from baton.device.hardware import Hardware
 from baton.learner import Learner
 from baton.model import ModelSource
-from baton.model.ranks import Ranks
-from baton.model.spread import local
+from baton.parallel.mesh import ParallelDims
+from baton.parallel.plan import local
 from baton.runner.models import Job, Models
 
 KL_COEF = 0.3
@@ -66,7 +66,7 @@ def load(
         critic=CriticConfig(lr=0.1),
     )  # fmt: skip
     job = replace(usual, **job or {})
-    ranks = Ranks(size, job.shard_size, get_device_name(), job.parallel)
+    ranks = ParallelDims(size, job.shard_size, get_device_name(), job.parallel)
     return Models(job, ModelSource.open(settings), Hardware.here(dtype), ranks), ranks
 
 
@@ -84,7 +84,7 @@ def watch(learner, keep_weights=False):
 
 
 def share_of(examples, ranks):
-    return examples[ranks.team :: ranks.size // ranks.parallel.team]
+    return examples[ranks.dp_rank :: ranks.size // ranks.parallel.model_parallel]
 
 
 def every_gradient(size, path, examples, cases=CASES, **layout):

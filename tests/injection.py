@@ -738,8 +738,8 @@ def update_on_rank(plan, responses):
     """
     from baton.device.hardware import Hardware
     from baton.model import ModelSource
-    from baton.model.ranks import Ranks
-    from baton.model.spread import local
+    from baton.parallel.mesh import ParallelDims
+    from baton.parallel.plan import local
     from baton.records import Example
     from baton.runner.layouts import parallel_of
     from baton.runner.models import Models
@@ -755,7 +755,10 @@ def update_on_rank(plan, responses):
     shares = share_out(batch, plan.config.cluster.trainers // parallel.team, 600, lambda _: True)
 
     def load(size):
-        ranks, here = Ranks(size, job.shard_size, "cpu", parallel), Hardware.here(job.model.dtype)
+        ranks, here = (
+            ParallelDims(size, job.shard_size, "cpu", parallel),
+            Hardware.here(job.model.dtype),
+        )
         models = Models(job, ModelSource.open(job.model), here, ranks)
         held = [local(weight) for model in models.all for weight in model.parameters()]
         held += models.learners[0].optimizer.state(with_weights=False)

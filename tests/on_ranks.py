@@ -26,11 +26,9 @@ from baton.errors import ConfigError
 from baton.learner import Learner, Objective, Optimizer
 from baton.model import ModelSource, Policy
 from baton.model.lora import adapter_off
-from baton.model.ranks import PLAIN, Ranks
-from baton.model.shard_loading import load_shards
-from baton.model.sharded import ShardedPolicy
-from baton.model.splits import part_of
-from baton.model.spread import local
+from baton.parallel.fsdp import ShardedPolicy, load_shards
+from baton.parallel.mesh import DP_ONLY, ParallelDims
+from baton.parallel.plan import local, part_of
 from baton.runner.state import RankState
 from baton.sync.packing import BucketPacker, write
 from baton.sync.plan import TensorEntry, lay_out
@@ -75,13 +73,13 @@ def open_policy(path, ranks, dtype=torch.float32, **model):
 
 def train(
     size, path, steps, shard_size=None, dtype=torch.float32, aggregation="token-mean", optim=None,
-    parallel=PLAIN, **settings,
+    parallel=DP_ONLY, **settings,
 ):  # fmt: skip
     """`steps[step][update][rank]` holds examples."""
-    ranks = Ranks(size, shard_size or size, get_device_name(), parallel)
+    ranks = ParallelDims(size, shard_size or size, get_device_name(), parallel)
     policy = open_policy(path, ranks, dtype)
     config = OptimConfig(**{"max_grad_norm": None, **(optim or {})})
-    optimizer = Optimizer(policy.model, config, 100, ranks=ranks, spread=policy.spread)
+    optimizer = Optimizer(policy.model, config, 100, ranks=ranks, sharded=policy.spread)
     weights = partial(algorithms.response_weights, aggregation=aggregation, max_length=16)
     learner = Learner(policy, optimizer, Objective(PPO, weights, 1.0), TrainConfig(**settings))
     masters, gradients = optimizer.masters.items(), []
@@ -89,7 +87,7 @@ def train(
         lambda *_: gradients.append({n: whole(policy.whole_weight(n, w.grad)) for n, w in masters})
     )
     metrics = [
-        learner.step(step, [shares[ranks.team] for shares in updates])
+        learner.step(step, [shares[ranks.dp_rank] for shares in updates])
         for step, updates in enumerate(steps, 1)
     ]
     policy.gather()
@@ -103,12 +101,12 @@ def train(
     }
 
 
-def whole_and_in_calls(size, path, examples, shard_size=None, parallel=PLAIN, **model):
+def whole_and_in_calls(size, path, examples, shard_size=None, parallel=DP_ONLY, **model):
     """The same update as one step, and as calls with reading, sampling and offloading between."""
-    ranks = Ranks(size, shard_size or size, get_device_name(), parallel)
+    ranks = ParallelDims(size, shard_size or size, get_device_name(), parallel)
     policy = open_policy(path, ranks, **model)
     config = OptimConfig(name="sgd", max_grad_norm=None)
-    optimizer = Optimizer(policy.model, config, None, ranks=ranks, spread=policy.spread)
+    optimizer = Optimizer(policy.model, config, None, ranks=ranks, sharded=policy.spread)
     weights = partial(algorithms.response_weights, aggregation="token-mean", max_length=16)
     objective, train = Objective(PPO, weights, 1.0), TrainConfig(micro_batch_tokens=24)
     learner, masters, gradients = (
@@ -123,7 +121,7 @@ def whole_and_in_calls(size, path, examples, shard_size=None, parallel=PLAIN, **
             local(weight.grad).zero_()
 
     def share(batch):
-        return batch[ranks.team :: size // parallel.team]
+        return batch[ranks.dp_rank :: size // parallel.model_parallel]
 
     optimizer.inner.register_step_pre_hook(keep)
     metrics = [learner.step(1, [share(examples)])]
@@ -147,7 +145,7 @@ def whole_and_in_calls(size, path, examples, shard_size=None, parallel=PLAIN, **
 
 
 def learner_of(policy, ranks):
-    optimizer = Optimizer(policy.model, OptimConfig(), 1, ranks=ranks, spread=policy.spread)
+    optimizer = Optimizer(policy.model, OptimConfig(), 1, ranks=ranks, sharded=policy.spread)
     return Learner(policy, optimizer, Objective(PPO, torch.ones_like, 1.0), TrainConfig())
 
 
@@ -167,7 +165,7 @@ def handed_over(tensors, rank, on_all):
 
 def leaving(size, path, parallel, checkpoint, shard_size=None):
     """Hand the weights over both ways, and save them. Also gives the room that shards take."""
-    ranks = Ranks(size, shard_size or size, get_device_name(), parallel)
+    ranks = ParallelDims(size, shard_size or size, get_device_name(), parallel)
     policy = open_policy(path, ranks)
     learner = learner_of(policy, ranks)
     masters = learner.optimizer.masters
@@ -182,7 +180,7 @@ def leaving(size, path, parallel, checkpoint, shard_size=None):
 
 def complaints(size, path, parallel, examples):
     """What torch warns of while a model opens and takes a step."""
-    ranks = Ranks(size, size, get_device_name(), parallel)
+    ranks = ParallelDims(size, size, get_device_name(), parallel)
     with (
         warnings.catch_warnings(record=True) as caught,
         patch("torch.distributed.tensor._redistribute.logger", create=True) as logger,
@@ -211,7 +209,7 @@ def loading_peak(size, path, dtype):
 
 def opening_peak(size, path):
     """The most that the whole copy's weights hold while the model is probed."""
-    ranks = Ranks(size, size, get_device_name())
+    ranks = ParallelDims(size, size, get_device_name())
     held = []
 
     def measure(module, *_):
@@ -228,6 +226,6 @@ def opening_peak(size, path):
 
 def resting_bytes(size, path):
     """What the trainer's and the sampler's weights hold between hand-overs."""
-    policy = open_policy(path, Ranks(size, size, get_device_name()))
+    policy = open_policy(path, ParallelDims(size, size, get_device_name()))
     weights = [*policy.model.parameters(), *policy.whole.model.parameters()]
     return sum(local(weight).untyped_storage().nbytes() for weight in weights)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.algorithms.correction import Correction
+from baton.algorithms.losses import Correction
 from baton.config.schema import Rejection
 
 ROWS = st.lists(st.lists(st.floats(-30, 30), min_size=1, max_size=5), min_size=1, max_size=4)

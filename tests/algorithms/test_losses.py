@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baton.algorithms import losses
-from baton.algorithms.kl import kl
+from baton.algorithms.losses import kl
 from baton.config.schema import LOSSES
 from baton.errors import ConfigError
 

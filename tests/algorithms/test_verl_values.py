@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from baton.algorithms import response_weights
-from baton.algorithms.kl import kl
-from baton.algorithms.losses import value_loss
+from baton.algorithms.losses import kl, value_loss
 
 VALUES = json.loads(Path(__file__).with_name("verl_values.json").read_text())
 INPUTS = VALUES["inputs"]

@@ -15,7 +15,7 @@ from parts import Rig
 
 from baton.config import Aggregation
 from baton.errors import ConfigError, TrainingError
-from baton.model.ranks import Parallel
+from baton.parallel.mesh import ParallelSizes
 
 MODEL = tiny.model(tie_word_embeddings=True)
 MIXTURE = tiny.model("mixtral", num_local_experts=2, num_experts_per_tok=2)
@@ -134,9 +134,9 @@ def test_bfloat16_sums_calls_in_its_masters():
         (MODEL, 2, {}),
         (MODEL, 2, {"lora_rank": 2}),
         (MODEL, 4, {"shard_size": 2}),
-        (MODEL, 2, {"parallel": Parallel(tensor=2)}),
-        (MODEL, 2, {"parallel": Parallel(sequence=2)}),
-        (MIXTURE, 2, {"parallel": Parallel(expert=2)}),
+        (MODEL, 2, {"parallel": ParallelSizes(tensor=2)}),
+        (MODEL, 2, {"parallel": ParallelSizes(sequence=2)}),
+        (MIXTURE, 2, {"parallel": ParallelSizes(expert=2)}),
     ],
     ids=["fsdp", "lora", "hsdp", "tensor", "sequence", "expert"],
 )

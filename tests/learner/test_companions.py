@@ -18,7 +18,7 @@ from baton.config.schema import CriticConfig
 from baton.errors import ConfigError
 from baton.model.architectures import FAST_MODEL_TYPES
 from baton.model.lora import add_adapter
-from baton.model.ranks import Parallel
+from baton.parallel.mesh import ParallelSizes
 
 MODEL, OTHER = tiny.model(tie_word_embeddings=True), tiny.model("qwen3", seed=1)
 BATCH = full_updates.batch(MODEL)
@@ -28,7 +28,7 @@ LAYOUTS = [
     (1, {"tokens": 24}),
     (2, {}),
     (2, {"tokens": 24}),
-    (4, {"tokens": 24, "job": {"parallel": Parallel(tensor=2, sequence=2)}}),
+    (4, {"tokens": 24, "job": {"parallel": ParallelSizes(tensor=2, sequence=2)}}),
     (2, {"shard_size": 1}),
 ]
 

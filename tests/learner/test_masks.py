@@ -13,7 +13,7 @@ MODELS = {"llama": tiny.model(), "gemma2": tiny.model("gemma2", attn_logit_softc
 
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("tokens", [200, 60], ids=["one tree", "behind a trunk"])
+@pytest.mark.parametrize("tokens", [200, 60], ids=["one tree", "behind a shared prefix"])
 def test_long_pass_holds_one_mask_at_a_time(tune, monkeypatch, kind, recompute, tokens):
     tune(tile_queries=8, head_chunk=2 * tiny.VOCAB)
     model, make, masks, held = MODELS[kind], Tiles._bias, [], []

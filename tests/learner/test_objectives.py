@@ -17,7 +17,7 @@ from baton.config import OptimConfig, TrainConfig
 from baton.learner import Learner, Optimizer
 from baton.learner.objective import MiniBatch
 from baton.model import Policy
-from baton.model.ranks import Ranks
+from baton.parallel.mesh import ParallelDims
 
 MODEL = tiny.model()
 BATCH = full_updates.batch(MODEL)
@@ -52,7 +52,7 @@ def expected(loss, aggregation):
     def picked():
         update = MiniBatch(objective, PRESENT, [1.0] * len(PRESENT))
         rows = new.detach().split(LENGTHS.tolist())
-        found = torch.cat(update.pick_tokens(rows, Ranks(), "0/1/0"))
+        found = torch.cat(update.pick_tokens(rows, ParallelDims(), "0/1/0"))
         assert found.sum() == len(found) // 5
         return found
 

@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM
 from baton.checkpoint.export.folder import export_model
 from baton.config import ModelConfig
 from baton.model import ModelSource
-from baton.model.ranks import Parallel
-from baton.model.shard_loading import load_shards
-from baton.model.splits import Splits
+from baton.parallel.fsdp import load_shards
+from baton.parallel.mesh import ParallelSizes
+from baton.parallel.plan import ShardingPlan
 from baton.workers.group import share_out
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -30,17 +30,21 @@ MODELS = {
     "mixtral": tiny.model("mixtral", num_local_experts=4, num_experts_per_tok=2),
     "two experts": tiny.model("mixtral", num_local_experts=2, num_experts_per_tok=2),
 }
-TENSOR, SEQUENCE, EXPERT = Parallel(tensor=2), Parallel(sequence=2), Parallel(expert=2)
+TENSOR, SEQUENCE, EXPERT = (
+    ParallelSizes(tensor=2),
+    ParallelSizes(sequence=2),
+    ParallelSizes(expert=2),
+)
 CASES = [
     *((kind, 2, layout) for kind in ("llama", "qwen3_moe") for layout in (TENSOR, SEQUENCE)),
     ("qwen3_moe", 2, EXPERT),
     ("mixtral", 2, EXPERT),
-    ("llama", 4, Parallel(2, 2, 1)),
-    ("llama", 4, Parallel(sequence=4)),  # with two key-value heads
+    ("llama", 4, ParallelSizes(2, 2, 1)),
+    ("llama", 4, ParallelSizes(sequence=4)),  # with two key-value heads
     ("llama", 4, TENSOR),
-    ("qwen3_moe", 4, Parallel(2, 2, 1)),
-    ("qwen3_moe", 4, Parallel(2, 1, 2)),
-    ("mixtral", 4, Parallel(1, 2, 2)),
+    ("qwen3_moe", 4, ParallelSizes(2, 2, 1)),
+    ("qwen3_moe", 4, ParallelSizes(2, 1, 2)),
+    ("mixtral", 4, ParallelSizes(1, 2, 2)),
     ("mixtral", 4, EXPERT),
     ("two experts", 4, EXPERT),
 ]
@@ -53,7 +57,9 @@ def paths(tmp_path_factory):
 
 
 def train(on, path, size, parallel, batch, **settings):
-    shares = share_out(batch, size // parallel.team, 100, lambda example: bool(example.advantage))
+    shares = share_out(
+        batch, size // parallel.model_parallel, 100, lambda example: bool(example.advantage)
+    )
     return on(size, on_ranks.train, path=path, steps=[[shares]], parallel=parallel, **settings)
 
 
@@ -94,9 +100,9 @@ def test_two_copies_of_a_split_model(on, paths, kind, parallel):
 @pytest.mark.parametrize(
     "parallel",
     [
-        pytest.param(Parallel(expert=4), marks=pytest.mark.slow),
-        Parallel(1, 2, 2),
-        Parallel(2, 1, 2),
+        pytest.param(ParallelSizes(expert=4), marks=pytest.mark.slow),
+        ParallelSizes(1, 2, 2),
+        ParallelSizes(2, 1, 2),
     ],
     ids=str,
 )
@@ -115,10 +121,10 @@ def test_ranks_without_tokens_stay_in_step(on, paths, parallel, tokens):
     [
         ("llama", TENSOR, 4),
         ("llama", TENSOR, 2),
-        ("qwen3_moe", Parallel(2, 1, 2), 4),
-        ("mixtral", Parallel(1, 2, 2), 4),
+        ("qwen3_moe", ParallelSizes(2, 1, 2), 4),
+        ("mixtral", ParallelSizes(1, 2, 2), 4),
         ("two experts", EXPERT, 4),
-        ("two experts", Parallel(), 4),
+        ("two experts", ParallelSizes(), 4),
     ],
     ids=str,
 )
@@ -140,7 +146,7 @@ def test_weights_leave_a_layout_bit_for_bit(on, paths, tmp_path, kind, parallel,
 @pytest.mark.parametrize(
     # Each token takes both experts, so rounding cannot send it elsewhere.
     ("kind", "parallel"),
-    [("llama", Parallel(2, 2, 1)), ("two experts", Parallel(2, 1, 2))],
+    [("llama", ParallelSizes(2, 2, 1)), ("two experts", ParallelSizes(2, 1, 2))],
     ids=str,
 )
 def test_bfloat16(on, paths, kind, parallel):
@@ -150,7 +156,7 @@ def test_bfloat16(on, paths, kind, parallel):
 
 
 def test_torch_warns_of_nothing(on, paths):
-    layout = {"parallel": Parallel(2, 1, 2), "examples": parts.batch(MODELS["mixtral"])[:2]}
+    layout = {"parallel": ParallelSizes(2, 1, 2), "examples": parts.batch(MODELS["mixtral"])[:2]}
     assert not any(on(4, on_ranks.complaints, path=paths["mixtral"], **layout))
 
 
@@ -162,14 +168,14 @@ def test_dense_critic_and_teacher_beside_a_mixture_with_an_adapter(on, paths, ta
     settings |= {"companions": dict.fromkeys(["critic", "teacher"], paths["llama"])}
     settings |= {"readings": ["logprobs", "reference", "energies", "teacher", "values"]}
     settings |= {"examples": full_updates.batch(MODELS["mixtral"])[:5]}
-    found = on(4, full_updates.two_steps, job={"parallel": Parallel(2, 1, 2)}, **settings)[3]
+    found = on(4, full_updates.two_steps, job={"parallel": ParallelSizes(2, 1, 2)}, **settings)[3]
     expected = full_updates.two_steps(1, **settings)
     torch.testing.assert_close(found["read"], expected["read"], atol=1e-4, rtol=0)
     for ours, theirs in zip(found["gradients"], expected["gradients"], strict=True):
         reference.assert_same(ours[1], theirs[1])
 
 
-def test_loss_picks_the_same_tokens_on_teams_of_ranks(on, paths):
+def test_loss_picks_the_same_tokens_on_model_parallel_groups(on, paths):
     settings = {"path": paths["llama"], "examples": full_updates.batch(MODELS["llama"])}
     settings |= {"cases": [("clip_cov", "seq-mean-token-mean")]}
     found = on(4, full_updates.every_gradient, job={"parallel": SEQUENCE}, **settings)[3]
@@ -184,8 +190,8 @@ def _slow(cases, quick):
 def test_each_fast_architecture_is_exact_or_refused(on, tmp_path, kind, settings):
     model = tiny.model(kind, **settings)
     is_refused = kind in ("gpt2", "cohere") or settings.get("num_key_value_heads") == 1
-    assert bool(Splits(model, TENSOR).why_not()) == is_refused
-    size, parallel = (2, SEQUENCE) if is_refused else (4, Parallel(2, 2, 1))
+    assert bool(ShardingPlan(model, TENSOR).why_not()) == is_refused
+    size, parallel = (2, SEQUENCE) if is_refused else (4, ParallelSizes(2, 2, 1))
     batch = parts.batch(model)
     result = train(on, tiny.save(tmp_path, model), size, parallel, batch, micro_batch_tokens=24)[0]
     reference.assert_same(result["gradients"][0], reference.gradients(model, batch))
@@ -207,7 +213,7 @@ def test_replay_takes_the_samplers_experts(request, paths, kind, size, settings)
         rig = Rig(model, replay_routing=True, **settings)
         gradient, metrics = rig.gradient(batch), rig.metrics
     else:
-        on, layout = request.getfixturevalue("on"), Parallel(1, 2, 2)
+        on, layout = request.getfixturevalue("on"), ParallelSizes(1, 2, 2)
         result = train(on, paths[kind], size, layout, batch, replay_routing=True, **settings)[0]
         (gradient,), (metrics,) = result["gradients"], result["metrics"]
     reference.assert_same(gradient, reference.gradients(forced, batch))
@@ -238,10 +244,10 @@ def test_share_of_tokens_routed_differently_is_counted(settings):
 
 def test_adapter_is_cut_by_the_names_that_it_has_in_the_model(paths):
     source = ModelSource.open(ModelConfig(path=paths["llama"], lora_rank=2))
-    splits = Splits(source.skeleton(), TENSOR)
+    splits = ShardingPlan(source.skeleton(), TENSOR)
 
     def first_half(name, weight):
-        return weight if (dim := splits.cut(name).dim) is None else weight.chunk(2, dim)[0]
+        return weight if (dim := splits.split(name).dim) is None else weight.chunk(2, dim)[0]
 
     shards, layer = load_shards(source, torch.float32, first_half)[1], "model.layers.0.self_attn"
     assert shards[f"{layer}.q_proj.lora_B.default.weight"].shape == (16, 2)

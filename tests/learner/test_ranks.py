@@ -14,7 +14,7 @@ import torch.distributed as dist
 from parts import Rig
 
 from baton.errors import WorkerError
-from baton.model.ranks import Parallel, Ranks
+from baton.parallel.mesh import ParallelDims, ParallelSizes
 from baton.workers.group import share_out
 
 MODEL = tiny.model(tie_word_embeddings=True)
@@ -233,7 +233,9 @@ def test_groups_of_a_layout_have_the_time_out_of_all_ranks(on, tmp_path):
         rank = dist.get_rank()
         dist.destroy_process_group()
         dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
-        groups = Ranks(size, 2, "cpu", Parallel(tensor=2)).mesh("tensor").get_all_groups()
+        groups = (
+            ParallelDims(size, 2, "cpu", ParallelSizes(tensor=2)).mesh("tensor").get_all_groups()
+        )
         cpu = torch.device("cpu")
         return [(group.size(), group._get_backend(cpu).options._timeout) for group in groups]
 

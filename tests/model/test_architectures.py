@@ -83,6 +83,12 @@ def test_listed_architecture_that_disagrees_falls_back(monkeypatch, caplog):
     assert "gave other logits" in caplog.text
 
 
+def test_attention_refuses_an_argument_that_it_would_ignore(monkeypatch, caplog):
+    monkeypatch.setattr(architectures, "FAST_MODEL_TYPES", {"gpt_oss"})
+    assert not Policy(tiny.model("gpt_oss", **dict(PLAIN)["gpt_oss"])).fast
+    assert "does not implement s_aux" in caplog.text
+
+
 def test_fast_path_is_taken_quietly(caplog):
     with caplog.at_level(logging.INFO, "baton"):
         assert Policy(tiny.model()).fast

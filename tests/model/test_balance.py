@@ -5,7 +5,7 @@ import parts
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.model.balance import balance
+from baton.learner.packing import balance
 from baton.records import Example
 from baton.workers.group import share_out
 

@@ -4,7 +4,7 @@ import torch
 from parts import peak_bytes
 
 from baton.learner.forward import LogProbs
-from baton.model.head import Head
+from baton.model.head import LMHead
 
 
 def inputs(rows, vocab, size=8):
@@ -23,7 +23,7 @@ def test_chunks_give_the_plain_formula(tune, softcap, rows_a_chunk, shares):
     logits = softcap * torch.tanh(logits / softcap) if softcap else logits
     plain = (logits / 0.7).log_softmax(-1)
     expected = plain[range(12), targets].float(), -(plain.exp() * plain).sum(-1).float()
-    found = Head(weight, bias, 0.5, softcap).logprobs(hidden, targets, 0.7)
+    found = LMHead(weight, bias, 0.5, softcap).logprobs(hidden, targets, 0.7)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
     def gradients(outputs):
@@ -40,7 +40,7 @@ def test_small_probabilities_count_in_a_large_vocabulary(offset):
     weight = logits.T.contiguous().requires_grad_()
     plain = logits.double().log_softmax(-1)
     targets = logits.argmax(-1)
-    chosen, entropy = Head(weight).logprobs(torch.eye(8), targets, 1.0)
+    chosen, entropy = LMHead(weight).logprobs(torch.eye(8), targets, 1.0)
     chosen.sum().backward()
     found = chosen, entropy, weight.grad.T[range(8), targets]
     best = plain.amax(-1)
@@ -54,7 +54,9 @@ def test_peak_memory_follows_the_chunk_and_not_the_tokens(tune):
     def peak(rows, rows_a_chunk):
         tune(head_chunk=rows_a_chunk * 150_000)
         hidden, weight, _, targets = inputs(rows, 150_000)
-        return peak_bytes(lambda: sum(Head(weight).logprobs(hidden, targets, 1.0)).sum().backward())
+        return peak_bytes(
+            lambda: sum(LMHead(weight).logprobs(hidden, targets, 1.0)).sum().backward()
+        )
 
     row = 150_000 * 4
     assert peak(256, 16) < 1.1 * peak(64, 16) < 64 * row

@@ -1,6 +1,5 @@
 """Call an advantage or a loss, built in or a user's, with the arguments that it names."""
 
-import inspect
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,17 +7,19 @@ from typing import Any
 import torch
 
 from baton.errors import BatonError, ConfigError
+from baton.support.plugins import Parameters
 
 Offer = Mapping[str, Callable[[], Any]]  # only what a function names is worked out
 
 
 def names(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    """The arguments that it takes by name. Its `**kwargs` gets none, as each costs work."""
+    parameters = Parameters.of(function)
+    return [name for name in parameters.names if name not in parameters.positional]
 
 
 def call(function: Callable[..., Any], offer: Offer, key: str) -> Any:
-    """Errors speak of the setting `key`."""
+    """Call it with what it names of `offer`. Errors speak of the setting `key`."""
     arguments = {name: offer[name]() for name in names(function) if name in offer}
     try:
         return function(**arguments)

@@ -1,16 +1,20 @@
-"""Each token's loss, with per-token numbers to log. Each function gets the arguments it names.
+"""Per-token losses, the KL penalty, off-policy correction, and their aggregation into one loss.
 
-The tensors hold whole responses end to end, of `lengths` tokens each. Below, A is the advantage
-and r the ratio of a token's probability to its old one.
+A loss gets the arguments that it names, and also returns per-token numbers to log. Tensors are
+[tokens]: whole responses end to end, whose `lengths` are [responses]. Below, A is the advantage and
+r the ratio of a token's probability to its old one.
 """
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, segment_reduce
 
-from baton.algorithms.aggregation import per_response
+from baton.config import Aggregation
+from baton.config.schema import KlEstimator, Rejection
 
 Losses = tuple[Tensor, dict[str, Tensor]]
 
@@ -103,9 +107,9 @@ def dppo_kl(
     """As `dppo_tv`, with the move measured as the KL of "this token or another"."""
     new, old = logprobs.detach(), old_logprobs
     others, old_others = -new.expm1(), -old.expm1()
-    kl = old.exp() * (old - new) + old_others * ((old_others + 1e-8) / (others + 1e-8)).log()
+    move = old.exp() * (old - new) + old_others * ((old_others + 1e-8) / (others + 1e-8)).log()
     kept = torch.where(
-        advantages > 0, (kl <= clip_high) | (new <= old), (kl <= clip_low) | (new >= old)
+        advantages > 0, (move <= clip_high) | (new <= old), (move <= clip_low) | (new >= old)
     )
     return _truncated(logprobs, old_logprobs, advantages, kept, dual_clip)
 
@@ -226,3 +230,96 @@ PICKERS: dict[Callable[..., Any], Callable[..., Tensor]] = {
 }
 # These are 0 wherever the advantage is, and depend on no other response.
 VANISHING = frozenset({cispo, dppo_kl, dppo_tv, geo_mean, gspo, ppo, reinforce, sapo})
+
+
+def kl(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:
+    """Each token's KL estimate. With a trailing +, it keeps its value and takes k2's gradient."""
+    log_ratio = logprobs - reference_logprobs
+    k2 = log_ratio.square() / 2
+    match estimator.removesuffix("+"):
+        case "k1":
+            value = log_ratio
+        case "abs":
+            value = log_ratio.abs()
+        case "k2":
+            value = k2
+        case _:
+            inverse = (-log_ratio).clamp(-20, 20)
+            value = (inverse.expm1() - inverse).clamp(-10, 10)
+    return k2 - k2.detach() + value.detach() if estimator.endswith("+") else value
+
+
+def adaptation(observed: float, target: float, responses: int, horizon: int) -> float:
+    """What an adaptive KL coefficient is multiplied by, after a step of so many responses."""
+    return 1 + min(max(observed / target - 1, -0.2), 0.2) * responses / horizon
+
+
+Limit = float | tuple[float, float]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Correction:
+    """Off-policy correction for tokens that other weights sampled: importance weights, rejection.
+
+    `log_ratio` is the learner's log-probability minus the sampler's.
+    """
+
+    importance: Literal["none", "token", "sequence"] = "none"
+    limit: Limit = 2.0  # one number caps a weight, and a pair zeroes those outside it
+    normalize: bool = False
+    rejection: Mapping[Rejection, Limit] = field(default_factory=dict)
+    bypass: Literal["ppo_clip", "reinforce"] | None = None
+
+    def weights(self, log_ratio: Tensor, lengths: Tensor) -> Tensor:
+        if self.importance == "none":
+            return torch.ones_like(log_ratio)
+        if self.importance == "sequence":
+            log_ratio = per_response(log_ratio, lengths, "sum")
+        ratio = log_ratio.clamp(-20, 20).exp()
+        if isinstance(self.limit, tuple):
+            return ratio * ((self.limit[0] <= ratio) & (ratio <= self.limit[1]))
+        return ratio.clamp(max=self.limit)
+
+    def kept(self, log_ratio: Tensor, lengths: Tensor) -> Tensor:
+        """The tokens that pass every test of `rejection`."""
+        kept, clamped = torch.ones_like(log_ratio, dtype=torch.bool), log_ratio.clamp(-20, 20)
+        estimates = {"k1": -clamped, "k2": clamped.square() / 2, "k3": clamped.expm1() - clamped}
+        for mode, limit in self.rejection.items():
+            level, _, estimator = mode.rpartition("_")
+            values = estimates[estimator]
+            if level != "token":
+                values = per_response(values, lengths, level.removeprefix("seq_"))
+            low, high = limit if isinstance(limit, tuple) else (1 / limit, limit)
+            if estimator == "k1":
+                kept &= (math.log(low) <= values) & (values <= math.log(high))
+            else:
+                kept &= values <= high
+        return kept
+
+
+def per_response(values: Tensor, lengths: Tensor, reduction: str) -> Tensor:
+    """Each token gets its response's sum, mean or max. The responses lie end to end."""
+    # Checking the lengths would wait for the device.
+    reduced = segment_reduce(values, reduction, lengths=lengths, unsafe=True)
+    return reduced.repeat_interleave(lengths, output_size=len(values))
+
+
+def response_weights(lengths: Tensor, aggregation: Aggregation, max_length: int) -> Tensor:
+    """What each response's token losses are multiplied by before they are summed.
+
+    `lengths` counts the trained tokens of every response of the update. The denominators are
+    known before any forward pass, so the split into micro-batches cannot change the gradient.
+    """
+    present = (lengths > 0).double()
+    responses = present.sum().clamp(min=1)
+    match aggregation:
+        case "token-mean":
+            return present / lengths.sum().clamp(min=1)
+        case "token-sum":
+            return present
+        case "seq-mean-token-mean":
+            return present / (responses * lengths.clamp(min=1))
+        case "seq-mean-token-sum":
+            return present / responses
+        case "seq-mean-token-sum-norm":
+            return present / (responses * max_length)

@@ -8,7 +8,7 @@ from baton.compat.translate import Translation
 from baton.config import Config
 from baton.errors import ConfigError
 from baton.model import ModelSource
-from baton.model.ranks import PLAIN
+from baton.parallel.mesh import DP_ONLY
 from baton.runner.companions import Role, open_companion
 from baton.runner.layouts import layouts, parallel_of, spelt
 
@@ -24,7 +24,7 @@ def fitted(translation: Translation) -> Config:
             "measure the model as it is, set trainer.resume_mode=disable."
         )
     config = translation.config()
-    is_settled = translation.has_own_layout or parallel_of(config) == PLAIN
+    is_settled = translation.has_own_layout or parallel_of(config) == DP_ONLY
     return config if is_settled else _nearest_layout(config)
 
 

@@ -21,12 +21,11 @@ from baton.device.hardware import free_bytes
 from baton.device.upload import upload
 from baton.learner.packing import PackedBatch, TokenBudget, pack, recut
 from baton.model import Policy
-from baton.model.activations import lean, recomputing
-from baton.model.attention import Layout, Path
-from baton.model.critic import value_head
-from baton.model.ranks import Ranks
-from baton.model.routing import DTYPE, Route
-from baton.model.tree import Tree, fold
+from baton.model.activations import full_recomputation, selective_recomputation
+from baton.model.attention import AttentionMetadata, KeyPath, PrefixTree, Route, prefix_tree
+from baton.model.loading import value_head
+from baton.model.policy import ROUTE_DTYPE
+from baton.parallel.mesh import ParallelDims
 from baton.records import Example, Metrics, TokenIds
 
 Outputs = tuple[Tensor, ...]  # each [tokens]
@@ -131,14 +130,14 @@ class RoutingReplay:
         self.counts: list[Tensor] = []  # of each pass: tokens known, tokens and choices that differ
         self._is_counting = False
 
-    def for_pass(self, tokens: int, paths: Sequence[tuple[Path, bytes, int]]) -> Route | None:
+    def for_pass(self, tokens: int, paths: Sequence[tuple[KeyPath, bytes, int]]) -> Route | None:
         """A pass's routing. Each path has a sequence's stored choices, and its start in them."""
         if not (self._replays or self._is_counting):
             return None
-        sampled = torch.full((tokens, *self._shape), -1, dtype=DTYPE, device="cpu")
+        sampled = torch.full((tokens, *self._shape), -1, dtype=ROUTE_DTYPE, device="cpu")
         for nodes, stored, start in paths:
             if stored:
-                rows = torch.frombuffer(bytearray(stored), dtype=DTYPE).view(-1, *self._shape)
+                rows = torch.frombuffer(bytearray(stored), dtype=ROUTE_DTYPE).view(-1, *self._shape)
                 sampled[torch.from_numpy(nodes)] = rows[start : start + len(nodes)]
         sampled = self._policy.own_rows(upload(sampled, self._policy.device), -1)
         differs: list[Tensor] = []
@@ -164,7 +163,7 @@ class RoutingReplay:
         finally:
             self._is_counting = False
 
-    def metrics(self, ranks: Ranks) -> Metrics:
+    def metrics(self, ranks: ParallelDims) -> Metrics:
         """The shares that differed since the last call. All ranks must call this together."""
         counts, self.counts = self.counts, []
         own = torch.stack(counts).sum(0).tolist() if counts else [0, 0, 0]
@@ -184,7 +183,7 @@ class ForwardRunner:
         self,
         policy: Policy,
         config: TrainConfig,
-        ranks: Ranks,
+        ranks: ParallelDims,
         gradient_bytes: int = 0,
         replay: RoutingReplay | None = None,
     ) -> None:
@@ -196,7 +195,7 @@ class ForwardRunner:
         """Size micro-batches by what is free now. Call it again after loading another model."""
         self._free = free_bytes(self._policy.device) - self._reserved
         if self._ranks.parallel.size > 1:  # they exchange activations, so must choose alike
-            self._free = min(self._ranks.gather_in_copy(self._free))
+            self._free = min(self._ranks.gather_in_replica(self._free))
 
     @torch.no_grad()
     def read(self, examples: Sequence[Example], head: OutputHead) -> list[Tensor]:
@@ -223,7 +222,9 @@ class ForwardRunner:
         filler = Example(policy.probe(), policy.probe()[:1], (1,), (0.0,), 0.0)
         for packed in self._packed_in_step(examples, budget.tokens):
             recomputes = budget.recompute(packed.peak_tokens)
-            saving = partial(recomputing, policy.model) if recomputes else lean
+            saving = (
+                partial(full_recomputation, policy.model) if recomputes else selective_recomputation
+            )
             members = [examples[index] for batch in packed.micro_batches for index in batch]
             members.sort(key=lambda example: bool(example.routes))
             # A prompt's last token predicts the first of a response, so it goes with the responses.
@@ -247,7 +248,9 @@ class ForwardRunner:
     def _packed_in_step(self, examples: Sequence[Example], budget: int) -> Iterator[PackedBatch]:
         """As many as on the other ranks, each with as many micro-batches. Some may be empty."""
         packs = sorted(pack(examples, budget), key=lambda packed: -len(packed.micro_batches))
-        shapes = self._ranks.gather_in_copy([(len(p.micro_batches), p.peak_tokens) for p in packs])
+        shapes = self._ranks.gather_in_replica(
+            [(len(p.micro_batches), p.peak_tokens) for p in packs]
+        )
         for place, sizes in enumerate(zip_longest(*shapes, fillvalue=(0, 0))):
             count, peak = map(max, zip(*sizes, strict=True))
             own = recut(packs[place] if place < len(packs) else PackedBatch([], 0), examples, count)
@@ -259,10 +262,10 @@ class ForwardRunner:
     ) -> Outputs:
         policy = self._policy
         if prefix:
-            tree, layout = prefix.branch(batch)
+            tree, metadata = prefix.branch(batch)
         else:
-            tree = fold([e.prompt_ids + e.response_ids[:-1] for e in batch], policy.device)
-            layout = tree.layout()
+            tree = prefix_tree([e.prompt_ids + e.response_ids[:-1] for e in batch], policy.device)
+            metadata = tree.metadata()
         predictors = [
             nodes[-len(example.response_ids) :][np.array(example.response_mask, bool)]
             for nodes, example in zip(tree.nodes, batch, strict=True)
@@ -270,8 +273,8 @@ class ForwardRunner:
         if self._replay:
             starts = [len(e.prompt_ids) - 1 if prefix else 0 for e in batch]
             paths = list(zip(tree.nodes, [e.routes for e in batch], starts, strict=True))
-            layout = replace(layout, route=self._replay.for_pass(len(tree.tokens), paths))
-        states = policy.hidden(tree.tokens, tree.positions, layout)
+            metadata = replace(metadata, route=self._replay.for_pass(len(tree.tokens), paths))
+        states = policy.hidden(tree.tokens, tree.positions, metadata)
         rows, targets = np.concatenate(predictors), _targets(batch, policy.device)
         return policy.read(partial(head.fast, policy), states, len(tree.tokens), rows, targets)
 
@@ -279,10 +282,12 @@ class ForwardRunner:
         self, examples: Sequence[Example], head: OutputHead, budget: TokenBudget
     ) -> Iterator[MicroBatch]:
         policy = self._policy
-        fillers = max(self._ranks.gather_in_copy(len(examples))) - len(examples)
+        fillers = max(self._ranks.gather_in_replica(len(examples))) - len(examples)
         for index, example in enumerate(examples):
             tokens = example.prompt_ids + example.response_ids[:-1]
-            with recomputing(policy.model) if budget.recompute(len(tokens)) else nullcontext():
+            with (
+                full_recomputation(policy.model) if budget.recompute(len(tokens)) else nullcontext()
+            ):
                 logits = policy.plain_logits(tokens)
             rows = compress(range(len(example.prompt_ids) - 1, len(tokens)), example.response_mask)
             logits = logits[upload(list(rows), policy.device)]
@@ -312,7 +317,7 @@ class _SharedPrefix:
         prefixes = sorted(routes)
         self._device = policy.device
         self._states: dict[int, tuple[Tensor, Tensor]] = {}
-        tree = fold(prefixes, policy.device)
+        tree = prefix_tree(prefixes, policy.device)
         self._paths = dict(zip(prefixes, tree.nodes, strict=True))
         self._size = len(tree.tokens)
         states = self._states  # a closure over `self` would make a cycle through the graph
@@ -323,7 +328,9 @@ class _SharedPrefix:
 
         paths = [(nodes, routes[prefix], 0) for prefix, nodes in self._paths.items()]
         route = replay.for_pass(self._size, paths) if replay else None
-        output = policy.hidden(tree.tokens, tree.positions, Layout(tree.tiles, record, route))
+        output = policy.hidden(
+            tree.tokens, tree.positions, AttentionMetadata(tree.tiles, record, route)
+        )
         # FSDP2 gathers a layer for backward when its output gets a gradient, if only of zeros.
         self._output = output if policy.is_sharded and output.requires_grad else None
         self._copies = {
@@ -331,14 +338,14 @@ class _SharedPrefix:
             for layer, pair in states.items()
         }
 
-    def branch(self, batch: Sequence[Example]) -> tuple[Tree, Layout]:
-        tree = fold(
+    def branch(self, batch: Sequence[Example]) -> tuple[PrefixTree, AttentionMetadata]:
+        tree = prefix_tree(
             [example.prompt_ids[-1:] + example.response_ids[:-1] for example in batch],
             self._device,
             [self._paths[example.prompt_ids[:-1]] for example in batch],
             self._size,
         )
-        return tree, Layout(tree.tiles, self._join)
+        return tree, AttentionMetadata(tree.tiles, self._join)
 
     def backward(self) -> None:
         pairs = [

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.errors import TrainingError
-from baton.model.ranks import Ranks
+from baton.parallel.mesh import ParallelDims
 from baton.records import Metrics
 
 # Rounding gives a mean gap near 1e-5 in float32 and near 2e-2 in bfloat16. The limit is on the
@@ -30,7 +30,7 @@ class Total(NamedTuple):
 class MetricAccumulator:
     """Adds up per-token numbers over micro-batches, in any order, and over ranks."""
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: ParallelDims) -> None:
         self._ranks = ranks
         self._parts: dict[str, list[Tensor]] = defaultdict(list)  # each a sum and a maximum
         self._tokens = Counter[str]()

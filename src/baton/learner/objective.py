@@ -11,16 +11,14 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from baton.algorithms.calls import Offer, call, described, names
-from baton.algorithms.correction import Correction
-from baton.algorithms.kl import kl
-from baton.algorithms.losses import VANISHING, Losses
+from baton.algorithms.losses import VANISHING, Correction, Losses, kl
 from baton.config.pickling import dumps
 from baton.config.schema import KlEstimator
 from baton.device.upload import upload
 from baton.errors import ConfigError
 from baton.learner.forward import LogProbs, MicroBatch, per_token
 from baton.learner.metrics import MetricAccumulator
-from baton.model.ranks import Ranks
+from baton.parallel.mesh import ParallelDims
 from baton.records import Example
 
 LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "lengths", "entropy")
@@ -72,7 +70,7 @@ class Objective:
         self,
         examples: Sequence[Example],
         logprobs: Callable[[Sequence[Example]], list[Tensor]],
-        ranks: Ranks,
+        ranks: ParallelDims,
     ) -> float:
         """The factor on a step's importance weights. All ranks must call this together."""
         if not (self.normalizes and (correction := self.correction)):
@@ -159,7 +157,9 @@ class MiniBatch:
         numbers |= {"approx_kl": old - logprobs, "entropy": entropy}
         return losses * weights, metrics | {f"policy/{n}": each for n, each in numbers.items()}
 
-    def pick_tokens(self, logprobs: Sequence[Tensor], ranks: Ranks, seed: str) -> list[Tensor]:
+    def pick_tokens(
+        self, logprobs: Sequence[Tensor], ranks: ParallelDims, seed: str
+    ) -> list[Tensor]:
         """Let the loss choose among the update's tokens on all ranks, which call this together.
 
         `logprobs` and the result, which `losses` then uses, have a tensor for each example.
@@ -187,7 +187,7 @@ class MiniBatch:
         }
         picked = call(self.objective.pick, offer, "algorithm.loss")
         by_row = dict(zip(order, picked.split([rows[i][1].shape[1] for i in order]), strict=True))
-        first = sum(map(len, shares[: ranks.team]))
+        first = sum(map(len, shares[: ranks.dp_rank]))
         self._picked = [by_row[first + index].to(row.device) for index, row in enumerate(logprobs)]
         return self._picked
 

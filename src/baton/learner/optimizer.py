@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from baton.config import OptimConfig
-from baton.model.names import is_of_tower
-from baton.model.ranks import Ranks
-from baton.model.spread import Spread, local
+from baton.model.files import is_of_tower
+from baton.parallel.mesh import ParallelDims
+from baton.parallel.plan import ShardedParams, local
 
 
 def learning_rate(config: OptimConfig, step: int, steps: int | None) -> float:
@@ -36,11 +36,11 @@ class Optimizer:
         config: OptimConfig,
         steps: int | None,
         exact_weights: Mapping[str, Tensor] | None = None,
-        ranks: Ranks | None = None,
-        spread: Spread | None = None,
+        ranks: ParallelDims | None = None,
+        sharded: ShardedParams | None = None,
     ) -> None:
-        self._config, self._steps, self._spread = config, steps, spread
-        self.ranks = ranks or Ranks()
+        self._config, self._steps, self._sharded = config, steps, sharded
+        self.ranks = ranks or ParallelDims()
         self.fixed_lr: float | None = None  # in place of the schedule's
         self.masters: dict[str, Tensor] = {}
         self._rounded: list[tuple[Tensor, Tensor]] = []
@@ -100,11 +100,11 @@ class Optimizer:
         """Clip and update. Returns the norm before clipping; if it is not finite, nothing moves."""
         named = {name: local(m.grad) for name, m in self.masters.items() if m.grad is not None}
         grads = list(named.values())
-        self.ranks.sum_over("copies", grads)
-        counted = self._spread.settle(named) if self._spread else grads
+        self.ranks.sum_over("dp_replicate", grads)
+        counted = self._sharded.reduce_replicated(named) if self._sharded else grads
         # In pieces, because one float32 sum over a billion squares loses several digits.
         pieces = [piece for grad in counted for piece in grad.view(-1).split(2**20)]
-        norm = math.hypot(*self.ranks.gather_in_copy(nn.utils.get_total_norm(pieces).item()))
+        norm = math.hypot(*self.ranks.gather_in_replica(nn.utils.get_total_norm(pieces).item()))
         if not math.isfinite(norm):
             return norm
         limit = self._config.max_grad_norm
@@ -124,7 +124,7 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         """The moments by weight. Rates and betas come from the config, which may have changed."""
-        whole = self._spread.whole if self._spread else lambda _, own: own
+        whole = self._sharded.whole if self._sharded else lambda _, own: own
         return {
             name: {key: whole(name, own) for key, own in self.inner.state.get(master, {}).items()}
             for name, master in self.masters.items()

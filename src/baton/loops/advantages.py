@@ -13,7 +13,7 @@ from torch import Tensor
 
 from baton.algorithms.advantages import overlong_penalty
 from baton.algorithms.calls import call, described, names
-from baton.algorithms.kl import adaptation, kl
+from baton.algorithms.losses import adaptation, kl
 from baton.config import AlgorithmConfig
 from baton.errors import ConfigError, DivergedError, RewardError
 from baton.records import Example, Metrics, Reading, Rollout
@@ -120,7 +120,6 @@ class Table:
                 "it treats a group whose rewards are all the same, or a group of one."
             )
         return joined
-
 
 
 Read = Callable[[Sequence[Example], Sequence[Reading]], Awaitable[dict[Reading, list[Tensor]]]]
@@ -287,8 +286,6 @@ def _critic_metrics(values: Tensor, returns: Tensor) -> Metrics:
         "critic/return": returns.mean().item(),
         "critic/explained_variance": 1 - unexplained.item(),
     }
-
-
 
 
 def sequences(rollout: Rollout, version: int) -> list[Example]:

@@ -12,7 +12,7 @@ from time import perf_counter
 
 from baton.loops.advantages import Credit, Readings, is_counted
 from baton.loops.rollouts import Groups, RolloutQueue
-from baton.model.tree import shared_length
+from baton.model.attention import shared_length
 from baton.records import Draw, Metrics, Rollout, TokenIds
 from baton.workers.group import GroupLearner
 
@@ -60,8 +60,6 @@ class Cutter:
         edges = set(held) ^ {leaf + 1 for leaf in held}  # between a member and another prompt
         repeated = max(shared[edge] for edge in edges)
         return own >= teams * max(tokens, _TOKENS_PER_REPEATED * repeated)
-
-
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Two ways to hold fewer activations between the forward and the backward pass."""
+"""Activation recomputation, selective or of whole layers, to hold less memory until backward."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -16,10 +16,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from baton.device.hardware import attention_kernels
 
 Recipe = Callable[[], Tensor]
-_in_recomputed_layer = ContextVar("in_recomputed_layer", default=False)
+in_recomputed_layer = ContextVar("in_recomputed_layer", default=False)
 
 
-def lean() -> saved_tensors_hooks:
+def selective_recomputation() -> saved_tensors_hooks:
     """Within this context, autograd keeps no tensor that one cheap operation can make again.
 
     A product's and a SiLU's inputs are kept for their own backward anyway, so their results need
@@ -28,8 +28,8 @@ def lean() -> saved_tensors_hooks:
     return saved_tensors_hooks(_pack, _unpack)
 
 
-def rebuilt_by(recipe: Recipe) -> Tensor:
-    """Return `recipe()`, marked so that `lean` keeps the recipe in its place."""
+def recomputable(recipe: Recipe) -> Tensor:
+    """Return `recipe()`, marked so that selective recomputation keeps the recipe in its place."""
     tensor = recipe()
     tensor.__dict__["recipe"] = recipe
     return tensor
@@ -58,21 +58,17 @@ def _unpack(packed: Tensor | Recipe) -> Tensor:
         return packed()
 
 
-def is_recomputing() -> bool:
-    return _in_recomputed_layer.get()
-
-
 def _rerunnable(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Sets the same scene for both runs of a layer, the second of which starts from backward."""
-    token = _in_recomputed_layer.set(True)
+    """Run a layer in the same context both times, although the second starts from backward."""
+    token = in_recomputed_layer.set(True)
     try:
         with attention_kernels():
             return forward(*args, **kwargs)
     finally:
-        _in_recomputed_layer.reset(token)
+        in_recomputed_layer.reset(token)
 
 
-def recomputing(model: nn.Module) -> AbstractContextManager[None]:
+def full_recomputation(model: nn.Module) -> AbstractContextManager[None]:
     """Within this context, each layer keeps its input alone and reruns during backward.
 
     transformers' own switch works only in training mode, which would also turn dropout on.

@@ -1,17 +1,27 @@
-"""The files of a model, in a folder or on the Hub."""
+"""A model's files, in a folder or on the Hub: their list, their hash, and their tensors' names."""
 
 import json
 import logging
 import os
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import RepoFile, hf_hub_download, is_offline_mode, list_repo_tree
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import cached_file
+from xxhash import xxh3_64
+
+from baton.config.models import ADAPTER_WEIGHTS, read_adapter
 
 logger = logging.getLogger(__name__)
 
+_SAMPLES, _SAMPLE_BYTES = 16, 2**16
+_TOWER = re.compile(r"(model\.)?\w*(vision|visual|audio|multi_modal)\w*\.")
 # In the order in which from_pretrained looks for them.
 _WEIGHTS = [
     name + index
@@ -29,6 +39,8 @@ def commit_of(path: str, revision: str | None = None) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
+    """The files of a model's folder, or of one commit on the Hub."""
+
     path: str
     commit: str | None  # None for a folder
 
@@ -38,12 +50,12 @@ class ModelFiles:
         return Path(hf_hub_download(self.path, name, revision=self.commit))
 
     def sizes(self) -> dict[str, int]:
-        """Of all files but hidden ones, by relative path. Without the Hub, of the cached ones."""
+        """The size of each file that is not hidden, by relative path. Offline, of cached ones."""
         found = self._on_hub() or _in_folder(self.get("config.json").parent)
         return {n: size for n, size in sorted(found.items()) if not any(map(_hides, n.split("/")))}
 
     def weight_files(self, names: Collection[str]) -> list[str]:
-        """Those among `names` that from_pretrained reads, with their index first."""
+        """The files among `names` that from_pretrained reads, with their index first."""
         own = json.loads(self.get("config.json").read_bytes()).get("transformers_weights")
         first = next(name for name in (own, *_WEIGHTS) if name in names)
         if not first.endswith(".json"):
@@ -76,3 +88,61 @@ def _in_folder(folder: Path) -> dict[str, int]:
 
 def _hides(name: str) -> bool:
     return name.startswith(".") or name == "__pycache__"
+
+
+def fingerprint(path: str) -> str:
+    """A Hub model's name, or a hash of a folder's config and weights, so that it may move."""
+    folder = Path(path)
+    if not folder.is_dir():
+        return path
+    if adapter := read_adapter("model.path", path):
+        return f"{sample_hash([folder / ADAPTER_WEIGHTS])} on {fingerprint(adapter.base)}"
+    weights = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    return sample_hash([folder / "config.json", *weights])
+
+
+def sample_hash(files: Iterable[Path]) -> str:
+    digest = xxh3_64()
+    for name in files:
+        size = name.stat().st_size
+        with name.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(size * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+class LoadedName(NamedTuple):
+    """A stored tensor's place in the model, which is equal for two names of one tensor."""
+
+    name: str  # in the model's state dict
+    part: tuple[str, ...] = ()  # which of its inputs, where a conversion makes it, as of experts
+
+
+class LoadedNames:
+    """Maps the names in a model's files to those in the model, as `from_pretrained` does."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._all = get_model_conversion_mapping(model)
+        self._renamings = [each for each in self._all if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in self._all if isinstance(each, WeightConverter)]
+        self._state, self._prefix = model.state_dict(), model.base_model_prefix
+
+    def __call__(self, stored: str) -> LoadedName | None:
+        """None, if the model has no place for it."""
+        name, pattern = rename_source_key(
+            stored, self._renamings, self._converters, self._prefix, self._state
+        )
+        if name in self._state:
+            return LoadedName(name, (pattern, *re.findall(r"\.\d+\.", stored)) if pattern else ())
+        return LoadedName(stored) if stored in self._state else None
+
+    @property
+    def used(self) -> list[WeightRenaming | WeightConverter]:
+        """The conversions that the names so far needed."""
+        return [each for each in self._all if each.was_used()]
+
+
+def is_of_tower(name: str) -> bool:
+    """Whether the weight is for images or sound, which training on text never reaches."""
+    return bool(_TOWER.match(name))

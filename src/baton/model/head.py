@@ -1,4 +1,4 @@
-"""The output head. It works in chunks, so that no tokens-by-vocabulary tensor ever exists."""
+"""The LM head. It works in chunks, so that no tokens-by-vocabulary tensor ever exists."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,24 +7,24 @@ import torch
 from torch import Tensor
 
 from baton.device.sizes import tuning
-from baton.model import exchanges
 from baton.model.linear import input_gradient, product, weight_gradient
 
 
 @dataclass(frozen=True, slots=True)
-class Head:
-    """logits = softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)"""
+class LMHead:
+    """The LM head: logits = softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)"""
 
     weight: Tensor
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
-    # With tensor parallelism, `weight` has the tokens from `first` on, and `group` the others.
-    group: exchanges.Group = None
+    # With tensor parallelism, `weight` has the tokens from `first` on, and the other ranks of
+    # `group`, a `Collectives`, have the rest.
+    group: Any = None
     first: int = 0
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
-        """Float32 logits over the temperature. Not differentiable."""
+        """Float32 logits over the temperature, from [tokens, hidden]. Not differentiable."""
         logits = product(hidden, self.weight, self.bias).float()
         factor = self.scale / temperature
         if self.softcap is not None:
@@ -35,19 +35,19 @@ class Head:
     def logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
-        """Each target's log-probability and each row's entropy, both differentiable."""
+        """Log-probabilities and entropies, from [tokens, hidden] and [tokens]. Differentiable."""
         if self.group:
-            hidden = exchanges.shared(hidden, self.group)
+            hidden = self.group.copy(hidden)
         return _LogProbs.apply(hidden, self.weight, self.bias, targets, temperature, self)
 
     def collisions(self, hidden: Tensor, temperature: float) -> Tensor:
-        """Each row's sum of squared probabilities. Not differentiable."""
+        """Each token's sum of squared probabilities, from [tokens, hidden]. Not differentiable."""
         sums = []
         for chunk in _slices(len(hidden), len(self.weight), tuning(hidden.device).head_chunk // 2):
             logits = self.logits(hidden[chunk], temperature)
             sums.append(torch.stack([logits.logsumexp(-1), logits.mul_(2).logsumexp(-1)]))
         both = torch.cat(sums, dim=1)
-        once, twice = exchanges.stacked(both, self.group).logsumexp(0) if self.group else both
+        once, twice = self.group.all_gather(both).logsumexp(0) if self.group else both
         return (twice - 2 * once).exp()
 
 
@@ -80,7 +80,7 @@ class _LogProbs(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         temperature: float,
-        head: Head,
+        head: LMHead,
     ) -> tuple[Tensor, Tensor]:
         sizes, width = tuning(hidden.device), len(weight)
         found = [hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(4)]
@@ -97,11 +97,11 @@ class _LogProbs(torch.autograd.Function):
         chosen, entropy, top, log_sum = found
         if head.group:  # so far, all is within this rank's part of the vocabulary
             own = torch.stack([chosen, entropy, top + log_sum, is_own.float()])
-            chosen, entropy, mass, has = exchanges.stacked(own, head.group).unbind(1)
+            chosen, entropy, mass, has = head.group.all_gather(own).unbind(1)
             shares = mass.log_softmax(0)
             chosen = (has * (chosen + shares)).sum(0)
             entropy = (shares.exp() * (entropy - shares)).sum(0)
-            log_sum = log_sum - shares[head.group.rank()]
+            log_sum = log_sum - shares[head.group.rank]
         ctx.save_for_backward(hidden, rows, is_own, top, log_sum, entropy)
         ctx.set_materialize_grads(False)
         ctx.head, ctx.temperature = head, temperature
@@ -150,7 +150,7 @@ class _Rows(NamedTuple):
 
 
 def _turn_into_gradient(logits: Tensor, rows: _Rows, cap: float | None) -> None:
-    """That of the target's log p is one-hot minus p. That of the entropy H is -p (log p + H)."""
+    """In place. The gradient of log p is one-hot minus p, and the entropy's is -p (log p + H)."""
     slope = (logits / cap).square_().neg_().add_(1) if cap else None
     grad = logits.sub_(rows.top)
     if rows.d_entropy is None:

@@ -1,4 +1,4 @@
-"""Matrix products as the fast path does them."""
+"""The fast path's linear layer and its matrix products."""
 
 from functools import reduce
 from typing import Any
@@ -85,6 +85,8 @@ class _Product(torch.autograd.Function):
 
 
 class Linear(nn.Linear):
+    """`nn.Linear` on the products above, whose backward adds to the gradient in place."""
+
     def forward(self, input: Tensor) -> Tensor:
         return self.product(input, self.bias)
 
@@ -94,7 +96,7 @@ class Linear(nn.Linear):
         return product(input, self.weight, bias)
 
 
-def speed_up(model: nn.Module, *, sparse: bool = True) -> None:
+def use_fast_layers(model: nn.Module, *, sparse: bool = True) -> None:
     """Change how the model's linear layers and embedding compute. Their weights stay put."""
     for module in model.modules():
         if type(module) is nn.Linear:

@@ -1,34 +1,37 @@
-"""Read a model and its tokenizer from a folder or the Hub."""
+"""Read a language model or a critic, with its tokenizer, from a folder or the Hub."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForTokenClassification,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.modeling_layers import GenericForTokenClassification
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+from transformers.utils import logging as transformers_logging
 
 import baton.model.lora as lora
 from baton.config import ModelConfig
 from baton.config.models import ADAPTER_CONFIG, Adapter, check_model_folder, read_adapter
 from baton.errors import ConfigError
-from baton.model.adapter_loading import Factors, check_base, load_adapter, read_factors
 from baton.model.files import ModelFiles, commit_of
 
 
 @dataclass(frozen=True, slots=True)
 class ModelSource:
-    """All of a model but its weights."""
+    """A model's config, tokenizer and files, from which its weights can be loaded."""
 
     settings: ModelConfig
     config: PreTrainedConfig
@@ -50,7 +53,7 @@ class ModelSource:
         is_frozen: bool = False,
         commits: Mapping[str, str] | None = None,
     ) -> Self:
-        """`commits` are those to take of models on the Hub, by name."""
+        """Read all but the weights. `commits` pins models on the Hub, by name."""
         adapter = read_adapter(key, settings.path)
         path = adapter.base if adapter else settings.path
         check_model_folder(key, path)
@@ -89,7 +92,7 @@ class ModelSource:
         stops, files = frozenset(stop_ids), ModelFiles(path, commit)
         if adapter:
             with _reading("weights", key, path):
-                check_base(adapter, files, key)
+                lora.check_base(adapter, files, key)
         return cls(settings, config, tokenizer, token_count, stops, files, adapter, key, is_frozen)
 
     @property
@@ -101,7 +104,7 @@ class ModelSource:
         return self.adapter.rank if self.adapter else self.settings.lora_rank or 0
 
     def adapted_layers(self, skeleton: PreTrainedModel) -> list[str]:
-        """The names of those that have the adapter, new or given."""
+        """The names of the layers that have the adapter, new or given."""
         if not self.adapter:
             return lora.targets(skeleton, self.settings) if self.settings.lora_rank else []
         layers = list(self._factors(skeleton))
@@ -112,10 +115,10 @@ class ModelSource:
             )
         return layers
 
-    def _factors(self, model: PreTrainedModel) -> Factors:
+    def _factors(self, model: PreTrainedModel) -> lora.Factors:
         assert self.adapter
         with _reading("adapter", self.key, self.settings.path):
-            return read_factors(model, self.adapter, self.key)
+            return lora.read_factors(model, self.adapter, self.key)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Text as it was generated. A spare row of the embedding has none."""
@@ -153,7 +156,7 @@ class ModelSource:
         if model.config.model_type == "rwkv":
             model.config.rescale_every = 0  # or its first pass would divide its weights in place
         if self.adapter:
-            load_adapter(model, self.adapter, self._factors(model))
+            lora.load_adapter(model, self.adapter, self._factors(model))
         elif self.settings.lora_rank:
             lora.add_adapter(model, self.settings, self.seed)
         if self.is_frozen:
@@ -194,3 +197,84 @@ def _reading(part: str, key: str, path: str) -> Iterator[Any]:
             f"Cannot load the {part} of {key}={path}. Check that it is an existing folder "
             f"or Hub name of a causal language model.{hint}\n{type(error).__name__}: {cause}"
         ) from error
+
+
+def value_head(model: nn.Module) -> Any:
+    return getattr(model, _head_name(model))
+
+
+def _head_name(model: nn.Module) -> str:
+    return "score" if hasattr(model, "score") else "classifier"
+
+
+def critic_class(config: PreTrainedConfig) -> Any:
+    """The family's token classifier, which is made up where transformers has none."""
+    kind = type(config)
+    if kind in AutoModelForTokenClassification._model_mapping:
+        return AutoModelForTokenClassification._model_mapping[kind]
+    family = next(
+        parent
+        for parent in AutoModelForCausalLM._model_mapping[kind].__bases__
+        if issubclass(parent, PreTrainedModel)
+    )
+    return type(
+        family.__name__.replace("PreTrainedModel", "ForTokenClassification"),
+        (GenericForTokenClassification, family),
+        {
+            "__module__": family.__module__,
+            "config_class": kind,
+            "base_model_prefix": family.base_model_prefix,
+        },
+    )
+
+
+class CriticSource(ModelSource):
+    """A critic: transformers' token classifier with one label, on a language model's layers."""
+
+    def _read(self, dtype: torch.dtype) -> tuple[PreTrainedModel, set[str]]:
+        """A head that the files lack starts at 0, and so gives no noise to the first advantages."""
+        if self._is_classifier and (labels := self.config.num_labels) != 1:
+            raise ConfigError(
+                f"{self.key} is {self.settings.path}, a classifier with {labels} labels, but a "
+                "critic gives one number. Name one with a single label, or a language model."
+            )
+        # In some families, a sequence classifier and a token classifier name their heads apart.
+        with torch.device("meta"):
+            prefix = _head_name(critic_class(self.config)(deepcopy(self.config)))
+        is_renamed = self._is_classifier and prefix != "score"
+        level = transformers_logging.get_verbosity()
+        transformers_logging.set_verbosity_error()  # or it would warn of just that head
+        try:
+            model, report = critic_class(self.config).from_pretrained(
+                self.files.path,
+                revision=self.files.commit,
+                dtype=dtype,
+                num_labels=1,
+                output_loading_info=True,
+                key_mapping={r"^score\.": f"{prefix}."} if is_renamed else None,
+            )
+        finally:
+            transformers_logging.set_verbosity(level)
+        missing, head = set(report["missing_keys"]), value_head(model)
+        if self._is_classifier and f"{prefix}.weight" in missing:
+            raise ConfigError(
+                f"{self.key} is {self.settings.path}, whose head is not a single linear layer "
+                "named score, and would be lost. Name another reward model, or a language model."
+            )
+        for name, weight in list(head.named_parameters()):
+            if f"{prefix}.{name}" in missing:
+                missing.remove(f"{prefix}.{name}")
+                setattr(head, name, nn.Parameter(weight.new_zeros(weight.shape)))
+        return model, missing
+
+    @property
+    def _is_classifier(self) -> bool:
+        """Whether the files hold a head that scores, as a reward model's do."""
+        names = self.config.architectures or ()
+        return any("Classification" in name or "Reward" in name for name in names)
+
+    @property
+    def is_supported(self) -> bool:
+        """Whether a critic can be built. A model's own code names no class for its layers."""
+        own_code = "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or {})
+        return not own_code and type(self.config) in AutoModelForCausalLM._model_mapping

@@ -1,11 +1,13 @@
 """LoRA through peft. The model keeps its class, and peft's layers replace its linear ones."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
@@ -13,12 +15,17 @@ from transformers.pytorch_utils import Conv1D
 from xxhash import xxh64_intdigest
 
 from baton.config import ModelConfig
+from baton.config.models import ADAPTER_WEIGHTS, BASE_HASH, Adapter
 from baton.errors import ConfigError, suggestion
 from baton.model.activations import replaced_forwards
+from baton.model.files import LoadedNames, ModelFiles, sample_hash
+
+_FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+Factors = dict[str, dict[str, torch.Tensor]]  # A and B, by the layer's name
 
 
 def linear_layers(model: PreTrainedModel) -> dict[str, Any]:
-    """Those that an adapter can have, by name. The output head is never among them."""
+    """The layers that an adapter can have, by name. The LM head is never among them."""
     return {
         name: module
         for name, module in model.named_modules()
@@ -27,7 +34,7 @@ def linear_layers(model: PreTrainedModel) -> dict[str, Any]:
 
 
 def shape_of(layer: Any) -> tuple[int, int]:
-    """Its outputs and inputs."""
+    """A linear layer's numbers of outputs and inputs."""
     rows, columns = layer.weight.shape
     return (columns, rows) if isinstance(layer, Conv1D) else (rows, columns)
 
@@ -97,7 +104,7 @@ def has_adapter(model: nn.Module) -> bool:
 
 
 def adapter_off(model: nn.Module) -> AbstractContextManager[None]:
-    """peft's own switch would also freeze the adapter, behind FSDP2's back."""
+    """Run the base model. peft's own switch would freeze the adapter, behind FSDP2's back."""
     return replaced_forwards({layer: layer.base_layer for layer in _adapted(model).values()})
 
 
@@ -138,3 +145,52 @@ def _adapted(model: nn.Module) -> dict[str, Any]:
 
 def _whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def check_base(adapter: Adapter, files: ModelFiles, key: str) -> None:
+    """Refuse a base whose folder has been written over since the adapter was trained on it."""
+    if files.commit or not (record := adapter.folder / BASE_HASH).exists():
+        return
+    weights = [name for name in files.weight_files(files.sizes()) if not name.endswith(".json")]
+    if sample_hash(map(files.get, weights)) != record.read_text():
+        raise ConfigError(
+            f"{key} is {adapter.folder}, an adapter that was trained on other weights than "
+            f"{adapter.base} holds now. Put those back, or name the merged model. To use it on "
+            f"these all the same, delete {record}."
+        )
+
+
+def read_factors(model: PreTrainedModel, adapter: Adapter, key: str) -> Factors:
+    """Read a stored adapter's weights. `model` has no adapter yet, and may be a skeleton."""
+    loaded, linear = LoadedNames(model), linear_layers(model)
+    factors: Factors = {}
+
+    def unfit(cause: str) -> ConfigError:
+        return ConfigError(
+            f"{key} is {adapter.folder}, an adapter that does not fit {adapter.base}: {cause}. "
+            "If that is its base, name a model that it is merged into."
+        )
+
+    for name, values in load_file(adapter.folder / ADAPTER_WEIGHTS).items():
+        match = _FACTOR.fullmatch(name)
+        weight = loaded(f"{match[1]}.weight") if match else None
+        layer = weight.name.removesuffix(".weight") if weight and not weight.part else None
+        if not match or not layer or layer not in linear:
+            raise unfit(f"{name} is of no linear layer of the language model")
+        factors.setdefault(layer, {})[match[2]] = values
+    for layer, pair in factors.items():
+        rows, columns = shape_of(linear[layer])
+        shapes = {part: tuple(values.shape) for part, values in pair.items()}
+        if shapes != {"A": (adapter.rank, columns), "B": (rows, adapter.rank)}:
+            raise unfit(f"{layer} has {rows} x {columns} weights, and factors of {shapes}")
+    if not factors:
+        raise unfit("it holds no weights")
+    return factors
+
+
+@torch.no_grad()
+def load_adapter(model: PreTrainedModel, adapter: Adapter, factors: Factors) -> None:
+    layers = inject(model, list(factors), adapter.rank, adapter.alpha, adapter.base)
+    for name, pair in factors.items():
+        for part, values in pair.items():
+            getattr(layers[name], f"lora_{part}").default.weight.copy_(values)

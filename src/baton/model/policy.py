@@ -1,7 +1,8 @@
 """A transformers model, as the learner and the sampler both use it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,24 +14,28 @@ from baton.device.hardware import attention_kernels
 from baton.device.sizes import Tuning, tuning
 from baton.device.upload import upload
 from baton.errors import ConfigError
-from baton.model.architectures import NOT_CAUSAL, logit_transform, why_not_fast
-from baton.model.attention import IMPLEMENTATION, Layout
-from baton.model.head import Head
-from baton.model.linear import speed_up
-from baton.model.memory import TokenCost
-from baton.model.routing import watch_routers
-from baton.model.sequence_parallel import Read
-from baton.model.spread import Spread
-from baton.model.tree import fold
+from baton.model.architectures import (
+    NOT_CAUSAL,
+    TokenCost,
+    is_experts,
+    logit_transform,
+    why_not_fast,
+)
+from baton.model.attention import IMPLEMENTATION, AttentionMetadata, prefix_tree
+from baton.model.head import LMHead
+from baton.model.linear import use_fast_layers
 
 logger = logging.getLogger(__name__)
 
+ROUTE_DTYPE = torch.int16  # of stored choices of experts, where -1 is "not known"
+ReadOutputs = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # from states and their target ids
+
 
 class Policy:
-    """Takes the fast path where that is exact, or else the plain one, a sequence at a time."""
+    """A model on the fast path where that is exact, or else run a sequence at a time."""
 
     is_sharded = False
-    spread: Spread | None = None  # where a sharded one's weights lie
+    spread: Any = None  # a sharded one's `ShardedParams`
     gathered_bytes = 0  # what a backward pass holds beside weights, gradients and activations
 
     def __init__(
@@ -52,22 +57,22 @@ class Policy:
         self.routers = watch_routers(model) if self.fast else None
 
     @property
-    def head(self) -> Head:
+    def head(self) -> LMHead:
         layer = self.model.get_output_embeddings()
-        return Head(layer.weight, layer.bias, *logit_transform(self.model.config))
+        return LMHead(layer.weight, layer.bias, *logit_transform(self.model.config))
 
-    def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        """The fast path: the last layer's states for a flat row of tokens."""
-        return self._last_states(tokens, positions, layout).squeeze(0)
+    def hidden(self, tokens: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """The fast path: from ids and positions, [tokens], to last states, [tokens, hidden]."""
+        return self._last_states(tokens, positions, metadata).squeeze(0)
 
     def read(
-        self, read: Read, states: Tensor, tokens: int, rows: np.ndarray, targets: Tensor
+        self, read: ReadOutputs, states: Tensor, tokens: int, rows: np.ndarray, targets: Tensor
     ) -> tuple[Tensor, ...]:
-        """Apply `read` to some `rows` of what `hidden` gave for so many tokens."""
+        """Apply `read` to `rows` of what `hidden` gave for so many tokens, with their `targets`."""
         return read(states.index_select(0, upload(rows, self.device)), targets)
 
     def own_rows(self, rows: Tensor, padding: int) -> Tensor:
-        """Of a pass's tokens, those that this rank's layers see."""
+        """The part of a pass's `rows`, [tokens, ...], that this rank's layers see."""
         return rows
 
     def whole_weight(self, name: str, own: Tensor) -> Tensor:
@@ -93,12 +98,14 @@ class Policy:
         return own
 
     def settle(self) -> None:
-        """Passes have ended, and the optimizer is about to change the weights."""
+        """Reshard the weights, as passes have ended and the optimizer may change them."""
 
     def reset_passes(self) -> None:
         """Forget any pass that an error has cut short."""
 
-    def _last_states(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    def _last_states(
+        self, tokens: Tensor, positions: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
         with attention_kernels():
             output = self.model.base_model(
                 input_ids=tokens[None],
@@ -106,12 +113,12 @@ class Policy:
                 # With none, transformers would search the positions for sequence boundaries.
                 attention_mask=torch.ones_like(tokens, dtype=torch.bool)[None],
                 use_cache=False,
-                baton_layout=layout,
+                baton_metadata=metadata,
             )
         return output.last_hidden_state
 
     def plain_logits(self, tokens: Sequence[int]) -> Tensor:
-        """The plain path: transformers' own forward pass over one sequence."""
+        """The plain path: transformers' own logits for one sequence, [tokens, vocabulary]."""
         return self._plain(self.model, tokens).logits.squeeze(0)
 
     def _compared(self, tokens: Sequence[int]) -> Tensor:
@@ -158,9 +165,9 @@ class Policy:
         expected = torch.cat([self._compared(sequence) for sequence in sequences])
         plain = self.model.config._attn_implementation
         self.model.set_attn_implementation(IMPLEMENTATION)
-        tree = fold(sequences, self.device)
+        tree = prefix_tree(sequences, self.device)
         try:
-            logits = self.hidden(tree.tokens, tree.positions, tree.layout())
+            logits = self.hidden(tree.tokens, tree.positions, tree.metadata())
             logits = logits if self._is_critic else self.head.logits(logits)
             found = torch.cat([logits[torch.as_tensor(n, device=self.device)] for n in tree.nodes])
             reason = None if self.agree(found, expected) else "the fast path gave other logits"
@@ -169,5 +176,40 @@ class Policy:
         if reason:
             self.model.set_attn_implementation(plain)
         else:
-            speed_up(self.model)
+            use_fast_layers(self.model)
         return reason
+
+
+def watch_routers(model: Any) -> tuple[int, int] | None:
+    """Have each pass's `AttentionMetadata.route` called. Returns the number of routers, and k."""
+    paths = [path for path, module in model.named_modules() if is_experts(path, module)]
+    # Mixtral's config has no such switch, and always normalises.
+    normalises = getattr(model.config, "norm_topk_prob", True)
+    for number, path in enumerate(paths):
+        block = path.rpartition(".")[0]
+        layer, hook = model.get_submodule(block.rpartition(".")[0]), _RouterHook(number, normalises)
+        # Attention is the last to get the pass's metadata, also when a layer is recomputed.
+        layer.self_attn.register_forward_pre_hook(hook.take_metadata, with_kwargs=True)
+        model.get_submodule(block).gate.register_forward_hook(hook.after_router)
+    return (len(paths), model.config.num_experts_per_tok) if paths else None
+
+
+class _RouterHook:
+    """Shows a router's choice of experts to the pass's `Route`, which may replace it."""
+
+    def __init__(self, number: int, normalises: bool) -> None:
+        self._number, self._normalises = number, normalises
+        self._route: Callable[[Tensor], Tensor] | None = None
+
+    def take_metadata(self, _: nn.Module, __: Any, keywords: dict[str, Any]) -> None:
+        route = getattr(keywords.get("baton_metadata"), "route", None)
+        self._route = route and partial(route, self._number)
+
+    def after_router(self, _: nn.Module, __: Any, output: Any) -> Any:
+        (logits, weights, own), route, self._route = output, self._route, None
+        if route is None or (choices := route(own)) is own:
+            return output
+        # Only the choice is replayed. The weights are this router's, and so carry its gradient.
+        shares = logits.float().softmax(-1).gather(1, choices)
+        shares = shares / shares.sum(-1, keepdim=True) if self._normalises else shares
+        return logits, shares.to(weights.dtype), choices

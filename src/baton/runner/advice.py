@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from baton.config import Config
-from baton.model.ranks import PLAIN, Parallel
+from baton.parallel.mesh import DP_ONLY, ParallelSizes
 from baton.runner.estimate import Estimate, Estimator, text_setting
 from baton.runner.layouts import layouts, parallel_of
 from baton.runner.placement import Placement, nodes_of, shard_size_of
@@ -39,7 +39,7 @@ class _Search:
         self.counts = [trainers, *(more if self._may_grow else ())]
 
     def among(self, trainers: int) -> Changes | None:
-        if self._estimator.resting(_changed(self._config, _keys(PLAIN)), trainers) > self._free:
+        if self._estimator.resting(_changed(self._config, _keys(DP_ONLY)), trainers) > self._free:
             return None
         fitting = [
             training
@@ -64,9 +64,9 @@ class _Search:
                 yield start | _keys(parallel) | {"cluster.shard_size": shard_size} | sizes
 
     @cached_property
-    def _layouts(self) -> list[Parallel]:
+    def _layouts(self) -> list[ParallelSizes]:
         if self._config.command == "eval":
-            return [PLAIN]
+            return [DP_ONLY]
         working = layouts(self._plan.companions.skeletons, math.lcm(*self.counts))
         # Tensor ranks exchange activations in every layer, which only a node's own links can bear.
         near = [each for each in working if self._node_size % each.tensor == 0]
@@ -112,7 +112,7 @@ class _Search:
         return estimator.estimate(config, shard_size_of(estimator, config, nodes), cache)
 
 
-def _keys(parallel: Parallel) -> Changes:
+def _keys(parallel: ParallelSizes) -> Changes:
     return {f"cluster.{axis}_parallel": size for axis, size in parallel._asdict().items()}
 
 

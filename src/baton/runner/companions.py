@@ -10,9 +10,9 @@ from baton.config import Config, ModelConfig
 from baton.errors import ConfigError
 from baton.model import ModelSource
 from baton.model.architectures import context_tokens
-from baton.model.critic import CriticSource
-from baton.model.footprint import Footprint
+from baton.model.loading import CriticSource
 from baton.model.lora import adapter_parameters
+from baton.parallel.footprint import Footprint
 from baton.runner.layouts import Skeletons, check_layout
 
 Role = Literal["critic", "reference", "teacher"]

@@ -8,10 +8,9 @@ from baton.config import Config
 from baton.device.hardware import Hardware
 from baton.device.sizes import tuning
 from baton.learner.packing import TokenBudget
-from baton.model.architectures import first_setting, why_not_fast
-from baton.model.footprint import Footprint
-from baton.model.memory import TokenCost
-from baton.model.ranks import PLAIN
+from baton.model.architectures import TokenCost, first_setting, why_not_fast
+from baton.parallel.footprint import Footprint
+from baton.parallel.mesh import DP_ONLY
 from baton.runner.layouts import parallel_of
 from baton.runner.plan import Plan
 from baton.runner.reward_facts import reward_model_parameters
@@ -169,7 +168,7 @@ class Estimator:
         if is_in_place and config.model.lora_rank and may_fuse(model, device, dtype):
             weights += self._whole  # at most: the adapted ones are merged into a copy
         is_batched = not is_native or why_not_fast(model) is None
-        cost = TokenCost.of(model, dtype, is_batched, PLAIN._replace(tensor=ranks))
+        cost = TokenCost.of(model, dtype, is_batched, DP_ONLY._replace(tensor=ranks))
         sequence = self.prompt + self.plan.max_response_tokens
         heads = text_setting(self._policy, "num_key_value_heads", "num_attention_heads")
         one = sequence * cost.cache // min(ranks, heads)  # further ranks repeat a head
@@ -198,7 +197,7 @@ class Estimator:
 
     @property
     def _whole(self) -> int:
-        return self._policy.kept(PLAIN, 1).total() * self.hardware.dtype.itemsize
+        return self._policy.kept(DP_ONLY, 1).total() * self.hardware.dtype.itemsize
 
 
 def text_setting(model: Footprint, *names: str) -> int:

@@ -12,7 +12,7 @@ from xxhash import xxh3_64
 
 from baton.data import Conversation
 from baton.data.columns import ANSWER_KEYS, LAYOUT_ANSWER_KEYS
-from baton.model.fingerprint import fingerprint
+from baton.model.files import fingerprint
 from baton.records import Prompt
 from baton.runner.plan import Plan
 from baton.tracking.files import describe

@@ -8,32 +8,36 @@ from transformers import PreTrainedModel
 from baton.config import Config
 from baton.errors import ConfigError
 from baton.model.architectures import why_not_fast
-from baton.model.ranks import PLAIN, Parallel
-from baton.model.splits import Splits, expert_count
+from baton.parallel.mesh import DP_ONLY, ParallelSizes
+from baton.parallel.plan import ShardingPlan, expert_count
 
 Skeletons = Mapping[str, PreTrainedModel]  # by the key that names each; the policy's comes first
 
 _MOST_LISTED = 12
 
 
-def parallel_of(config: Config) -> Parallel:
+def parallel_of(config: Config) -> ParallelSizes:
     cluster = config.cluster
-    return Parallel(cluster.tensor_parallel, cluster.sequence_parallel, cluster.expert_parallel)
+    return ParallelSizes(
+        cluster.tensor_parallel, cluster.sequence_parallel, cluster.expert_parallel
+    )
 
 
-def layouts(skeletons: Skeletons, ranks: int) -> Iterator[Parallel]:
+def layouts(skeletons: Skeletons, ranks: int) -> Iterator[ParallelSizes]:
     """Those that work on so many ranks, the smallest first."""
     sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
     possible = [
-        [n for n in sizes if not _why_not(skeletons, PLAIN._replace(**{axis: n}))]
-        for axis in Parallel._fields
+        [n for n in sizes if not _why_not(skeletons, DP_ONLY._replace(**{axis: n}))]
+        for axis in ParallelSizes._fields
     ]
-    for parallel in sorted(map(Parallel._make, product(*possible)), key=lambda each: each.size):
+    for parallel in sorted(
+        map(ParallelSizes._make, product(*possible)), key=lambda each: each.size
+    ):
         if ranks % parallel.size == 0 and not _why_not(skeletons, parallel):
             yield parallel
 
 
-def spelt(parallel: Parallel) -> str:
+def spelt(parallel: ParallelSizes) -> str:
     """As a user would type it."""
     keys = [f"cluster.{axis}_parallel={n}" for axis, n in parallel._asdict().items() if n > 1]
     return " ".join(keys) or "none of the three"
@@ -66,12 +70,12 @@ def check_layout(config: Config, skeletons: Skeletons) -> None:
         )
 
 
-def _why_not(skeletons: Skeletons, parallel: Parallel) -> str | None:
-    if parallel == PLAIN:
+def _why_not(skeletons: Skeletons, parallel: ParallelSizes) -> str | None:
+    if parallel == DP_ONLY:
         return None
     if parallel.expert > 1 and not any(map(expert_count, skeletons.values())):
         return "the model is no mixture of experts"
     for key, skeleton in skeletons.items():
-        if reason := Splits(skeleton, parallel).why_not():
+        if reason := ShardingPlan(skeleton, parallel).why_not():
             return f"for the model at {key}, {reason}"
     return None

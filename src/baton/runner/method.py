@@ -11,8 +11,7 @@ from typing import Any
 from baton import algorithms
 from baton.algorithms.advantages import ADVANTAGES, gdpo
 from baton.algorithms.calls import names
-from baton.algorithms.correction import Correction
-from baton.algorithms.losses import LOSSES, PICKERS
+from baton.algorithms.losses import LOSSES, PICKERS, Correction
 from baton.config import AlgorithmConfig, Config
 from baton.config.callables import load_callable
 from baton.config.checks import is_changed

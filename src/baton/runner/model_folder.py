@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 from baton.checkpoint.series import WEIGHT_FILE
 from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from baton.model.fingerprint import sample_hash
+from baton.model.files import sample_hash
 from baton.tracking import RunFolder
 
 logger = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from baton.learner import Critic, Learner, Objective, Optimizer
 from baton.learner.forward import Energies, ForwardRunner, LogProbs, OutputHead, Values
 from baton.model import ModelSource, Policy
 from baton.model.lora import adapter_off
-from baton.model.ranks import PLAIN, Parallel, Ranks
-from baton.model.sharded import ShardedPolicy
-from baton.model.spread import local
+from baton.parallel.fsdp import ShardedPolicy
+from baton.parallel.mesh import DP_ONLY, ParallelDims, ParallelSizes
+from baton.parallel.plan import local
 from baton.records import Example, Metrics, Reading
 from baton.runner.companions import Role, open_companion
 
@@ -34,13 +34,13 @@ class Job:
     companions: dict[Role, ModelConfig] = field(default_factory=dict)
     critic: CriticConfig = field(default_factory=CriticConfig)
     sends_merged: bool = False  # the samplers know nothing of an adapter
-    parallel: Parallel = PLAIN
+    parallel: ParallelSizes = DP_ONLY
     commits: dict[str, str] = field(default_factory=dict)  # of models on the Hub, by name
     source: ModelSource | None = None  # the driver's, for a rank in its process
 
 
 class Models:
-    def __init__(self, job: Job, source: ModelSource, here: Hardware, ranks: Ranks) -> None:
+    def __init__(self, job: Job, source: ModelSource, here: Hardware, ranks: ParallelDims) -> None:
         self._job, self._here, self._ranks = job, here, ranks
         self.policy = self._load(source)
         self.learners: list[Learner | Critic] = []  # the policy's first

@@ -13,8 +13,8 @@ from baton.loops.overlap import Overlap
 from baton.loops.rl import Trainer
 from baton.loops.rollouts import RolloutQueue, with_greedy
 from baton.loops.stop import Stop
-from baton.model.memory import attention_span
-from baton.model.splits import expert_count
+from baton.model.architectures import attention_span
+from baton.parallel.plan import expert_count
 from baton.rewards.scorer import Scorer
 from baton.runner.layouts import parallel_of
 from baton.runner.models import Job

@@ -9,7 +9,7 @@ from baton.config import Config
 from baton.device.hardware import Hardware
 from baton.device.sizes import tuning
 from baton.errors import ClusterError, ConfigError
-from baton.model.memory import TokenCost
+from baton.model.architectures import TokenCost
 from baton.runner.estimate import Estimate, Estimator
 from baton.runner.layouts import parallel_of
 from baton.runner.overlap import sum_bytes, why_no_overlap

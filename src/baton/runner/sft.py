@@ -12,8 +12,7 @@ from baton.learner import Objective
 from baton.loops.sft import SftTrainer
 from baton.loops.stop import Stop
 from baton.model import ModelSource
-from baton.model.architectures import context_tokens
-from baton.model.memory import attention_span
+from baton.model.architectures import attention_span, context_tokens
 from baton.runner.companions import find_companions
 from baton.runner.layouts import parallel_of
 from baton.runner.method import Method

@@ -17,8 +17,8 @@ from baton.config.models import ADAPTER_CONFIG
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from baton.learner.learner import BaseLearner
 from baton.model import ModelSource
+from baton.model.files import LoadedNames
 from baton.model.lora import adapter_config, has_adapter
-from baton.model.names import LoadedNames
 
 _BYTES_ABOUT_A_TENSOR = 1024  # in headers and state.json
 _SEE_TIMEOUT_S = 10.0  # a network file system may be slow to show a new file

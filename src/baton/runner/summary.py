@@ -3,7 +3,7 @@
 from baton.config import Config
 from baton.config.loading import read_recipe
 from baton.model.architectures import why_not_fast
-from baton.model.ranks import PLAIN
+from baton.parallel.mesh import DP_ONLY
 from baton.records import Rollout, StopReason
 from baton.rewards.scorer import Scorer
 from baton.runner.data_facts import data_facts
@@ -141,7 +141,7 @@ def _cluster(plan: Plan, placement: Placement) -> str:
     trainers, size = plan.config.cluster.trainers, placement.shard_size
     copies = "one copy" if size == trainers else f"{trainers // size} copies"
     layout = f"{copies} of the model{f', sharded over {size} ranks' if size > 1 else ''}"
-    if (parallel := parallel_of(plan.config)) != PLAIN:
+    if (parallel := parallel_of(plan.config)) != DP_ONLY:
         sizes = {"data": trainers // parallel.size} | parallel._asdict()
         layout += "; " + " x ".join(f"{n} {axis}" for axis, n in sizes.items() if n > 1)
     return f"{_count(trainers, 'trainer')} on {_count(placement.nodes, 'node')} of Ray; {layout}"

@@ -17,7 +17,7 @@ from baton.device.hardware import Hardware, release_memory, reusing_memory
 from baton.device.parking import Parking
 from baton.model import ModelSource
 from baton.model.lora import merged_weights
-from baton.model.ranks import Ranks
+from baton.parallel.mesh import ParallelDims
 from baton.records import Example, Metrics, Reading
 from baton.runner.models import Job, Models
 from baton.runner.sampling import SamplerWorker, SamplingJob, explaining_memory
@@ -34,7 +34,7 @@ class PolicyWorker(SamplerWorker, WeightSender):
         source = job.source or ModelSource.open(job.model, commits=job.commits)
         source = replace(source, seed=job.train.seed)
         source.tokenizer.chat_template = job.chat_template
-        ranks = Ranks(self.world_size, job.shard_size, here.device.type, job.parallel)
+        ranks = ParallelDims(self.world_size, job.shard_size, here.device.type, job.parallel)
         # Reading and probing a large model can take longer than cluster.timeout_s.
         with (
             explaining_memory(),

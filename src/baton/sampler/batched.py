@@ -9,7 +9,7 @@ from torch import Tensor
 from baton.device.hardware import free_bytes
 from baton.errors import ConfigError
 from baton.model import Policy
-from baton.model.attention import Path
+from baton.model.attention import KeyPath
 from baton.records import TokenIds
 from baton.sampler.cache import KVCache
 from baton.sampler.drafts import Drafter
@@ -23,7 +23,7 @@ class BatchedEngine:
         self._policy, self._cache_bytes = policy, cache_bytes
         self._cache = KVCache(0)
         self._model = fuse(policy) or TiledForward(policy, weights_move)
-        self._paths: dict[Job, Path] = {}
+        self._paths: dict[Job, KeyPath] = {}
         self._drafter = Drafter()
         self._unfilled: dict[Job, int] = {}  # newly admitted, with the length of its known prefix
         # The last hidden state of each running prompt, for late siblings to start from.
@@ -111,7 +111,7 @@ class BatchedEngine:
         return list(states), torch.stack(list(states.values()))
 
     def _fill_spans(
-        self, spans: list[tuple[Job, int, int]], running: dict[Job, Path]
+        self, spans: list[tuple[Job, int, int]], running: dict[Job, KeyPath]
     ) -> dict[Job, Tensor]:
         runs = [(job.request.prompt_ids[a:b], self._paths[job][:b]) for job, a, b in spans]
         jobs, hidden = self._model.hidden(self._cache, runs, running)

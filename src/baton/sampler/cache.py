@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.model.attention import Path
-from baton.model.routing import DTYPE
+from baton.model.attention import KeyPath
+from baton.model.policy import ROUTE_DTYPE
 from baton.records import TokenIds
 
 _ROOT = -1
@@ -29,7 +29,7 @@ class KVCache:
         self._freed: list[int] = []
         self._untouched = 0
 
-    def reserve(self, prompt: TokenIds, extra: int) -> tuple[Path, int] | None:
+    def reserve(self, prompt: TokenIds, extra: int) -> tuple[KeyPath, int] | None:
         """Slots for a prompt and `extra` further tokens, or None while there is no room.
 
         Also returns how many of the prompt's tokens an earlier request fills or has filled.
@@ -52,7 +52,7 @@ class KVCache:
             self._children[parent, prompt[position]] = path[position]
         return np.array(path), len(known)
 
-    def release(self, path: Path, prompt_length: int, kept: Sequence[int] = ()) -> None:
+    def release(self, path: KeyPath, prompt_length: int, kept: Sequence[int] = ()) -> None:
         """End one request. Its prompt stays for later ones, until the room is needed.
 
         So do the tokens `kept`, which follow the prompt and have passed through the model.
@@ -83,11 +83,11 @@ class KVCache:
         self, slots: Tensor, shape: tuple[int, int], router: int, choices: Tensor
     ) -> Tensor:
         if self._routes is None:
-            self._routes = choices.new_empty(self.slots + 1, *shape, dtype=DTYPE)
-        self._routes[:, router].index_copy_(0, slots, choices.to(DTYPE))
+            self._routes = choices.new_empty(self.slots + 1, *shape, dtype=ROUTE_DTYPE)
+        self._routes[:, router].index_copy_(0, slots, choices.to(ROUTE_DTYPE))
         return choices
 
-    def routes(self, path: Path) -> bytes:
+    def routes(self, path: KeyPath) -> bytes:
         if self._routes is None:
             return b""
         own = self._routes.index_select(0, torch.as_tensor(path, device=self._routes.device))

@@ -6,10 +6,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from baton.model.attention import Path
+from baton.model.attention import KeyPath
 from baton.records import Request
 
-Run = tuple[Sequence[int], Path]  # new tokens, and the slots of their sequence up to the last one
+Run = tuple[
+    Sequence[int], KeyPath
+]  # new tokens, and the slots of their sequence up to the last one
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +34,7 @@ class Job:
         return self.request.sampled + len(self.tokens)
 
 
-def last_token(job: Job, path: Path) -> Run:
+def last_token(job: Job, path: KeyPath) -> Run:
     """With its draft. What a wrong guess writes to the cache, the right token replaces."""
     return [job.tokens[-1], *job.draft], path[: job.stem + job.branch + len(job.draft)]
 

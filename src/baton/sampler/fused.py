@@ -19,10 +19,9 @@ from transformers import PreTrainedConfig
 
 from baton.device.compiler import compiled
 from baton.model import Policy
-from baton.model.attention import Path
+from baton.model.attention import KeyPath, prefix_tree
 from baton.model.linear import Linear
 from baton.model.lora import merged_weight, unwrapped
-from baton.model.tree import fold
 from baton.sampler.cache import KVCache
 from baton.sampler.engine import Job, Run, last_token
 
@@ -46,7 +45,7 @@ def fuse(policy: Policy) -> "FusedForward | None":
     if not (library := compiled(FilePath(__file__).with_name("fused.c"))):
         return None
     probe, windows = policy.probe(3, 11, 4), []
-    tree = fold([probe], policy.device)
+    tree = prefix_tree([probe], policy.device)
     hooks = [
         layer.register_forward_pre_hook(
             lambda _, __, given: windows.append(given["attention_mask"]), with_kwargs=True
@@ -84,7 +83,7 @@ class FusedForward:
         self._held: list[Tensor] = []  # all that it points to
 
     def hidden(
-        self, cache: KVCache, runs: Sequence[Run], running: Mapping[Job, Path]
+        self, cache: KVCache, runs: Sequence[Run], running: Mapping[Job, KeyPath]
     ) -> tuple[list[Job], Tensor]:
         base, jobs = (
             self._policy.model.base_model,

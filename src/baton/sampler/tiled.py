@@ -10,7 +10,7 @@ from torch import Tensor
 from baton.device.graphs import Replayer
 from baton.device.upload import upload
 from baton.model import Policy
-from baton.model.attention import Layout, Path, Tiles, tile_runs
+from baton.model.attention import AttentionMetadata, KeyPath, Tiles, tile_runs
 from baton.sampler.cache import KVCache
 from baton.sampler.engine import Job, Run
 from baton.sampler.tiling import describe, padded_call, sibling_tiles, tight_calls, to_tiles
@@ -25,7 +25,7 @@ class TiledForward:
         self._replayer.clear()
 
     def hidden(
-        self, cache: KVCache, runs: Sequence[Run], running: Mapping[Job, Path]
+        self, cache: KVCache, runs: Sequence[Run], running: Mapping[Job, KeyPath]
     ) -> tuple[list[Job], Tensor]:
         sizes, device = self._policy.tuning, self._policy.device
         tiles = sibling_tiles(running, sizes)
@@ -63,5 +63,5 @@ class TiledForward:
         rows = torch.cat([*parts, *(part.flatten(1) for part in queries)], dim=1)
         route = routers and partial(cache.write_route, rows[2], routers)
         tiles = [*tiles, *map(to_tiles, queries, keys)]
-        layout = Layout(tiles, partial(cache.write, rows[2]), route)
+        layout = AttentionMetadata(tiles, partial(cache.write, rows[2]), route)
         return self._policy.hidden(rows[0], rows[1], layout)

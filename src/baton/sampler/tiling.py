@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from baton.device.sizes import Tuning
-from baton.model.attention import Path, Tiles, aligned
+from baton.model.attention import KeyPath, Tiles, aligned
 from baton.sampler.engine import Job
 
 _SHARED, _PADDING = -1, -2
@@ -26,7 +26,7 @@ class Call(NamedTuple):
     shape: tuple[int, int, int]  # tiles, rows a tile, keys a tile
 
 
-def sibling_tiles(paths: Mapping[Job, Path], sizes: Tuning) -> list[Tile]:
+def sibling_tiles(paths: Mapping[Job, KeyPath], sizes: Tuning) -> list[Tile]:
     groups: dict[int, Tile] = defaultdict(list)
     for job, path in paths.items():
         groups[path[job.stem - 1]].append(job)
@@ -66,7 +66,7 @@ def padded_call(tiles: list[Tile], sizes: Tuning) -> Call | None:
 
 
 def describe(
-    call: Call, paths: Mapping[Job, Path], spare_slot: int
+    call: Call, paths: Mapping[Job, KeyPath], spare_slot: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each query's token, position and slot; and each key's slot, position and owning row."""
     count, rows, width = call.shape

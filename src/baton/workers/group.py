@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from baton.controller import WorkerGroup
-from baton.model.balance import balance
+from baton.learner.packing import balance
 from baton.records import Example, Metrics, Reading
 
 T = TypeVar("T")

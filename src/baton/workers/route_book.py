@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from baton.model.tree import shared_length
+from baton.model.attention import shared_length
 from baton.records import Completion, Example, Request, TokenIds
 from baton.sampler.interface import Sampler
 

@@ -31,8 +31,7 @@ from baton.config import ModelConfig
 from baton.config.models import ADAPTER_CONFIG
 from baton.errors import CheckpointError, ConfigError
 from baton.model import ModelSource
-from baton.model.files import ModelFiles, commit_of
-from baton.model.fingerprint import fingerprint, sample_hash
+from baton.model.files import ModelFiles, commit_of, fingerprint, sample_hash
 
 logger = logging.getLogger(__name__)
 

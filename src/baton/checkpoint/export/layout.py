@@ -18,8 +18,8 @@ from baton.checkpoint.export.skeleton import State, as_saved, rename_as_loaded
 from baton.checkpoint.export.source import CONFIG, GENERATION, ExportSource, LazyTensor
 from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASH
 from baton.errors import CheckpointError
+from baton.model.files import LoadedName, LoadedNames
 from baton.model.lora import linear_layers
-from baton.model.names import Loaded, LoadedNames
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def _on_base(
     names = {name: loaded(name) for header in base.tensors.values() for name in header}
     model._weight_conversions = loaded.used
     saved = (_changes if is_lora else as_saved)(source, model, state, stored)
-    trained = {loaded(name) or Loaded(name): (name, weight) for name, weight in saved.items()}
+    trained = {loaded(name) or LoadedName(name): (name, weight) for name, weight in saved.items()}
 
     config, merger = json.loads(base.files[CONFIG]), lora.LoraMerger(source, dtype)
     usual = skeleton.DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "")

@@ -28,7 +28,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from baton.checkpoint.export.source import CONFIG, ExportSource, LazyTensor
 from baton.errors import CheckpointError
-from baton.model.critic import critic_class
+from baton.model.loading import critic_class
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
 _VALUE_HEAD = re.compile(r"(base_model\.model\.)?score\.")

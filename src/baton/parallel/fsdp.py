@@ -1,11 +1,13 @@
-"""A policy whose float32 weights FSDP2 spreads over ranks, and the whole copy that samples."""
+"""FSDP2: a policy whose weights are sharded over ranks, and the loading of one rank's shards."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -17,75 +19,82 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from baton.errors import ConfigError
-from baton.model.attention import IMPLEMENTATION, Layout
-from baton.model.expert_parallel import spread_experts
-from baton.model.footprint import Footprint
-from baton.model.head import Head
-from baton.model.layers import separate_layers
-from baton.model.linear import speed_up
+from baton.model.architectures import TokenCost, separate_layers
+from baton.model.attention import IMPLEMENTATION, AttentionMetadata
+from baton.model.head import LMHead
+from baton.model.linear import use_fast_layers
 from baton.model.loading import ModelSource
-from baton.model.memory import TokenCost
-from baton.model.policy import Policy
-from baton.model.ranks import Ranks
-from baton.model.routing import watch_routers
-from baton.model.sequence_parallel import Dealt, Read
-from baton.model.shard_loading import load_shards
-from baton.model.splits import Splits
-from baton.model.spread import Spread, local, shard_dim
-from baton.model.tensor_parallel import first_token, split_layers
+from baton.model.policy import Policy, watch_routers
+from baton.parallel.footprint import Footprint
+from baton.parallel.layers import (
+    ReadOutputs,
+    UlyssesShard,
+    first_token,
+    split_experts,
+    split_layers,
+)
+from baton.parallel.mesh import ParallelDims
+from baton.parallel.plan import ShardedParams, ShardingPlan, local, shard_dim
 
 
 class ShardedPolicy(Policy):
-    """All ranks that share it must run the same forward and backward passes in the same order.
+    """A policy whose float32 weights FSDP2 shards, with a whole copy that samples.
 
+    All ranks that share it must run the same forward and backward passes in the same order.
     `whole` has memory behind it only from `make_room` or `gather` until `scatter`.
     """
 
     is_sharded = True
 
     def __init__(
-        self, source: ModelSource, dtype: torch.dtype, device: torch.device, ranks: Ranks
+        self, source: ModelSource, dtype: torch.dtype, device: torch.device, ranks: ParallelDims
     ) -> None:
         parallel, skeleton = ranks.parallel, source.skeleton()
-        self.spread = spread = Spread(Splits(skeleton, parallel), ranks)
-        hollow, shards = load_shards(source, dtype, spread.shard)
+        self.spread = params = ShardedParams(ShardingPlan(skeleton, parallel), ranks)
+        hollow, shards = load_shards(source, dtype, params.shard)
         names = {weight: name for name, weight in hollow.named_parameters()}
 
         def stored(weight: Tensor) -> Tensor:  # one that stays as it is needs no float32 master
             kind = torch.float32 if source.trains_all or weight.requires_grad else dtype
-            return torch.empty(spread.cut(names[weight], weight).shape, dtype=kind, device="meta")
+            return torch.empty(
+                params.gathered_part(names[weight], weight).shape, dtype=kind, device="meta"
+            )
 
         self.model = _rebuilt(hollow, device, stored)
-        _shard(self.model, shards, dtype, device, spread)
+        _shard(self.model, shards, dtype, device, params)
         self._whole = _rebuilt(hollow, device, lambda w: _unallocated(w, device))
         self._names = {weight: name for name, weight in self._whole.named_parameters()}
         # The whole copy answers for both, as a probe that fails would leave FSDP2 in mid-pass.
         with self._layer_by_layer():
             self._probed = Policy(self._whole, key=source.key)
-        vars(self).update(vars(self._probed), model=self.model, spread=spread)
+        vars(self).update(vars(self._probed), model=self.model, spread=params)
         footprint = Footprint.of(source, skeleton)
         self.gathered_bytes = footprint.passing(dtype, parallel, ranks.shard_size, device).most
         self.cost = TokenCost.of(hollow.config, dtype, self.fast, parallel)
         self._tensor, self._sequence = (
-            ranks.mesh(axis).get_group("cuts") if size > 1 else None
+            ranks.collectives(axis) if size > 1 else None
             for axis, size in (("tensor", parallel.tensor), ("sequence", parallel.sequence))
         )
-        if not self.fast and (spread.splits.styles or self._sequence):
+        if not self.fast and (params.plan.styles or self._sequence):
             raise ConfigError(
                 f"The model at {source.key} takes the plain path, which only FSDP2 can spread. "
                 "Remove cluster.tensor_parallel, sequence_parallel and expert_parallel."
             )
         if self.fast:
             self.model.set_attn_implementation(IMPLEMENTATION)
-            speed_up(self.model, sparse=False)  # FSDP2 cannot reduce a sparse gradient
+            use_fast_layers(self.model, sparse=False)  # FSDP2 cannot reduce a sparse gradient
             watch_routers(self.model)
-            split_layers(self.model, spread.splits.styles, self._tensor, self.vocab_size)
-            for layer in _experts(self.model, spread):
-                spread_experts(layer, ranks.mesh("expert").get_group("cuts"), self._tensor)
+            split_layers(self.model, params.plan.styles, self._tensor, self.vocab_size)
+            for layer in _experts(self.model, params):
+                split_experts(layer, ranks.collectives("expert"), self._tensor)
             self.model.as_forward = lambda work: work()
             register_fsdp_forward_method(self.model, "as_forward")
         else:
@@ -96,27 +105,29 @@ class ShardedPolicy(Policy):
         return self._probed
 
     @property
-    def head(self) -> Head:
+    def head(self) -> LMHead:
         if not (group := self._tensor):
             return super().head
         return replace(super().head, group=group, first=first_token(group, self.vocab_size))
 
     def read(
-        self, read: Read, states: Tensor, tokens: int, rows: np.ndarray, targets: Tensor
+        self, read: ReadOutputs, states: Tensor, tokens: int, rows: np.ndarray, targets: Tensor
     ) -> tuple[Tensor, ...]:
         if self._sequence:
-            return Dealt(self._sequence, tokens).read(read, states, rows, targets)
+            return UlyssesShard(self._sequence, tokens).read(read, states, rows, targets)
         return super().read(read, states, tokens, rows, targets)
 
     def own_rows(self, rows: Tensor, padding: int) -> Tensor:
-        return Dealt(self._sequence, len(rows)).own(rows, padding) if self._sequence else rows
+        return (
+            UlyssesShard(self._sequence, len(rows)).own(rows, padding) if self._sequence else rows
+        )
 
-    def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    def hidden(self, tokens: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         if self._sequence:
-            layout = replace(layout, dealt=Dealt(self._sequence, len(tokens)))
+            metadata = replace(metadata, ulysses=UlyssesShard(self._sequence, len(tokens)))
             tokens, positions = self.own_rows(tokens, 0), self.own_rows(positions, 0)
         # The root gathers the embedding and the head, and keeps them until backward has ended.
-        states = self.model.as_forward(partial(self._last_states, tokens, positions, layout))
+        states = self.model.as_forward(partial(self._last_states, tokens, positions, metadata))
         return states.squeeze(0)
 
     def settle(self) -> None:
@@ -142,7 +153,7 @@ class ShardedPolicy(Policy):
         if not isinstance(own, DTensor):  # a buffer
             return own
         weight = cast(DTensor, self.whole_weight(name, own))
-        # The shards and then the cuts. Asked for both at once, torch warns of doing just that.
+        # The shards and then the splits. Asked for both at once, torch warns of doing just that.
         return weight.redistribute(placements=[*weight.placements[:-1], Replicate()]).full_tensor()
 
     @torch.no_grad()
@@ -202,7 +213,7 @@ def _shard(
     shards: dict[str, Tensor],
     dtype: torch.dtype,
     device: torch.device,
-    spread: Spread,
+    params: ShardedParams,
 ) -> None:
     if scalar := next((name for name, w in model.named_parameters() if not w.ndim), None):
         raise ConfigError(
@@ -210,9 +221,9 @@ def _shard(
             "cluster.shard_size=1."
         )
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    experts = _experts(model, spread)
+    experts = _experts(model, params)
     for unit in [*experts, *separate_layers(model), model]:
-        mesh = spread.ranks.mesh("expert" if unit in experts else "tensor")["shards"]
+        mesh = params.ranks.mesh("expert" if unit in experts else "tensor")["dp_shard"]
         fully_shard(
             unit,
             mesh=mesh,
@@ -236,13 +247,13 @@ def _placement(shards: int, weight: Tensor) -> Shard:
     return Shard(shard_dim(weight.shape, shards))
 
 
-def _experts(model: PreTrainedModel, spread: Spread) -> list[Any]:
-    """Those that lie on other ranks than the rest of their layer."""
-    return [m for path, m in model.named_modules() if spread.splits.styles.get(path) == "experts"]
+def _experts(model: PreTrainedModel, params: ShardedParams) -> list[Any]:
+    """The experts that lie on other ranks than the rest of their layer."""
+    return [m for path, m in model.named_modules() if params.plan.styles.get(path) == "experts"]
 
 
 def _count_unused_weights(model: PreTrainedModel) -> None:
-    """FSDP2 reduces the gradients that exist, so ranks would mix up those of different experts."""
+    """Give them zero gradients. FSDP2 reduces those that exist, and would mix up experts."""
 
     def give_zeros(weights: list[nn.Parameter], _: Tensor) -> None:
         for weight in weights:
@@ -258,3 +269,61 @@ def _count_unused_weights(model: PreTrainedModel) -> None:
     units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
     for unit in units:
         unit.register_forward_hook(watch, prepend=True)  # before it is resharded
+
+
+def load_shards(
+    source: ModelSource, dtype: torch.dtype, shard: Callable[[str, Tensor], Tensor]
+) -> tuple[PreTrainedModel, dict[str, Tensor]]:
+    """The model in `dtype` with stand-ins for weights, and the `shard` of each weight by name.
+
+    transformers does the reading, a tensor at a time, so every format and renaming that it knows
+    works. Each weight is caught as it is set on the model, and a stand-in without memory is left.
+    """
+    model, shards = _load(source, dtype, shard)
+    if source.is_rounded_by(dtype):
+        shards.clear()
+        _, shards = _load(source, torch.float32, shard)
+    return model, shards
+
+
+def _load(
+    source: ModelSource, dtype: torch.dtype, shard: Callable[[str, Tensor], Tensor]
+) -> tuple[PreTrainedModel, dict[str, Tensor]]:
+    shards: dict[Tensor, Tensor] = {}
+    kept = torch.float32 if source.trains_all else dtype
+    parents: dict[nn.Module, tuple[nn.Module, str]] = {}  # the model is not there to ask yet
+
+    def note_parent(parent: nn.Module, name: str, module: nn.Module) -> None:
+        parents[module] = parent, name
+
+    def path(module: nn.Module, name: str) -> str:
+        return f"{path(*parents[module])}.{name}" if module in parents else name
+
+    def keep_shard(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+        if weight in shards or not getattr(weight, "_is_hf_initialized", False):
+            return None
+        whole = torch.atleast_1d(weight.detach())
+        # One real row stays, by which transformers sees whether two stored weights can be tied.
+        row = whole[tuple(size // 2 for size in whole.shape[:-1])].clone()
+        stand_in = nn.Parameter(row.expand_as(whole).view_as(weight), weight.requires_grad)
+        vars(stand_in).update(vars(weight))
+        shards[stand_in] = shard(path(module, name), whole).to(kept, copy=True)
+        return stand_in
+
+    # transformers' threads would read all tensors ahead.
+    one_by_one = patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
+    hook: Any = keep_shard  # torch documents a result, but its annotation has none
+    with (
+        one_by_one,
+        register_module_module_registration_hook(note_parent),
+        register_module_parameter_registration_hook(hook),
+    ):
+        model = source.load(dtype, torch.device("cpu"))
+    parents.pop(model, None)  # peft has made it the child of a module of its own
+    for module in model.modules():  # any that the files need not hold, and transformers has made
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight not in shards:
+                vars(weight)["_is_hf_initialized"] = True
+                setattr(module, name, keep_shard(module, name, weight))
+    parents.clear()
+    return model, {name: shards[weight] for name, weight in model.named_parameters()}

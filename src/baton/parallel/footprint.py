@@ -9,27 +9,25 @@ from typing import Literal, NamedTuple, Self
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from baton.model.critic import CriticSource
-from baton.model.layers import separate_layers
-from baton.model.loading import ModelSource
-from baton.model.ranks import Parallel
-from baton.model.splits import Cut, Splits
-from baton.model.spread import shard_dim
+from baton.model.architectures import separate_layers
+from baton.model.loading import CriticSource, ModelSource
+from baton.parallel.mesh import ParallelSizes
+from baton.parallel.plan import ShardingPlan, WeightSplit, shard_dim
 
 Use = Literal["trained", "frozen", "adapted"]  # the last is frozen too, beneath an adapter
 
 
 class _Weight(NamedTuple):
     shape: tuple[int, ...]
-    cut: Cut
+    split: WeightSplit
     use: Use
 
-    def own(self, parallel: Parallel, shard_size: int) -> tuple[int, int]:
+    def own(self, parallel: ParallelSizes, shard_size: int) -> tuple[int, int]:
         """The numbers that a rank keeps and gathers. FSDP2 pads the rows to equal shares."""
-        shape, cuts = list(self.shape or (1,)), getattr(parallel, self.cut.axis)
-        if self.cut.dim is not None:
-            shape[self.cut.dim] = -(-shape[self.cut.dim] // cuts)
-        shards = shard_size // cuts
+        shape, parts = list(self.shape or (1,)), getattr(parallel, self.split.axis)
+        if self.split.dim is not None:
+            shape[self.split.dim] = -(-shape[self.split.dim] // parts)
+        shards = shard_size // parts
         dim = shard_dim(torch.Size(shape), shards)
         shape[dim] = -(-shape[dim] // shards)
         return math.prod(shape), math.prod(shape) * shards
@@ -38,7 +36,7 @@ class _Weight(NamedTuple):
 _Unit = tuple[_Weight, ...]
 
 
-class Passing(NamedTuple):
+class TransientBytes(NamedTuple):
     """The bytes of weights and gradients that a pass holds for a while, beside a rank's own."""
 
     at_head: int
@@ -47,12 +45,14 @@ class Passing(NamedTuple):
 
     @property
     def most(self) -> int:
-        """While there are activations."""
+        """The most that is held beside activations."""
         return max(self.at_head, self.in_layers)
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
+    """A model's weights by the units that FSDP2 gathers, for their sizes in any layout."""
+
     config: PreTrainedConfig
     _layers: Counter[_Unit]
     _rest: _Unit
@@ -60,8 +60,8 @@ class Footprint:
 
     @classmethod
     def of(cls, source: ModelSource, skeleton: PreTrainedModel) -> Self:
-        # A cut over one rank changes nothing, so these serve every layout.
-        splits = Splits(skeleton, Parallel(tensor=2, expert=2))
+        # A split over one rank changes nothing, so this serves every layout.
+        plan = ShardingPlan(skeleton, ParallelSizes(tensor=2, expert=2))
         adapted = set(source.adapted_layers(skeleton))
         layers = separate_layers(skeleton)
         places = {weight: n for n, layer in enumerate(layers) for weight in layer.parameters()}
@@ -73,8 +73,8 @@ class Footprint:
             if path in adapted:
                 use, rank, (rows, columns) = "adapted", source.lora_rank, tensor.shape
                 for part, shape in (("lora_A", (rank, columns)), ("lora_B", (rows, rank))):
-                    unit.append(_Weight(shape, splits.cut(f"{path}.{part}.weight"), "trained"))
-            weight = _Weight(tuple(tensor.shape), splits.cut(name), use)
+                    unit.append(_Weight(shape, plan.split(f"{path}.{part}.weight"), "trained"))
+            weight = _Weight(tuple(tensor.shape), plan.split(name), use)
             if tensor is getattr(output, "weight", None):
                 if not isinstance(source, CriticSource):
                     head.append(weight)
@@ -90,10 +90,10 @@ class Footprint:
 
     @property
     def largest(self) -> int:
-        """The numbers in one weight."""
+        """How many numbers the largest weight has."""
         return max(math.prod(w.shape) for unit in (*self._layers, self._rest) for w in unit)
 
-    def kept(self, parallel: Parallel, shard_size: int) -> Counter[Use]:
+    def kept(self, parallel: ParallelSizes, shard_size: int) -> Counter[Use]:
         """How many numbers the first rank has, of each use."""
         numbers: Counter[Use] = Counter()
         for unit, count in (*self._layers.items(), (self._rest, 1)):
@@ -102,8 +102,8 @@ class Footprint:
         return numbers
 
     def passing(
-        self, dtype: torch.dtype, parallel: Parallel, shard_size: int, device: torch.device
-    ) -> Passing:
+        self, dtype: torch.dtype, parallel: ParallelSizes, shard_size: int, device: torch.device
+    ) -> TransientBytes:
         size = dtype.itemsize
 
         def count(unit: _Unit, where: Callable[[_Weight], bool] = lambda _: True) -> _Count:
@@ -120,7 +120,9 @@ class Footprint:
         if shard_size == 1:  # in float32, only experts' gradients are not added in place
             experts = max((count(u, _is_expert).gradients for u in self._layers), default=0)
             is_rounded = size < 4
-            return Passing(head * (4 + size) * is_rounded, (experts + head * is_rounded) * size, 0)
+            return TransientBytes(
+                head * (4 + size) * is_rounded, (experts + head * is_rounded) * size, 0
+            )
 
         def reducing(unit: _Count) -> int:
             """Gradients are copied to one float32 buffer, which gloo copies once more."""
@@ -140,7 +142,7 @@ class Footprint:
             )
 
         rest = count(self._rest)
-        return Passing(
+        return TransientBytes(
             at_head=rest.weights + head * (4 + size),
             in_layers=rest.weights + head * size + max(map(in_layer, self._layers), default=0),
             at_end=max(2 * rest.weights, reducing(rest)),
@@ -148,7 +150,7 @@ class Footprint:
 
 
 class _Count(NamedTuple):
-    """Of the weights that FSDP2 gathers together."""
+    """The sizes of the weights that FSDP2 gathers together."""
 
     weights: int  # bytes
     gradients: int  # numbers
@@ -156,4 +158,4 @@ class _Count(NamedTuple):
 
 
 def _is_expert(weight: _Weight) -> bool:
-    return weight.cut.axis == "expert"
+    return weight.split.axis == "expert"
