@@ -112,6 +112,6 @@ def test_row_that_cannot_be_scored_is_refused(source, reference, cause):
 def test_reward_workers_and_print_need_no_torch():
     code = (
         "import sys, baton.compat.scorers; assert 'pydantic' not in sys.modules\n"
-        "import baton.compat.calls, baton.compat.translate; assert 'torch' not in sys.modules"
+        "import baton.compat.translate; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

@@ -3,9 +3,8 @@
 import pytest
 
 from baton import BatonError
-from baton.compat.command import read_command
-from baton.compat.given import Given
-from baton.compat.overrides import parse_override
+from baton.compat.hydra import parse_override, read_command
+from baton.compat.keys import VerlArgs
 
 
 # Each value is what Hydra 1.3 gives.
@@ -63,7 +62,7 @@ def test_bad_argument_is_explained(arguments, cause):
 
 
 def given(*arguments):
-    return Given(read_command(arguments))
+    return VerlArgs(read_command(arguments))
 
 
 @pytest.fixture

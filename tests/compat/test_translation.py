@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from baton import BatonError
 from baton.cli.commands import app
-from baton.compat.entries import flatten, nest
+from baton.compat.hydra import flatten, nest
 from baton.compat.keys import decide, present_name
 from baton.compat.translate import translate
 from baton.config import load_config

@@ -1,4 +1,4 @@
 """verl's command line, keys, scores and metric names.
 
-Reward workers import `scorers` and `calls`, so nothing is imported here.
+Reward workers import `scorers`, so nothing is imported here.
 """

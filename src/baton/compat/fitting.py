@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from baton.compat.layout import AXES
+from baton.compat.run import AXES
 from baton.compat.translate import Translation
 from baton.config import Config
 from baton.errors import ConfigError

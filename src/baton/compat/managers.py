@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
-from baton.compat.calls import ByPosition, WithLists
-from baton.compat.scorers import BUILT_IN, scorer_for
+from baton.compat.scorers import BUILT_IN, ByPosition, WithLists, scorer_for
 from baton.config import Config
+from baton.config.callables import split_name
 from baton.errors import RewardError
 from baton.model import ModelSource
 from baton.records import Prompt, Rollout, Score
@@ -17,19 +17,22 @@ _CALLS = {"batch": WithLists, "prime": ByPosition}
 
 
 def make_scorer(config: Config) -> Scorer:
+    """The run's scorer, which acts as verl's reward manager where the config asks for that."""
     functions = config.reward.functions
     is_verls = functions and (config.verl.reward_manager or BUILT_IN in functions)
     return (_Manager if is_verls else Scorer).of(config)
 
 
 class _Manager(Scorer):
+    """A scorer that shows responses, and reports their scores, as verl does."""
+
     _run: Config
 
     @classmethod
     def of(cls, config: Config) -> Self:
         reward = config.reward
         if call := _CALLS.get(config.verl.reward_manager or ""):
-            calls = [call(function, reward.kwargs) for function in reward.functions]
+            calls = [call(each, _name(each), reward.kwargs) for each in reward.functions]
             reward = reward.model_copy(update={"function": calls, "kwargs": {}})
         scorer = super().of(config.model_copy(update={"reward": reward}))
         scorer._run = config
@@ -82,3 +85,8 @@ class _Manager(Scorer):
             extras |= {"raw_score": value, "overlong_reward": -penalty, "overlong": excess > 0}
             value -= penalty
         return {**parts, name: replace(score, value=value, extras=extras)}
+
+
+def _name(function: object) -> str:
+    name = split_name(function)[1] if isinstance(function, str) else None
+    return name or getattr(function, "__name__", "compute_score")

@@ -1,13 +1,17 @@
-"""The rules for the advantage, the loss and the terms beside them."""
+"""Translation rules for the algorithm: reward, advantage, loss, KL terms, optimizer and critic."""
 
 import math
 from typing import Any, get_args
 
-from baton.compat.given import Given
-from baton.compat.keys import ACTOR
-from baton.compat.optimizer import critic
-from baton.compat.run import Keys, own_weights, tokens
+from baton.compat.keys import ACTOR, MODEL, Keys, VerlArgs
+from baton.compat.run import own_files, own_weights, tokens
+from baton.compat.scorers import BUILT_IN
 from baton.config.schema import ADVANTAGES, LOSSES, Aggregation, Rejection
+
+_FUNCTION, _OPTIONS = "reward.custom_reward_function", "reward.reward_kwargs"
+# The others call a function as naive does. They differ in where it runs, or by the penalty below.
+_MANAGERS = dict.fromkeys(("naive", "dapo", "gdpo", "remote"), "naive")
+_MANAGERS |= {"batch": "batch", "prime": "prime"}
 
 _LOSS_MODE, _CORRECTION = f"{ACTOR}.policy_loss.loss_mode", "algorithm.rollout_correction"
 _DISTILLING = "distillation.distillation_loss"
@@ -30,13 +34,70 @@ _PLAIN_KL = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"} | {
 _KL = {f"{name}{plus}": f"{own}{plus}" for plus in ("", "+") for name, own in _PLAIN_KL.items()}
 _MOST_REFILLS = 99  # stands for verl's "no limit"
 
+_OPTIMIZERS = {"AdamW": "adamw", "adamw": "adamw", "adam": "adamw", "SGD": "sgd", "sgd": "sgd"}
+_SCHEDULES = {"constant": "constant", "cosine": "cosine"}
+_OF_BACK_END = {"veomni": "cosine", "automodel": "cosine", "torchtitan": "linear"}
+_VERL_NAMES = {
+    "optim.name": "optimizer",
+    "optim.weight_decay": "weight_decay",
+    "optim.betas": "betas",
+    "optim.max_grad_norm": "clip_grad",
+    "optim.warmup_steps": "lr_warmup_steps",
+    "optim.warmup_ratio": "lr_warmup_steps_ratio",
+    "optim.schedule": "lr_scheduler_type",
+    "optim.min_lr_ratio": "min_lr_ratio",
+}
 
-def is_without_task(given: Given) -> bool:
+
+def is_without_task(given: VerlArgs) -> bool:
     """Whether the teacher alone counts."""
     return given.flag("distillation.enabled") and not given.flag(f"{_DISTILLING}.use_task_rewards")
 
 
-def advantage(given: Given) -> Keys:
+def reward(given: VerlArgs) -> Keys:
+    path = given[f"{_FUNCTION}.path"]
+    weight = 0 if is_without_task(given) else None
+    if not given.flag("reward.reward_model.enable"):
+        given.turn_off("reward.reward_model.")
+    elif path:
+        reason = "baton does not serve it to a reward function. For a judge, see baton.judge.url"
+        given.refuse("reward.reward_model.enable", reason)
+    else:
+        if not (model := given["reward.reward_model.model_path"]):
+            given.refuse("reward.reward_model.enable", "it needs reward.reward_model.model_path")
+        return {"reward_model.path": model, "reward_model.weight": weight}
+    manager = given.choice("reward.reward_manager.name", _MANAGERS)
+    keys: Keys = {
+        "reward.function": _function(str(path), given[f"{_FUNCTION}.name"]) if path else BUILT_IN,
+        "reward.weights": None if weight is None else [weight],
+        "verl.reward_manager": manager if path else "naive",
+    }
+    if path:
+        options = given.below(_OPTIONS) if manager == "batch" else {}
+        keys["reward.kwargs"] = options | given.below(f"{_FUNCTION}.reward_kwargs") or None
+        keys["reward.timeout_s"] = given.number("reward.timeout")
+    return keys | (_overlong(given) if given["reward.reward_manager.name"] == "dapo" else {})
+
+
+def _function(path: str, name: object) -> str:
+    if path.startswith("pkg://"):
+        path = path.removeprefix("pkg://").replace("/", ".")
+    return f"{path.removeprefix('file://')}:{name}"
+
+
+def _overlong(given: VerlArgs) -> Keys:
+    section = f"{_OPTIONS}.overlong_buffer_cfg"
+    if not given.flag(f"{section}.enable"):
+        return {}
+    most = given.count(f"{_OPTIONS}.max_resp_len") or tokens(given, "response")
+    buffer, factor = given.count(f"{section}.len"), given.number(f"{section}.penalty_factor")
+    if not buffer or buffer > most or factor is None:
+        given.refuse(f"{section}.enable", f"it needs penalty_factor, and a len from 1 to {most}")
+        return {}
+    return {"verl.overlong_after": most - buffer, "verl.overlong_per_token": factor / buffer}
+
+
+def advantage(given: VerlArgs) -> Keys:
     if is_without_task(given):  # every reward weighs 0, and this one takes a group of any size
         return {"algorithm.advantage": "reinforce_plus_plus"} | critic(given, has_critic=False)
     name = given.choice("algorithm.adv_estimator", _ADVANTAGES)
@@ -58,7 +119,7 @@ def advantage(given: Given) -> Keys:
     return keys | critic(given, has_critic=name == "gae")
 
 
-def loss(given: Given) -> Keys:
+def loss(given: VerlArgs) -> Keys:
     name, key = given.choice(_LOSS_MODE, _LOSSES), f"{ACTOR}.loss_agg_mode"
     is_by_response = name in ("gspo", "sapo", "geo_mean")  # whatever loss_agg_mode says
     modes = {mode: mode for mode in get_args(Aggregation)}
@@ -88,12 +149,12 @@ def loss(given: Given) -> Keys:
     return keys
 
 
-def _has_other_terms(given: Given) -> bool:
+def _has_other_terms(given: VerlArgs) -> bool:
     has_kl = given.flag(f"{ACTOR}.use_kl_loss") and given.number(f"{ACTOR}.kl_loss_coef")
     return not is_without_task(given) and (has_kl or given["algorithm.adv_estimator"] == "gae")
 
 
-def _clip(given: Given, section: str, side: str) -> Any:
+def _clip(given: VerlArgs, section: str, side: str) -> Any:
     both, own = f"{section}.clip_ratio", f"{section}.clip_ratio_{side}"
     if own in given or not (given.is_changed(both) or given[own] is None):
         return given.number(own)
@@ -102,8 +163,8 @@ def _clip(given: Given, section: str, side: str) -> Any:
     return given.number(both)
 
 
-def kl(given: Given) -> Keys:
-    """verl can hold the policy to three models at once. baton has one reference and one teacher."""
+def kl(given: VerlArgs) -> Keys:
+    """The KL terms. verl can have three at once, and baton has one reference and one teacher."""
     terms: dict[str, Keys] = {}
     keys: Keys = {"algorithm.kl_coef": 0.0}
     has_task = not is_without_task(given)
@@ -133,7 +194,7 @@ def kl(given: Given) -> Keys:
     return keys | terms.get(first, {})
 
 
-def _kl_term(given: Given, coef: str, place: str, estimator: str) -> Keys:
+def _kl_term(given: VerlArgs, coef: str, place: str, estimator: str) -> Keys:
     return {
         "algorithm.kl_coef": given.number(coef),
         "algorithm.kl_in": place,
@@ -142,7 +203,7 @@ def _kl_term(given: Given, coef: str, place: str, estimator: str) -> Keys:
     }
 
 
-def _teacher(given: Given) -> Keys:
+def _teacher(given: VerlArgs) -> Keys:
     given.choice(f"{_DISTILLING}.loss_mode", {"k1": None, "kl": None})
     pairs = [(_LOSS_MODE, f"{_DISTILLING}.policy_loss_mode")]
     pairs += [(f"{ACTOR}.clip_ratio_{s}", f"{_DISTILLING}.clip_ratio_{s}") for s in ("low", "high")]
@@ -153,13 +214,13 @@ def _teacher(given: Given) -> Keys:
     return {"algorithm.teacher": _teacher_path(given), "algorithm.teacher_coef": coef}
 
 
-def _teacher_path(given: Given) -> Any:
+def _teacher_path(given: VerlArgs) -> Any:
     if not given[key := "distillation.teacher_models.teacher_model.model_path"]:
         given.refuse("distillation.enabled", f"it needs {key}")
     return given[key]
 
 
-def refills(given: Given) -> Keys:
+def refills(given: VerlArgs) -> Keys:
     if not given.flag("algorithm.filter_groups.enable"):
         return {}
     size = given.count("data.train_batch_size")
@@ -173,7 +234,7 @@ def refills(given: Given) -> Keys:
     }
 
 
-def correction(given: Given) -> Keys:
+def correction(given: VerlArgs) -> Keys:
     keys: Keys = {}
     if given.flag(f"{_CORRECTION}.bypass_mode") or given[_LOSS_MODE] == "bypass_mode":
         kinds = {"ppo_clip": "ppo_clip", "reinforce": "reinforce"}
@@ -194,7 +255,7 @@ def correction(given: Given) -> Keys:
     return keys
 
 
-def _limits(given: Given, name: str, count: int) -> list[Any]:
+def _limits(given: VerlArgs, name: str, count: int) -> list[Any]:
     key = f"{_CORRECTION}.{name}"
     try:
         limits = [[float(bound) for bound in text.split("_")] for text in _listed(given[key])]
@@ -209,3 +270,69 @@ def _limits(given: Given, name: str, count: int) -> list[Any]:
 def _listed(value: Any) -> list[str]:
     parts = value if isinstance(value, list) else [] if value is None else str(value).split(",")
     return [str(part).strip() for part in parts]
+
+
+def optimizer(given: VerlArgs, section: str = f"{ACTOR}.optim") -> Keys:
+    name, lr = given.choice(f"{section}.optimizer", _OPTIMIZERS), given.number(f"{section}.lr")
+    warmup = given.count(f"{section}.lr_warmup_steps", least=-1)
+    ratio = None if warmup else given.number(f"{section}.lr_warmup_steps_ratio") or None
+    chooser = "optim" if "optim" in given else "model_engine"  # the SFT trainer has the first
+    key, usual = f"{section}.lr_scheduler_type", _OF_BACK_END.get(str(given[chooser]))
+    schedule = given.choice(key, _SCHEDULES) if key in given or not usual else usual
+    if given[chooser] == "automodel" and f"{section}.lr" not in given and given.is_sft:
+        lr = 1e-5
+    if schedule not in _SCHEDULES:
+        given.refuse(chooser, f"its rate falls linearly. Set {key} to constant or cosine")
+    keys = {
+        "optim.name": name,
+        "optim.lr": lr,
+        "optim.weight_decay": given.number(f"{section}.weight_decay"),
+        "optim.betas": given[f"{section}.betas"] if name == "adamw" else None,
+        "optim.max_grad_norm": given.number(f"{section}.clip_grad"),
+        "optim.warmup_steps": warmup,
+        "optim.warmup_ratio": ratio,
+        "optim.schedule": schedule,
+    }
+    if schedule == "cosine":
+        floor = given.number(f"{section}.min_lr") / lr if lr else 0
+        if given[chooser] == "automodel" and f"{section}.min_lr_ratio" not in given:
+            floor = floor or 0.01
+        keys["optim.min_lr_ratio"] = given.number(f"{section}.min_lr_ratio") or floor
+        key = f"{section}.lr_decay_steps"
+        if given[key] not in (None, given["trainer.total_training_steps"]):
+            given.refuse(key, "baton's cosine ends with the run")
+    return keys
+
+
+def critic(given: VerlArgs, has_critic: bool) -> Keys:
+    # verl updates the actor from step `critic_warmup` on, and counts steps from 1.
+    warmup = (given.count("trainer.critic_warmup", least=0) or 1) - 1
+    if not has_critic:
+        if warmup:
+            given.refuse("trainer.critic_warmup", "without a critic nothing would learn till then")
+        given.turn_off("critic.")
+        return {}
+    if "critic.enable" in given and not given.flag("critic.enable"):
+        given.refuse("critic.enable", "gae needs the critic. Set another algorithm.adv_estimator")
+    policys, own = optimizer(given), optimizer(given, "critic.optim")
+    for key, name in _VERL_NAMES.items():
+        if own.get(key) != policys.get(key):
+            _refuse_own(given, f"optim.{name}")
+    for name in ("ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode", "loss_scale_factor"):
+        if given[f"critic.{name}"] != given[f"{ACTOR}.{name}"]:
+            _refuse_own(given, name)
+    path = given["critic.model.path"]
+    own_weights(given, "critic")
+    own_files(given, "critic.model", path, given[f"{MODEL}.path"])
+    return {
+        "critic.path": None if path == given[f"{MODEL}.path"] else path,
+        "critic.lr": own["optim.lr"],
+        "critic.warmup_steps": warmup,
+        "critic.clip": given.number("critic.cliprange_value"),
+    }
+
+
+def _refuse_own(given: VerlArgs, name: str) -> None:
+    key = f"{ACTOR}.{name}"
+    reason = f"baton's critic follows {given.name(key)} ({given[key]}). Set both alike"
+    given.refuse(f"critic.{name}", reason)

@@ -1,19 +1,30 @@
-"""The rules for the model, the data, the batches, the samplers and where a run lives."""
+"""Translation rules for a run: its model, data, samplers, cluster, layout, agents and records."""
 
+import math
 from typing import Any, Literal
 
-from baton.compat.given import Given
-from baton.compat.keys import ACTOR, MODEL, ROLLOUT
+from baton.compat.keys import ACTOR, MODEL, ROLLOUT, Keys, VerlArgs
 from baton.tracking.trackers import BUILTINS, is_installed
-
-Keys = dict[str, Any]  # baton's, dotted. None leaves one at its default.
 
 _DTYPES = {"bfloat16": None, "bf16": None, "float32": "float32", "fp32": "float32"}
 _ENGINES = {"hf": "native", "vllm": "vllm", "sglang": "sglang", "trtllm": "trtllm", None: "native"}
 _ENGINES |= {"sglang_async": "sglang"}
+_TURNS, _LOOP = f"{ROLLOUT}.multi_turn", f"{ROLLOUT}.agent.default_agent_loop"
+# What verl's back ends call each size.
+_SIZE_NAMES = {
+    "tensor": ("tensor_model_parallel_size", "tensor_parallel_size", "tp", "tp_size"),
+    "sequence": (
+        *("context_parallel_size", "cp", "cp_size"),
+        *("ulysses_sequence_parallel_size", "ulysses_parallel_size"),
+    ),
+    "expert": ("expert_model_parallel_size", "expert_parallel_size", "ep", "ep_size"),
+    "pipeline": ("pipeline_model_parallel_size", "pipeline_parallel_size", "pp", "pp_size"),
+    "shard": ("fsdp_size",),
+}
+AXES = {f"cluster.{axis}_parallel": axis for axis in ("tensor", "sequence", "expert")}
 
 
-def model(given: Given) -> Keys:
+def model(given: VerlArgs) -> Keys:
     path = given[f"{MODEL}.path"]
     own_files(given, MODEL, path)
     own_weights(given, ACTOR)
@@ -40,13 +51,13 @@ def model(given: Given) -> Keys:
     return keys
 
 
-def own_files(given: Given, section: str, *paths: Any) -> None:
+def own_files(given: VerlArgs, section: str, *paths: Any) -> None:
     for key in (f"{section}.tokenizer_path", f"{section}.hf_config_path"):
         if given[key] not in (None, *paths):
             given.refuse(key, "baton reads it from the model's folder, so save it there")
 
 
-def own_weights(given: Given, role: str) -> None:
+def own_weights(given: VerlArgs, role: str) -> None:
     """Megatron's checkpoint is often a mere conversion of the model, but nothing here can tell."""
     for section in (f"{role}.megatron", f"{role}.mindspeed"):
         key = f"{section}.dist_checkpointing_path"
@@ -55,7 +66,7 @@ def own_weights(given: Given, role: str) -> None:
             given.refuse(key, f"{reason}, remove this")
 
 
-def data(given: Given) -> Keys:
+def data(given: VerlArgs) -> Keys:
     for key in ("data.image_key", "data.video_key", "data.audio_key"):
         if given[key] and given.is_changed(key):  # rows with the usual columns are refused later
             given.refuse(key, "baton reads text alone")
@@ -79,7 +90,7 @@ def data(given: Given) -> Keys:
     return keys
 
 
-def validation(given: Given) -> Keys:
+def validation(given: VerlArgs) -> Keys:
     is_by_epoch = given["trainer.test_freq"] == "after_each_epoch" and given.is_sft
     every = None if is_by_epoch else given.count("trainer.test_freq", least=-1)
     at_start = not given.is_sft and given.flag("trainer.val_before_train")
@@ -105,7 +116,7 @@ def validation(given: Given) -> Keys:
     return keys
 
 
-def only_validates(given: Given) -> bool:
+def only_validates(given: VerlArgs) -> bool:
     if given.is_sft or not given.flag(key := "trainer.val_only"):
         return False
     if not given.flag("trainer.val_before_train"):
@@ -119,7 +130,7 @@ def only_validates(given: Given) -> bool:
     return True
 
 
-def updates(given: Given) -> Keys:
+def updates(given: VerlArgs) -> Keys:
     key = f"{ACTOR}.ppo_mini_batch_size"
     prompts, mini = given.count("data.train_batch_size"), given.count(key)
     # With dynamic batches verl does not check, and makes one update of what there is.
@@ -133,7 +144,7 @@ def updates(given: Given) -> Keys:
     }
 
 
-def samplers(given: Given) -> Keys:
+def samplers(given: VerlArgs) -> Keys:
     engine, response = sampler_name(given), tokens(given, "response")
     needed = tokens(given, "prompt") + response
     if (given.count(f"{ROLLOUT}.max_model_len") or needed) < needed:
@@ -158,18 +169,66 @@ def samplers(given: Given) -> Keys:
     }
 
 
-def sampler_name(given: Given) -> str:
+def sampler_name(given: VerlArgs) -> str:
     return given.choice(f"{ROLLOUT}.name", _ENGINES)
 
 
-def tokens(given: Given, part: Literal["prompt", "response"]) -> int:
+def _sampling(given: VerlArgs, section: str, to: str) -> Keys:
+    return {
+        f"{to}.temperature": given.number(f"{section}.temperature"),
+        f"{to}.top_p": given.number(f"{section}.top_p"),
+        f"{to}.top_k": given.count(f"{section}.top_k", least=-1),
+    }
+
+
+def tokens(given: VerlArgs, part: Literal["prompt", "response"]) -> int:
     own, usual = given.count(f"{ROLLOUT}.{part}_length"), given.count(f"data.max_{part}_length")
     if own not in (None, usual):
         given.notes.append(f"The longest {part} is the rollout's {own} tokens, not data's {usual}.")
     return int(own or usual)
 
 
-def cluster(given: Given) -> Keys:
+def routing(given: VerlArgs) -> Keys:
+    """Routing replay. R3 replays the sampler's, and R2 the trainer's own first pass."""
+    key = f"{ACTOR}.router_replay.mode"
+    if not given.choice(key, {"disabled": False, "R3": True, None: False}):
+        return {}
+    given.flag(f"{ROLLOUT}.enable_rollout_routing_replay")  # the sampler's half of R3
+    if sampler_name(given) != "native":
+        reason = f"only baton's own sampler tells its routing. Set {ROLLOUT}.name=hf, or disabled"
+        given.refuse(key, reason)
+    return {"train.replay_routing": True}
+
+
+def agent(given: VerlArgs) -> Keys:
+    """The agent and its tools. A row's agent_name wins over the default, in baton as in verl."""
+    name = given.choice(_LOOP, {"single_turn_agent": "single_turn", "tool_agent": "tools"})
+    paths = [given[f"{_TURNS}.{kind}_path"] for kind in ("tool_config", "function_tool")]
+    if not any(paths):
+        if name == "tools":
+            given.notes.append("tool_agent has no tools, so each episode is a single turn.")
+        return {}
+    if given.flag(f"{_TURNS}.enable") and _LOOP not in given:
+        name = "tools"
+        given.notes.append(
+            "Rows without an agent_name use the tools, because multi_turn.enable is set. verl now "
+            "wants agent.default_agent_loop=tool_agent for that."
+        )
+    # The model has one more turn than the tools do. Without a limit, only its tokens end it.
+    rounds = given.count(f"{_TURNS}.max_user_turns", least=0)
+    limits = (given.count(f"{_TURNS}.max_assistant_turns", least=0), rounds and rounds + 1)
+    return {
+        "rollout.agent": name,
+        "rollout.max_turns": min(filter(None, limits), default=tokens(given, "response")),
+        "tools.use": [path for path in paths if path],
+        "tools.format": given[f"{_TURNS}.format"],
+        "tools.max_calls": given.count(f"{_TURNS}.max_parallel_calls"),
+        "tools.max_result_chars": given.count(f"{_TURNS}.max_tool_response_length"),
+        "tools.truncate": given[f"{_TURNS}.tool_response_truncate_side"],
+    }
+
+
+def cluster(given: VerlArgs) -> Keys:
     count, address = devices(given), given["ray_kwargs.ray_init.address"]
     if given.is_sft and "trainer.n_gpus_per_node" not in given:
         given.notes.append("trainer.n_gpus_per_node is 1. Set it to torchrun's process count.")
@@ -178,7 +237,56 @@ def cluster(given: Given) -> Keys:
     return {"cluster.runtime": runtime, "cluster.address": address, "cluster.trainers": count}
 
 
-def checkpoints(given: Given) -> Keys:
+def devices(given: VerlArgs) -> int:
+    return int(given.count("trainer.nnodes") * given.count("trainer.n_gpus_per_node"))
+
+
+def has_own_layout(given: VerlArgs) -> bool:
+    return any(f"baton.{key}" in given for key in AXES)
+
+
+def layout(given: VerlArgs) -> Keys:
+    """The actor's sizes, as far as they fit the ranks. fitting.py holds them against the models."""
+    if has_own_layout(given):
+        return {}
+    trainers = given.count("baton.cluster.trainers") or devices(given)
+    ranks = left = given.count("baton.cluster.shard_size") or trainers
+    keys: Keys = {}
+    # Experts come last, since Megatron folds their ranks into the others and baton does not.
+    for key, axis in AXES.items():
+        wanted = _size(given, axis) or 1
+        size = math.gcd(wanted, left)
+        left //= size
+        keys[key] = size if size > 1 else None
+        if size != wanted:
+            given.notes.append(
+                f"{key} is {size} and not {wanted}, because baton's tensor, sequence and expert "
+                f"sizes multiply, and must divide the {ranks} ranks. The result is the same."
+            )
+    if (stages := _size(given, "pipeline") or 1) > 1:
+        given.notes.append(
+            f"baton has no pipeline, so the {stages} stages' devices train side by side on their "
+            "own data, with the weights sharded by FSDP2. The result is the same."
+        )
+    if (shards := _size(given, "shard")) and "baton.cluster.shard_size" not in given:
+        fewest = min(shards, ranks)
+        size = next(n for n in range(fewest, ranks + 1) if ranks % n == n % (ranks // left) == 0)
+        keys["cluster.shard_size"] = size if ranks > 1 else None
+        if size != fewest:
+            given.notes.append(
+                f"cluster.shard_size is {size} and not fsdp_size's {shards}, because it must hold "
+                f"the parallel sizes and divide the {ranks} ranks. The result is the same."
+            )
+    return keys
+
+
+def _size(given: VerlArgs, axis: str) -> int | None:
+    keys = [key for key in given.inside(ACTOR) if key.rpartition(".")[2] in _SIZE_NAMES[axis]]
+    least = -1 if axis == "shard" else 1
+    return max(filter(None, [given.count(key, least) for key in keys]), default=None)
+
+
+def checkpoints(given: VerlArgs) -> Keys:
     modes = {"auto": "auto", "disable": "disable", "resume_path": None}
     resume = given.choice("trainer.resume_mode", modes) or given["trainer.resume_from_path"]
     if not resume:
@@ -196,8 +304,8 @@ def checkpoints(given: Given) -> Keys:
     }
 
 
-def trackers(given: Given) -> Keys:
-    """The project and the experiment name the default folder too."""
+def trackers(given: VerlArgs) -> Keys:
+    """The trackers. The project and the experiment name the default folder too."""
     key = "trainer.logger"
     loggers = given[key] or []
     names = [str(name) for name in (loggers if isinstance(loggers, list) else [loggers])]
@@ -219,16 +327,4 @@ def trackers(given: Given) -> Keys:
         "tracking.project": None if project is None else str(project),
         "tracking.name": None if name is None else str(name),
         "tracking.samples": given.count("trainer.log_val_generations", least=0) or 0,
-    }
-
-
-def devices(given: Given) -> int:
-    return int(given.count("trainer.nnodes") * given.count("trainer.n_gpus_per_node"))
-
-
-def _sampling(given: Given, section: str, to: str) -> Keys:
-    return {
-        f"{to}.temperature": given.number(f"{section}.temperature"),
-        f"{to}.top_p": given.number(f"{section}.top_p"),
-        f"{to}.top_k": given.count(f"{section}.top_k", least=-1),
     }

@@ -1,20 +1,46 @@
-"""verl's built-in scores, quirks included, so that results can be compared with verl's.
+"""What reward workers run for verl: its built-in scores, and its ways to call a function.
 
-Reward workers import this module, so it uses the standard library only.
+The scores keep verl's quirks, so that results can be compared. Only the standard library is used.
 """
 
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
-from baton.compat.latex import braced, hendrycks_form, minerva_form
 from baton.errors import RewardError
 
 BUILT_IN = f"{__name__}:by_source"  # as reward.function
 _TAIL = 300  # characters that are read
 _NONE_FOUND = "[INVALID]"
 _SEARCH_SETS = ("nq", "triviaqa", "popqa", "hotpotqa", "2wikimultihopqa", "musique", "bamboogle")
+
+# verl compares answers to MATH problems in two normal forms, and neither is symbolic. Each list is
+# applied in its order, which decides some results.
+_HENDRYCKS = (
+    *(("\n", ""), (r"\!", ""), ("\\\\", "\\"), ("tfrac", "frac"), ("dfrac", "frac")),
+    *((mark, "") for mark in (r"\left", r"\right", r"^{\circ}", r"^\circ", r"\$")),
+)
+_UNITS = (
+    "square ways integers dollars mph inches hours km units \\ldots sue points feet minutes digits "
+    "cents degrees cm gm pounds meters meals edges students childrentickets multiples"
+)
+_EMPTY_TEXTS = ("{s}", "{.}", "{\ns}", "{}^2", "{}^3", "{\n}", "{}")
+_MARKS = (r"\mathrm{th}", r"^\circ", r"^{\circ}", r"\;", r",\!", "{,}", '"', r"\dots")
+_MINERVA = (
+    *(("an ", ""), ("a ", ""), (".$", "$"), (r"\$", ""), ("\\ ", ""), (" ", ""), ("mbox", "text")),
+    *((r",\text{and}", ","), (r"\text{and}", ","), (r"\text{m}", r"\text{}")),
+    *((mark, "") for mark in (*_UNITS.split(), *(rf"\text{t}" for t in _EMPTY_TEXTS), *_MARKS)),
+)
+_MINERVA_PATTERNS = (
+    (r".*?\$(.*?)\$.*", r"$\1$"),
+    *((rf"\\{command}\{{(.*?)\}}", r"\1") for command in ("text", "textbf", "overline")),
+    (r"\\boxed\{(.*)\}", r"\1"),
+    (r"frac([^{])(.)", r"frac{\1}{\2}"),
+    (r"sqrt([^{])", r"sqrt{\1}"),
+    (r"\$", ""),
+)
 
 
 def gsm8k(
@@ -42,10 +68,10 @@ def math(solution_str: str, ground_truth: str) -> float:
     """1 when the last box equals the reference, both as normalised text."""
     _, unbraced, rest = solution_str.rpartition("\\boxed ")
     _, box, after = solution_str.rpartition("\\boxed")
-    given = rest.partition("$")[0] if unbraced else braced(after) if box else None
+    given = rest.partition("$")[0] if unbraced else _braced(after) if box else None
     if given is None:
         return 0.0
-    forms = hendrycks_form(given), hendrycks_form(ground_truth)
+    forms = _hendrycks_form(given), _hendrycks_form(ground_truth)
     return float(given == ground_truth if None in forms else forms[0] == forms[1])
 
 
@@ -53,20 +79,18 @@ def dapo(solution_str: str, ground_truth: str) -> dict[str, Any]:
     """1 or -1, for what follows the last `Answer:`, or else for a box at the very end."""
     tail = solution_str[-_TAIL:]
     lines = re.findall(r"answer\s*:\s*([^\n]+)", tail, re.IGNORECASE)
-    given = minerva_form(lines[-1]) if lines else _NONE_FOUND
-    is_right = given == minerva_form(ground_truth)
+    given = _minerva_form(lines[-1]) if lines else _NONE_FOUND
+    is_right = given == _minerva_form(ground_truth)
     _, box, after = tail[-100:].rpartition("\\boxed{")
-    if given == _NONE_FOUND and box and (boxed := braced("{" + after)) is not None:
+    if given == _NONE_FOUND and box and (boxed := _braced("{" + after)) is not None:
         given, is_right = boxed, boxed == ground_truth
     return {"score": 1.0 if is_right else -1.0, "acc": is_right, "pred": given}
 
 
 def search_r1(solution_str: str, ground_truth: dict[str, Any]) -> float:
     """1 when the last `<answer>` has a target's words, or a quarter with over ten such tags."""
-    given, targets = (
-        re.findall(r"<answer>(.*?)</answer>", solution_str, re.DOTALL),
-        ground_truth["target"],
-    )
+    given = re.findall(r"<answer>(.*?)</answer>", solution_str, re.DOTALL)
+    targets = ground_truth["target"]
     targets = [targets] if isinstance(targets, str) else targets
     if not given or _words(given[-1]) not in map(_words, targets):
         return 0.0
@@ -89,6 +113,7 @@ _BY_SOURCE: dict[str, Callable[..., Any]] = {
 
 
 def by_source(data_source: str, solution_str: str, ground_truth: Any) -> Any:
+    """verl's default `compute_score`: the built-in score for the row's `data_source`."""
     return scorer_for(data_source, ground_truth)(solution_str, ground_truth)
 
 
@@ -108,3 +133,96 @@ def scorer_for(data_source: str, ground_truth: Any) -> Callable[..., Any]:
             "text, so no response could be right. Store it as text."
         )
     return scorer
+
+
+def _braced(text: str) -> str | None:
+    """What the braces at the start of `text` hold."""
+    depth = 0
+    for place, letter in enumerate(text if text.startswith("{") else ""):
+        depth += (letter == "{") - (letter == "}")
+        if not depth:
+            return text[1:place]
+    return None
+
+
+def _hendrycks_form(text: str) -> str | None:
+    """The normal form of the MATH data set (Hendrycks et al., 2021), or None if it has none."""
+    for old, new in _HENDRYCKS:
+        text = text.replace(old, new)
+    text, *units = text.split(r"\text{ ")
+    text = text.replace(r"\\%", "").replace(r"\%", "")
+    text = re.sub(r"(^|[ {])\.", r"\g<1>0.", text)
+    text = re.sub(r"\A[^=]{0,2}=(?=[^=]*\Z)", "", text)
+    if len(units) > 1 or re.search(r"\\sqrt(\\sqrt|\Z)", text):
+        return None
+    head, *fractions = re.sub(r"\\sqrt([^{])", r"\\sqrt{\1}", text).replace(" ", "").split(r"\frac")
+    # One that is cut short leaves all as they are, or has no form if nothing follows it.
+    short = next((rest for rest in fractions if len(rest) < 2 and rest != "{"), None)
+    if short == "":
+        return None
+    text = r"\frac".join([head, *(fractions if short else map(_with_braces, fractions))])
+    ratio = re.fullmatch(r"(0|-?[1-9][0-9]*)/(0|-?[1-9][0-9]*)", "1/2" if text == "0.5" else text)
+    return rf"\frac{{{ratio[1]}}}{{{ratio[2]}}}" if ratio else text
+
+
+def _with_braces(rest: str) -> str:
+    if rest[0] == "{":
+        return rest
+    return f"{{{rest[0]}}}{rest[1:]}" if rest[1] == "{" else f"{{{rest[0]}}}{{{rest[1]}}}{rest[2:]}"
+
+
+def _minerva_form(text: str) -> str:
+    """The normal form of Minerva (Lewkowycz et al., 2022, appendix D)."""
+    text = text.rpartition("=")[2]
+    for old, new in _MINERVA:
+        text = text.replace(old, new)
+    for pattern, replacement in _MINERVA_PATTERNS:
+        text = re.sub(pattern, replacement, text)
+    digits = text.replace(",", "")
+    return digits if digits.isdigit() else text.strip()
+
+
+class _Call:
+    """A user's function behind the arguments that baton gives."""
+
+    def __init__(self, function: Any, name: str, options: Mapping[str, Any]) -> None:
+        self._named, self.__name__, self._options = function, name, options
+
+    @cached_property
+    def _function(self) -> Callable[..., Any]:
+        from baton.config.callables import load_callable  # the scores alone need no config
+
+        named = self._named
+        return load_callable(named, "reward.function") if isinstance(named, str) else named
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker loads it as it starts, so that a broken file stops the run before any model."""
+        vars(self).update(state)
+        _ = self._function
+
+
+class WithLists(_Call):
+    """The batch manager's call, once a group. Naming `completions` asks baton for that."""
+
+    def __call__(
+        self, completions: list[Any], data_source: list[str], verl_row: list[Any] | None = None
+    ) -> Any:
+        texts, references, infos = map(list, zip(*verl_row or (), strict=True))
+        return self._function(
+            data_sources=data_source,
+            solution_strs=texts,
+            ground_truths=references,
+            extra_infos=infos,
+            **self._options,
+        )
+
+
+class ByPosition(_Call):
+    """The prime manager's call."""
+
+    def __call__(
+        self, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any
+    ) -> Any:
+        arguments = data_source, solution_str, ground_truth, extra_info
+        returned = self._function(*arguments, **self._options)
+        return returned[0] if isinstance(returned, tuple | list) else returned

@@ -5,21 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from baton.compat import layout, method, run, scoring
-from baton.compat.command import read_command
-from baton.compat.entries import nest
-from baton.compat.given import Given
-from baton.compat.keys import ACTOR, MODEL, ROLLOUT, sft_name
-from baton.compat.optimizer import optimizer
+from baton.compat import method, run
+from baton.compat.hydra import nest, read_command
+from baton.compat.keys import ACTOR, MODEL, ROLLOUT, Keys, VerlArgs, sft_name
 from baton.config import Command, Config, load_config, yaml_io
 from baton.config.commands import why_unused
 
 _OF_ANY_RUN = (
-    *(run.model, run.data, run.validation, optimizer),
-    *(run.cluster, layout.layout, run.checkpoints, run.trackers),
+    *(run.model, run.data, run.validation, method.optimizer),
+    *(run.cluster, run.layout, run.checkpoints, run.trackers),
 )
 _OF_RL = (
-    *(run.updates, run.samplers, layout.routing, scoring.reward, scoring.agent),
+    *(run.updates, run.samplers, run.routing, method.reward, run.agent),
     *(method.advantage, method.loss, method.kl, method.refills, method.correction),
 )
 # For the keys that baton's errors tell people to change.
@@ -54,6 +51,8 @@ _VERL_NAMES = {
 
 @dataclass(frozen=True, slots=True)
 class Translation:
+    """A verl command as baton's, with an account of the keys that it did not need."""
+
     command: Command
     settings: dict[str, Any]  # baton's, nested
     unneeded: dict[str, list[str]]  # verl's keys, by reason
@@ -82,9 +81,9 @@ class Translation:
 
 
 def translate(arguments: Sequence[str]) -> Translation:
-    """It reads no file but the configs that `arguments` name."""
-    given = Given(read_command(arguments))
-    keys: run.Keys = {}
+    """Translate a verl command. It reads no file but the configs that `arguments` name."""
+    given = VerlArgs(read_command(arguments))
+    keys: Keys = {}
     for rule in _OF_ANY_RUN if given.is_sft else (*_OF_ANY_RUN, *_OF_RL):
         keys |= rule(given)
     if "verl.overlong_after" in keys and keys.get("algorithm.refill_metric") == "score":
@@ -100,4 +99,4 @@ def translate(arguments: Sequence[str]) -> Translation:
     order = [*Config.model_fields, *settings]
     settings = {name: settings[name] for name in sorted(settings, key=order.index)}
     notes = list(dict.fromkeys(given.notes))
-    return Translation(command, settings, unneeded, notes, layout.is_users_own(given), folder)
+    return Translation(command, settings, unneeded, notes, run.has_own_layout(given), folder)

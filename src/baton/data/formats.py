@@ -226,7 +226,7 @@ def _is_whole_file(text: str, position: int) -> bool:
 
 
 class _RepeatedKey(Exception):
-    pass
+    """A JSON object has a key twice. The argument is all its keys."""
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -255,6 +255,8 @@ def _decode(origin: str, text: str, position: int) -> tuple[Any, int]:
 
 
 class _Header(NamedTuple):
+    """A line of CSV text, read as the header."""
+
     above: int  # the number of lines above it
     delimiter: str
     names: list[str]  # without the empty ones

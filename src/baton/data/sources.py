@@ -107,6 +107,8 @@ def _not_empty(name: str, rows: Iterator[Row], key: str) -> Iterator[Row]:
 
 
 class _TextSplit(NamedTuple):
+    """A split that is stored as CSV or JSON, with the options in its README."""
+
     files: list[tuple[str, str]]  # the name for messages, and the path on this machine
     layout: dict[str, Any]
 
@@ -179,9 +181,8 @@ class _Dataset:
             )
         for path in sorted(folder.glob("*.arrow" if is_one_split else "*/*.arrow")):
             self.allowance.credit(path)
-            measure_file(
-                f"{self.name.rstrip('/')}/{path.relative_to(folder)}", path, self.allowance
-            )
+            label = f"{self.name.rstrip('/')}/{path.relative_to(folder)}"
+            measure_file(label, path, self.allowance)
         return datasets.load_from_disk(str(folder))
 
     def _open_hub(self) -> Any:
@@ -231,27 +232,25 @@ class _Dataset:
         # Forced, because the library would keep what it unpacked from an archive that has changed.
         settings = datasets.DownloadConfig(force_extract=True, disable_tqdm=True)
         manager = datasets.DownloadManager(download_config=settings)
-        config, files = builder.config, []
+        config, allowance, files = builder.config, self.allowance, []
 
         def fetch(urls: list[str]) -> Iterator[tuple[str, str]]:
             for url, path in zip(urls, manager.download(urls), strict=True):
-                self.allowance.credit(Path(path))
+                allowance.credit(Path(path))
                 yield url.replace(builder.base_path, self.name.rstrip("/"), 1), path
 
         if builder.name not in _TEXT_BUILDERS:
             for urls in (config.data_files or {}).values():  # the library converts every split
                 for label, path in fetch(list(urls)):
-                    if measure_file(label, Path(path), self.allowance):
+                    if measure_file(label, Path(path), allowance):
                         path = manager.extract(path)
                         for file in manager.iter_files(path):
-                            measure_file(
-                                label + file.removeprefix(path), Path(file), self.allowance
-                            )
+                            measure_file(label + file.removeprefix(path), Path(file), allowance)
             builder.download_and_prepare()
             return builder.as_dataset()
         for label, path in fetch(list(config.data_files[self._choose(config.data_files)])):
             if re.search(r"\.(zip|zstd?|bz2|xz|lz4)$", label):
-                measure_packed(label, Path(path), self.allowance)
+                measure_packed(label, Path(path), allowance)
                 path = manager.extract(path)
             for file in manager.iter_files(path) if Path(path).is_dir() else [path]:
                 files.append((label + file.removeprefix(path), file))
