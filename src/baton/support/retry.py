@@ -4,7 +4,7 @@ import errno
 import random
 import socket
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -34,22 +34,16 @@ _jitter = random.Random()  # the global generator is part of a run's state
 _progress_at = time.monotonic()  # one for the process, which colocated roles share
 
 
-def is_outage(
-    error: BaseException,
-    *,
-    statuses: Collection[int] = _STATUSES,
-    types: Collection[str] = _CLIENT_ERRORS,
-    errnos: Collection[int] = _ERRNOS,
-) -> bool:
+def is_outage(error: BaseException) -> bool:
     """Whether `error`, or one of its causes, says that a service is down and not the call wrong."""
     for cause in causes(error):
         if isinstance(cause, BrokenPipeError):  # as when a response's program ends before its input
             continue
-        if any(kind.__name__ in types for kind in type(cause).__mro__):
+        if any(kind.__name__ in _CLIENT_ERRORS for kind in type(cause).__mro__):
             return True
-        if isinstance(cause, socket.gaierror) or http_status(cause) in statuses:
+        if isinstance(cause, socket.gaierror) or http_status(cause) in _STATUSES:
             return True
-        if isinstance(cause, OSError) and cause.errno in errnos:
+        if isinstance(cause, OSError) and cause.errno in _ERRNOS:
             return True
     return False
 
