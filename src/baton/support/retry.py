@@ -67,7 +67,8 @@ def http_status(error: BaseException) -> int | None:
     status = getattr(response, "status_code", None)
     names = {kind.__name__ for kind in type(error).__mro__}
     if status is None and names & {"HTTPError", "ClientResponseError", "HttpError"}:
-        status = getattr(error, "status", getattr(error, "code", None))  # urllib, aiohttp, gcsfs
+        # urllib and aiohttp have the first, and gcsfs the second.
+        status = getattr(error, "status", None) or getattr(error, "code", None)
     return status if isinstance(status, int) else None
 
 
