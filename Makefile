@@ -18,7 +18,7 @@ demo: $(VENV)/.installed
 test: lint $(RCLONE) browser
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-test-slow: $(VENV)/.installed-dev $(RCLONE)
+test-slow: $(VENV)/.installed-dev $(VENV)/.installed-bench $(RCLONE)
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 test-cluster: $(VENV)/.installed-dev

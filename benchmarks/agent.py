@@ -25,7 +25,7 @@ from workloads import MODEL, WORKLOADS
 
 import baton
 from baton.learner.packing import PackedBatch
-from baton.sampler.cache import KVCache
+from baton.sampler.kv_cache import KVCache
 
 TURNS, TURN_TOKENS, PROMPTS, GROUP = 4, 24, 2, 8
 
@@ -66,9 +66,9 @@ def train(prompts: str, is_plain: bool) -> dict:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         stack.enter_context(patch.object(torch.nn.Embedding, "forward", counting))
         # A wrong guess is no token of the episode, and would blur the count.
-        stack.enter_context(patch("baton.sampler.drafts.Drafter.propose"))
+        stack.enter_context(patch("baton.sampler.cpu.Drafter.propose"))
         if is_plain:
-            stack.enter_context(patch("baton.sampler.batched.KVCache", Unshared))
+            stack.enter_context(patch("baton.sampler.runners.KVCache", Unshared))
             stack.enter_context(patch("baton.learner.forward.pack", one_by_one))
         config = {
             "model": {"path": MODEL, "dtype": "float32"},

@@ -22,8 +22,7 @@ from baton.controller.runtime import open_runtime
 from baton.device import get_device_name, get_torch_device
 from baton.learner import Objective
 from baton.records import Example
-from baton.runner.models import Job
-from baton.runner.worker import PolicyWorker
+from baton.workers.learner import LearnerSpec, LearnerWorker
 
 CALLS = 200
 
@@ -76,7 +75,7 @@ def seconds_a_call(call) -> float:
     return (time.perf_counter() - start) / CALLS
 
 
-class Measured(PolicyWorker):
+class Measured(LearnerWorker):
     @register(Dispatch.ONE_TO_ALL)
     def held(self):
         """Bytes that the system counts for this process alone, now and at the most."""
@@ -92,11 +91,10 @@ def memory(_: int) -> None:
     example = Example((1, 2, 3), (4, 5), (1, 1), (0.0, 0.0), 1.0)
     print(f"  {'ranks':>5}{'weights and optimizer, GiB':>28}{'of one rank':>13}{'peak, GiB':>11}")
     for size in (1, 2, 3, 4):
-        job = Job(
+        job = LearnerSpec(
             model=ModelConfig(path=MODEL, dtype="float32"),
             optim=OptimConfig(),
             train=TrainConfig(max_logprob_gap=1e9),
-            steps=1,
             objective=Objective(loss, torch.ones_like, 1.0),
             shard_size=size,
         )
@@ -106,7 +104,7 @@ def memory(_: int) -> None:
             group.init_process_group()
             before = group.held()
             group.load(job)
-            group.update([1] * size, [[[example]]] * size, [[]] * size, [0.0] * size)
+            group.update([[[example]]] * size, [1] * size, [[]] * size, [0.0] * size)
             after = group.held()
         state = max(now - start for (now, _), (start, _) in zip(after, before, strict=True))
         if size == 1:

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton.device.hardware import get_device
-from baton.device.products import has_onednn
+from baton.device.kernels import has_onednn
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import baton
 from baton.controller import Dispatch, register
 from baton.device.hardware import get_device
-from baton.runner import crew
-from baton.runner.worker import PolicyWorker
+from baton.workers import worker_set
+from baton.workers.learner import LearnerWorker
 
 MIB = 2**20
 SHAPES = {  # hidden, inner, layers, heads, key-value heads, vocabulary
@@ -80,7 +80,7 @@ def meter():
 
 
 def measured_worker(folder):
-    class Measured(PolicyWorker):
+    class Measured(LearnerWorker):
         @register(Dispatch.ONE_TO_ALL)
         def load(self, job):
             # Libraries that load on first use are not the run's memory.
@@ -109,16 +109,14 @@ def measured_worker(folder):
             return most - self.empty
 
         @register(Dispatch.DP_COMPUTE)
-        def update(self, step, batches, witnesses, kl_coef):
+        def update(self, batches, step, probe_samples, kl_coef):
             before, resting = self.lap(), self.allocated() - self.empty
-            metrics = super().update(step, batches, witnesses, kl_coef)
+            metrics = super().update(batches, step, probe_samples, kl_coef)
             update = self.lap()
             figures = {
                 "update": update,
                 "peak": max(before, update),
-                "activations": update
-                - resting
-                - self._models.learners[0].optimizer.gradient_bytes(),
+                "activations": update - resting - self.learner.optimizer.gradient_bytes(),
                 "resident": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
             }
             (folder / f"{step}-{self.rank}.json").write_text(json.dumps(figures))
@@ -149,12 +147,12 @@ def text(tokens, seed):
 
 def measure(launch, settings):
     """The run's estimate, and each figure's largest value on any rank."""
-    placements, place = [], crew.place
+    placements, place = [], worker_set.place
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(crew, "PolicyWorker", measured_worker(Path(folder))),
+        patch.object(worker_set, "LearnerWorker", measured_worker(Path(folder))),
         patch.object(
-            crew, "place", lambda *given: placements.append(place(*given)) or placements[-1]
+            worker_set, "place", lambda *given: placements.append(place(*given)) or placements[-1]
         ),
         contextlib.redirect_stdout(io.StringIO()),
     ):

@@ -8,17 +8,13 @@ from typing import get_args
 import methods
 import parts
 import torch
-from on_ranks import whole
+from on_ranks import loaded_worker, whole
 
 from baton.config import Aggregation, ModelConfig, OptimConfig, TrainConfig
 from baton.config.schema import LOSSES, CriticConfig
-from baton.device import get_device_name
-from baton.device.hardware import Hardware
 from baton.learner import Learner
-from baton.model import ModelSource
-from baton.parallel.mesh import ParallelDims
 from baton.parallel.plan import local
-from baton.runner.models import Job, Models
+from baton.workers.learner import LearnerSpec
 
 KL_COEF = 0.3
 CASES = list(product(LOSSES, get_args(Aggregation)))
@@ -57,17 +53,18 @@ def batch(model):
 def load(
     size, path, shard_size=None, tokens=None, companions=None, dtype="float32", job=None, **model
 ):
-    """`job` replaces fields of the `Job`."""
-    settings = ModelConfig(path=path, **model)
-    usual = Job(
-        settings, OptimConfig(name="sgd", lr=0.1, max_grad_norm=None),
-        TrainConfig(micro_batch_tokens=tokens), 9, objective(), shard_size or size,
-        companions={role: ModelConfig(path=each) for role, each in (companions or {}).items()},
+    """`job` replaces fields of the `LearnerSpec`."""
+    usual = LearnerSpec(
+        model=ModelConfig(path=path, dtype=dtype, **model),
+        optim=OptimConfig(name="sgd", lr=0.1, max_grad_norm=None),
+        train=TrainConfig(micro_batch_tokens=tokens, steps=9),
         critic=CriticConfig(lr=0.1),
-    )  # fmt: skip
-    job = replace(usual, **job or {})
-    ranks = ParallelDims(size, job.shard_size, get_device_name(), job.parallel)
-    return Models(job, ModelSource.open(settings), Hardware.here(dtype), ranks), ranks
+        objective=objective(),
+        shard_size=shard_size or size,
+        aux={role: ModelConfig(path=each) for role, each in (companions or {}).items()},
+    )
+    worker = loaded_worker(size, replace(usual, **job or {}))
+    return worker, worker._ranks
 
 
 def watch(learner, keep_weights=False):
@@ -88,8 +85,8 @@ def share_of(examples, ranks):
 
 
 def every_gradient(size, path, examples, cases=CASES, **layout):
-    models, ranks = load(size, path, **layout)
-    (first,) = models.learners
+    worker, ranks = load(size, path, **layout)
+    (first,) = worker.learners
     gradients = watch(first, keep_weights=True)
     config = TrainConfig(micro_batch_tokens=layout.get("tokens"))
     for case in cases:
@@ -100,18 +97,18 @@ def every_gradient(size, path, examples, cases=CASES, **layout):
 
 def two_steps(size, path, examples, readings, **layout):
     """What each model reads before, between and after them, and how each learner moved."""
-    models, ranks = load(size, path, **layout)
-    gradients, share = list(map(watch, models.learners)), share_of(examples, ranks)
+    worker, ranks = load(size, path, **layout)
+    gradients, share = list(map(watch, worker.learners)), share_of(examples, ranks)
     present = [example for example in examples if any(example.response_mask)]
-    read = [{name: models.read(present, name) for name in readings}]
+    read = [{name: worker.read(present, name, 1.0) for name in readings}]
     for step in (1, 2):
-        metrics = models.update(step, [share], [], KL_COEF)
-        read.append({name: models.read(present, name) for name in readings})
+        metrics = worker.update([share], step, [], KL_COEF)
+        read.append({name: worker.read(present, name, 1.0) for name in readings})
     weights = [
         {name: whole(policy.whole_weight(name, w)) for name, w in policy.model.named_parameters()}
-        for policy in (learner.policy for learner in models.learners)
+        for policy in (learner.policy for learner in worker.learners)
     ]
-    fast = [learner.policy.fast for learner in models.learners]
+    fast = [learner.policy.fast for learner in worker.learners]
     return {
         "read": read,
         "gradients": gradients,

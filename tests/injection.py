@@ -57,7 +57,7 @@ def command(*arguments):
 
 def end_runs_with(patch, happening):
     """In place of a run, receive that signal, raise that class of error, or do nothing."""
-    from baton.runner.signals import Signals
+    from baton.run.supervision import Signals
 
     def launch(*_, **__):
         if isinstance(happening, signal.Signals):
@@ -119,7 +119,7 @@ def choices_of_config():
 
 
 def isolate_users_folders(patch):
-    from baton.config import callables
+    from baton.support import callables
 
     patch.setattr(callables, "_sibling_folders", list(callables._sibling_folders))
 
@@ -192,7 +192,7 @@ def offered_arguments():
     """Where there is no table of them, the error for an unknown one lists them."""
     from baton.agents.registry import Agent
     from baton.learner.objective import LOSS_ARGUMENTS
-    from baton.loops.advantages import ADVANTAGE_ARGUMENTS
+    from baton.plan.algorithm import ADVANTAGE_ARGUMENTS
     from baton.records import Prompt
     from baton.rewards.calls import LoadedReward
     from baton.rewards.inputs import row_arguments
@@ -240,21 +240,32 @@ def set_free_bytes(patch, count):
 
 
 def set_cpu_tile_sizes(patch, **changes):
-    from baton.device import sizes
+    from baton.device import hardware as sizes
 
     patch.setattr(sizes, "_CPU", replace(sizes._CPU, **changes))
 
 
 def train_with_meta_as_default_device(patch):
+    """In the driver and on the workers' thread, each of which has a default of its own."""
     import torch
+    import torch.utils._device
 
-    from baton.loops.rl import Trainer
+    from baton.controller.group import ThreadWorkerGroup
+    from baton.loops.rl import RlLoop
 
-    async def on_meta(*args, plain=Trainer.run, **kwargs):
-        with torch.device("meta"):
-            await plain(*args, **kwargs)
+    default = [None]
 
-    patch.setattr(Trainer, "run", on_meta)
+    async def on_meta(*args, plain=RlLoop.run, **kwargs):
+        default.append("meta")
+        try:
+            with torch.device("meta"):
+                await plain(*args, **kwargs)
+        finally:
+            default.pop()
+
+    patch.setattr(RlLoop, "run", on_meta)
+    patch.setattr(torch.utils._device, "CURRENT_DEVICE", None)  # which both threads write
+    _before(patch, ThreadWorkerGroup, "_start", lambda *_: torch.set_default_device(default[-1]))
 
 
 def record_model_loads(patch):
@@ -312,12 +323,12 @@ def forbid_optimizers(patch):
 def forbid_samplers_and_scorers(patch):
     from baton.rewards.scorer import Scorer
 
-    patch.delattr("baton.runner.crew.Crew.start_samplers")
+    patch.delattr("baton.workers.worker_set.WorkerSet.start_samplers")
     patch.delattr(Scorer, "__enter__")
 
 
 def forbid_loading_reward_models(patch):
-    from baton.rewards.model import ClassifierSource
+    from baton.rewards.classifier import ClassifierSource
 
     patch.delattr(ClassifierSource, "load")
 
@@ -326,14 +337,14 @@ def forbid_loading_reward_models(patch):
 
 
 def keep_stale_cache(patch):
-    from baton.sampler.batched import BatchedEngine
+    from baton.sampler.runners import BatchedRunner
 
-    patch.setattr(BatchedEngine, "reset", lambda _: None)
+    patch.setattr(BatchedRunner, "reset", lambda _: None)
 
 
 def keep_stale_fused_weights(patch):
     first_weights = functools.cache(lambda layer: layer.weight.clone())
-    patch.setattr("baton.sampler.fused.merged_weight", first_weights)
+    patch.setattr("baton.sampler.cpu.merged_weight", first_weights)
 
 
 def miss_weight_syncs_after(patch, last):
@@ -355,14 +366,14 @@ def fail_in_sampling(patch, error, version):
 
 def record_weights_at_each_sync(patch):
     """The learner's own weights by name, after it has given those for an engine."""
-    from baton.runner.worker import PolicyWorker
+    from baton.workers.learner import LearnerWorker
 
     seen = []
 
     def record(_, worker):
-        seen.append({name: w.clone() for name, w in worker._policy.model.named_parameters()})
+        seen.append({name: w.clone() for name, w in worker.policy.model.named_parameters()})
 
-    _after(patch, PolicyWorker, "weights_to_send", record)
+    _after(patch, LearnerWorker, "weights_to_send", record)
     return seen
 
 
@@ -371,7 +382,7 @@ def set_validation_batch(patch, responses):
 
 
 def set_sft_validation_batch(patch, rows):
-    patch.setattr("baton.loops.sft.VALIDATION_ROWS", rows)
+    patch.setattr("baton.loops.supervised.VALIDATION_ROWS", rows)
 
 
 def drawn_rows(rows, count):
@@ -384,6 +395,12 @@ def drawn_rows(rows, count):
 
 
 # Updates
+
+
+def before_first_step(patch, act):
+    from baton.loops.rl import RlLoop
+
+    _before(patch, RlLoop, "run", lambda *_: act())
 
 
 def record_trained_examples(patch):
@@ -435,15 +452,15 @@ def record_optimizer_bytes_while_sampling(patch):
 
 def around_update(patch, before=lambda: None, after=lambda: None):
     """Call these in the driver, around each step's update."""
-    from baton.workers.group import GroupLearner
+    from baton.workers.learner import LearnerClient
 
-    async def watched(*arguments, step=GroupLearner.step):
+    async def watched(*arguments, step=LearnerClient.update):
         before()
         metrics = await step(*arguments)
         after()
         return metrics
 
-    patch.setattr(GroupLearner, "step", watched)
+    patch.setattr(LearnerClient, "update", watched)
 
 
 # Overlap of an update with sampling
@@ -451,23 +468,24 @@ def around_update(patch, before=lambda: None, after=lambda: None):
 
 def overlap_in_process(patch):
     """Overlap with a colocated sampler, which saves starting a cluster."""
-    for module in ("overlap", "summary"):
-        patch.setattr(f"baton.runner.{module}.could_overlap", lambda _: True)
+    for module in ("planner.placement", "cli.summary"):
+        patch.setattr(f"baton.{module}.could_overlap", lambda _: True)
+    patch.setattr("baton.workers.worker_set.WorkerSet.shares_devices", False)
 
 
 def leave_no_room_for_overlap(patch):
-    patch.setattr("baton.runner.overlap.sum_bytes", lambda *_: 2**50)
+    patch.setattr("baton.planner.placement.sum_bytes", lambda *_: 2**50)
 
 
 def after_overlapped_part(patch, act):
     """Call `act(step, each example's prompt ids)` when the trainers have been through a part."""
-    from baton.workers.group import GroupLearner
+    from baton import Session
 
-    async def adding(self, step, examples, kl_coef, add_part=GroupLearner.add_part):
-        await add_part(self, step, examples, kl_coef)
-        act(step, [example.prompt_ids for example in examples])
+    async def adding(self, examples, kl_coef, add_chunk=Session.add_chunk):
+        await add_chunk(self, examples, kl_coef)
+        act(self.step + 1, [example.prompt_ids for example in examples])
 
-    patch.setattr(GroupLearner, "add_part", adding)
+    patch.setattr(Session, "add_chunk", adding)
 
 
 def run_out_of_memory_in_parts(patch):
@@ -496,10 +514,11 @@ def order_free_sum(terms, scale):
 
 def cut_into_parts(prompts, lengths, order, min_groups, min_tokens):
     """Each part's groups by index, if groups of one response of `lengths` end in `order`."""
-    from baton.loops.overlap import Cutter, PartSize
+    from baton.loops.overlap import ChunkScheduler
+    from baton.planner.placement import ChunkSize
     from baton.records import Prompt, Rollout, StopReason
 
-    cutter, parts = Cutter(prompts, PartSize(min_groups, min_tokens)), []
+    cutter, parts = ChunkScheduler(prompts, ChunkSize(min_groups, min_tokens)), []
     for index in order:
         ids = (7,) * lengths[index]
         prompt = Prompt(index, "", "", prompts[index])
@@ -535,14 +554,14 @@ def fail_to_write_shards(patch, but_for_step):
 
 
 def store_runs_as_an_earlier_version(patch):
-    from baton.runner.fingerprints import CRITIC, MODEL, PROMPTS, fingerprints
+    from baton.run.settings import CRITIC, MODEL, PROMPTS, fingerprints
 
     def as_then(plan):
         found = fingerprints(plan)
         return {key: found[key] for key in (MODEL, CRITIC, PROMPTS)}
 
-    patch.setattr("baton.runner.settings._READING_VERSION", 1)
-    patch.setattr("baton.runner.settings.fingerprints", as_then)
+    patch.setattr("baton.run.settings._READING_VERSION", 1)
+    patch.setattr("baton.run.settings.fingerprints", as_then)
 
 
 def estimators():
@@ -554,11 +573,11 @@ def estimators():
 
 # Workers on Ray
 
-TRAINER_AND_SAMPLER_TITLES = ("ray::Policy", "ray::Sampler")  # how their processes' titles start
+TRAINER_AND_SAMPLER_TITLES = ("ray::Learner", "ray::Sampler")  # how their processes' titles start
 
 
 def environment_of_a_silent_ray(home):
-    from baton.controller.ray.session import silent_environment
+    from baton.controller.ray.cluster import silent_environment
 
     return silent_environment(home)
 
@@ -572,17 +591,13 @@ def ray_runtime(timeout_s):
 def run_ray_layouts_in_process(patch):
     from baton.controller.runtime import open_runtime
 
-    for module in ("crew", "supervision"):
-        patch.setattr(f"baton.runner.{module}.open_runtime", lambda *_, **__: open_runtime("local"))
-    patch.setattr("baton.runner.crew.Crew._share_hosts", lambda *_: None)
-
-
-def _pids(group):
-    return [identity.pid for identity in group._ranks.identities]
+    for module in ("workers.worker_set", "run.supervision"):
+        patch.setattr(f"baton.{module}.open_runtime", lambda *_, **__: open_runtime("local"))
+    patch.setattr("baton.workers.worker_set.WorkerSet._share_hosts", lambda *_: None)
 
 
 def _after_group_starts(patch, act):
-    from baton.controller.ray.runtime import RayRuntime
+    from baton.controller.runtime import RayRuntime
 
     _after(patch, RayRuntime, "group", lambda group, _, __, cls: act(group, cls))
 
@@ -592,7 +607,7 @@ def record_latest_pids(patch):
     found = []
 
     def record(group, _):
-        found[:] = _pids(group)
+        found[:] = group.pids
 
     _after_group_starts(patch, record)
     return found
@@ -600,13 +615,13 @@ def record_latest_pids(patch):
 
 def record_samplers(patch):
     """The process id of each sampler, by its group, in the order of their starts."""
-    from baton.runner.sampling import SamplerWorker
+    from baton.workers.sampler import SamplerWorker
 
     found = {}
 
     def record(group, cls):
         if cls is SamplerWorker:
-            found[group] = _pids(group)[0]
+            found[group] = group.pids[0]
 
     _after_group_starts(patch, record)
     return found
@@ -654,9 +669,9 @@ def when_a_sampler_answers(patch, act):
 
 def before_reward_model_scores(patch, act):
     """Call `act(the process ids of the reward model's workers)` before each batch."""
-    from baton.runner.reward_group import RewardGroup
+    from baton.workers.reward import RewardClient
 
-    _before(patch, RewardGroup, "classify", lambda self, _: act(_pids(self._group)))
+    _before(patch, RewardClient, "classify", lambda self, _: act(self._group.pids))
 
 
 # The doctor
@@ -664,10 +679,9 @@ def before_reward_model_scores(patch, act):
 
 def doctors_differences(driver, nodes, counted):
     """The problems found among machines, each given as its versions and its kind of device."""
-    from baton.cli.doctor import _differences
-    from baton.cli.probe import Facts
+    from baton.cli.doctor import Installation, _differences
 
-    facts = [Facts(versions, kind, "") for versions, kind in (driver, *nodes.values())]
+    facts = [Installation(versions, kind, "") for versions, kind in (driver, *nodes.values())]
     return list(_differences(facts[0], facts[1:], list(nodes), counted))
 
 
@@ -684,17 +698,22 @@ def doctors_verdict_on_sums(sums):
 
 
 def plan_of(settings, command="train"):
-    from baton.runner import planned
+    """A command's loop with its data, whose `plan` is what the planner reads."""
+    from contextlib import ExitStack
 
-    with planned(loaded_config(settings, command=command)) as (plan, _):
-        return plan
+    from baton.cli.launch import prepare
+    from baton.run.training import in_folder
+
+    with ExitStack() as stack:
+        loop = prepare(loaded_config(settings, command=command), stack)
+        return in_folder(loop, Path("runs")) if command != "eval" else loop
 
 
-def preview(plan):
+def preview(loop):
     """The placement that a dry run shows, with its `estimate` of memory."""
-    from baton.runner import preview
+    from baton.planner.placement import preview
 
-    return preview(plan)
+    return preview(loop.plan)
 
 
 def cpu_hardware(dtype, free):
@@ -711,57 +730,57 @@ def gpu_hardware(gib):
     return Hardware.given("auto", gib)
 
 
-def place(plan, hardware, nodes):
+def place(loop, hardware, nodes):
     """The placement on ranks with this hardware, on these nodes."""
-    from baton.runner.placement import place
+    from baton.planner.placement import place
 
-    return place(plan, hardware, nodes)
+    return place(loop.plan, hardware, nodes)
 
 
-def advice(plan, placement):
+def advice(loop, placement):
     """The changed settings with which the plan would fit."""
-    from baton.runner.advice import advise
+    from baton.planner.fit_search import find_fit
 
-    return advise(plan, placement)
-
-
-def memory_summary(plan):
-    from baton.runner import summarise
-
-    return summarise(plan, preview(plan))["memory"]
+    return find_fit(loop.plan, placement)
 
 
-def update_on_rank(plan, responses):
+def memory_summary(loop):
+    from baton.cli.summary import summarise
+
+    return summarise(loop, preview(loop))["memory"]
+
+
+def update_on_rank(loop, responses):
     """A function for each rank, which loads the models and gives their tensors and an update.
 
     The update trains on `responses`, which are pairs of ids and an advantage, after each prompt.
     """
-    from baton.device.hardware import Hardware
-    from baton.model import ModelSource
-    from baton.parallel.mesh import ParallelDims
-    from baton.parallel.plan import local
-    from baton.records import Example
-    from baton.runner.layouts import parallel_of
-    from baton.runner.models import Models
-    from baton.runner.parts import make_job
-    from baton.workers.group import share_out
+    from on_ranks import loaded_worker
 
-    job, parallel = make_job(plan, preview(plan)), parallel_of(plan.config)
+    from baton.parallel.plan import local
+    from baton.plan.models import parallel_of
+    from baton.records import Example
+    from baton.workers.learner import LearnerSpec, share_out
+
+    plan = loop.plan
+    spec, parallel = (
+        replace(LearnerSpec.of(plan, preview(loop).shard_size), source=None),
+        parallel_of(plan.config),
+    )
     batch = [
         Example(prompt.token_ids, ids, (1,) * len(ids), (0.0,) * len(ids), advantage)
-        for prompt in plan.train
+        for prompt in loop.train
         for ids, advantage in responses
     ]
-    shares = share_out(batch, plan.config.cluster.trainers // parallel.team, 600, lambda _: True)
+    shares = share_out(
+        batch, plan.config.cluster.trainers // parallel.model_parallel, 600, lambda _: True
+    )
 
     def load(size):
-        ranks, here = (
-            ParallelDims(size, job.shard_size, "cpu", parallel),
-            Hardware.here(job.model.dtype),
-        )
-        models = Models(job, ModelSource.open(job.model), here, ranks)
-        held = [local(weight) for model in models.all for weight in model.parameters()]
-        held += models.learners[0].optimizer.state(with_weights=False)
-        return held, lambda: models.update(1, [shares[ranks.team]], [], 0.0)
+        worker = loaded_worker(size, spec)
+        held = [local(weight) for each in worker.models for weight in each.model.parameters()]
+        held += worker.learner.optimizer.state(with_weights=False)
+        share = shares[worker.rank // parallel.model_parallel]
+        return held, lambda: worker.update([share], 1, [], 0.0)
 
     return load

@@ -5,9 +5,9 @@ import asyncio
 import torch
 
 from baton.config import load_config
-from baton.loops.advantages import Credit
+from baton.loops.advantages import AdvantageEstimator
+from baton.plan.algorithm import make_algorithm
 from baton.records import Prompt, Rollout, Score, StopReason
-from baton.runner.method import make_method
 
 BASE = {"model.path": "m", "data.train": "d.csv", "reward.function": "exact"}
 BASE |= {"rollout.max_response_tokens": 16, "train.steps": 9, "train.prompts_per_step": 2}
@@ -15,7 +15,7 @@ BASE |= {"rollout.max_response_tokens": 16, "train.steps": 9, "train.prompts_per
 
 def configured(limit=16, **algorithm):
     config = load_config(BASE | {"algorithm": algorithm, "rollout.max_response_tokens": limit})
-    return config, make_method(config, {})
+    return config, make_algorithm(config, {})
 
 
 def objective(limit=16, **algorithm):
@@ -35,13 +35,17 @@ def rollout(score, mask=(1,), logprobs=None, greedy=None, **extras):
 def assign(groups, readings=None, limit=16, updates=1, kl_scale=1.0, **algorithm):
     """`readings` gives what each model says of each response's sampled tokens."""
 
-    async def read(examples, wanted):
-        assert set(wanted) == set(readings or {})  # a model is asked only where it is used
-        return {n: [torch.tensor(row, dtype=torch.float64) for row in readings[n]] for n in wanted}
+    asked = set()
+
+    async def read(rollouts, name):
+        asked.add(name)
+        return [torch.tensor(row, dtype=torch.float64) for row in readings[name]]
 
     config, method = configured(limit, **algorithm)
-    credit = Credit(method.advantage, config.algorithm, read, limit, updates)
-    return asyncio.run(credit.assign(groups, 0, kl_scale))
+    estimator = AdvantageEstimator(method.advantage, config.algorithm, read, limit, updates)
+    batch = asyncio.run(estimator.estimate(groups, 0, kl_scale))
+    assert asked == set(readings or {})  # a model is asked only where it is used
+    return batch
 
 
 def advantages(groups, readings=None, **algorithm):

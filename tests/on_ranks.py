@@ -1,6 +1,7 @@
 """What the tests of sharded training run in each rank's process."""
 
 import gc
+import os
 import warnings
 from functools import partial
 from unittest.mock import patch
@@ -21,7 +22,7 @@ from baton.config import ModelConfig, OptimConfig, TrainConfig
 from baton.controller import Worker
 from baton.device import get_device_name, get_nccl_backend
 from baton.device.hardware import get_device
-from baton.device.parking import Parking
+from baton.device.memory import CpuOffloader
 from baton.errors import ConfigError
 from baton.learner import Learner, Objective, Optimizer
 from baton.model import ModelSource, Policy
@@ -29,9 +30,10 @@ from baton.model.lora import adapter_off
 from baton.parallel.fsdp import ShardedPolicy, load_shards
 from baton.parallel.mesh import DP_ONLY, ParallelDims
 from baton.parallel.plan import local, part_of
-from baton.runner.state import RankState
 from baton.sync.packing import BucketPacker, write
 from baton.sync.plan import TensorEntry, lay_out
+from baton.workers.learner import LearnerWorker
+from baton.workers.state import RankState
 
 
 class Host(Worker):
@@ -58,6 +60,16 @@ def _free_groups():
     _clear_sharding_prop_cache()
     _gen_transform_infos.cache_clear()
     gc.collect()
+
+
+def loaded_worker(size, spec):
+    """A trainer on this rank of a world of `size`, which leaves the process's allocator alone."""
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    with patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(size)):
+        worker = LearnerWorker()
+    worker.load(spec)
+    worker.finish()
+    return worker
 
 
 def whole(tensor):
@@ -131,7 +143,7 @@ def whole_and_in_calls(size, path, examples, shard_size=None, parallel=DP_ONLY, 
     layer = policy.model.model.layers[0].input_layernorm
     with layer.register_full_backward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         learner.forward_backward(share(examples))
-    parking = Parking([local(weight) for weight in policy.model.parameters()])
+    parking = CpuOffloader([local(weight) for weight in policy.model.parameters()])
     for batch in (examples[:2], examples[2:3], examples[3:]):
         learner.forward_backward(share(batch))
         with adapter_off(policy.model):

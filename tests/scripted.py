@@ -2,14 +2,15 @@
 
 import asyncio
 import copy
+from contextlib import ExitStack
 from itertools import compress
 
 import tiny
 
 from baton.agents import Episodes
+from baton.cli.launch import prepare
 from baton.config import load_config
 from baton.records import Completion, Draw, StopReason
-from baton.runner import planned
 
 # Like Qwen3's: it drops the reasoning of every turn but the last.
 REWRITING = (
@@ -69,8 +70,10 @@ def play(model_path, sampler, settings, group_size=1, how=Episodes.run):
         "rollout.max_response_tokens": 400,
     }
     config = load_config(base | copy.copy(settings))
-    with planned(config) as (plan, scorer):
+    with ExitStack() as stack:
+        loop = prepare(config, stack)
+        plan, generation = loop.plan, loop.plan.generation
         rollout = plan.config.rollout.model_copy(update={"group_size": group_size})
-        episodes = Episodes(sampler, scorer, plan.agents, rollout, 0)
-        groups = asyncio.run(how(episodes, [Draw(prompt) for prompt in plan.train], 1))
+        episodes = Episodes(sampler, generation.scorer, generation.agents, rollout, 0)
+        groups = asyncio.run(how(episodes, [Draw(prompt) for prompt in loop.train], 1))
     return [rollout for group in groups for rollout in group]

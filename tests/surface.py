@@ -20,12 +20,15 @@ from baton.agents import Chat
 from baton.controller import DataProtoFuture, Worker
 
 HANDED = injection.handed_classes()
-NOT_CONSTRUCTED = (*HANDED, Chat, DataProtoFuture)
+NOT_CONSTRUCTED = (*HANDED, Chat, DataProtoFuture, baton.Rollout)
+# These also serve the built-in loops, so only the members that this page names are public.
+AS_DOCUMENTED = (baton.Session, baton.Rollout)
+SESSION_PAGE = Path(__file__).parents[1] / "docs/session.md"
 LEAST = {"model.path": "owner/model", "data.train": "rows.jsonl", "reward.function": "exact"}
 
 
 def python():
-    root, classes = Path(baton.__file__).parent, dict.fromkeys(HANDED)
+    root, classes = Path(baton.__file__).parent, {cls: cls.__name__ for cls in HANDED}
     for file in root.rglob("*.py"):
         if re.search(r"^__all__\b", file.read_text(encoding="utf-8"), re.MULTILINE):
             parts = file.relative_to(root.parent).with_suffix("").parts
@@ -33,9 +36,10 @@ def python():
             for name in module.__all__:
                 value = getattr(module, name)
                 yield f"name {module.__name__}.{name}{_signature(value)}"
-                classes |= {value: None} if inspect.isclass(value) else {}
-    for cls in classes:
-        yield from (f"member {cls.__name__}{member}" for member in _members(cls))
+                if inspect.isclass(value):
+                    classes[value] = value.__name__ if value.__name__ in module.__all__ else name
+    for cls, name in classes.items():
+        yield from (f"member {name}{member}" for member in _members(cls))
     declaring = Worker._register_dispatch_collect_info  # verl's workers call it
     yield f"member Worker.{declaring.__name__}{_signature(declaring)}"
 
@@ -54,6 +58,9 @@ def _members(cls):
             match node:
                 case ast.Attribute(ast.Name("self"), name, ast.Store()):
                     names.add(name)
+    if cls in AS_DOCUMENTED:
+        shown = re.findall(r"`(?:session\.|Rollout\.)?(\w+)[`(]", SESSION_PAGE.read_text("utf-8"))
+        names &= {"__enter__", *shown, *(f"{name}_async" for name in shown)}
     for name in names:
         is_protocol = name in ("__enter__", "__getitem__", "__len__")
         if is_protocol or not name.startswith(("_", "sync_")):

@@ -3,12 +3,26 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from baton.errors import BatonError
+from baton.support.importing import without_collections
 
-__all__ = ["BatonError", "Run", "evaluate", "sft", "train"]
+if TYPE_CHECKING:
+    from baton.records import Rollout
+    from baton.session import Session
+
+__all__ = ["BatonError", "Rollout", "Run", "Session", "dpo", "evaluate", "sft", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """`import baton` does not wait for torch."""
+    if name not in (homes := {"Rollout": "records", "Session": "session"}):
+        raise AttributeError(f"module 'baton' has no attribute {name!r}")
+    with without_collections():
+        return getattr(import_module(f"baton.{homes[name]}"), name)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,12 +51,17 @@ def sft(config: Mapping[str, Any] | str | os.PathLike[str]) -> Run:
     return _launch(config, "sft")
 
 
+def dpo(config: Mapping[str, Any] | str | os.PathLike[str]) -> Run:
+    """Train a model on preferences, as `baton dpo` does. `config` is as for `train`."""
+    return _launch(config, "dpo")
+
+
 def evaluate(config: Mapping[str, Any] | str | os.PathLike[str]) -> Run:
     """Measure a model, as `baton eval` does. The result's `metrics` has one line."""
     return _launch(config, "eval")
 
 
-def _launch(config: Any, command: Literal["train", "sft", "eval"]) -> Run:
+def _launch(config: Any, command: Literal["train", "sft", "dpo", "eval"]) -> Run:
     # Imported here, so that `import baton` does not wait for torch.
     from baton.config import load_config
     from baton.support.secrets import hidden_from_errors

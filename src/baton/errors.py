@@ -24,6 +24,10 @@ class AgentError(BatonError):
     """An agent cannot be loaded or called, or asks for something that its episode cannot give."""
 
 
+class SessionError(BatonError):
+    """A call that a `Session` cannot take, which has changed nothing."""
+
+
 class TrainingError(BatonError):
     """A self-check stopped the run, because going on would give a wrong model."""
 

@@ -1,8 +1,10 @@
 """The records that the stages of a step hand to each other. Token ids are the truth."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import pairwise
+from operator import index
 from typing import Any, Literal, NamedTuple, Self
 
 from baton.reasoning import reply_of
@@ -48,6 +50,8 @@ class Draw:
 
 
 class StopReason(StrEnum):
+    """Why a response or a turn has ended."""
+
     STOP = "stop"  # the model sampled an end-of-sequence id
     LENGTH = "length"
     TURNS = "turns"  # the agent asked for more than `rollout.max_turns`
@@ -57,7 +61,7 @@ class StopReason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """What a sampler is asked for. It carries every setting: no model default fills a gap."""
+    """A request to a sampler. It carries every setting: no model default fills a gap."""
 
     prompt_ids: TokenIds
     max_tokens: int
@@ -84,6 +88,8 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
+    """A sampler's answer to a request."""
+
     token_ids: TokenIds
     logprobs: tuple[float, ...]  # of softmax(logits / temperature), before any top-p or top-k cut
     policy_versions: tuple[int, ...]
@@ -129,7 +135,7 @@ class Score:
 
     @classmethod
     def failure(cls, error: str) -> Self:
-        """The response may have caused it, so it counts. `rewards.floored` settles its value."""
+        """The response may have caused it, so it counts. `floored` settles its value."""
         return cls(0.0, error=error)
 
     @classmethod
@@ -143,13 +149,18 @@ class Score:
 
 
 class LastTurn(NamedTuple):
+    """The model's last turn of an episode, which is what a reward reads."""
+
     text: str  # after the mark of any thought that was open where it began
     ended: bool  # the model had finished, and was not waiting for a tool
 
 
 @dataclass(frozen=True, slots=True)
 class Rollout:
-    """One response. The four per-token fields have the same length."""
+    """One response to a prompt, with its tokens as the model saw them.
+
+    The four per-token fields have one length. Text that was not sampled lacks the last two.
+    """
 
     id: str
     group: str
@@ -164,6 +175,7 @@ class Rollout:
     advantage: float | tuple[float, ...] | None = None  # None leaves it out of the loss
     greedy: "Rollout | None" = None  # to the same prompt, where the advantage asks for it
     temperature: float | None = None  # that it was sampled at
+    weights_id: str = ""  # tells a session's own weights from others of the same version
     routes: tuple[bytes, ...] = ()  # for each of its sequences, as in a Completion, if recorded
     # An agent's episode has these too.
     turns: int = 1  # the model's
@@ -174,6 +186,65 @@ class Rollout:
     counts: Mapping[str, float] = field(default_factory=dict)  # of what its tools did
     tool_rewards: tuple[float, ...] = ()
     episode_end: LastTurn | None = None  # None where that is all of `response`
+
+    @classmethod
+    def from_tokens(
+        cls,
+        prompt_ids: Iterable[int],
+        response_ids: Iterable[int],
+        response_mask: Iterable[int] | None = None,
+        logprobs: Iterable[float] = (),
+        temperature: float | None = None,
+    ) -> Self:
+        """A rollout of your own. `logprobs` are those of whatever sampled it, at `temperature`."""
+        ids = tuple(map(index, response_ids))
+        return cls(
+            id="",
+            group="",
+            prompt=Prompt(0, "a rollout of your own", "", tuple(map(index, prompt_ids))),
+            response="",
+            response_ids=ids,
+            response_mask=(1,) * len(ids)
+            if response_mask is None
+            else tuple(map(index, response_mask)),
+            logprobs=tuple(map(float, logprobs)),
+            policy_versions=(),
+            stop_reason=StopReason.STOP,
+            temperature=temperature,
+        )
+
+    @property
+    def prompt_ids(self) -> TokenIds:
+        return self.prompt.token_ids
+
+    def examples(self, version: int | None, **values: Any) -> list["Example"]:
+        """Its sequences, of which most have one, for a learner whose weights have `version`.
+
+        `values` are fields of an `Example`: a number, or a tuple with one for each sampled token.
+        A restart's context is its prompt, and so is shared in the learner's tree like any other.
+        """
+        ids, mask, examples = self.response_ids, self.response_mask, []
+        for number, (start, end) in enumerate(pairwise((0, *self.restarts, len(ids)))):
+            first = mask.index(1, start) if start else 0
+            before, after = sum(mask[:first]), sum(mask[end:])
+            own = slice(before, sum(mask) - after)
+            fields: dict[str, Any] = {
+                n: v[own] if isinstance(v, tuple) else v for n, v in values.items()
+            }
+            examples.append(
+                Example(
+                    prompt_ids=ids[start:first] if start else self.prompt_ids,
+                    response_ids=ids[first:end],
+                    response_mask=mask[first:end],
+                    sampler_logprobs=self.logprobs[first:end],
+                    advantage=0.0,
+                    is_stale=version is None or min(self.policy_versions[first:end]) < version,
+                    tokens_before=before,
+                    tokens_after=after,
+                    routes=self.routes[number] if self.routes else b"",
+                )._replace(**fields)
+            )
+        return examples
 
     @property
     def last_turn(self) -> LastTurn:
@@ -186,7 +257,7 @@ class Rollout:
 
 
 class Example(NamedTuple):
-    """All that a learner needs of one response."""
+    """One sequence of a rollout, with all that a learner needs of it."""
 
     prompt_ids: TokenIds
     response_ids: TokenIds
@@ -201,6 +272,7 @@ class Example(NamedTuple):
     tokens_after: int = 0
     routes: bytes = b""  # the sampler's, as in a Completion
     old_logprobs: tuple[float, ...] = ()  # for the loss's ratio, in place of the learner's own
+    joins_previous: bool = False  # the loss must get it in one call with the example before it
 
 
 @dataclass(slots=True)

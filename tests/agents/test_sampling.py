@@ -12,7 +12,6 @@ from scripted import REWRITING, Script, ids
 from baton.agents import Agents, Episodes
 from baton.config import load_config
 from baton.errors import AgentError, RewardError
-from baton.loops.advantages import sequences
 from baton.model import ModelSource
 from baton.records import Draw, Prompt, Score
 from baton.rewards.scorer import Scorer
@@ -38,7 +37,7 @@ def every(count):
 
 def readers(rollout):
     """For each sequence, the request from which each token but the last has its route."""
-    for example, routes in zip(sequences(rollout, 0), rollout.routes, strict=True):
+    for example, routes in zip(rollout.examples(0), rollout.routes, strict=True):
         read = (example.prompt_ids + example.response_ids)[:-1]
         assert list(routes[::2]) == [token % 256 for token in read]
         yield list(routes[1::2])

@@ -7,7 +7,6 @@ import tiny
 from scripted import REWRITING, TOKENIZER, Script, ids, sampled, text
 
 from baton.errors import RewardError
-from baton.loops.advantages import sequences
 from baton.model import ModelSource
 from baton.records import StopReason
 
@@ -23,7 +22,7 @@ async def three_turns(chat):
 
 def assert_contexts_are_kept(rollout):
     """The script's log-probabilities are minus the lengths of their contexts."""
-    for e in sequences(rollout, 0):
+    for e in rollout.examples(0):
         places = range(len(e.prompt_ids), len(e.prompt_ids) + len(e.response_ids))
         found = [-p for p in compress(e.sampler_logprobs, e.response_mask)]
         assert found == list(compress(places, e.response_mask))
@@ -148,7 +147,7 @@ def test_rewritten_history_starts_a_sequence_and_an_earlier_one_can_go_on(play):
 
     script = Script("1</s>")
     (rollout,) = play(script, {"rollout.agent": agent})
-    first, second = sequences(rollout, 0)
+    first, second = rollout.examples(0)
     assert text(first.response_ids) == "1</s>\n<s>user\nAgain</s>\n<s>assistant\n1</s>"
     assert text(second.prompt_ids) == START.replace("Hi", "Other")
     assert [(e.tokens_before, e.tokens_after) for e in (first, second)] == [(0, 2), (4, 0)]

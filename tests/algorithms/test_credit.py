@@ -119,14 +119,14 @@ def test_kl_in_the_reward_is_charged_on_each_token():
     )
     assert_rows(found, [[-0.05, 0, 1.1], [-0.1]])
     found = assign([KL_GROUP], REFERENCE, advantage=lambda rewards: rewards, **chosen)
-    assert [e.advantage for e in found.batches[0]] == pytest.approx([1.05, -0.1])
-    assert not any(e.reference_logprobs for e in found.batches[0])
+    assert [e.advantage for e in found.updates[0]] == pytest.approx([1.05, -0.1])
+    assert not any(e.reference_logprobs for e in found.updates[0])
     assert found.metrics["kl/mean"] == (-0.25 + 1) / 2
 
 
 def test_kl_in_the_loss_leaves_the_advantages_alone():
     found = assign([KL_GROUP], REFERENCE, advantage=lambda rewards: rewards, kl_coef=0.1)
-    assert [(e.advantage, e.reference_logprobs) for e in found.batches[0]] == [
+    assert [(e.advantage, e.reference_logprobs) for e in found.updates[0]] == [
         (1, (-1.5, -1.0)),
         (0, (-4.0,)),
     ]
@@ -148,7 +148,7 @@ def test_teachers_lead_adds_to_each_tokens_advantage():
 
 def test_updates_take_whole_groups_even_where_rewards_failed():
     groups = [[rollout(None), rollout(None)], [rollout(1.0), rollout(0.0)]]
-    assert list(map(len, assign(groups, updates=2).batches)) == [0, 2]
+    assert list(map(len, assign(groups, updates=2).updates)) == [0, 2]
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_advantages(entry):
     found = methods.advantages(groups, readings, **chosen)
     assert_close([row + [0] * (6 - len(row)) for row in found], entry["advantages"])
     if readings:
-        (examples,) = methods.assign(groups, readings, **chosen).batches
+        (examples,) = methods.assign(groups, readings, **chosen).updates
         assert_close([value for e in examples for value in e.returns], flat(entry["returns"]))
 
 

@@ -20,7 +20,8 @@ from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from baton.checkpoint import CheckpointError, CheckpointManager, manager
+from baton.checkpoint import CheckpointError, CheckpointManager
+from baton.checkpoint.format import ShardFile
 from baton.checkpoint.storage import LocalPath
 
 IDS = torch.tensor([3, 1, 4, 1, 5, 9, 2, 6, 0, 7, 8, 10])  # on all ranks, so that means are equal
@@ -180,7 +181,7 @@ def with_fault_on_rank_1(root, fault, async_save):
         elif fault == "disagrees":
             script.scheduler.state_dict = lambda: {"more": torch.ones(2)}
         elif fault == "no memory":
-            manager.Shard.snapshot = lambda _: _raise(OSError(errno.ENOMEM, "No memory"))
+            ShardFile.snapshot = lambda _: _raise(OSError(errno.ENOMEM, "No memory"))
         else:
             _see_elsewhere(root)
     if fault == "blind load":

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from baton.cli.commands import app
 from baton.compat.fitting import fitted
 from baton.compat.translate import translate
-from baton.runner.layouts import parallel_of
+from baton.plan.models import parallel_of
 
 # The arguments of verl's quick start, and of its GRPO example for GSM8K.
 PPO = """

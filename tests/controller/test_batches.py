@@ -18,7 +18,7 @@ from baton.controller import (
     make_nd_compute_dataproto_dispatch_fn,
     register,
 )
-from baton.controller.shares import DataProtoConfig
+from baton.controller.batches import DataProtoConfig
 from baton.errors import WorkerError
 
 ROWS, RANKS = st.integers(0, 11), st.integers(1, 5)

@@ -6,14 +6,19 @@ import pytest
 
 from baton.controller import Dispatch, Execute, LocalWorkerGroup, register, register_dispatch_mode
 from baton.controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+from baton.controller.runtime import open_runtime
 from controller.workers import Mixed, Plain, Total
 
 
-@pytest.fixture(scope="module", params=["local", "ray"])
+@pytest.fixture(scope="module", params=["local", "thread", "ray"])
 def groups(request):
     if request.param == "local":
         with LocalWorkerGroup(Plain, 100, world_size=2) as plain:
             yield plain, LocalWorkerGroup(Mixed, base=100, world_size=2)
+        return
+    if request.param == "thread":
+        with open_runtime("local") as runtime:
+            yield [runtime.group(runtime.pool(2), cls, 100) for cls in (Plain, Mixed)]
         return
     request.getfixturevalue("cluster")
     pool = RayResourcePool([2], use_gpu=False)
@@ -130,6 +135,7 @@ def test_workers_know_their_place(group):
         assert env["RAY_LOCAL_WORLD_SIZE"] == "2"
     assert group.execute_all_sync("__ray_call__", lambda w: w.world_size) == [2, 2]
     assert group.nodes == [group.nodes[0]] * 2
+    assert group.pids == group.pid()
 
 
 def test_senseless_registrations_are_refused():

@@ -54,7 +54,7 @@ def free_rank_zero(group):
 def test_a_rank_that_raises_is_named_while_the_other_waits(joined, call, fault):
     error = blamed(call, joined, "reduce", fault, match="raised in reduce: ValueError: bad batch")
     assert isinstance(error, ValueError) and type(error.cause) is ValueError
-    assert "workers.py" in str(error) and "host.py" not in str(error)
+    assert "workers.py" in str(error) and "actor.py" not in str(error)
     free_rank_zero(joined)
 
 

@@ -13,10 +13,10 @@ from baton.controller.ray import (
     RayWorkerGroup,
     create_colocated_worker_cls,
     merge_resource_pool,
-    reservation,
     split_resource_pool,
 )
 from baton.controller.ray import cluster as cluster_facts
+from baton.controller.ray import pool as reservation
 from baton.controller.runtime import open_runtime
 from baton.errors import ClusterError
 from controller.workers import Mixed, Plain

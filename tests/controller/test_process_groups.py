@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from baton.controller import distributed
-from baton.controller.ray import environment
+from baton.controller.ray import actor as environment
 from baton.errors import ClusterError
 from controller.workers import Faulty
 

@@ -13,7 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from baton.controller.ray.session import _unless_lost
+from baton.controller.ray.cluster import _unless_lost
+from baton.support.retry import wait_until
 from controller.drivers import survivors
 
 TESTS = Path(__file__).parents[1]
@@ -65,7 +66,7 @@ def test_a_killed_driver_takes_its_cluster_with_it():
             for each in left:
                 each.kill()
             assert not left and process.wait() != 0
-            assert not folder.exists()
+            wait_until(lambda gone=folder: not gone.exists(), 10, f"{folder} is still there")
 
 
 def test_an_embedded_cluster_listens_on_loopback_and_contacts_nobody(tmp_path):

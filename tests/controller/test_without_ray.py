@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.controller import LocalWorkerGroup, Worker, register
-from baton.controller.blame import worker_error
 from baton.controller.distributed import open_store
-from baton.controller.layout import divide, place
+from baton.controller.resources import divide, place
 from baton.controller.runtime import open_runtime
+from baton.controller.worker import worker_error
 from baton.errors import ClusterError, WorkerError
 from controller.workers import Faulty, Mixed, Plain
 

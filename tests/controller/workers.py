@@ -9,7 +9,7 @@ import time
 
 from baton import device
 from baton.controller import Dispatch, Execute, Worker, register, register_dispatch_mode
-from baton.controller.futures import Deferred, fetch
+from baton.controller.dispatch import Deferred, fetch
 
 
 def _deal(group, items):

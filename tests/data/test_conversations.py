@@ -47,7 +47,7 @@ def read(tokenizer):
             rows, _ = load_conversations(source, config, tokenizer, stop_ids, limit, "data.train")
         finally:
             tokenizer.chat_template = tiny.TEMPLATE
-        read.examples, texts = [e for row in rows for e in row.examples()], []
+        read.examples, texts = [e for row in rows for e in row.rollouts()[0].examples(None)], []
         for e in read.examples:
             marks = (0,) * len(e.prompt_ids) + e.response_mask
             tokens = tokenizer.convert_ids_to_tokens(e.prompt_ids + e.response_ids)

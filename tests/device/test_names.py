@@ -8,7 +8,7 @@ import torch
 
 import baton
 from baton import device
-from baton.device.parking import Parking
+from baton.device.memory import CpuOffloader
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_importing_it_does_not_import_torch():
 
 def test_parking_frees_memory_and_brings_values_back_to_all_views():
     tensor = torch.arange(12.0, device=device.get_device_name())
-    view, parking = tensor[3:6], Parking([tensor])
+    view, parking = tensor[3:6], CpuOffloader([tensor])
     for shift in (1, 2):
         tensor += 1
         parking.park()

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from baton.device.compiler import compiled
+from baton.device.kernels import compiled
 from baton.engines.hosted import HostProcess
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's files")

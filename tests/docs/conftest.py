@@ -31,6 +31,7 @@ FILES = {
     **dict.fromkeys(("questions.csv", "sums.csv"), CSV),
     **dict.fromkeys(("sums.jsonl", "chats.jsonl", "held_out.jsonl"), JSONL),
     **dict.fromkeys(("reward.py", "my_reward.py"), REWARD),
+    "pairs.jsonl": '{"prompt": "2 + 3?", "chosen": "5", "rejected": "6"}\n',
     "run.yaml": RUN,
 }
 RUNS = ("runs/demo", "runs/a", "runs/b")

@@ -10,7 +10,7 @@ from engine_rig import ENGINES, MAX_TOKENS, ON_CPU, TOLERANCE, Rig, request, run
 
 from baton.errors import ConfigError, SyncError
 from baton.records import StopReason
-from baton.sampler.draws import choose
+from baton.sampler.sampling import sample_tokens
 
 LONG = request(max_tokens=MAX_TOKENS - 100)
 
@@ -89,7 +89,7 @@ async def test_vllm_draws_what_the_native_sampler_would(rig):
     for asked, completion in zip(
         batch, await asyncio.gather(*map(rig.checked, batch)), strict=True
     ):
-        tokens, _ = choose(rig.logits(asked, completion), [asked] * 40, range(5, 45))
+        tokens, _ = sample_tokens(rig.logits(asked, completion), [asked] * 40, range(5, 45))
         assert completion.token_ids == tuple(tokens)
 
 

@@ -1,7 +1,6 @@
 """The critic, the reference, the teacher and LoRA, against plain transformers and peft."""
 
 import copy
-from dataclasses import replace
 
 import full_updates
 import parts
@@ -122,17 +121,19 @@ def test_critic_follows_the_aggregation_and_the_epochs(steps, paths):
 
 
 def test_energies_are_those_at_the_sampling_temperature(paths):
-    job = {"objective": replace(full_updates.objective(), temperature=0.5)}
-    models, _ = full_updates.load(1, paths[0], job=job)
+    models, _ = full_updates.load(1, paths[0])
     chosen = on_mask([reference.logprobs(MODEL, *e[:2], 0.5) for e in PRESENT], PRESENT).exp()
     squares = (outputs(MODEL) / 0.5).softmax(-1).square().sum(-1)
-    assert_close(models.read(PRESENT, "energies"), 1 - 2 * chosen + squares)
+    assert_close(models.read(PRESENT, "energies", 0.5), 1 - 2 * chosen + squares)
 
 
 def test_offload_takes_all_but_the_weights_that_sample(paths):
     models, _ = full_updates.load(1, paths[0], companions={"critic": paths[0], "teacher": paths[1]})
     parked = {tensor.data_ptr() for tensor in models.idle_while_sampling()}
-    found = [{weight.data_ptr() in parked for weight in m.parameters()} for m in models.all]
+    found = [
+        {weight.data_ptr() in parked for weight in m.parameters()}
+        for m in (each.model for each in models.models)
+    ]
     assert found == [{False}, {True}, {True}]
 
 

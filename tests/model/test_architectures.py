@@ -39,7 +39,7 @@ def test_every_fast_architecture_is_tested():
 @pytest.mark.parametrize("train", [{}, {"micro_batch_tokens": 24, "recompute": True}], ids=str)
 def test_fast_path_equals_transformers(kind, settings, train, tune, monkeypatch):
     if train:
-        monkeypatch.setattr("baton.sampler.batched.fuse", lambda _: None)
+        monkeypatch.setattr("baton.sampler.runners.fuse", lambda _: None)
         tune(tile_queries=4, head_chunk=3 * tiny.VOCAB, micro_batch_tokens=7)
         tune(replays_decoding=True)
     parts.assert_exact(tiny.model(kind, **settings), fast=True, **train)

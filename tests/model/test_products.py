@@ -2,7 +2,7 @@ import parts
 import pytest
 import tiny
 
-from baton.device import products
+from baton.device import kernels as products
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2"])  # without and with biases

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from baton.config.callables import callable_name, load_callable
 from baton.errors import ConfigError
+from baton.support.callables import callable_name, load_callable
 
 SOURCE = """
 from __future__ import annotations

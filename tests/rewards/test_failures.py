@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from rewards.scoring import FAILED, group, prompt, run, score, scorer, values
 
-from baton.loops.evaluation import PassRule, Results
+from baton.loops.evaluation import EvalResults, PassRule
 from baton.records import Score
 from baton.rewards.scorer import score_metrics
 
@@ -48,7 +48,7 @@ def test_failure_never_passes_an_evaluation(least):
     with scorer(signed, workers=0) as running:
         scores = run(running, rollouts)
     scored = [replace(r, score=s) for r, s in zip(rollouts, scores, strict=True)]
-    results = Results(4, PassRule({"signed": 1}, least))
+    results = EvalResults(4, PassRule({"signed": 1}, least))
     results.add([scored])
     metrics = results.metrics()
     assert [metrics["val/pass@1"], metrics["val/reward/mean"]] == pytest.approx([2 / 3] * 2)

@@ -20,8 +20,7 @@ from baton.controller.runtime import open_runtime
 from baton.errors import ConfigError, RewardError
 from baton.rewards.classifier import Classifier, share_batches
 from baton.rewards.scorer import Scorer
-from baton.runner.reward_group import RewardGroup
-from baton.runner.reward_worker import RewardJob, RewardWorker
+from baton.workers.reward import RewardClient, RewardSpec, RewardWorker
 
 TEXTS = ["good", "a little longer", "bad", "ab é", "x" * 40, "y" * 33 + "!", "good"]
 USER = {"role": "user", "content": "2 + 2?"}
@@ -43,8 +42,8 @@ def scorer_of(path, others=None, **settings):
 @contextmanager
 def connected(scorer, is_raw=False):
     with scorer, open_runtime("local") as runtime:
-        job = RewardJob(scorer.model.source, "float32", scorer.model.probe)
-        workers = RewardGroup(runtime.group(runtime.pool(1), RewardWorker), job, None, 0)
+        job = RewardSpec(scorer.model.source, "float32", scorer.model.probe)
+        workers = RewardClient(runtime.group(runtime.pool(1), RewardWorker), job, None, 0)
         asyncio.run(workers.load())
         scorer.model.connect(workers.classify, is_raw=is_raw)
         yield scorer

@@ -8,6 +8,7 @@ import signal
 import zlib
 from itertools import pairwise
 
+import injection
 import openai
 import pytest
 import reference
@@ -110,7 +111,7 @@ def test_each_token_passes_through_the_model_once_in_each_phase(run, monkeypatch
     monkeypatch.setattr(Policy, "probe", lambda *a: probes.add(ids := probe(*a)) or ids)
     monkeypatch.setattr(torch.nn.Embedding, "forward", counting)
     tune(draft_rows=0)  # a wrong draft is no token of the episode
-    monkeypatch.setattr("baton.runner.workflow.make_trainer", _then(passed.update, {0: 0, 1: 0}))
+    injection.before_first_step(monkeypatch, lambda: passed.update({0: 0, 1: 0}))
     lines = run(SGD | LONG | {"rollout.agent": waiting}).rollouts()
     wholes = [line["prompt_ids"] + line["response_ids"][:-1] for line in lines]
     prompts = [line["prompt_ids"] for line in lines]
@@ -118,16 +119,6 @@ def test_each_token_passes_through_the_model_once_in_each_phase(run, monkeypatch
     # Siblings that happen to sample the same token each decode it.
     once = tree_size(prompts) + sum(len(line["response_ids"]) - 1 for line in lines)
     assert tree_size(wholes) <= passed[False] <= once
-
-
-def _then(reset, *arguments):
-    from baton.runner.parts import make_trainer
-
-    def made(*parts):
-        reset(*arguments)
-        return make_trainer(*parts)
-
-    return made
 
 
 @pytest.mark.usefixtures("on_cpu")

@@ -143,6 +143,8 @@ REFUSED = {
 }
 # These have tests of their own.
 OTHERS = {
+    "dpo.beta",
+    "dpo.loss",
     "model.path",
     "model.trust_remote_code",
     "algorithm.teacher_coef",

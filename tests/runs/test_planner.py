@@ -129,13 +129,13 @@ def test_a_model_that_no_layout_fits_says_so(large):
 def test_state_in_bytes_a_parameter(large, settings, each):
     plan = large(DENSE, 8, settings)
     state = preview(plan).estimate.update.state
-    assert state * 8 / plan.parameters == pytest.approx(each, rel=0.015)
+    assert state * 8 / plan.plan.parameters == pytest.approx(each, rel=0.015)
 
 
 @pytest.mark.parametrize(("trainers", "sharing_experts"), [(256, 256), (160, 128)])
 def test_more_ranks_than_experts_share_their_rows_if_those_divide(large, trainers, sharing_experts):
     plan, experts = large(MIXTURE, trainers), 94 * 128 * 3 * 4096 * 1536
-    expected = 16 * (experts / sharing_experts + (plan.parameters - experts) / trainers)
+    expected = 16 * (experts / sharing_experts + (plan.plan.parameters - experts) / trainers)
     assert preview(plan).estimate.update.state == pytest.approx(expected, rel=0.005)
 
 

@@ -149,9 +149,15 @@ def seen(run, base, model_path, tmp_path_factory):
             {key: base[key] for key in ("model.path", "model.dtype")}
             | {"data.train": ROWS, "data.val": ROWS, "output_dir": folder / "sft"}
         )
+        pairs = [row | {"chosen": "a", "rejected": "b"} for row in ROWS]
+        preferred = baton.dpo(
+            {"model.path": model_path, "output_dir": folder / "dpo"}
+            | {"data.train": pairs, "data.val": pairs}
+        )
     for result in results:
         found.update(f"field of a rollout: {name}" for row in result.rollouts() for name in row)
-    metrics = {name for result in (*results, tuned) for line in result.metrics for name in line}
+    results += [tuned, preferred]
+    metrics = {name for result in results for line in result.metrics for name in line}
     verls = {name for line in with_verls.metrics for name in line} - metrics
     return found | {f"metric {name}" for name in metrics} | {f"verl metric {n}" for n in verls}
 

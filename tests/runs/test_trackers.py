@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import baton
 from baton.cli.commands import app
 from baton.errors import ConfigError
-from baton.runner.saver import Saver
+from baton.run.saver import SavePolicy
 
 ALL = ["tensorboard", "wandb", "mlflow"]
 SECRET = "correct-horse-battery"
@@ -37,7 +37,7 @@ def use_stores(patch, folder):
 
 
 def kill_after(patch, last):
-    after = Saver.after
+    after = SavePolicy.after
 
     async def until(self, step):
         if step == last:
@@ -45,7 +45,7 @@ def kill_after(patch, last):
             raise Killed
         await after(self, step)
 
-    patch.setattr(Saver, "after", until)
+    patch.setattr(SavePolicy, "after", until)
 
 
 def read_all(folder, project="baton"):

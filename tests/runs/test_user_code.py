@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from baton.config.callables import load_callable
+from baton.support.callables import load_callable
 from baton.user_code import UserCode, changed_parts
 
 FILES = {

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from parts import request, sample
 
 from baton.model import Policy
-from baton.sampler.drafts import Drafter
-from baton.sampler.engine import Job
+from baton.sampler.cpu import Drafter
+from baton.sampler.kv_cache import SequenceState
 
 MODELS = {"llama": tiny.model(), "mistral": tiny.model("mistral", sliding_window=5)}
 
@@ -60,7 +60,11 @@ def test_right_guesses_save_passes_and_wrong_ones_leave_no_trace(top_k):
 
 def test_drafts_come_from_the_prompt_and_from_siblings_that_have_ended():
     drafter, asked = Drafter(), request([1, 2, 3, 4], max_tokens=20)
-    ended, copying, quoting = Job(asked, [5, 6, 7, 8, 9]), Job(asked, [9, 5, 6]), Job(asked, [1, 2])
+    ended, copying, quoting = (
+        SequenceState(asked, [5, 6, 7, 8, 9]),
+        SequenceState(asked, [9, 5, 6]),
+        SequenceState(asked, [1, 2]),
+    )
     drafter.end(ended, [copying, quoting])
     drafter.propose([copying, quoting], rows=5)
     assert (copying.draft, quoting.draft) == ([7, 8], [3])

@@ -3,7 +3,7 @@ import torch
 from parts import request
 
 from baton.errors import TrainingError
-from baton.sampler.draws import _cut, choose
+from baton.sampler.sampling import _cut, sample_tokens
 
 TOKENS = [3, 200, 256, 511, 599]  # within and across blocks, in a vocabulary that ends mid-block
 SHARES = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.05])
@@ -33,7 +33,9 @@ def logits(rows):
 def test_tokens_follow_the_distribution(varied, settings, expected):
     counter, zeros = list(range(DRAWS)), [0] * DRAWS
     seeds, positions = (counter, zeros) if varied == "seed" else (zeros, counter)
-    tokens, _ = choose(logits(DRAWS), [request([1], s, **settings) for s in seeds], positions)
+    tokens, _ = sample_tokens(
+        logits(DRAWS), [request([1], s, **settings) for s in seeds], positions
+    )
     assert set(tokens) == set(TOKENS[: len(expected)])
     found = [tokens.count(token) / DRAWS for token in TOKENS[: len(expected)]]
     assert found == pytest.approx((expected / expected.sum()).tolist(), abs=0.02)
@@ -41,7 +43,7 @@ def test_tokens_follow_the_distribution(varied, settings, expected):
 
 def test_small_probabilities_count_in_a_large_vocabulary():
     rows = torch.randn(8, 262_144, generator=torch.Generator().manual_seed(0)) * 3
-    tokens, found = choose(rows, [request([1], seed) for seed in range(8)], [0] * 8)
+    tokens, found = sample_tokens(rows, [request([1], seed) for seed in range(8)], [0] * 8)
     expected = rows.double().log_softmax(-1)[range(8), tokens]
     assert found == pytest.approx(expected.tolist(), abs=3e-6)
 
@@ -49,14 +51,14 @@ def test_small_probabilities_count_in_a_large_vocabulary():
 def test_draws_of_a_seed_never_change():
     """Stored runs are continued and compared by them."""
     requests = [request([1], seed) for seed in (0, 1, 2**63, 2**64 - 1)]
-    assert choose(torch.zeros(4, 1000), requests, [0, 1, 2, 3])[0] == [240, 17, 780, 257]
+    assert sample_tokens(torch.zeros(4, 1000), requests, [0, 1, 2, 3])[0] == [240, 17, 780, 257]
 
 
 def test_rows_with_other_settings_do_not_disturb_each_other():
     cuts = [{}, {"top_k": 2}, {"top_p": 0.8}, {"temperature": 0}, {"temperature": 3.0}] * 20
     requests = [request([1], seed, **cut) for seed, cut in enumerate(cuts)]
-    alone = [choose(logits(1), [asked], [0])[0][0] for asked in requests]
-    assert choose(logits(len(cuts)), requests, [0] * len(cuts))[0] == alone
+    alone = [sample_tokens(logits(1), [asked], [0])[0][0] for asked in requests]
+    assert sample_tokens(logits(len(cuts)), requests, [0] * len(cuts))[0] == alone
 
 
 def test_rounding_leaves_draws_from_a_large_vocabulary_unchanged():
@@ -64,13 +66,15 @@ def test_rounding_leaves_draws_from_a_large_vocabulary_unchanged():
     flat = torch.randn(400, 50_000)
     requests = [request([1], seed) for seed in range(400)]
     noisy = flat + 1e-5 * torch.randn_like(flat)
-    assert choose(flat, requests, [0] * 400)[0] == choose(noisy, requests, [0] * 400)[0]
+    assert (
+        sample_tokens(flat, requests, [0] * 400)[0] == sample_tokens(noisy, requests, [0] * 400)[0]
+    )
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_p": 0.5}])
 def test_nan_logits_stop_the_run(settings):
     with pytest.raises(TrainingError, match="not finite"):
-        choose(torch.full((1, 9), torch.nan), [request([1], **settings)], [0])
+        sample_tokens(torch.full((1, 9), torch.nan), [request([1], **settings)], [0])
 
 
 def test_cuts_equal_those_of_a_sort_however_far_they_reach():

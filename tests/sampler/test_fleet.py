@@ -7,12 +7,12 @@ import random
 import pytest
 
 from baton.controller import LocalWorkerGroup
-from baton.controller.blame import worker_error
+from baton.controller.worker import worker_error
 from baton.errors import EngineLostError, TrainingError
-from baton.loops.stop import Stop, StoppedError
+from baton.loops.loop import Stop, StoppedError
 from baton.records import Completion, Request, StopReason
-from baton.workers.desk import Desk
-from baton.workers.fleet import Fleet, Spares
+from baton.workers.sampler import EngineServer
+from baton.workers.sampler_pool import ReplicaRestarter, SamplerPool
 
 
 def request(seed):
@@ -24,7 +24,7 @@ class Counting:
 
     def __init__(self, dies):
         self._dies, self._is_dead, self._aborts = dies, False, 0
-        self._desk, self.version = Desk(self.Engine(self), 10), None
+        self._desk, self.version = EngineServer(self.Engine(self), 10), None
 
     class Engine:
         def __init__(self, worker):
@@ -87,7 +87,7 @@ def fleet_of(size, dies, limit, start_s=lambda: 0):
         return LocalWorkerGroup(Counting, dies)
 
     manager = Manager([LocalWorkerGroup(Counting, dies) for _ in range(size)])
-    return Fleet(manager, 1, Spares(replace, limit), None)
+    return SamplerPool(manager, 1, ReplicaRestarter(replace, limit), None)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -146,7 +146,7 @@ def test_engine_that_ends_nothing_is_given_up():
             await asyncio.Event().wait()
 
     with pytest.raises(EngineLostError, match=r"no response for 0\.5 s"):
-        asyncio.run(Desk(Stuck(), 0.5).generate(0, {0: request(0)}))
+        asyncio.run(EngineServer(Stuck(), 0.5).generate(0, {0: request(0)}))
 
 
 @pytest.mark.parametrize(
@@ -166,4 +166,4 @@ def test_completion_that_cannot_be_trained_on_is_refused(tokens, logprobs, versi
             return Completion((1,) * tokens, logprobs, (0,) * versions, StopReason.LENGTH)
 
     with pytest.raises(TrainingError, match=fault):
-        asyncio.run(Desk(Faulty(), 10).generate(0, {0: request(0)}))
+        asyncio.run(EngineServer(Faulty(), 10).generate(0, {0: request(0)}))

@@ -11,12 +11,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from parts import request, sample
 
-from baton.device.compiler import compiled
 from baton.device.hardware import get_device
+from baton.device.kernels import compiled
 from baton.errors import ConfigError
 from baton.model import Policy
 from baton.sampler import NativeSampler
-from baton.sampler.fused import fuse
+from baton.sampler.cpu import fuse
 
 MODEL = tiny.model()
 
@@ -30,7 +30,7 @@ def policy(fast=True):
 @pytest.fixture(params=["fused", "tiled"])
 def either_forward(request, monkeypatch):
     if request.param == "tiled":
-        monkeypatch.setattr("baton.sampler.batched.fuse", lambda _: None)
+        monkeypatch.setattr("baton.sampler.runners.fuse", lambda _: None)
 
 
 @pytest.fixture
@@ -174,7 +174,7 @@ def test_cache_stays_within_its_budget():
     async def run():
         sampler = NativeSampler(policy(), cache_bytes=20_000)
         await asyncio.gather(*map(sampler.generate, uneven_requests()))
-        return sum(t.nbytes for pair in sampler._engine._cache._states.values() for t in pair)
+        return sum(t.nbytes for pair in sampler._runner._cache._states.values() for t in pair)
 
     assert 19_000 < asyncio.run(run()) <= 20_000
 

@@ -5,8 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from baton.agents.transcript import Transcript
-from baton.chat.messages import NOT_A_MESSAGE, is_message
-from baton.chat.turns import Tools
+from baton.chat.messages import NOT_A_MESSAGE, Tools, is_message
 from baton.errors import AgentError
 from baton.records import Message, Reply
 from baton.tools.toolbox import ToolRunner

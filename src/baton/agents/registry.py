@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Self
 from baton.agents.chat import Chat, single_turn, tools
 from baton.chat.turns import Template
 from baton.config import Config
-from baton.config.callables import load_callable, split_name
 from baton.errors import AgentError, ConfigError, DataError, suggestion
 from baton.model import ModelSource
 from baton.records import Prompt, Score
 from baton.support.aio import BackgroundLoop
+from baton.support.callables import load_callable, split_name
 from baton.support.plugins import Parameters
 from baton.tools import Toolbox, ToolParser
 from baton.tools.base import offered_by

@@ -13,7 +13,8 @@ from typing import Any, Protocol
 
 import xxhash
 
-from baton.chat.turns import Template, Tools
+from baton.chat.messages import Tools
+from baton.chat.turns import Template
 from baton.config import RolloutConfig
 from baton.errors import AgentError
 from baton.records import (

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_128_hexdigest
 
-from baton.checkpoint.storage import StoragePath
+from baton.checkpoint.paths import StoragePath
 from baton.errors import CheckpointError, DamagedCheckpointError
 
 logger = logging.getLogger(__name__)
@@ -56,6 +56,8 @@ DTYPE_OF = {code: dtype for dtype, code in DTYPES.items()}
 
 
 class FileInfo(NamedTuple):
+    """A file's entry in the manifest."""
+
     size: int
     checksum: str
 

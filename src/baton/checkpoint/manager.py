@@ -22,9 +22,10 @@ from baton.checkpoint.parts import (
     get_rng_state,
     load_rng_state,
 )
+from baton.checkpoint.paths import StoragePath
 from baton.checkpoint.reader import Checkpoint
 from baton.checkpoint.series import HF_MODEL, Pruner, remove_checkpoint
-from baton.checkpoint.storage import LocalPath, StoragePath, storage_path
+from baton.checkpoint.storage import LocalPath, storage_path
 from baton.checkpoint.writer import BackgroundSave, CheckpointWriter, SaveContents
 from baton.device.hardware import free_bytes
 from baton.errors import CheckpointError, DamagedCheckpointError, suggestion
@@ -205,17 +206,24 @@ class CheckpointManager:
                 writer.write(place)
                 if self.should_save_hf_model:
                     self._group.first(partial(_add_hf_model, place))
-            others = [
-                storage_path(p) for p in reversed(self.previous_saved_paths) if p != str(place)
-            ]
+            others = [storage_path(p) for p in self.previous_saved_paths if p != str(place)]
             gone = self._group.first(partial(self._pruner.after_save, place, step, keep, others))
-            self.previous_saved_paths = [str(p) for p in (*others[::-1], place) if p not in gone]
+            self.previous_saved_paths = [str(p) for p in (*others, place) if p not in gone]
 
     def _verified(self, place: StoragePath) -> Checkpoint:
-        group = self._group
+        def verify_share() -> None:
+            try:
+                checkpoint.verify(self._group.rank, self._group.size)
+                _ = checkpoint.parts  # a rank's share of the files may be empty
+            except FileNotFoundError as error:
+                raise CheckpointError(
+                    f"Rank {self.rank} does not find {place} ({error}). Load from a folder that "
+                    "all nodes share, or from remote storage."
+                ) from error
+
         try:
-            checkpoint = group.first(partial(Checkpoint, place))
-            group.all(partial(_verify_share, checkpoint, group))
+            checkpoint = self._group.first(partial(Checkpoint, place))
+            self._group.all(verify_share)
         except DamagedCheckpointError:
             self._pruner.damaged.add(place)
             raise
@@ -302,17 +310,6 @@ def _has_copied(shard: ShardFile) -> bool:
     except (MemoryError, OSError):  # the other ranks go on, and would wait for this one
         return False
     return True
-
-
-def _verify_share(checkpoint: Checkpoint, group: CheckpointGroup) -> None:
-    try:
-        checkpoint.verify(group.rank, group.size)
-        _ = checkpoint.parts  # a rank's share of the files may be empty
-    except FileNotFoundError as error:
-        raise CheckpointError(
-            f"Rank {group.rank} does not find {checkpoint.place} ({error}). Load from a folder "
-            "that all nodes share, or from remote storage."
-        ) from error
 
 
 def _add_hf_model(place: StoragePath) -> None:

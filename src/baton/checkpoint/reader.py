@@ -30,7 +30,7 @@ from baton.checkpoint.format import (
     shard_name,
     state_folders,
 )
-from baton.checkpoint.storage import ReadInto, StoragePath
+from baton.checkpoint.paths import ReadInto, StoragePath
 from baton.errors import CheckpointError, DamagedCheckpointError
 from baton.support.retry import report_progress
 

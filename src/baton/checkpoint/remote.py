@@ -16,7 +16,7 @@ from typing import Any, Self, TypeVar
 
 import fsspec
 
-from baton.checkpoint.storage import Pieces, ReadInto, StoragePath
+from baton.checkpoint.paths import Pieces, ReadInto, StoragePath
 from baton.errors import CheckpointError
 from baton.support.aio import in_thread
 from baton.support.plugins import extra_command

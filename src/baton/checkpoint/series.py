@@ -11,8 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from baton.checkpoint.format import DESCRIPTION, MANIFEST, read_manifest, state_folders
+from baton.checkpoint.paths import StoragePath
 from baton.checkpoint.reader import Checkpoint
-from baton.checkpoint.storage import DRAFT, LocalPath, StoragePath, storage_path
+from baton.checkpoint.storage import DRAFT, LocalPath, storage_path
 from baton.errors import CheckpointError, DamagedCheckpointError
 
 logger = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ class Pruner:
     def after_save(
         self, place: StoragePath, step: int, keep: int | None, own: list[StoragePath]
     ) -> list[StoragePath]:
-        """Track, prune, and return what went. `own` are this process's saves, newest first."""
+        """Track, prune, and return what went. `own` are this process's saves, oldest first."""
         self.damaged.discard(place)
         self._permanent.discard(place)
         removed: list[StoragePath] = []
@@ -120,7 +121,9 @@ class Pruner:
                 for each in removed:
                     each.parent.remove_if_empty()
             else:
-                self._prune([each for each in own if type(each) is type(place)], keep, removed)
+                self._prune(
+                    [each for each in own[::-1] if type(each) is type(place)], keep, removed
+                )
         except OSError as error:
             logger.warning("%s is saved, but older checkpoints may be left: %s.", place, error)
         return removed

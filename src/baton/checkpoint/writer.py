@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from threading import Event
 from time import monotonic
 from typing import Any
 
@@ -36,7 +35,8 @@ from baton.checkpoint.format import (
     state_folders,
 )
 from baton.checkpoint.group import CheckpointGroup
-from baton.checkpoint.storage import LocalPath, Pieces, StoragePath
+from baton.checkpoint.paths import Pieces, StoragePath
+from baton.checkpoint.storage import LocalPath
 from baton.errors import CheckpointError, DamagedCheckpointError
 from baton.support.aio import in_thread
 from baton.support.retry import report_progress
@@ -59,7 +59,7 @@ class CheckpointWriter:
         self, group: CheckpointGroup, collect: Callable[[], SaveContents], step: int, interim: bool
     ) -> None:
         self._group, self._step, self._interim = group, step, interim
-        self.abandoned = Event()
+        self.abandoned = threading.Event()
         planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         table = TensorTable()
 
@@ -133,9 +133,8 @@ class CheckpointWriter:
         info = _write_file(place / self._folder / shard_name(self._group.rank), pieces)
         return info, self.shard.index, self._random
 
-    def _commit(
-        self, place: StoragePath, written: list[tuple[FileInfo, list[Any], Any]]
-    ) -> list[None]:
+    def _commit(self, place: StoragePath, written: list[Any]) -> list[None]:
+        """On rank 0, with what `_write_shard` returned on each rank."""
         folder, files, chunks = place / self._folder, {}, defaultdict(list)
         for rank, (info, contents, _) in enumerate(written):
             _check_arrived(folder / shard_name(rank), info, rank)
@@ -249,14 +248,14 @@ class BackgroundSave:
     def __init__(self) -> None:
         self.seconds = 0.0  # that the latest work took
         self._ended: Future[None] | None = None
-        self._abandoned = Event()
+        self._abandoned = threading.Event()
         self._error: Exception | None = None
 
     @property
     def is_busy(self) -> bool:
         return self._ended is not None and not self._ended.done()
 
-    def start(self, work: Callable[[], None], abandoned: Event) -> None:
+    def start(self, work: Callable[[], None], abandoned: threading.Event) -> None:
         """Run `work` on a thread, which Python awaits at exit. It gives up at `abandoned`."""
         self._abandoned = abandoned
         self._ended = in_thread(partial(self.run_here, work), _THREAD)

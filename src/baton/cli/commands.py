@@ -66,6 +66,16 @@ def sft(arguments: Settings = None, dry_run: DryRun = False) -> None:
     _launch("sft", arguments, dry_run)
 
 
+@app.command(context_settings=_TAKES_SETTINGS)
+def dpo(arguments: Settings = None, dry_run: DryRun = False) -> None:
+    """Train a model on preferences. It needs model.path and data.train.
+
+    A row has a prompt with a chosen and a rejected answer, as text or as messages.
+    dpo.loss is sigmoid, ipo or sigmoid_norm.
+    """
+    _launch("dpo", arguments, dry_run)
+
+
 @app.command("eval", context_settings=_TAKES_SETTINGS)
 def evaluate(arguments: Settings = None, dry_run: DryRun = False) -> None:
     """Measure a model. It needs model.path, data.val and reward.function.

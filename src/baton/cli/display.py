@@ -28,6 +28,8 @@ from baton.tracking import StepReport
 SAMPLE_EVERY = 10
 _COLUMNS = {
     "loss": "loss {:.4f}",
+    "dpo/accuracy": "accuracy {:.2f}",
+    "dpo/margin": "margin {:.3f}",
     "reward/mean": "reward {:.3f}",
     "response/length/mean": "length {:.0f}",
     "policy/entropy": "entropy {:.2f}",
@@ -36,6 +38,7 @@ _COLUMNS = {
     "time/step": "{:.1f}s",
     "val/reward/mean": "val reward {:.3f}",
     "val/loss": "val loss {:.4f}",
+    "val/accuracy": "val accuracy {:.3f}",
 }
 
 

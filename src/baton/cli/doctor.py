@@ -1,21 +1,75 @@
 """`baton doctor`: try what a run needs of this machine and of the cluster, and say what to fix."""
 
 import os
+import platform
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
+from typing import Self
 
-from baton.cli.probe import Facts, Probe, installed
-from baton.controller import WorkerGroup
-from baton.controller.runtime import Node, Pool, open_runtime
-from baton.device.kinds import ACCELERATORS
+from baton import device
+from baton.controller import Dispatch, Worker, WorkerGroup, register
+from baton.controller.resources import Node, ResourcePool
+from baton.controller.runtime import open_runtime
+from baton.device import ACCELERATORS
 from baton.errors import BatonError, WorkerError
 from baton.support.plugins import extra_command
 
+_PACKAGES = {"baton": "baton-rl", "torch": "torch", "transformers": "transformers"}
+_ELEMENTS = 2**18
 _EXTRAS = {"ray": ("ray", "tensordict"), "datasets": ("datasets",)}
 _TIMEOUT_S = 60.0
 Say = Callable[[str, str], None]  # a topic, and a line about it
+
+
+@dataclass(frozen=True, slots=True)
+class Installation:
+    """What one process has: its packages' versions and its device."""
+
+    versions: dict[str, str | None]
+    resource: str  # Ray's name for the device that torch uses
+    device: str
+
+    @classmethod
+    def here(cls) -> Self:
+        from baton.device.hardware import Hardware
+
+        versions = {name: installed(package) for name, package in _PACKAGES.items()}
+        hardware, module = Hardware.here("auto"), device.get_torch_device()
+        text = f"{hardware}, {hardware.free / 2**30:.1f} GiB free"
+        if device.get_resource_name() != "CPU":
+            text += f" ({module.device_count()} x {module.get_device_name(hardware.device)})"
+        versions["Python"] = platform.python_version()
+        return cls(versions, device.get_resource_name(), text)
+
+
+class DoctorWorker(Worker):
+    """Tells what its process has, and joins a trial collective."""
+
+    @register(Dispatch.ONE_TO_ALL)
+    def facts(self) -> Installation:
+        return Installation.here()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def add_up(self) -> tuple[str, list[int]]:
+        """The back end, and the distinct values in the sum of each rank's `rank + 1`."""
+        import torch
+
+        from baton.device.hardware import get_device
+
+        values = torch.full((_ELEMENTS,), self.rank + 1, device=get_device())
+        torch.distributed.all_reduce(values)
+        return device.get_nccl_backend(), sorted(set(values.tolist()))
+
+
+def installed(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
 
 
 def examine(address: str | None, workers: int | None, say: Say) -> list[str]:
@@ -35,7 +89,7 @@ def examine(address: str | None, workers: int | None, say: Say) -> list[str]:
 
 
 def _examine(address: str | None, workers: int | None, say: Say) -> Iterator[str]:
-    here = Facts.here()
+    here = Installation.here()
     say("versions", _listed(here.versions))
     say("device", here.device)
     for extra, packages in _EXTRAS.items():
@@ -64,7 +118,7 @@ def _examine(address: str | None, workers: int | None, say: Say) -> Iterator[str
             pool = _on_each_node(nodes, stack)
         else:
             pool = runtime.pool(workers or _default_size(nodes, resource, is_embedded))
-        group = stack.enter_context(runtime.group(pool, Probe))
+        group = stack.enter_context(runtime.group(pool, DoctorWorker))
         addresses = {node.id: node.address for node in runtime.describe()}
         places = [addresses.get(node, node) for node in group.nodes]
         facts = group.facts()
@@ -85,7 +139,7 @@ def _default_size(nodes: Sequence[Node], resource: str, is_embedded: bool) -> in
     return 1 if total < 2 and not is_embedded else 2
 
 
-def _on_each_node(nodes: Sequence[Node], stack: ExitStack) -> Pool:
+def _on_each_node(nodes: Sequence[Node], stack: ExitStack) -> ResourcePool:
     """A runtime packs its pools, and so would take every core before it reached the last node."""
     from baton.controller.ray import RayResourcePool
 
@@ -97,7 +151,7 @@ def _on_each_node(nodes: Sequence[Node], stack: ExitStack) -> Pool:
 
 
 def _differences(
-    here: Facts, facts: Sequence[Facts], places: Sequence[str], resource: str
+    here: Installation, facts: Sequence[Installation], places: Sequence[str], resource: str
 ) -> Iterator[str]:
     for there, place in zip(facts, places, strict=True):
         for name, wanted in here.versions.items():

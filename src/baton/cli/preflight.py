@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from baton.config import Config
-from baton.config.callables import check_file
 from baton.config.models import check_model_folder
 from baton.data.sources import check_exists
 from baton.rewards.functions import resolve_function
 from baton.support import secrets
+from baton.support.callables import check_file
 
 
 def preflight(config: Config) -> None:

@@ -9,8 +9,7 @@ from baton.config import Config
 from baton.errors import ConfigError
 from baton.model import ModelSource
 from baton.parallel.mesh import DP_ONLY
-from baton.runner.companions import Role, open_companion
-from baton.runner.layouts import layouts, parallel_of, spelt
+from baton.plan.models import Role, layouts, open_aux_model, parallel_of, spelt
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +37,14 @@ def _nearest_layout(config: Config) -> Config:
     }
     for role, path in others.items():
         if path:
-            source = open_companion(role, config.model.model_copy(update={"path": path}))
+            source = open_aux_model(role, config.model.model_copy(update={"path": path}))
             skeletons[source.key] = source.skeleton()
     wanted = parallel_of(config)
     # Tensor ranks that have no use may split the sequence, which spares as many activations.
     within = [
         each
         for each in layouts(skeletons, wanted.size)
-        if each.tensor <= wanted.tensor and wanted.team % each.team == 0
+        if each.tensor <= wanted.tensor and wanted.model_parallel % each.model_parallel == 0
         if wanted.expert % each.expert == 0
     ]
     best = max(within, key=lambda each: (each.size, each.tensor))

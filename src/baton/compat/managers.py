@@ -7,11 +7,11 @@ from typing import Self
 
 from baton.compat.scorers import BUILT_IN, ByPosition, WithLists, scorer_for
 from baton.config import Config
-from baton.config.callables import split_name
 from baton.errors import RewardError
 from baton.model import ModelSource
 from baton.records import Prompt, Rollout, Score
 from baton.rewards.scorer import PartlyScored, Scorer
+from baton.support.callables import split_name
 
 _CALLS = {"batch": WithLists, "prime": ByPosition}
 

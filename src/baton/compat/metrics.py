@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, compress, groupby
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
+from baton.loops.loop import Loop
 from baton.records import Metrics, Rollout, Score
-from baton.runner.plan import Plan
 from baton.tracking import StepReport
 
 _RENAMED = {
@@ -48,10 +49,10 @@ _DRAWS = 1000
 class VerlMetrics:
     """Adds them to each report. It keeps a long validation's scores until that has ended."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, config = plan, plan.config
-        is_sft = config.command == "sft"
-        self._names = _OF_SFT if is_sft else _RENAMED | _OF_KL[config.algorithm.kl_in]
+    def __init__(self, loop: Loop[Any]) -> None:
+        self._plan, self._rows = loop.plan, len(loop.train)
+        of_rl = _RENAMED | _OF_KL[loop.plan.config.algorithm.kl_in]
+        self._names = of_rl if loop.plan.generation else _OF_SFT
         self._groups: dict[str, tuple[str, list[Score]]] = {}  # a restart replaces each
 
     def __call__(self, report: StepReport) -> StepReport:
@@ -101,7 +102,7 @@ class VerlMetrics:
             "prompt_length/clip_ratio": fmean(length == limit for length in prompts),
             "response/aborted_ratio": fmean(length == 0 for length in responses),
             "training/global_step": step,
-            "training/epoch": (step - 1) // (len(plan.train) // plan.prompts_per_step),
+            "training/epoch": (step - 1) // (self._rows // plan.prompts_per_step),
             "perf/total_num_tokens": tokens,
             "perf/throughput": tokens / own["time/step"] / config.cluster.trainers,
         }

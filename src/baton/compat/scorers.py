@@ -190,7 +190,7 @@ class _Call:
 
     @cached_property
     def _function(self) -> Callable[..., Any]:
-        from baton.config.callables import load_callable  # the scores alone need no config
+        from baton.support.callables import load_callable  # the scores alone need no config
 
         named = self._named
         return load_callable(named, "reward.function") if isinstance(named, str) else named

@@ -7,10 +7,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from baton.config import schema
-from baton.config.callables import is_user_code
 from baton.config.commands import why_unused
 from baton.config.schema import Config
 from baton.errors import ConfigError, suggestion
+from baton.support.callables import is_user_code
 from baton.support.secrets import REDACTED
 
 _OTHER_NAMES = {
@@ -29,10 +29,9 @@ def check(config: Config) -> None:
     _check_eval(config.eval)
     _check_reward(config)
     _check_judge(config.judge)
-    _check_algorithm(config)
-    _check_correction(config.algorithm)
+    check_algorithm(config)
     rollout, train = config.rollout, config.train
-    if rollout.temperature == 0 or rollout.top_k == 1:
+    if (rollout.temperature == 0 or rollout.top_k == 1) and config.uses("algorithm.advantage"):
         key, fix = ("top_k is 1", "2 or more") if rollout.top_k == 1 else ("temperature is 0", "1")
         raise ConfigError(
             f"rollout.{key}, so a prompt's responses would all be the same and nothing would be "
@@ -189,8 +188,9 @@ def _check_judge(judge: schema.JudgeConfig) -> None:
         raise ConfigError(f"judge.kwargs is sent as JSON, but {error}. Change it.") from None
 
 
-def _check_algorithm(config: Config) -> None:
+def check_algorithm(config: Config) -> None:
     algorithm = config.algorithm
+    _check_correction(algorithm)
     for key, known in (("advantage", schema.ADVANTAGES), ("loss", schema.LOSSES)):
         if (name := getattr(algorithm, key)) not in known and not is_user_code(name):
             nearest = suggestion(_OTHER_NAMES.get(name.lower(), name.lower()), known)
@@ -207,7 +207,12 @@ def _check_algorithm(config: Config) -> None:
     compares = not (
         is_user_code(algorithm.advantage) or algorithm.advantage in schema.WITHOUT_GROUPS
     )
-    if config.rollout.group_size == 1 and compares and config.is_scored:
+    if (
+        config.rollout.group_size == 1
+        and compares
+        and config.is_scored
+        and config.uses("algorithm.advantage")
+    ):
         raise ConfigError(
             f"rollout.group_size is 1, but {algorithm.advantage} compares a prompt's responses "
             "with each other. Set rollout.group_size to 2 or more."
@@ -261,7 +266,8 @@ def _idle_cases(config: Config) -> list[tuple[str, object, str]]:
         return " ".join(f"{section}.{key}" for key, _ in getattr(config, section) if key != but)
 
     algorithm, cluster, data, train = config.algorithm, config.cluster, config.data, config.train
-    one_update = train.updates_per_step == train.epochs_per_step == 1
+    is_rl = config.uses("algorithm.advantage")  # other loops choose their own updates
+    one_update = is_rl and train.updates_per_step == train.epochs_per_step == 1
     once = "with one update a step (train.updates_per_step, train.epochs_per_step)"
     no_lora = not config.model.lora_rank
     no_function, no_val = not config.reward.functions, data.val is None
@@ -284,11 +290,8 @@ def _idle_cases(config: Config) -> list[tuple[str, object, str]]:
             config.importance == "none",
             "no importance weights are applied",
         ),
-        (
-            "algorithm.kl_in algorithm.kl_estimator algorithm.reference",
-            not algorithm.kl_coef,
-            "algorithm.kl_coef is 0",
-        ),
+        ("algorithm.kl_in algorithm.kl_estimator", not algorithm.kl_coef, "algorithm.kl_coef is 0"),
+        ("algorithm.reference", is_rl and not algorithm.kl_coef, "algorithm.kl_coef is 0"),
         ("algorithm.kl_horizon", not algorithm.kl_target, "there is no algorithm.kl_target"),
         ("algorithm.teacher_coef", not algorithm.teacher, "there is no algorithm.teacher"),
         ("algorithm.refill_metric", not algorithm.max_refills, "algorithm.max_refills is 0"),

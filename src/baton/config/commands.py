@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-Command = Literal["train", "sft", "eval"]
+Command = Literal["train", "sft", "dpo", "eval", "session"]
 
 _REWARDS = ("reward.function", "reward_model.path", "judge.url", "rollout.agent", "data.agent_key")
 _SAMPLING = (
@@ -19,18 +19,35 @@ _SAMPLING = (
     "train.max_logprob_gap",
     "train.replay_routing",
 )
+_SCORING = (
+    *("reward", "reward_model", "judge"),
+    *("verl.reward_manager", "verl.overlong_after", "verl.overlong_per_token"),
+)
+
+
+def _unused_without_sampling(name: str) -> dict[tuple[str, ...], str]:
+    return {
+        _SAMPLING: f"{name} samples nothing",
+        _SCORING: f"{name} scores nothing",
+        ("verl.drop_last",): f"{name} learns from every row",
+        ("train.updates_per_step", "train.epochs_per_step"): f"a step of {name} is one update",
+        ("data.max_prompt_tokens",): f"{name} limits whole rows, by data.max_row_tokens",
+    }
+
+
 _UNUSED: dict[Command, dict[tuple[str, ...], str]] = {
-    "train": {("data.max_row_tokens",): "only baton sft reads it"},
+    "train": {
+        ("data.max_row_tokens",): "only baton sft and baton dpo read it",
+        ("dpo",): "only baton dpo reads it",
+    },
     "sft": {
-        _SAMPLING: "baton sft samples nothing",
-        (
-            *("reward", "reward_model", "judge"),
-            *("verl.reward_manager", "verl.overlong_after", "verl.overlong_per_token"),
-        ): "baton sft scores nothing",
-        ("verl.drop_last",): "baton sft learns from every row",
-        ("algorithm", "critic", "recipe"): "baton sft has one loss",
-        ("train.updates_per_step", "train.epochs_per_step"): "a step of baton sft is one update",
-        ("data.max_prompt_tokens",): "baton sft limits whole rows, by data.max_row_tokens",
+        **_unused_without_sampling("baton sft"),
+        ("algorithm", "critic", "recipe", "dpo"): "baton sft has one loss",
+    },
+    "dpo": {
+        **_unused_without_sampling("baton dpo"),
+        ("algorithm", "critic", "recipe"): "baton dpo follows dpo.loss and dpo.beta",
+        ("data.answer_key",): "baton dpo reads the columns chosen and rejected",
     },
     "eval": {
         ("rollout.group_size",): "baton eval follows eval.samples",
@@ -40,32 +57,54 @@ _UNUSED: dict[Command, dict[tuple[str, ...], str]] = {
         ("data.train",): "baton eval reads data.val",
         ("tracking",): "baton eval writes its results to files alone",
         ("verl.metrics",): "baton eval has its own names alone",
-        ("data.max_row_tokens",): "only baton sft reads it",
+        ("data.max_row_tokens",): "only baton sft and baton dpo read it",
         (
-            *("algorithm", "critic", "recipe", "optim", "train", "checkpoint"),
+            *("algorithm", "critic", "recipe", "dpo", "optim", "train", "checkpoint"),
             *("model.lora_rank", "model.lora_alpha", "model.lora_targets"),
             *("data.shuffle", "rollout.max_lag", "verl.drop_last"),
             *("cluster.tensor_parallel", "cluster.sequence_parallel", "cluster.expert_parallel"),
         ): "baton eval trains nothing",
     },
+    "session": {
+        (
+            *("data.train", "data.val", "data.shuffle", "data.max_row_tokens", "eval"),
+            *("train.epochs", "train.eval_every", "train.eval_at_start", "verl"),
+        ): "a Session takes its data from your loop",
+        (
+            *("algorithm", "critic", "recipe", "dpo", "rollout.max_lag", "train.overlap"),
+            *("train.updates_per_step", "train.epochs_per_step"),
+        ): "a Session leaves advantages and the order of its steps to your loop",
+        ("output_dir", "checkpoint", "tracking"): "a Session writes only at save and export",
+    },
 }
-_STILL_USED = {"eval": ("train.seed", "train.offload")}
+_OF_LOSS = (
+    "loss", "loss_kwargs", "aggregation", "clip_low", "clip_high", "dual_clip", "entropy_coef",
+    "kl_coef", "kl_estimator", "reference", "importance", "importance_limit", "rejection", "bypass",
+)  # fmt: skip
+_STILL_USED = {
+    "dpo": ("algorithm.reference",),
+    "eval": ("train.seed", "train.offload"),
+    "session": tuple(f"algorithm.{name}" for name in _OF_LOSS),
+}
 
 
 def why_unused(command: Command, key: str) -> str | None:
-    if key in _STILL_USED.get(command, ()):
+    """Why `command` has no use for `key`, or None if it has."""
+
+    def is_among(names: tuple[str, ...]) -> bool:
+        return any(key == name or key.startswith(f"{name}.") for name in names)
+
+    if is_among(_STILL_USED.get(command, ())):
         return None
-    for names, reason in _UNUSED[command].items():
-        if any(key == name or key.startswith(f"{name}.") for name in names):
-            return reason
-    return None
+    return next((reason for names, reason in _UNUSED[command].items() if is_among(names)), None)
 
 
 def missing_keys(command: Command, values: Mapping[str, Any]) -> dict[str, str]:
     """Each required key that `values` lacks, with a word on what else would do."""
-    data = "data.val" if command == "eval" else "data.train"
-    wanted: dict[tuple[str, ...], str] = {("model.path",): "", (data,): ""}
-    if command != "sft":
+    wanted: dict[tuple[str, ...], str] = {("model.path",): ""}
+    if data := next((k for k in ("data.train", "data.val") if not why_unused(command, k)), None):
+        wanted[data,] = ""
+    if data and not why_unused(command, "reward"):
         keys = (*_REWARDS, "algorithm.teacher") if command == "train" else _REWARDS
         wanted[keys] = f"{', '.join(keys[1:-1])} or {keys[-1]} can stand in for it."
     return {

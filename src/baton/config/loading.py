@@ -10,12 +10,12 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 
 from baton.config import yaml_io
-from baton.config.callables import split_name
 from baton.config.checks import check
 from baton.config.commands import Command, command_defaults, missing_keys, why_unused
 from baton.config.models import adapter_keys
 from baton.config.schema import Config, Rejection, Text, brought_defaults
 from baton.errors import ConfigError, suggestion
+from baton.support.callables import split_name
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 

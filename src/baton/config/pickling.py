@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from baton.config.callables import is_importable
+from baton.support.callables import is_importable
 
 
 def dumps(value: Any) -> bytes:

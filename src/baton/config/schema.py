@@ -7,11 +7,12 @@ the key's docstring ends in "Default: ...", which the table shows in its place.
 import fractions
 import math
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from baton.config.commands import Command
+from baton.config.commands import Command, why_unused
 from baton.errors import ConfigError
 
 ADVANTAGES = (
@@ -55,6 +56,7 @@ Aggregation = Literal[
     "seq-mean-token-sum-norm",
 ]
 KlEstimator = Literal["k1", "abs", "k2", "k3", "k1+", "abs+", "k2+", "k3+"]
+PreferenceLoss = Literal["sigmoid", "ipo", "sigmoid_norm"]
 Limit = Positive | tuple[Positive, Positive]
 Rejection = Literal[
     "token_k1", "token_k2", "token_k3",
@@ -77,13 +79,13 @@ class ModelConfig(Section):
 
     path: Text
     """A folder or Hub name of a causal language model, a folder with [an
-    adapter](lora.md#from-an-adapter), or for `baton eval` a checkpoint."""
+    adapter](training.md#from-an-adapter), or for `baton eval` a checkpoint."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`bfloat16` computes over float32 master weights. `auto` is that on a GPU that has it."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     lora_rank: Count | None = None
-    """Train a [LoRA](lora.md) adapter of this rank. Default: off."""
+    """Train a [LoRA](training.md#lora) adapter of this rank. Default: off."""
     lora_alpha: Positive | None = None
     """The adapter is scaled by alpha / rank. Default: twice the rank."""
     lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
@@ -111,7 +113,7 @@ class DataConfig(Section):
     max_prompt_tokens: Count | None = None
     """Longer prompts are dropped and counted. Default: what the context leaves."""
     max_row_tokens: Count | None = None
-    """[`baton sft`](sft.md) drops and counts longer rows. Default: the model's context."""
+    """`baton sft` and `baton dpo` drop and count longer rows. Default: the model's context."""
     shuffle: bool = True
     """A new order each epoch."""
     raw_text: bool = False
@@ -156,7 +158,7 @@ class RewardConfig(Section):
 
 
 class RewardModelConfig(Section):
-    """A [classifier](reward-models.md#a-reward-model) as a part of the reward."""
+    """A [classifier](rewards.md#a-reward-model) as a part of the reward."""
 
     path: Text | None = None
     """Its folder or Hub name."""
@@ -171,7 +173,7 @@ class RewardModelConfig(Section):
 
 
 class JudgeConfig(Section):
-    """A chat model as a part of the reward. See [Judges](reward-models.md#a-judge)."""
+    """A chat model as a part of the reward. See [Judges](rewards.md#a-judge)."""
 
     url: Text | None = None
     """The base of an OpenAI-compatible API, which often ends in `/v1`."""
@@ -210,7 +212,7 @@ class RolloutConfig(Section):
     cache_mb: Positive | None = None
     """The KV cache's budget in MiB; free memory bounds it too. Default: what a full batch needs."""
     engine: Text = "native"
-    """What samples: baton's own code, or an [inference engine](engines.md)."""
+    """What samples: baton's own code, or an [inference engine](samplers.md#inference-engines)."""
     engine_kwargs: dict[str, Any] = {}
     """Such an engine's own arguments."""
     tensor_parallel: Count = 1
@@ -349,6 +351,15 @@ class CriticConfig(Section):
     """How far a value may move in a step; `null` is off."""
 
 
+class DpoConfig(Section):
+    """What [`baton dpo`](dpo.md) minimises."""
+
+    loss: PreferenceLoss = "sigmoid"
+    """[DPO, IPO, or DPO on each answer's mean log-ratio](dpo.md#losses)."""
+    beta: Positive = 0.1
+    """How closely the model is held to the reference."""
+
+
 class OptimConfig(Section):
     """The optimizer and its learning rate."""
 
@@ -471,10 +482,10 @@ class ClusterConfig(Section):
 
 
 class SyncConfig(Section):
-    """How weights reach separate samplers. See [Weight sync](sync.md)."""
+    """How weights reach separate samplers. See [Weight sync](controller.md#weight-sync)."""
 
     backend: Text = "auto"
-    """The [back end](sync.md#back-ends) that carries them."""
+    """The [back end](controller.md#back-ends) that carries them."""
     bucket_mb: Positive | None = None
     """MiB that travel at a time. Default: 32 on a CPU, 128 on an accelerator."""
     engine_kwargs: dict[str, dict[str, Any]] = {}
@@ -524,6 +535,7 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     critic: CriticConfig = CriticConfig()
+    dpo: DpoConfig = DpoConfig()
     optim: OptimConfig = OptimConfig()
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -540,6 +552,27 @@ class Config(Section):
     # These two are no keys: `load_config` sets them.
     command: Command = Field("train", exclude=True)
     unused: tuple[str, ...] = Field((), exclude=True)  # keys that were given, and left out for it
+
+    def get(self, key: str) -> Any:
+        """The value of a dotted key."""
+        return attrgetter(key)(self)
+
+    def changed(self, values: Mapping[str, Any]) -> "Config":
+        """A copy with other values for some dotted keys, which are not checked."""
+        sections: dict[str, Any] = {}
+        for key, value in values.items():
+            name, _, field = key.partition(".")
+            old = sections.get(name, getattr(self, name))
+            sections[name] = old.model_copy(update={field: value}) if field else value
+        return self.model_copy(update=sections)
+
+    def uses(self, key: str) -> bool:
+        """Whether the command reads this key or section."""
+        return not why_unused(self.command, key)
+
+    @property
+    def trains(self) -> bool:
+        return self.uses("optim")
 
     @property
     def has_reward(self) -> bool:

@@ -6,9 +6,13 @@ Importing it loads neither Ray nor torch, so that workers which need no torch st
 from importlib import import_module
 from typing import Any
 
+from baton.controller.batches import (
+    DataProtoConfig,
+    DataProtoFuture,
+    make_nd_compute_dataproto_dispatch_fn,
+)
 from baton.controller.dispatch import Dispatch, Execute, register, register_dispatch_mode
-from baton.controller.group import WorkerGroup
-from baton.controller.local import LocalWorkerGroup
+from baton.controller.group import LocalWorkerGroup, WorkerGroup
 from baton.controller.worker import Worker
 from baton.errors import ClusterError, WorkerError
 
@@ -29,17 +33,10 @@ __all__ = [
     "register_dispatch_mode",
     "unpad_dataproto",
 ]
-_LAZY = {
-    "DataProto": "proto",
-    "DataProtoConfig": "shares",
-    "DataProtoFuture": "batches",
-    "make_nd_compute_dataproto_dispatch_fn": "batches",
-    "pad_dataproto_to_divisor": "proto",
-    "unpad_dataproto": "proto",
-}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    """`DataProto` and its functions, which need torch and tensordict."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return getattr(import_module(f"{__name__}.proto"), name)

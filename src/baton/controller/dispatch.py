@@ -1,24 +1,25 @@
-"""How a call on a group is spread over its ranks, and how their results are joined."""
+"""Dispatch modes, which spread a call over a group's ranks, and the refs that a call can return."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
 from typing import Any, TypeVar
 
-from baton.controller.futures import Arguments
-
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # args and kwargs
 # (group, *args, **kwargs) -> (args, kwargs), each value a list by rank. A third item is a collect
 # function for that call alone.
 DispatchFn = Callable[..., tuple[Any, ...]]
 CollectFn = Callable[[Any, Any], Any]  # (group, outputs)
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-_MARK = "_baton_registration"
+REGISTRATION = "_baton_registration"
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Mode:
+    """A dispatch mode: how arguments are spread over the ranks, and their results joined."""
+
     name: str
     dispatch_fn: DispatchFn
     collect_fn: CollectFn
@@ -52,16 +53,6 @@ def _by_rank(group: Any, outputs: Any) -> Any:
     return outputs
 
 
-def _batch_step(name: str, step: int, /, *args: Any, **kwargs: Any) -> Any:
-    from baton.controller.batches import BATCH_MODES
-
-    return BATCH_MODES[name][step](*args, **kwargs)
-
-
-def _batch_mode(name: str) -> Mode:
-    return Mode(name, partial(_batch_step, name, 0), partial(_batch_step, name, 1))
-
-
 class Dispatch:
     """The dispatch modes. `register_dispatch_mode` adds more."""
 
@@ -69,18 +60,23 @@ class Dispatch:
     ALL_TO_ALL = Mode("ALL_TO_ALL", _as_given, _by_rank)
     RANK_ZERO = Mode("RANK_ZERO", _as_given, _by_rank)
     DP_COMPUTE = Mode("DP_COMPUTE", _one_each, _by_rank)
-    DP_COMPUTE_PROTO = _batch_mode("DP_COMPUTE_PROTO")
-    DP_COMPUTE_PROTO_WITH_FUNC = _batch_mode("DP_COMPUTE_PROTO_WITH_FUNC")
-    DP_COMPUTE_METRIC = _batch_mode("DP_COMPUTE_METRIC")
+    # The module `batches` adds these.
+    DP_COMPUTE_PROTO: Mode
+    DP_COMPUTE_PROTO_WITH_FUNC: Mode
+    DP_COMPUTE_METRIC: Mode
 
 
 class Execute(Enum):
+    """Which ranks run a method."""
+
     ALL = 0
     RANK_ZERO = 1
 
 
 @dataclass(frozen=True, slots=True)
 class Registration:
+    """What `register` has said about a method."""
+
     mode: Mode
     rank_zero: bool
     blocking: bool
@@ -123,18 +119,14 @@ def register(
     registration = Registration(mode, rank_zero, blocking, materialize_futures)
 
     def mark(method: _Method) -> _Method:
-        setattr(method, _MARK, registration)
+        setattr(method, REGISTRATION, registration)
         return method
 
     return mark
 
 
 def registration_of(method: object) -> Registration | None:
-    return getattr(method, _MARK, None)
-
-
-def copy_registration(source: object, target: object) -> None:
-    setattr(target, _MARK, registration_of(source))
+    return getattr(method, REGISTRATION, None)
 
 
 def wants_values(method: object) -> bool:
@@ -156,7 +148,7 @@ def bound_method(worker: object, name: str) -> Callable[..., Any]:
 
 
 def spread(arguments: Arguments, size: int) -> list[Arguments]:
-    """When every argument is a list of `size` items, rank i gets item i. Else each gets all."""
+    """Each rank's arguments: its items if all are lists of `size`, and else all of them whole."""
     args, kwargs = arguments
     if all(isinstance(arg, list) and len(arg) == size for arg in (*args, *kwargs.values())):
         return [
@@ -164,3 +156,55 @@ def spread(arguments: Arguments, size: int) -> list[Arguments]:
             for rank in range(size)
         ]
     return [arguments] * size
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class LocalRef:
+    """What a group in this process returns where a Ray group returns an `ObjectRef`."""
+
+    _future: Future[Any]
+
+    @classmethod
+    def of(cls, value: Any) -> "LocalRef":
+        ref = cls(Future())
+        ref._future.set_result(value)
+        return ref
+
+    def future(self) -> Future[Any]:
+        return self._future
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalRef.of, (self._future.result(),)
+
+
+class Deferred:
+    """An argument that a registered method receives as the result of its `get()`."""
+
+    def get(self) -> Any:
+        raise NotImplementedError
+
+
+def is_ref(value: object) -> bool:
+    kind = type(value)
+    return kind is LocalRef or (kind.__name__ == "ObjectRef" and kind.__module__.startswith("ray"))
+
+
+def fetch(refs: Sequence[Any]) -> list[Any]:
+    """The values of `refs`, in any process. It has no deadline: a driver uses `group.resolve`."""
+    futures = [ref.future() for ref in refs]
+    # The ranks that a failed rank has left in a collective never answer.
+    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+        future.result()
+    return [future.result() for future in futures]
+
+
+def materialize(arguments: Arguments, *, deferred: bool) -> Arguments:
+    """Replace each argument that is a ref, and with `deferred` each `Deferred`, by its value."""
+
+    def value_of(value: Any) -> Any:
+        if is_ref(value):
+            return fetch([value])[0]
+        return value.get() if deferred and isinstance(value, Deferred) else value
+
+    args, kwargs = arguments
+    return [value_of(arg) for arg in args], {key: value_of(arg) for key, arg in kwargs.items()}

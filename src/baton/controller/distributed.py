@@ -2,17 +2,16 @@
 
 import os
 import socket
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from baton import device
 from baton.errors import ClusterError
+from baton.support.retry import wait_until
 
 VARIABLE = "DIST_INIT_METHOD"
 _REACH_TIMEOUT_S = 5.0
@@ -56,10 +55,6 @@ def open_store(host: str, port: int, timeout: timedelta) -> Any:
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-
-
-def load_torch() -> None:
-    import_module("torch.distributed")
 
 
 def open_meeting(init_method: str, node_address: str, timeout_s: float) -> str:
@@ -134,20 +129,18 @@ def _backend() -> str:
 
 
 def _await_file(path: Path) -> None:
-    """torch would create a file of its own, and wait there for ranks that never come."""
-    deadline = time.monotonic() + _REACH_TIMEOUT_S
-    # Listing the folder also refreshes what a network file system has cached.
-    while not (path.parent.is_dir() and path in path.parent.iterdir()):
-        if time.monotonic() > deadline:
-            raise ClusterError(
-                f"This node cannot see {path}, which rank 0 created for {VARIABLE}. Name a file "
-                "on a file system that all nodes share, or unset the variable."
-            )
-        time.sleep(0.1)
+    """Check that the file is here. torch would create one, and wait for ranks that never come."""
+    try:  # listing the folder also refreshes what a network file system has cached
+        wait_until(lambda: path in path.parent.glob("*"), _REACH_TIMEOUT_S, str(path))
+    except TimeoutError:
+        raise ClusterError(
+            f"This node cannot see {path}, which rank 0 created for {VARIABLE}. Name a file "
+            "on a file system that all nodes share, or unset the variable."
+        ) from None
 
 
 def _reach(host: str, port: int) -> None:
-    """torch would try again until the time-out of collectives."""
+    """Check that rank 0 can be reached. torch would try again until the time-out of collectives."""
     try:
         socket.create_connection((host, port), _REACH_TIMEOUT_S).close()
     except OSError as error:

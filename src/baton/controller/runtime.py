@@ -1,39 +1,22 @@
-"""Where the trainer's workers run. A runtime only decides how they are wrapped and placed."""
+"""Runtimes, which decide where a run's workers are placed and how they are wrapped."""
 
 import os
 import socket
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-from baton.controller.group import WorkerGroup
-from baton.controller.local import LocalWorkerGroup
+from baton.controller.group import ThreadWorkerGroup, WorkerGroup
+from baton.controller.resources import Node, ResourcePool
 from baton.errors import ClusterError
 from baton.support.plugins import extra_command
 
 
-class ClusterLostError(ClusterError):
-    """The cluster itself has stopped, so new workers would do no better."""
+class Runtime:
+    """Makes pools and groups: in this process, on a thread, unless it is a `RayRuntime`."""
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Node:
-    id: str  # as in `WorkerGroup.nodes`
-    address: str
-    total: Mapping[str, float]  # by Ray's names: CPU, GPU, memory, ...
-    free: Mapping[str, float]
-
-
-class Pool(Protocol):
-    @property
-    def world_size(self) -> int: ...
-
-
-class Runtime(ABC):
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
         self._impatience = threading.Event()
@@ -47,33 +30,15 @@ class Runtime(ABC):
         """Whether the cluster is known to have stopped."""
         return False
 
-    @abstractmethod
-    def pool(self, size: int) -> Pool:
+    def pool(self, size: int) -> ResourcePool:
         """Reserve `size` accelerators, or CPUs where there are none, on as few nodes as it can."""
+        return ResourcePool([size])
 
-    @abstractmethod
     def group(
         self, pool: Any, cls: type, *args: Any, env: Mapping[str, str] | None = None
     ) -> WorkerGroup:
         """Construct `cls(*args)` in each of the pool's slots."""
-
-    @abstractmethod
-    def describe(self) -> list[Node]: ...
-
-
-@dataclass(frozen=True, slots=True)
-class _LocalPool:
-    world_size: int
-
-
-class _LocalRuntime(Runtime):
-    def pool(self, size: int) -> Pool:
-        return _LocalPool(size)
-
-    def group(
-        self, pool: Any, cls: type, *args: Any, env: Mapping[str, str] | None = None
-    ) -> WorkerGroup:
-        group = LocalWorkerGroup(cls, *args, world_size=pool.world_size, worker_env=env)
+        group = ThreadWorkerGroup(cls, *args, world_size=pool.world_size, worker_env=env)
         return self._cleanup.enter_context(group)
 
     def describe(self) -> list[Node]:
@@ -81,14 +46,45 @@ class _LocalRuntime(Runtime):
         return [Node(id="local", address=socket.gethostname(), total=cpus, free=cpus)]
 
 
+class RayRuntime(Runtime):
+    """The runtime whose workers are Ray actors. Ray is imported when one is made."""
+
+    def __init__(self, cleanup: ExitStack, address: str | None, timeout_s: float) -> None:
+        from baton.controller import ray
+
+        super().__init__(cleanup)
+        self._ray, self._timeout_s = ray, timeout_s
+        cleanup.enter_context(ray.connect(address))
+
+    @property
+    def is_lost(self) -> bool:
+        return self._ray.cluster.loss() is not None
+
+    def pool(self, size: int) -> ResourcePool:
+        pool = self._ray.pool.packed_pool(size, self._impatience)
+        self._cleanup.callback(pool.release)
+        pool.get_placement_groups()
+        return pool
+
+    def group(
+        self, pool: Any, cls: type, *args: Any, env: Mapping[str, str] | None = None
+    ) -> WorkerGroup:
+        recipe = self._ray.RayClassWithInitArgs(cls, *args)
+        group = self._ray.RayWorkerGroup(pool, recipe, worker_env=env, timeout_s=self._timeout_s)
+        return self._cleanup.enter_context(group)
+
+    def describe(self) -> list[Node]:
+        return self._ray.cluster.nodes()
+
+
 @contextmanager
 def open_runtime(
     name: Literal["local", "ray"], *, address: str | None = None, timeout_s: float = 1800.0
 ) -> Iterator[Runtime]:
-    """On leaving, end its groups, free its pools, and stop the cluster if it started one."""
+    """Open a runtime. Leaving ends its groups, its pools, and the cluster if it started one."""
     with ExitStack() as cleanup:
         if name == "local":
-            yield _LocalRuntime(cleanup)
+            yield Runtime(cleanup)
             return
         if name != "ray":
             raise ValueError(f"There is no runtime {name!r}. Give local or ray.")
@@ -97,6 +93,5 @@ def open_runtime(
                 "The ray runtime needs Ray, which is not installed. Use the local runtime, or "
                 f"run: {extra_command('ray')}"
             )
-        from baton.controller.ray.runtime import RayRuntime
 
         yield RayRuntime(cleanup, address, timeout_s)

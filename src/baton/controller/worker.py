@@ -1,10 +1,13 @@
-"""The base class of workers, and the environment that a group gives them."""
+"""The base class of workers, the environment that a group gives them, and their errors."""
 
 import os
-import time
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
-from baton.device.kinds import ACCELERATORS
+from baton.device import ACCELERATORS
+from baton.errors import WorkerError
+from baton.support.retry import report_progress
 
 GROUP_VARIABLES = (
     "WORLD_SIZE",
@@ -15,7 +18,6 @@ GROUP_VARIABLES = (
     "WG_PREFIX",
     "WG_BACKEND",
 )
-_progress_at = time.monotonic()  # one for the process, which colocated roles share
 
 
 class Worker:
@@ -42,8 +44,7 @@ class Worker:
     @staticmethod
     def report_progress() -> None:
         """Restart the driver's stall deadline. Any thread may call it, as often as it likes."""
-        global _progress_at
-        _progress_at = time.monotonic()
+        report_progress()
 
     def get_master_addr_port(self) -> tuple[str | None, str | None]:
         return self._master_addr, self._master_port
@@ -73,15 +74,29 @@ class Worker:
         return self._meshes[mesh_name]
 
 
-def seconds_since_progress() -> float:
-    return time.monotonic() - _progress_at
-
-
 def checked_environment(env: Mapping[str, str] | None) -> dict[str, str]:
-    """A user's variables for the workers."""
+    """A user's `worker_env` as strings, unless it has a variable that the group sets."""
     if taken := sorted(set(env or {}) & set(GROUP_VARIABLES)):
         raise ValueError(f"The group sets {', '.join(taken)} itself. Leave it out of worker_env.")
     return {name: str(value) for name, value in (env or {}).items()}
+
+
+def worker_error(message: str, rank: int, cause: BaseException | None = None) -> WorkerError:
+    """A `WorkerError` that the `except` clauses written for `cause` also catch."""
+    error: Any = WorkerError(message)
+    if isinstance(cause, Exception) and not isinstance(cause, StopIteration | StopAsyncIteration):
+        members = {
+            "__module__": WorkerError.__module__,
+            "__str__": lambda _: message,
+            "__reduce__": lambda _: (worker_error, (message, rank, cause)),
+        }
+        with suppress(TypeError):  # not every type can be a base
+            both: Any = type("WorkerError", (WorkerError, type(cause)), members)
+            error = both.__new__(both)
+            error.args = (message,)
+            vars(error).update(vars(cause))
+    vars(error).update(rank=rank, cause=cause)
+    return error
 
 
 def _visible_devices_variable() -> str:

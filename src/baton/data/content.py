@@ -31,6 +31,7 @@ from baton.records import Message
 MAX_PROMPT_CHARS = 2_000_000
 
 _MESSAGES_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_BY_ASSISTANT = re.compile(r"""["'](role|from)["']\s*:\s*["'](assistant|gpt)["']""")
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {
@@ -113,6 +114,13 @@ def unpack(row: Row, key: str, value: Any) -> Any:
     ):
         return _parse(row.origin, key, value)
     return value.tolist() if hasattr(value, "tolist") else value  # as pandas gives list columns
+
+
+def unpack_reply(row: Row, key: str, value: Any) -> Any:
+    """As `unpack`, also for the assistant's one message."""
+    is_text = isinstance(value, str) and value.rstrip().endswith("}")
+    is_message = is_text and _MESSAGES_TEXT.match(f"[{value}") and _BY_ASSISTANT.search(value)
+    return unpack(row, key, f"[{value}]" if is_message else value)
 
 
 def refuse_media(row: Row, fields: dict[str, Any]) -> None:

@@ -1,9 +1,9 @@
-"""SFT data: rows as conversations to imitate, with the loss on their assistant turns."""
+"""Rows as conversations with the loss on their assistant turns, and the reading of SFT data."""
 
 import json
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -27,11 +27,11 @@ from baton.data.columns import (
     source_of,
     unread_columns,
 )
-from baton.data.content import read_messages, read_whole, refuse_media, unpack
+from baton.data.content import read_messages, read_whole, refuse_media, unpack_reply
 from baton.data.prompts import report_lengths
 from baton.data.sources import read_rows
 from baton.errors import DataError
-from baton.records import Example, Message
+from baton.records import Message, Rollout
 
 _WRITTEN_KEYS = ("completion", "response", "chosen", "output")  # as the model is to write them
 # Beside these, `text` is as likely to be a prompt as a text to learn.
@@ -47,14 +47,21 @@ class _Sequence(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """A tokenised SFT row, in several sequences if the template rewrites earlier turns."""
+    """A tokenised row: one version for SFT, or a chosen and a rejected one for DPO.
+
+    A version has several sequences if the template rewrites earlier turns.
+    """
 
     origin: str
     source: str | None  # the row's `data_source`
     digest: int  # of its text: a template may print the date, so the ids can change
-    sequences: Sequence[_Sequence]
+    versions: Sequence[Sequence[_Sequence]]
     unread: tuple[str, ...] = ()  # its columns that nothing reads
     is_joined: bool = False  # whether more than the columns of its prompt and reply shape it
+
+    @property
+    def sequences(self) -> list[_Sequence]:
+        return [sequence for version in self.versions for sequence in version]
 
     @property
     def length(self) -> int:
@@ -64,19 +71,52 @@ class Conversation:
     def loss_tokens(self) -> int:
         return sum(sequence.mask.count(1) for sequence in self.sequences)
 
-    def examples(self) -> list[Example]:
-        """Its sequences for the learner. They are stale, as no sampler has drawn them."""
-        return [
-            Example(
-                prompt_ids=tuple(ids[: -len(mask)]),
-                response_ids=tuple(ids[-len(mask) :]),
-                response_mask=tuple(mask),
-                sampler_logprobs=(0.0,) * len(mask),
-                advantage=1.0,
-                is_stale=True,
-            )
-            for ids, mask in self.sequences
-        ]
+    def rollouts(self) -> list[Rollout]:
+        """Its versions as a session takes them. Each later sequence is a restart."""
+        return list(map(_rollout, self.versions))
+
+
+def _rollout(sequences: Sequence[_Sequence]) -> Rollout:
+    (first, mask), *others = sequences
+    ids, masks, restarts = first[-len(mask) :], bytearray(mask), []
+    for more, own in others:
+        restarts.append(len(ids))
+        ids, masks = ids + more, masks + bytes(len(more) - len(own)) + own
+    return replace(Rollout.from_tokens(first[: -len(mask)], ids, masks), restarts=tuple(restarts))
+
+
+class RowCollector:
+    """Tokenises rows, and keeps those of up to `max_tokens` tokens."""
+
+    def __init__(self, max_tokens: int | None) -> None:
+        self._max_tokens = max_tokens
+        self._kept: list[Conversation] = []
+        self._too_long: list[tuple[int, str]] = []
+
+    def add(self, row: Row, contents: Sequence[Content], tokenizer: TurnTokenizer) -> None:
+        """`contents` are the row's versions."""
+        versions, digest, first = [], 0, contents[0]
+        for content in contents:
+            turns = []
+            for turn in tokenizer.last_first(content):
+                if self._max_tokens and (length := sum(map(len, turn))) > self._max_tokens:
+                    self._too_long.append((length, row.origin))
+                    return
+                turns.append(turn)
+            versions.append(_sequences(turns[::-1]))
+            digest = digest << 64 | _digest(content)
+        unread = tuple(unread_columns(row.columns, first.read))
+        is_joined = bool(first.is_joined or first.system or first.template_kwargs)
+        label = source_of(row)
+        self._kept.append(Conversation(row.origin, label, digest, versions, unread, is_joined))
+
+    def result(self, key: str, all_skipped: str | None) -> tuple[list[Conversation], int]:
+        """The rows, and how many were too long. `all_skipped` is the error if none was added."""
+        if all_skipped and not (self._kept or self._too_long):
+            raise DataError(f"{key}: {all_skipped}")
+        fix = "Raise data.max_row_tokens, up to the model's context, or shorten them."
+        report_lengths(key, "rows", len(self._kept), self._too_long, self._max_tokens, fix)
+        return self._kept, len(self._too_long)
 
 
 def load_conversations(
@@ -90,9 +130,7 @@ def load_conversations(
     """The rows of up to `max_tokens` tokens, and the number of longer ones, which are dropped."""
     notes, columns = Notes(), Columns(config, CONVERSATION_KEYS, REPLY_KEYS)
     renderer = Renderer(config, tokenizer, notes)
-    turn_tokenizer = TurnTokenizer(renderer, stop_ids)
-    kept: list[Conversation] = []
-    too_long: list[tuple[int, str]] = []
+    turn_tokenizer, collector = TurnTokenizer(renderer, stop_ids), RowCollector(max_tokens)
     rows = list(read_rows(source, columns, key))
     replies = _ReplyFinder(rows, columns, notes)
     for row in rows:
@@ -100,23 +138,10 @@ def load_conversations(
             continue
         if content.prompt and not (renderer.is_raw and isinstance(content.prompt, str)):
             content = _as_chat(content, notes)
-        turns = []
-        for turn in turn_tokenizer.last_first(content):
-            if max_tokens and (length := sum(map(len, turn))) > max_tokens:
-                too_long.append((length, row.origin))
-                break
-            turns.append(turn)
-        else:
-            unread = tuple(unread_columns(row.columns, content.read))
-            is_joined = bool(content.is_joined or content.system or content.template_kwargs)
-            label, digest, sequences = source_of(row), _digest(content), _sequences(turns[::-1])
-            kept.append(Conversation(row.origin, label, digest, sequences, unread, is_joined))
+        collector.add(row, [content], turn_tokenizer)
     notes.warn(key, len(rows))
-    if rows and not (kept or too_long):
-        raise DataError(f"{key}: all {len(rows)} rows are marked label: false, or have no text.")
-    fix = "Raise data.max_row_tokens, up to the model's context, or shorten them."
-    report_lengths(key, "rows", len(kept), too_long, max_tokens, fix)
-    return kept, len(too_long)
+    skipped = f"all {len(rows)} rows are marked label: false, or have no text."
+    return collector.result(key, skipped if rows else None)
 
 
 def _digest(content: Content) -> int:
@@ -227,12 +252,12 @@ class _ReplyFinder:
         prompt, reply = content.prompt, lookup(row, name)
         is_chosen = name == "chosen"
         if is_chosen or not (isinstance(prompt, str) and isinstance(reply, str)):
-            reply = unpack(row, name, reply)  # otherwise it is text, even if JSON
+            reply = unpack_reply(row, name, reply)  # otherwise it is text, even if JSON
         if isinstance(reply, dict) and reply.keys() & {"role", "from"}:
             reply = [reply]
         if isinstance(reply, list | tuple):
             messages = read_messages(row, reply, content.tools, self._notes)
-            return content._replace(prompt=_continued(as_messages(prompt), messages, asked))
+            return content._replace(prompt=continued(as_messages(prompt), messages, asked))
         if not isinstance(reply, str | int | float | Decimal):
             raise DataError(
                 f"{row.origin}: {name} holds a {type(reply).__name__}, but a reply is text or a "
@@ -262,9 +287,7 @@ class _ReplyFinder:
 def _as_chat(content: Content, notes: Notes) -> Content:
     origin, messages = content.origin, as_messages(content.prompt)
     if content.reply is not None:
-        is_open = messages[-1]["role"] == "assistant"  # the reply continues that turn
-        last = messages.pop() if is_open else {"role": "assistant"}
-        messages.append(last | {"content": text_of(last) + content.reply})
+        messages = with_reply(messages, content.reply)
     if messages[0]["role"] == "assistant":
         messages[0] = messages[0] | {"weight": 0}
         notes.add(
@@ -282,7 +305,14 @@ def _as_chat(content: Content, notes: Notes) -> Content:
     return content._replace(prompt=messages, reply=None)
 
 
-def _continued(prompt: list[Message], reply: list[Message], asked: Any) -> list[Message]:
+def with_reply(messages: list[Message], reply: str) -> list[Message]:
+    """The messages and the assistant's reply, which continues any turn of its own at their end."""
+    if messages[-1]["role"] != "assistant":
+        return [*messages, {"role": "assistant", "content": reply}]
+    return [*messages[:-1], messages[-1] | {"content": text_of(messages[-1]) + reply}]
+
+
+def continued(prompt: list[Message], reply: list[Message], asked: Any) -> list[Message]:
     """The prompt once, also where the reply's messages begin with it, as preference sets' do."""
     ours, theirs = ([(m["role"], text_of(m).strip()) for m in each] for each in (prompt, reply))
     if not reply or (reply[0]["role"] == "assistant" and theirs[: len(ours)] != ours):

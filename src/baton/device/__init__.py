@@ -3,9 +3,11 @@
 Importing it does not import torch, so that a worker which needs none starts quickly.
 """
 
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import ModuleType
-
-from baton.device.kinds import KINDS
+from typing import NamedTuple
 
 __all__ = [
     "get_device_id",
@@ -15,6 +17,23 @@ __all__ = [
     "get_torch_device",
     "get_visible_devices_keyword",
 ]
+
+
+class DeviceKind(NamedTuple):
+    """What a kind of device is called by Ray, by torch.distributed and in the environment."""
+
+    resource: str
+    backend: str
+    visible_devices: str
+
+
+KINDS = {
+    "cuda": DeviceKind("GPU", "nccl", "CUDA_VISIBLE_DEVICES"),
+    "npu": DeviceKind("NPU", "hccl", "ASCEND_RT_VISIBLE_DEVICES"),
+    # Ray hands out logical GPUs through this variable, also where there are no real ones.
+    "cpu": DeviceKind("CPU", "gloo", "CUDA_VISIBLE_DEVICES"),
+}
+ACCELERATORS = [kind for name, kind in KINDS.items() if name != "cpu"]
 
 
 def get_device_name() -> str:
@@ -59,3 +78,16 @@ def get_visible_devices_keyword() -> str:
 def get_resource_name() -> str:
     """Ray's name for one device: `GPU`, `NPU` or `CPU`."""
     return KINDS[get_device_name()].resource
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for a library that is starting, and undo all changes to them afterwards."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:  # key by key, so that other threads never see an empty environment
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before.items() - os.environ.items())

@@ -1,25 +1,25 @@
-"""Which device there is, and its dtype, memory and kernels."""
+"""The device at hand: its dtype, its free memory, and every size that is tuned to its kind."""
 
-import ctypes
+import math
 import os
-import platform
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from baton.device import get_device_id, get_device_name
+from baton.device import environment, get_device_id, get_device_name
 
 _processes_on_host = 1
 
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
+    """A device, with the dtype to compute in and its free memory."""
+
     device: torch.device
     dtype: torch.dtype
     free: int  # bytes
@@ -78,42 +78,69 @@ def free_bytes(device: torch.device) -> int:
     return max(free, 0) // _processes_on_host
 
 
-def attention_kernels() -> AbstractContextManager[None]:
-    """Leave out cuDNN's, which is planned anew for each shape, where tiles have ever new ones."""
-    return sdpa_kernel(
-        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    )
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    """Sizes at which a kind of device is efficient. They change speed and memory, never results."""
+
+    micro_batch_tokens: int  # more would not be faster
+    tile_queries: int  # tokens in one attention call
+    tile_keys: int  # cached tokens that one decoding call gathers
+    key_read_cost: float  # reading a cached token, in units of one query attending to it
+    head_chunk: int  # logits that exist at once
+    softmax_block: int  # logits that one pass of element-wise work covers
+    decode_rows: int  # responses decoded together
+    draft_rows: int  # rows that cost little more than one, so that drafts may fill them
+    replays_decoding: bool  # whether launching kernels costs more than padding to fixed shapes
+    transposed_rows: range  # row counts at which W @ x.T beats x @ W.T
+    memory_share: float  # of the free memory, what one phase may take
+
+    def head_bytes(self, logits: float = math.inf) -> int:
+        """What the output head holds: a chunk of float32 logits, and two blocks made from it."""
+        return int(4 * min(self.head_chunk, logits) + 8 * min(self.softmax_block, logits))
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # The host allocator has no error type of its own.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)
+_CPU = Tuning(
+    micro_batch_tokens=768,
+    tile_queries=128,
+    tile_keys=2**12,
+    key_read_cost=24,
+    head_chunk=2**25,
+    softmax_block=2**19,
+    decode_rows=64,
+    draft_rows=8,
+    replays_decoding=False,
+    transposed_rows=range(2, 129),
+    memory_share=0.5,
+)
+_ACCELERATOR = Tuning(
+    micro_batch_tokens=16384,
+    tile_queries=1024,
+    tile_keys=2**18,
+    key_read_cost=64,
+    head_chunk=2**27,
+    softmax_block=2**27,
+    decode_rows=512,
+    draft_rows=0,  # a pass with drafts is not recorded, and would cost several that are
+    replays_decoding=True,
+    transposed_rows=range(0),
+    memory_share=0.7,
+)
 
 
-@contextmanager
-def reusing_memory(device: torch.device) -> Iterator[None]:
-    """Have glibc keep freed tensors' memory, as an accelerator's allocator does.
-
-    By default it hands large blocks back at once, and each phase of a step then takes a page
-    fault for every 4 KiB that it touches.
-    """
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, -1)
-    try:
-        yield
-    finally:  # to the values that glibc settles on by itself
-        libc.mallopt(mmap_max, 65536)
-        libc.mallopt(mmap_threshold, 2**25)
-        libc.mallopt(trim_threshold, 2**26)
-        libc.malloc_trim(0)
+def tuning(device: torch.device) -> Tuning:
+    return _CPU if device.type == "cpu" else _ACCELERATOR
 
 
-def release_memory(device: torch.device) -> None:
-    """Hand back what one phase has freed, so that the next can allocate it in other sizes."""
-    if device.type != "cpu":
-        torch.get_device_module(device).empty_cache()
+def accelerator_group(store: Any, rank: int, world_size: int, timeout: timedelta) -> Any:
+    """An NCCL or HCCL process group that torch.distributed's own registry knows nothing of."""
+    if get_device_name() == "npu":
+        cls = import_module("torch_npu._C._distributed_c10d").ProcessGroupHCCL
+        variable, value = "HCCL_ASYNC_ERROR_HANDLING", "0"
+    else:
+        cls = import_module("torch.distributed").ProcessGroupNCCL
+        variable, value = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"  # clean up only
+    options = cls.Options()
+    options._timeout = timeout
+    # By default the group's watchdog ends this process when another member dies.
+    with environment({variable: value}):
+        return cls(store, rank, world_size, options)

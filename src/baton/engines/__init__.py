@@ -3,9 +3,9 @@
 import inspect
 from importlib.util import find_spec
 
-from baton.config.callables import is_user_code, load_callable
 from baton.errors import ConfigError, suggestion
 from baton.sampler.interface import EngineSettings, InferenceEngine
+from baton.support.callables import is_user_code, load_callable
 from baton.support.plugins import extra_command, install_command
 
 _KEY = "rollout.engine"

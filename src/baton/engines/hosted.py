@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from baton.device import get_visible_devices_keyword
-from baton.device.compiler import close_torch_cache
+from baton.device.kernels import close_torch_cache
 from baton.engines.backend import EngineLaunch
 from baton.engines.host import LOG
 from baton.engines.weights import WeightManifest, share

@@ -17,7 +17,7 @@ from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
 from baton.engines.weights import SharedTensors
 from baton.records import Request
-from baton.sampler.draws import choose
+from baton.sampler.sampling import sample_tokens
 
 # On a CPU, these kernels keep a packed copy of each matrix. That of a tied head would go stale.
 _custom_ops._supports_onednn = False
@@ -47,7 +47,7 @@ class KeyedDraws(LogitsProcessor):
             return logits
         rows = [self._rows[index] for index in range(len(logits))]
         positions = [request.sampled + len(tokens) for request, tokens in rows]
-        tokens, logprobs = choose(logits, [request for request, _ in rows], positions)
+        tokens, logprobs = sample_tokens(logits, [request for request, _ in rows], positions)
         columns = torch.tensor(tokens, device=logits.device)[:, None]
         return logits.fill_(-torch.inf).scatter_(1, columns, logits.new_tensor(logprobs)[:, None])
 

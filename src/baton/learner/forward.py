@@ -18,8 +18,8 @@ from torch import Tensor
 
 from baton.config import TrainConfig
 from baton.device.hardware import free_bytes
-from baton.device.upload import upload
-from baton.learner.packing import PackedBatch, TokenBudget, pack, recut
+from baton.device.memory import upload
+from baton.learner.packing import PackedBatch, TokenBudget, pack, recut, units
 from baton.model import Policy
 from baton.model.activations import full_recomputation, selective_recomputation
 from baton.model.attention import AttentionMetadata, KeyPath, PrefixTree, Route, prefix_tree
@@ -281,20 +281,28 @@ class ForwardRunner:
     def _plain_passes(
         self, examples: Sequence[Example], head: OutputHead, budget: TokenBudget
     ) -> Iterator[MicroBatch]:
-        policy = self._policy
-        fillers = max(self._ranks.gather_in_replica(len(examples))) - len(examples)
-        for index, example in enumerate(examples):
-            tokens = example.prompt_ids + example.response_ids[:-1]
-            with (
-                full_recomputation(policy.model) if budget.recompute(len(tokens)) else nullcontext()
-            ):
-                logits = policy.plain_logits(tokens)
-            rows = compress(range(len(example.prompt_ids) - 1, len(tokens)), example.response_mask)
-            logits = logits[upload(list(rows), policy.device)]
-            targets = _targets([example], policy.device)
-            yield MicroBatch([index], [example], head.plain(logits.float(), targets))
-        for _ in range(fillers):
-            backward_zeros(policy.plain_logits(policy.probe()))
+        policy, runs = self._policy, units(examples)
+        counts = self._ranks.gather_in_replica(list(map(len, runs)))
+        for place, sizes in enumerate(zip_longest(*counts, fillvalue=0)):
+            indices = runs[place] if place < len(runs) else []
+            batch = [examples[index] for index in indices]
+            parts = [self._plain_pass(example, head, budget) for example in batch]
+            # Joined to the others by no element, a filler goes through their backward pass.
+            fillers = [policy.plain_logits(policy.probe()) for _ in range(max(sizes) - len(batch))]
+            nothing = [logits[:0, 0].float() for logits in fillers]
+            if batch:
+                outputs = (torch.cat([*each, *nothing]) for each in zip(*parts, strict=True))
+                yield MicroBatch(indices, batch, tuple(outputs))
+            else:
+                backward_zeros(torch.cat(nothing))
+
+    def _plain_pass(self, example: Example, head: OutputHead, budget: TokenBudget) -> Outputs:
+        policy, tokens = self._policy, example.prompt_ids + example.response_ids[:-1]
+        with full_recomputation(policy.model) if budget.recompute(len(tokens)) else nullcontext():
+            logits = policy.plain_logits(tokens)
+        rows = compress(range(len(example.prompt_ids) - 1, len(tokens)), example.response_mask)
+        logits = logits[upload(list(rows), policy.device)]
+        return head.plain(logits.float(), _targets([example], policy.device))
 
 
 def backward_zeros(output: Tensor) -> None:

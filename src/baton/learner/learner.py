@@ -16,11 +16,11 @@ from torch import Tensor
 
 from baton.algorithms.losses import value_loss
 from baton.config import TrainConfig
-from baton.device.hardware import release_memory
+from baton.device.memory import release_memory
 from baton.errors import BatonError, ConfigError, TrainingError
 from baton.learner.forward import ForwardRunner, LogProbs, RoutingReplay, Values, backward_zeros
 from baton.learner.metrics import MetricAccumulator, Total, check_gap
-from baton.learner.objective import MiniBatch, Objective, Weights, sampler_logprobs
+from baton.learner.objective import MiniBatch, Objective, Weights, episode_lengths, sampler_logprobs
 from baton.learner.optimizer import ExactSum, Optimizer
 from baton.model import Policy
 from baton.records import Example, Metrics
@@ -63,7 +63,7 @@ class BaseLearner:
 
     def _weigh(self, batch: Sequence[Example], weights: Weights) -> list[float]:
         """This rank's responses, against those of all ranks. An episode's sequences are one."""
-        lengths = self._of_all_ranks(_episode_lengths(batch))
+        lengths = self._of_all_ranks(episode_lengths(batch))
         by_length = dict(zip(lengths.tolist(), weights(lengths).tolist(), strict=True))
         return [by_length[e.tokens_before + sum(e.response_mask) + e.tokens_after] for e in batch]
 
@@ -104,10 +104,16 @@ class _Accumulation:
 
     logged: MetricAccumulator
     gaps: MetricAccumulator
+    weights: Weights
     lengths: list[int] = field(default_factory=list)  # of the episodes, for the denominator
     trained: int = 0  # tokens that went through the model
     fallback: tuple[Sequence[Example], float | None] = ((), None)  # to probe, at what temperature
     exact_sum: ExactSum | None = None
+
+    def relative_weights(self, lengths: Tensor) -> Tensor:
+        """As multiples of a one-token response's weight, which cancels the update's denominator."""
+        weights = self.weights(torch.cat([lengths.new_ones(1), lengths]))
+        return weights[1:] / weights[0]
 
 
 class Learner(BaseLearner):
@@ -135,9 +141,10 @@ class Learner(BaseLearner):
         """
         if self._pending:
             assert len(batches) == 1 and not probe_samples
-            self._pending.lengths = _episode_lengths(batches[0])
+            self._pending.lengths = episode_lengths(batches[0])
             return _NO_GAP | self.optim_step(step)
-        objective, state, ranks = self._objective, self._new_accumulation(), self._ranks
+        objective, ranks = self._objective, self._ranks
+        state = self._new_accumulation(objective)
         examples = [example for batch in batches for example in batch]
         updates = [MiniBatch(objective, b, self._weigh(b, objective.weights)) for b in batches]
         scale = objective.importance_scale(examples, self.logprobs, ranks)
@@ -183,8 +190,8 @@ class Learner(BaseLearner):
     ) -> None:
         """Add whole episodes to the gradient. If that fails, the whole gradient is dropped.
 
-        `objective` replaces the learner's own, but for its `weights`. With `any_order` the sum is
-        kept in float64, and has the same bits in whichever order the calls come.
+        `objective` replaces the learner's own, and a step's first decides the aggregation. With
+        `any_order` the sum is kept in float64, and has the same bits in any order of the calls.
         """
         objective = objective or self._objective
         assert not objective.pick
@@ -194,13 +201,13 @@ class Learner(BaseLearner):
                     "algorithm.importance_normalize needs all of an update's responses at once, "
                     "and forward_backward takes them in parts. Remove it."
                 )
-            state = self._resume_accumulation()
+            state = self._resume_accumulation(objective)
             if any_order and not state.exact_sum:
                 state.exact_sum = ExactSum(self.optimizer.masters, self.policy.tuning.softmax_block)
                 state.exact_sum.add()  # the calls so far
             if state.exact_sum:
                 self.optimizer.begin()
-            update = MiniBatch(objective, examples, self._weigh(examples, self._relative_weights))
+            update = MiniBatch(objective, examples, self._weigh(examples, state.relative_weights))
             self._first_backward(update, state, kl_coef)
             self.policy.settle()
             if state.exact_sum:
@@ -209,7 +216,7 @@ class Learner(BaseLearner):
             self.policy.reset_passes()
             self.drop_gradient()
             raise
-        state.lengths += _episode_lengths(examples)
+        state.lengths += episode_lengths(examples)
         state.trained += update.tokens
         if not state.fallback[0]:
             state.fallback = _one_fresh(examples), objective.temperature
@@ -219,11 +226,11 @@ class Learner(BaseLearner):
 
         `lr` replaces the schedule's. If the check fails, the gradient is dropped.
         """
-        state, self.optimizer.fixed_lr = self._resume_accumulation(), lr
+        state, self.optimizer.fixed_lr = self._resume_accumulation(self._objective), lr
         try:
             lengths, scale = self._of_all_ranks(state.lengths), 1.0
-            if relative := self._relative_weights(lengths).sum():
-                scale = (self._objective.weights(lengths).sum() / relative).item()
+            if relative := state.relative_weights(lengths).sum():
+                scale = (state.weights(lengths).sum() / relative).item()
             if not (trained := sum(self._ranks.gather(state.trained))):
                 self._probe(state.gaps, *state.fallback)
             metrics = self._checked(state.gaps, step)
@@ -243,31 +250,21 @@ class Learner(BaseLearner):
             self._replay.counts.clear()
         super().drop_gradient()
 
-    def add_part(self, examples: Sequence[Example], kl_coef: float = 0.0) -> None:
-        self.forward_backward(examples, kl_coef=kl_coef, any_order=True)
-
-    def drop_parts(self) -> None:
-        self.drop_gradient()
-
     def logprobs(
         self, examples: Sequence[Example], temperature: float | None = None
     ) -> list[Tensor]:
         """Each example's log-probabilities, [its tokens with mask 1]."""
         return self.reader.read(examples, LogProbs(temperature or self._objective.temperature))
 
-    def _new_accumulation(self) -> _Accumulation:
-        return _Accumulation(MetricAccumulator(self._ranks), MetricAccumulator(self._ranks))
+    def _new_accumulation(self, objective: Objective) -> _Accumulation:
+        ranks = self._ranks
+        return _Accumulation(MetricAccumulator(ranks), MetricAccumulator(ranks), objective.weights)
 
-    def _resume_accumulation(self) -> _Accumulation:
+    def _resume_accumulation(self, objective: Objective) -> _Accumulation:
         if not self._pending:
             self.optimizer.begin()
-            self._pending = self._new_accumulation()
+            self._pending = self._new_accumulation(objective)
         return self._pending
-
-    def _relative_weights(self, lengths: Tensor) -> Tensor:
-        """As multiples of a one-token response's weight, which cancels the update's denominator."""
-        weights = self._objective.weights(torch.cat([lengths.new_ones(1), lengths]))
-        return weights[1:] / weights[0]
 
     def _first_backward(
         self, update: MiniBatch, state: _Accumulation, kl_coef: float, scale: float = 1.0
@@ -373,11 +370,6 @@ class Critic(BaseLearner):
             losses.sum().backward()
             for name, values in {**numbers, "loss": losses}.items():
                 logged.add(f"critic/{name}", values)
-
-
-def _episode_lengths(batch: Sequence[Example]) -> list[int]:
-    """The trained tokens of each episode."""
-    return [sum(e.response_mask) + e.tokens_after for e in batch if not e.tokens_before]
 
 
 def _is_fresh(example: Example) -> bool:

@@ -14,7 +14,7 @@ from baton.algorithms.calls import Offer, call, described, names
 from baton.algorithms.losses import VANISHING, Correction, Losses, kl
 from baton.config.pickling import dumps
 from baton.config.schema import KlEstimator
-from baton.device.upload import upload
+from baton.device.memory import upload
 from baton.errors import ConfigError
 from baton.learner.forward import LogProbs, MicroBatch, per_token
 from baton.learner.metrics import MetricAccumulator
@@ -237,4 +237,12 @@ def _log_ratio(logprobs: Tensor, examples: Sequence[Example]) -> tuple[Tensor, T
 
 
 def _lengths(examples: Sequence[Example], device: torch.device) -> Tensor:
+    """Each sequence's trained tokens, or each episode's where its sequences stay together."""
+    if any(example.joins_previous for example in examples):
+        return upload(episode_lengths(examples), device, torch.long)
     return upload([sum(example.response_mask) for example in examples], device, torch.long)
+
+
+def episode_lengths(batch: Sequence[Example]) -> list[int]:
+    """The trained tokens of each episode."""
+    return [sum(e.response_mask) + e.tokens_after for e in batch if not e.tokens_before]

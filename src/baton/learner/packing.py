@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from baton.config import TrainConfig
-from baton.device.sizes import Tuning
+from baton.device.hardware import Tuning
 from baton.model.architectures import TokenCost
 from baton.model.attention import shared_length
 from baton.records import Example, TokenIds
@@ -24,18 +24,29 @@ class PackedBatch:
     peak_tokens: int  # whose activations exist at once, at most
 
 
-def pack(examples: Sequence[Example], budget: int) -> list[PackedBatch]:
-    """No pack holds more than `budget` tokens at once, unless a single sequence is longer."""
-    groups: dict[TokenIds, list[int]] = defaultdict(list)
+def units(examples: Sequence[Example]) -> list[list[int]]:
+    """The runs of indices that stay on one rank and in one micro-batch. Most have one."""
+    runs: list[list[int]] = []
     for index, example in enumerate(examples):
-        groups[example.prompt_ids].append(index)
-    lengths = [len(example.response_ids) for example in examples]
-    longest = {prompt: max(lengths[i] for i in group) for prompt, group in groups.items()}
+        if example.joins_previous:
+            runs[-1].append(index)
+        else:
+            runs.append([index])
+    return runs
+
+
+def pack(examples: Sequence[Example], budget: int) -> list[PackedBatch]:
+    """No pack holds more than `budget` tokens at once, unless a single unit is longer."""
+    runs, lengths = _sized_units(examples)
+    groups: dict[TokenIds, list[int]] = defaultdict(list)
+    for unit, run in enumerate(runs):
+        groups[examples[run[0]].prompt_ids].append(unit)
+    longest = {prompt: max(lengths[u] for u in group) for prompt, group in groups.items()}
     packs = []
     for prompts, held in _neighbours(longest, sum(lengths), budget):
-        members = [index for prompt in prompts for index in groups[prompt]]
-        batches = _first_fit(members, lengths, budget - held)
-        packs.append(PackedBatch(batches, held + max(sum(lengths[i] for i in b) for b in batches)))
+        batches = _first_fit([u for p in prompts for u in groups[p]], lengths, budget - held)
+        peak = held + max(sum(lengths[unit] for unit in batch) for batch in batches)
+        packs.append(PackedBatch([[i for u in batch for i in runs[u]] for batch in batches], peak))
     return packs
 
 
@@ -43,16 +54,27 @@ def recut(packed: PackedBatch, examples: Sequence[Example], count: int) -> Packe
     """The same pack in `count` micro-batches, which are even unless that takes more memory."""
     if count == len(packed.micro_batches):
         return packed
-    lengths = {i: len(examples[i].response_ids) for batch in packed.micro_batches for i in batch}
+    members = [index for batch in packed.micro_batches for index in batch]
+    runs, lengths = _sized_units([examples[index] for index in members])
     batches: list[list[int]] = [[] for _ in range(count)]
     loads = [0] * count
-    for index in sorted(lengths, key=lambda i: -lengths[i]):
+    for unit in sorted(range(len(runs)), key=lambda unit: -lengths[unit]):
         place = loads.index(min(loads))
-        batches[place].append(index)
-        loads[place] += lengths[index]
-    if max(loads) > max((sum(lengths[i] for i in b) for b in packed.micro_batches), default=0):
+        batches[place] += [members[i] for i in runs[unit]]
+        loads[place] += lengths[unit]
+    before = (sum(_sized_units([examples[i] for i in b])[1]) for b in packed.micro_batches)
+    if max(loads) > max(before, default=0):
         batches = packed.micro_batches + [[]] * (count - len(packed.micro_batches))
     return PackedBatch(batches, packed.peak_tokens)
+
+
+def _sized_units(examples: Sequence[Example]) -> tuple[list[list[int]], list[int]]:
+    """The units, and each one's tokens beside its first prompt."""
+    runs, lengths = units(examples), []
+    for run in runs:
+        others = {examples[i].prompt_ids for i in run[1:]} - {examples[run[0]].prompt_ids}
+        lengths.append(sum(len(examples[i].response_ids) for i in run) + sum(map(len, others)))
+    return runs, lengths
 
 
 def _neighbours(

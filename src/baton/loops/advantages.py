@@ -1,9 +1,9 @@
-"""A step's responses as tensors, and the call of an advantage function on them."""
+"""From scored groups to what the learner takes: penalties, advantages and a critic's targets."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import compress, groupby, pairwise
+from itertools import compress, groupby
 from math import nan
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -18,18 +18,19 @@ from baton.config import AlgorithmConfig
 from baton.errors import ConfigError, DivergedError, RewardError
 from baton.records import Example, Metrics, Reading, Rollout
 
-ADVANTAGE_ARGUMENTS = (
-    "rewards", "token_rewards", "lengths", "mask", "groups", "extras", "logprobs",
-    "values", "energies", "greedy_rewards",
-)  # fmt: skip
+Read = Callable[[Sequence[Rollout], Reading], Awaitable[list[Tensor]]]
+Readings = dict[str, dict[Reading, Tensor]]  # by rollout, a number for each sampled token
 
 
 def numbers(values: Sequence[Any]) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
-class Table:
-    """Rows hold sampled tokens only, so an observation neither discounts nor adds to a length."""
+class PaddedBatch:
+    """Responses as padded tensors, [responses, tokens], for an advantage function to take.
+
+    Rows hold sampled tokens only, so an observation neither discounts nor adds to a length.
+    """
 
     def __init__(self, rollouts: Sequence[Rollout], groups: Sequence[int]) -> None:
         self._rollouts, self.groups = rollouts, list(groups)
@@ -122,13 +123,11 @@ class Table:
         return joined
 
 
-Read = Callable[[Sequence[Example], Sequence[Reading]], Awaitable[dict[Reading, list[Tensor]]]]
-Readings = dict[str, dict[Reading, Tensor]]  # by rollout, a number for each sampled token
+class TrainBatch(NamedTuple):
+    """A step's rollouts with their advantages, and the same as the learner's examples."""
 
-
-class Assigned(NamedTuple):
     rollouts: list[Rollout]
-    batches: list[list[Example]]  # equal runs of whole groups, in the order of their prompts
+    updates: list[list[Example]]  # equal runs of whole groups, in the order of their prompts
     metrics: Metrics
     kl_coef: float
     next_kl_scale: float
@@ -136,20 +135,22 @@ class Assigned(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Credit:
+class AdvantageEstimator:
+    """Calls the config's advantage function with all that it names."""
+
     advantage: Callable[..., Any]
     config: AlgorithmConfig
     read: Read
     max_response_tokens: int
     updates: int
 
-    async def assign(
+    async def estimate(
         self,
         groups: Sequence[Sequence[Rollout]],
         version: int,
         kl_scale: float = 1.0,
         known: Readings | None = None,
-    ) -> Assigned:
+    ) -> TrainBatch:
         """A response without a reward gets no advantage, and has no part in any other's.
 
         `known` is empty, or has what earlier calls have read of all the responses.
@@ -160,42 +161,44 @@ class Credit:
         if not places:
             raise RewardError("No response of this step has both a reward and a baseline.")
         counted = [every[place][1] for place in places]
-        table = Table(counted, [every[place][0] for place in places])
-        examples = [sequences(rollout, version) for rollout in counted]
+        responses = PaddedBatch(counted, [every[place][0] for place in places])
         if known:
             found = {name: [known[r.id][name] for r in counted] for name in self.wanted}
         else:
-            found = await self.read([e for parts in examples for e in parts], self.wanted)
-        readings = _checked({reading: table.padded(rows) for reading, rows in found.items()})
+            found = {name: await self.read(counted, name) for name in self.wanted}
+        readings = _checked({reading: responses.padded(rows) for reading, rows in found.items()})
 
         kl_scale = kl_scale if config.kl_target else 1.0
         coef, penalties = config.kl_coef * kl_scale, None
         metrics: Metrics = {}
         if coef:
-            divergence = kl(table.logprobs, readings["reference"], config.kl_estimator)
-            observed = (divergence.sum(1) / table.lengths).mean().item()
+            divergence = kl(responses.logprobs, readings["reference"], config.kl_estimator)
+            observed = (divergence.sum(1) / responses.lengths).mean().item()
             metrics |= {"kl/mean": observed, "kl/coef": coef}
             penalties = coef * divergence if config.kl_in == "reward" else None
             if config.kl_target:
                 kl_scale *= adaptation(observed, config.kl_target, len(places), config.kl_horizon)
         if config.overlong_share:
             metrics["overlong/mean"] = self._overlong(counted).mean().item()
-        advantages, *returns = table.estimate(
-            self.advantage, self._columns(counted, table, readings, penalties)
+        advantages, *returns = responses.estimate(
+            self.advantage, self._columns(counted, responses, readings, penalties)
         )
         if config.teacher:  # the reverse KL's gradient, token by token
-            lead = readings["teacher"] - table.logprobs
+            lead = readings["teacher"] - responses.logprobs
             advantages = advantages.view(len(lead), -1) + config.teacher_coef * lead
-            metrics["teacher/kl"] = -lead[table.mask].mean().item()
+            metrics["teacher/kl"] = -lead[responses.mask].mean().item()
 
-        own = advantages.tolist() if advantages.ndim == 1 else table.rows(advantages)
+        own = advantages.tolist() if advantages.ndim == 1 else responses.rows(advantages)
         fields: dict[str, list[Any]] = {"advantage": own}
         if coef and config.kl_in == "loss":
-            fields["reference_logprobs"] = table.rows(readings["reference"])
+            fields["reference_logprobs"] = responses.rows(readings["reference"])
         if returns:
-            targets = returns[0].view(len(own), -1).expand(table.mask.shape)
-            fields |= {"values": table.rows(readings["values"]), "returns": table.rows(targets)}
-            metrics |= _critic_metrics(readings["values"][table.mask], targets[table.mask])
+            targets = returns[0].view(len(own), -1).expand(responses.mask.shape)
+            fields |= {
+                "values": responses.rows(readings["values"]),
+                "returns": responses.rows(targets),
+            }
+            metrics |= _critic_metrics(readings["values"][responses.mask], targets[responses.mask])
         metrics["advantage/zero"] = fmean(not (any(a) if isinstance(a, tuple) else a) for a in own)
 
         rollouts, size = [rollout for _, rollout in every], len(groups) // self.updates
@@ -203,12 +206,14 @@ class Credit:
         for row, place in enumerate(places):
             rollouts[place] = _with_advantage(rollouts[place], own[row])
             values = {name: rows[row] for name, rows in fields.items()}
-            batches[table.groups[row] // size] += [with_share(e, values) for e in examples[row]]
+            batches[responses.groups[row] // size] += counted[row].examples(version, **values)
         read = {
-            rollout.id: {name: rows[row, : table.counts[row]] for name, rows in readings.items()}
+            rollout.id: {
+                name: rows[row, : responses.counts[row]] for name, rows in readings.items()
+            }
             for row, rollout in enumerate(counted)
         }
-        return Assigned(rollouts, batches, metrics, coef, kl_scale, read)
+        return TrainBatch(rollouts, batches, metrics, coef, kl_scale, read)
 
     @property
     def wanted(self) -> list[Reading]:
@@ -223,7 +228,7 @@ class Credit:
     def _columns(
         self,
         rollouts: Sequence[Rollout],
-        table: Table,
+        responses: PaddedBatch,
         readings: dict[Reading, Tensor],
         penalties: Tensor | None,
     ) -> dict[str, Any]:
@@ -233,13 +238,13 @@ class Credit:
         offer: dict[str, Callable[[], Any]] = {
             "rewards": lambda: rewards() - (0 if penalties is None else penalties.sum(1)),
             "token_rewards": lambda: (
-                table.at_end(rewards()) - (0 if penalties is None else penalties)
+                responses.at_end(rewards()) - (0 if penalties is None else penalties)
             ),
-            "lengths": lambda: table.lengths,
-            "mask": lambda: table.mask.double(),
-            "groups": lambda: torch.tensor(table.groups, device="cpu"),
-            "extras": lambda: table.extras | overlong,
-            "logprobs": lambda: table.logprobs,
+            "lengths": lambda: responses.lengths,
+            "mask": lambda: responses.mask.double(),
+            "groups": lambda: torch.tensor(responses.groups, device="cpu"),
+            "extras": lambda: responses.extras | overlong,
+            "logprobs": lambda: responses.logprobs,
             "values": lambda: readings["values"],
             "energies": lambda: readings["energies"],
             "greedy_rewards": lambda: self._rewards([r.greedy for r in rollouts if r.greedy]),
@@ -286,31 +291,3 @@ def _critic_metrics(values: Tensor, returns: Tensor) -> Metrics:
         "critic/return": returns.mean().item(),
         "critic/explained_variance": 1 - unexplained.item(),
     }
-
-
-def sequences(rollout: Rollout, version: int) -> list[Example]:
-    """A restart's context is its prompt, and so is shared in the learner's tree like any other."""
-    ids, mask = rollout.response_ids, rollout.response_mask
-    examples = []
-    for start, end in pairwise((0, *rollout.restarts, len(ids))):
-        first = mask.index(1, start) if start else 0
-        examples.append(
-            Example(
-                prompt_ids=ids[start:first] if start else rollout.prompt.token_ids,
-                response_ids=ids[first:end],
-                response_mask=mask[first:end],
-                sampler_logprobs=rollout.logprobs[first:end],
-                advantage=0.0,
-                is_stale=min(rollout.policy_versions[first:end]) < version,
-                tokens_before=sum(mask[:first]),
-                tokens_after=sum(mask[end:]),
-            )
-        )
-    return examples
-
-
-def with_share(example: Example, values: Mapping[str, Any]) -> Example:
-    """`values` are its episode's: a number, or a tuple with one for each sampled token."""
-    own = slice(example.tokens_before, example.tokens_before + sum(example.response_mask))
-    fields: dict[str, Any] = {n: v[own] if isinstance(v, tuple) else v for n, v in values.items()}
-    return example._replace(**fields)

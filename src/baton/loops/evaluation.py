@@ -1,21 +1,38 @@
-"""Sum up responses to held-out prompts, a batch at a time, without keeping their tokens."""
+"""Responses to held-out prompts and their estimates, for a run's validation and `baton eval`."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from statistics import fmean
+from time import monotonic
+from typing import Self
 
-from baton.agents import Episodes
-from baton.config import Config, EvalConfig
+from baton.config import Config
+from baton.loops.loop import Loop, PromptData
+from baton.plan import MakeScorer, Plan
 from baton.records import Draw, Metrics, Prompt, Rollout, Score
 from baton.rewards.builtin import BUILTIN_REWARDS
 from baton.rewards.scorer import score_metrics
+from baton.session import Session
 from baton.tracking import Clock, Observer, StepReport, rollout_metrics
 from baton.tracking.estimates import Estimate, majority_at, mean_of_shares, mean_of_values, pass_at
+
+logger = logging.getLogger(__name__)
+
+# Only one batch's responses are held. It is large, because samplers idle as it runs out.
+BATCH_TOKENS = 2**24
+BATCH_RESPONSES = 512, 8192  # the least and the most
+_PROGRESS_EVERY_S = 30.0
+
+Keep = Callable[[list[Rollout]], None]  # gets each batch's responses
 
 
 @dataclass(frozen=True, slots=True)
 class PassRule:
+    """Which responses count as right, for pass@k."""
+
     weights: Mapping[str, float]  # of the reward's parts, by name
     least_reward: float | None
 
@@ -39,7 +56,7 @@ class PassRule:
 
 @dataclass(frozen=True, slots=True)
 class _Outcome:
-    """One prompt's. The lists have a number for each k, and are empty if none was scored."""
+    """One prompt's result. The lists have a number for each k, or none if nothing was scored."""
 
     source: str | None
     scores: list[Score]
@@ -47,7 +64,9 @@ class _Outcome:
     majorities: list[float]
 
 
-class Results:
+class EvalResults:
+    """Sums up responses a batch at a time, without keeping their tokens."""
+
     def __init__(self, samples: int, rule: PassRule) -> None:
         self._ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
         self._rule = rule
@@ -56,6 +75,12 @@ class Results:
         self._is_binary = True
         self.has_verdicts = True  # for every scored response
         self.has_answers = False  # for any
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        assert plan.generation
+        config = plan.config.eval
+        return cls(config.samples, PassRule(plan.generation.scorer.weights, config.pass_reward))
 
     @property
     def prompts(self) -> int:
@@ -128,69 +153,71 @@ class Results:
         return merged
 
 
-# Only one batch's responses are held. It is large, because samplers idle as it runs out.
-BATCH_TOKENS = 2**24
-BATCH_RESPONSES = 512, 8192  # the least and the most
+class EvalLoop(Loop[Prompt]):
+    """`baton eval`: one pass over `data.val`, with the policy alone."""
+
+    @classmethod
+    def prepare(cls, config: Config, stack: ExitStack, make_scorer: MakeScorer) -> Self:
+        data = PromptData.read(config, stack, make_scorer)
+        config, cluster = data.config, data.config.cluster
+        config = config.model_copy(update={"rollout": config.eval.sampling(config.rollout)})
+        sizes = {"train.prompts_per_step": len(data.val.prompts), "train.steps": 1}
+        # A colocated native sampler needs a whole copy, so shards would only add to it.
+        if cluster.colocate and config.rollout.engine == "native" and not cluster.shard_size:
+            sizes["cluster.shard_size"] = 1
+        return data.loop(cls, config.changed(sizes), None)
+
+    async def run(self, session: Session, results: EvalResults, keep: Keep) -> None:
+        """Add the prompts that `results` lacks, so that a restart goes on with the lost batch."""
+        samples, said_at = session.config.eval.samples, monotonic()
+        done, total = samples * results.prompts, samples * len(self.val)
+
+        def count() -> None:
+            nonlocal done, said_at
+            done += 1
+            if monotonic() - said_at >= _PROGRESS_EVERY_S:
+                said_at = monotonic()
+                logger.info("Sampled %d of %d responses.", done, total)
+
+        await _evaluate(session, self.val, results, keep, count)
 
 
-def new_results(config: EvalConfig, weights: dict[str, float]) -> Results:
-    return Results(config.samples, PassRule(weights, config.pass_reward))
+async def validate(
+    session: Session, prompts: Sequence[Prompt], observe: Observer
+) -> tuple[list[Rollout], Metrics]:
+    """The last batch of responses, and the metrics of all. Earlier batches go to `observe`."""
+    results, clock, last = EvalResults.of(session.plan), Clock(), []
+
+    def keep(rollouts: list[Rollout]) -> None:
+        if results.prompts < len(prompts):
+            observe(StepReport(session.step, {}, [], rollouts))
+        else:
+            last.extend(rollouts)
+
+    with clock("validation"):
+        await _evaluate(session, prompts, results, keep)
+        # What validation left in the cache would change the next step's rounding.
+        await session.sync_weights()
+    return last, results.metrics() | clock.metrics
 
 
-async def evaluate(
-    episodes: Episodes,
+async def _evaluate(
+    session: Session,
     prompts: Sequence[Prompt],
-    config: EvalConfig,
-    results: Results,
-    keep: Callable[[list[Rollout]], None],
+    results: EvalResults,
+    keep: Keep,
+    on_end: Callable[[], None] = lambda: None,
 ) -> None:
-    """Add the prompts that `results` lacks, and hand each batch's responses to `keep`."""
-    episodes = replace(episodes, config=config.sampling(episodes.config))
+    rollout = session.config.eval.sampling(session.config.rollout)
+    episodes = replace(session.episodes(rollout), on_end=on_end, routes_every=0)
     least, most = BATCH_RESPONSES
-    responses = min(max(BATCH_TOKENS // (episodes.config.max_response_tokens or 1), least), most)
+    responses = min(max(BATCH_TOKENS // (rollout.max_response_tokens or 1), least), most)
     while left := len(prompts) - results.prompts:
         # Even batches, or a few failed rewards could be most of a small last one.
-        size = math.ceil(left / math.ceil(left * config.samples / responses))
+        size = math.ceil(left / math.ceil(left * rollout.group_size / responses))
         batch = [Draw(prompt) for prompt in prompts[results.prompts :][:size]]
         # The same draws at every step, so that a difference comes from the weights.
         groups = await episodes.run(batch, step=0)
         results.add(groups)
-        keep([rollout for group in groups for rollout in group])
+        keep([each for group in groups for each in group])
         del groups
-
-
-def is_due(step: int, config: Config) -> bool:
-    every = config.train.eval_every
-    if step == 0:
-        return config.train.eval_at_start
-    return step == config.train.steps or bool(every and step % every == 0)
-
-
-@dataclass(frozen=True, slots=True)
-class Validator:
-    episodes: Episodes
-    prompts: Sequence[Prompt]
-    config: Config
-    observe: Observer
-
-    async def after(self, step: int) -> tuple[list[Rollout], Metrics]:
-        """The last batch of responses and the metrics of all, or nothing where none is due.
-
-        Earlier batches go ahead to `observe`.
-        """
-        if not (self.prompts and is_due(step, self.config)):
-            return [], {}
-        results = new_results(self.config.eval, self.episodes.scorer.weights)
-        clock, last = Clock(), []
-
-        def keep(rollouts: list[Rollout]) -> None:
-            if results.prompts < len(self.prompts):
-                self.observe(StepReport(step, {}, [], rollouts))
-            else:
-                last.extend(rollouts)
-
-        with clock("validation"):
-            await evaluate(self.episodes, self.prompts, self.config.eval, results, keep)
-            # What validation left in the cache would change the next step's rounding.
-            await self.episodes.sampler.wake(version=step)
-        return last, results.metrics() | clock.metrics

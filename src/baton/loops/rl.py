@@ -1,79 +1,123 @@
-"""The one training loop."""
+"""The RL loop of `baton train`: sample, score, estimate advantages, update."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
+from functools import partial
+from typing import Any, Self
 
-from baton.loops.advantages import Credit
-from baton.loops.evaluation import Validator
+from baton.config import Config
+from baton.data import draws
+from baton.loops.advantages import AdvantageEstimator, Readings, TrainBatch
+from baton.loops.evaluation import validate
+from baton.loops.loop import PromptData, RunContext, TrainingLoop, with_batch_size
 from baton.loops.overlap import Overlap
-from baton.loops.rollouts import RolloutQueue
-from baton.loops.stop import Stop
-from baton.records import Metrics, Progress, Rollout
+from baton.loops.rollouts import Groups, RolloutQueue, with_greedy
+from baton.plan import DEFAULT_PROMPTS_PER_STEP, MakeScorer
+from baton.plan.algorithm import make_algorithm
+from baton.records import Metrics, Prompt, Rollout
 from baton.rewards.scorer import score_metrics
-from baton.tracking import Clock, Observer, StepReport, rollout_metrics
-from baton.workers.fleet import Fleet
-from baton.workers.group import GroupLearner
+from baton.session import Session
+from baton.tracking import Clock, StepReport, rollout_metrics
+
+Take = Callable[[int], Coroutine[Any, Any, tuple[Groups, Metrics]]]
+Estimate = Callable[[Groups], Awaitable[TrainBatch]]
 
 
-@dataclass(frozen=True, slots=True)
-class Trainer:
-    steps: int
-    pipeline: RolloutQueue
-    overlap: Overlap
-    credit: Credit
-    samplers: Fleet
-    learner: GroupLearner
-    validator: Validator
-    observe: Observer
-    save: Callable[[int], Awaitable[None]]  # decides for itself whether a step is due
-    stop: Stop
-    progress: Progress
+class RlLoop(TrainingLoop[Prompt]):
+    """Online RL. The config's advantage and loss make it GRPO, PPO or one of their relatives."""
 
-    async def run(self, done: int, *, is_validated: bool) -> None:
-        """Go on after step `done`."""
-        with closing(self.pipeline):
-            if not is_validated:
-                await self._conclude(done, {}, [])
-            for step in range(done + 1, self.steps + 1):
-                clock, kl_scale = Clock(), self.progress.kl_scale
-                self.samplers.metrics()  # they count from here
-                async with self.overlap.step(step, kl_scale) as early:
-                    with clock("rollout"):
-                        groups, metrics = await self.stop.may_drop(early.take())
-                        witnesses = await self.stop.may_drop(self.samplers.witnesses())
-                    with clock("update"):
-                        await early.finish(groups)
-                        await self.samplers.sleep()
-                        credit = await self.credit.assign(
-                            groups, step - 1, kl_scale, early.readings
-                        )
-                        metrics |= await self.learner.step(
-                            step, credit.batches, witnesses, credit.kl_coef
-                        )
-                self.progress.drawn = self.pipeline.drawn
-                self.progress.kl_scale = credit.next_kl_scale
-                rollouts = credit.rollouts
-                metrics |= score_metrics([r.score for r in rollouts]) | rollout_metrics(rollouts)
-                await self._conclude(step, metrics | credit.metrics, rollouts, clock)
-                await self.save(step)
+    @classmethod
+    def prepare(cls, config: Config, stack: ExitStack, make_scorer: MakeScorer) -> Self:
+        data = PromptData.read(config, stack, make_scorer)
+        config = with_batch_size(
+            data.config, len(data.train.prompts), data.train.dropped, DEFAULT_PROMPTS_PER_STEP
+        )
+        return data.loop(cls, config, make_algorithm(config, data.generation.scorer.weights))
+
+    async def run(self, session: Session, context: RunContext) -> None:
+        progress, stop = context.progress, context.stop
+        if not context.is_validated:
+            await self._conclude(session, context, {}, [])
+        async with self._stages(session, context) as (queue, take_rollouts, estimate_advantages):
+            for step in range(session.step + 1, self.plan.steps + 1):
+                clock = Clock()
+                session.reset_idle_timer()
+                with clock("rollout"):
+                    groups, metrics = await stop.may_drop(take_rollouts(step))
+                with clock("update"):
+                    batch = await estimate_advantages(groups)
+                    metrics |= await session.update(batch.updates, batch.kl_coef)
+                progress.drawn, progress.kl_scale = queue.drawn, batch.next_kl_scale
+                metrics |= score_metrics([rollout.score for rollout in batch.rollouts])
+                metrics |= rollout_metrics(batch.rollouts) | batch.metrics
+                await self._conclude(session, context, metrics, batch.rollouts, clock)
+                await context.save(step)
 
     async def _conclude(
-        self, step: int, metrics: Metrics, rollouts: list[Rollout], clock: Clock | None = None
+        self,
+        session: Session,
+        context: RunContext,
+        metrics: Metrics,
+        rollouts: Sequence[Rollout],
+        clock: Clock | None = None,
     ) -> None:
-        """Hand the weights over, validate, and report. A failure here does not unmake the step."""
+        """Sync the weights, validate, and report. A failure here does not unmake the step."""
         validation: list[Rollout] = []
         try:
             if clock:
                 with clock("sync"):
-                    await self.samplers.wake(step, self.stop.may_drop)
-                metrics |= self.samplers.metrics()
-            validation, scores = await self.stop.may_drop(self.validator.after(step))
-            metrics |= scores
+                    await session.sync_weights(context.stop.may_drop)
+                metrics |= session.sampler_metrics()
+            if self.is_validation_due(session.step):
+                validation, scores = await context.stop.may_drop(
+                    validate(session, self.val, context.observe)
+                )
+                metrics |= scores
         finally:
             if clock:
                 whole = sum(clock.metrics.values())
                 idle = (clock.metrics["time/rollout"] - metrics.get("time/overlap", 0)) / whole
                 metrics |= clock.metrics | {"time/step": whole, "time/trainers_idle": idle}
             if metrics:
-                self.observe(StepReport(step, metrics, rollouts, validation))
+                context.observe(StepReport(session.step, metrics, rollouts, validation))
+
+    @asynccontextmanager
+    async def _stages(
+        self, session: Session, context: RunContext
+    ) -> AsyncIterator[tuple[RolloutQueue, Take, Estimate]]:
+        """Where a step's rollouts and advantages come from, with any lag and overlap inside."""
+        plan, config, algorithm = self.plan, self.plan.config, self.plan.algorithm
+        assert algorithm and algorithm.advantage
+        episodes = session.episodes(config.rollout)
+        queue = RolloutQueue(
+            sample=partial(with_greedy, episodes) if algorithm.samples_greedily else episodes.run,
+            draws=partial(draws, self.train, seed=config.train.seed, shuffle=config.data.shuffle),
+            wait_for_probe=session.probe_samples,
+            drawn=context.progress.drawn,
+            size=plan.prompts_per_step,
+            steps=plan.steps,
+            max_lag=config.rollout.max_lag,
+            max_refills=config.algorithm.max_refills,
+            refill_metric=config.algorithm.refill_metric,
+        )
+        estimator = AdvantageEstimator(
+            algorithm.advantage,
+            config.algorithm,
+            session.read,
+            plan.max_response_tokens,
+            config.train.updates_per_step,
+        )
+
+        def estimate(groups: Groups, known: Readings | None = None) -> Awaitable[TrainBatch]:
+            return estimator.estimate(groups, session.step, context.progress.kl_scale, known)
+
+        with closing(queue):
+            if (least := session.least_chunk()) is None:
+                yield queue, queue.take, estimate
+                return
+            # A group of equal rewards then costs the trainers nothing.
+            skips_flat = algorithm.objective.skips_zeros and not (
+                estimator.wanted or algorithm.samples_greedily
+            )
+            async with Overlap(queue, estimate, session, least, skips_flat) as overlap:
+                yield queue, overlap.take, overlap.estimate

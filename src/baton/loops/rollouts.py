@@ -1,9 +1,9 @@
-"""Sample ahead of the learner, by at most `max_lag` steps, and replace groups without spread."""
+"""The rollout queue: sample ahead by at most `max_lag` steps, and replace groups without spread."""
 
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
@@ -15,6 +15,7 @@ from baton.agents.episodes import Ended
 from baton.errors import RewardError, SyncError, TrainingError, suggestion
 from baton.records import Draw, Metrics, Rollout
 from baton.rewards.scorer import floored
+from baton.support.aio import discard, gather
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +25,14 @@ Watch = Callable[[Sequence[Draw]], Ended]
 
 @dataclass(kw_only=True)
 class RolloutQueue:
-    """Steps take prompts in the order drawn, so at any lag none is starved or trained on twice."""
+    """The groups that are sampled or being sampled, and that no step has taken yet.
+
+    Steps take prompts in the order drawn, so at any lag none is starved or trained on twice.
+    """
 
     sample: Callable[[Sequence[Draw], int, Ended | None], Coroutine[Any, Any, Groups]]
     draws: Callable[[int, int], Sequence[Draw]]  # from a position, so many
+    wait_for_probe: Callable[[], Awaitable[object]]  # the samplers' share of the gap check
     drawn: int  # the position after the prompts that steps have taken or dropped
     size: int
     steps: int
@@ -39,7 +44,7 @@ class RolloutQueue:
         self._ahead: deque[tuple[asyncio.Task[Groups], int]] = deque()
 
     async def take(self, step: int, watch: Watch | None = None) -> tuple[Groups, Metrics]:
-        """The samplers must have the weights of the step before.
+        """The step's groups. The samplers must have the weights of the step before.
 
         Without a lag, `watch` gets the step's first draws. What it returns then hears of each
         one's group, which is empty unless the step is sure to have it.
@@ -61,12 +66,12 @@ class RolloutQueue:
                 f"{step - 1 - min(lags)}, but rollout.max_lag is {self.max_lag}. A sampler has "
                 "missed a hand-over, or gives wrong policy versions."
             )
+        await self.wait_for_probe()
         return groups, metrics | {"lag/mean": fmean(lags), "lag/max": max(lags)}
 
     def close(self) -> None:
         for task in {task for task, _ in self._ahead}:
-            if not task.cancel() and not task.cancelled():
-                task.exception()  # or asyncio would log it
+            discard(task)
 
     def _start(self, count: int, step: int, watch: Watch | None = None) -> None:
         draws = self.draws(self.drawn + len(self._ahead), count)
@@ -140,15 +145,10 @@ async def with_greedy(
         if ended and all(index in each for each in halves):
             ended(index, _knowing(*(each[index] for each in halves)))
 
-    tasks = [
-        asyncio.create_task(each.run(draws, step, partial(pair, half) if ended else None))
+    groups, greedy = await gather(
+        each.run(draws, step, partial(pair, half) if ended else None)
         for each, half in zip((episodes, episodes.greedy()), halves, strict=True)
-    ]
-    try:
-        groups, greedy = await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+    )
     # A failure on one side must not beat a wrong answer on the other.
     scores = iter(floored([rollout.score for group in groups + greedy for rollout in group]))
     groups, greedy = (

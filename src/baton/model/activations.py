@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from baton.device.hardware import attention_kernels
+from baton.device.kernels import attention_kernels
 
 Recipe = Callable[[], Tensor]
 in_recomputed_layer = ContextVar("in_recomputed_layer", default=False)

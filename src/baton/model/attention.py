@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from baton.device.hardware import attention_kernels
-from baton.device.sizes import tuning
-from baton.device.upload import upload
+from baton.device.hardware import tuning
+from baton.device.kernels import attention_kernels
+from baton.device.memory import upload
 from baton.model.activations import in_recomputed_layer, recomputable
 from baton.records import TokenIds
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from baton.device.sizes import tuning
+from baton.device.hardware import tuning
 from baton.model.linear import input_gradient, product, weight_gradient
 
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from baton.device.products import onednn_linear, prefers_onednn
-from baton.device.sizes import tuning
+from baton.device.hardware import tuning
+from baton.device.kernels import onednn_linear, prefers_onednn
 
 _LONG_SUM = 2**14
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from baton.device.hardware import attention_kernels
-from baton.device.sizes import Tuning, tuning
-from baton.device.upload import upload
+from baton.device.hardware import Tuning, tuning
+from baton.device.kernels import attention_kernels
+from baton.device.memory import upload
 from baton.errors import ConfigError
 from baton.model.architectures import (
     NOT_CAUSAL,

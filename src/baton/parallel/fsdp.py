@@ -32,15 +32,9 @@ from baton.model.attention import IMPLEMENTATION, AttentionMetadata
 from baton.model.head import LMHead
 from baton.model.linear import use_fast_layers
 from baton.model.loading import ModelSource
-from baton.model.policy import Policy, watch_routers
+from baton.model.policy import Policy, ReadOutputs, watch_routers
 from baton.parallel.footprint import Footprint
-from baton.parallel.layers import (
-    ReadOutputs,
-    UlyssesShard,
-    first_token,
-    split_experts,
-    split_layers,
-)
+from baton.parallel.layers import UlyssesShard, first_token, split_experts, split_layers
 from baton.parallel.mesh import ParallelDims
 from baton.parallel.plan import ShardedParams, ShardingPlan, local, shard_dim
 
@@ -92,7 +86,8 @@ class ShardedPolicy(Policy):
             self.model.set_attn_implementation(IMPLEMENTATION)
             use_fast_layers(self.model, sparse=False)  # FSDP2 cannot reduce a sparse gradient
             watch_routers(self.model)
-            split_layers(self.model, params.plan.styles, self._tensor, self.vocab_size)
+            if self._tensor:
+                split_layers(self.model, params.plan.styles, self._tensor, self.vocab_size)
             for layer in _experts(self.model, params):
                 split_experts(layer, ranks.collectives("expert"), self._tensor)
             self.model.as_forward = lambda work: work()

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from baton.device.upload import upload
+from baton.device.memory import upload
 from baton.model.linear import Linear
 from baton.model.lora import unwrapped
 from baton.model.policy import ReadOutputs

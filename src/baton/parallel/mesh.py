@@ -30,8 +30,6 @@ class ParallelSizes(NamedTuple):
         """The size of a model-parallel group: neighbouring ranks that work on the same examples."""
         return self.tensor * self.sequence
 
-    team = model_parallel
-
 
 DP_ONLY = ParallelSizes()
 
@@ -53,7 +51,7 @@ class ParallelDims:
         self.size, self.shard_size, replicas = size, shard_size, size // shard_size
         self.parallel, self._device_type = parallel, device_type
         self.rank = dist.get_rank() if size > 1 else 0
-        self.dp_rank = self.team = self.rank // parallel.model_parallel
+        self.dp_rank = self.rank // parallel.model_parallel
         self._grid = torch.arange(size, device="cpu").view(replicas, -1, *reversed(parallel))
         self.mesh = cache(self._mesh)
 

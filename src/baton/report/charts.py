@@ -44,9 +44,21 @@ SECTIONS = {
         ),
         Chart(
             "Loss",
-            "nats a token",
+            "mean",
             {"loss": "training", "val/loss": "validation", "val/(.+)/loss": r"\1"},
         ),
+        Chart(
+            "Preference accuracy",
+            "of pairs",
+            {"dpo/accuracy": "training", "val/accuracy": "validation", "val/(.+)/accuracy": r"\1"},
+            "share",
+        ),
+        Chart(
+            "Implicit reward",
+            "mean",
+            {r"dpo/(\w+)_reward": r"\1", r"val/(chosen|rejected)_reward": r"\1, validation"},
+        ),
+        Chart("Margin", "mean", {"dpo/margin": "training", "val/margin": "validation"}),
         Chart(
             "Response length",
             "tokens",

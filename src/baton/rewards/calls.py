@@ -15,10 +15,10 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from baton.config.callables import load_callable
 from baton.errors import BatonError, RewardError
 from baton.records import Score
 from baton.rewards.builtin import BUILTIN_REWARDS, load_builtin
+from baton.support.callables import load_callable
 from baton.support.plugins import Parameters
 from baton.support.process import Parent, exit_if_forked
 from baton.support.retry import is_outage

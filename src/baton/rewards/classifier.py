@@ -19,7 +19,8 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from baton.device.hardware import attention_kernels, is_out_of_memory
+from baton.device.kernels import attention_kernels
+from baton.device.memory import is_out_of_memory
 from baton.errors import ConfigError
 from baton.records import TokenIds
 

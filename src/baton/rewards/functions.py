@@ -10,7 +10,6 @@ from typing import Any, Self
 
 from baton.choices import Options, ReferenceReader, shown_options
 from baton.config import RewardConfig
-from baton.config.callables import split_name
 from baton.errors import DataError, RewardError, suggestion
 from baton.records import Prompt, Rollout, Score
 from baton.rewards.builtin import BUILTIN_REWARDS
@@ -25,6 +24,7 @@ from baton.rewards.inputs import (
 )
 from baton.rewards.pool import IN_WORKER, InlineRewards, RewardPool
 from baton.support.aio import run_sync
+from baton.support.callables import split_name
 from baton.support.plugins import Parameters
 
 logger = logging.getLogger(__name__)

@@ -26,15 +26,7 @@ from baton.support.plugins import Parameters
 from baton.support.process import Child, ChildLost
 
 IN_WORKER = "BATON_REWARD_WORKER"  # set in a worker's environment
-# The stand-in for baton.config lets it import config/callables.py without pydantic.
-_PROGRAM = """import sys, types
-sys.path[:] = {!r}
-import baton
-config = sys.modules["baton.config"] = types.ModuleType("baton.config")
-config.__path__ = [baton.__path__[0] + "/config"]
-from baton.rewards.calls import serve
-del sys.modules["baton.config"], sys.modules["baton.config.callables"]
-serve()"""
+_PROGRAM = "import sys; sys.path[:] = {!r}; from baton.rewards.calls import serve; serve()"
 _LOAD_TIMEOUT_S = 300.0
 _MAX_OVERLAP = 64  # async calls at a time in one worker
 _TICKS = 20

@@ -1,4 +1,4 @@
 """Generation: token ids in, token ids out."""
 
 from baton.sampler.interface import Sampler as Sampler
-from baton.sampler.native import NativeSampler as NativeSampler
+from baton.sampler.scheduler import NativeSampler as NativeSampler

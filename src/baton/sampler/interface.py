@@ -12,8 +12,10 @@ from baton.records import Completion, Request
 
 
 class Sampler(Protocol):
+    """Generates responses: token ids in, token ids out."""
+
     async def generate(self, request: Request) -> Completion:
-        """Continue one prompt. Concurrent calls are batched, which leaves their draws unchanged."""
+        """Continue one prompt. Concurrent calls are batched, which changes no token."""
 
     async def sleep(self) -> None:
         """Give up device memory before the weights change."""
@@ -24,6 +26,8 @@ class Sampler(Protocol):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineSettings:
+    """What an inference engine is started with."""
+
     model: ModelConfig
     dtype: torch.dtype
     max_tokens: int  # of a prompt with its response
@@ -34,7 +38,10 @@ class EngineSettings:
 
 
 class InferenceEngine(Sampler, Protocol):
-    """It starts asleep, and each update is `abort`, `sleep`, `begin`, `load`..., `wake`."""
+    """A sampler that holds weights, such as the native one or vLLM.
+
+    It starts asleep, and each update is `abort`, `sleep`, `begin`, `load`..., `wake`.
+    """
 
     async def abort(self) -> None:
         """End every request in flight, with `StopReason.ABORT` and its tokens so far."""

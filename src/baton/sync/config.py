@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from baton.config.callables import load_callable, split_name
-from baton.device.kinds import KINDS
+from baton.device import KINDS
 from baton.errors import ConfigError, suggestion
+from baton.support.callables import load_callable, split_name
 from baton.support.plugins import extra_command
 from baton.sync.plan import ALIGNMENT
 from baton.sync.transports import CheckpointEngine, CollectiveEngine, NixlEngine, TransportSettings

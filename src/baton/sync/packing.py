@@ -211,6 +211,7 @@ def read(tensor: Tensor, start: int, flat: Tensor) -> None:
 
 
 def write(tensor: Tensor, start: int, flat: Tensor) -> None:
+    """Copy `flat` to the elements of `tensor` from `start` on."""
     for block, part in _blocks(tensor, start, flat):
         block.copy_(part)
 

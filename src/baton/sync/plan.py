@@ -18,6 +18,8 @@ _LARGE_BYTES = 2**17  # from here on, a message of its own costs less than a cop
 
 
 class TensorEntry(NamedTuple):
+    """A tensor that travels."""
+
     name: str
     numel: int
     dtype: torch.dtype  # the receiver's
@@ -78,6 +80,8 @@ class TransferPlan:
 
 
 class TensorSpec(NamedTuple):
+    """A tensor without its values."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     tied_to: str  # the first name of this very tensor, which may be its own
@@ -126,6 +130,7 @@ def entries_for(pairs: Sequence[tuple[Inventory, Inventory]]) -> tuple[TensorEnt
 
 
 def check_sums(plan: TransferPlan, sent: Sequence[int], found: Sequence[int], rank: int) -> None:
+    """Raise unless each piece's checksum on a replica's `rank` is the trainer's."""
     if sent == found:
         return
     pieces = [piece for bucket in plan.buckets() for piece in bucket]

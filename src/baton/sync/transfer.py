@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from baton.controller import WorkerGroup
-from baton.controller.blame import worker_error
+from baton.controller.worker import worker_error
 from baton.errors import BatonError, ClusterError, SyncError, WorkerError
 from baton.support.aio import gather
 from baton.sync.config import SyncBackend

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from baton.controller.distributed import is_loopback, open_store
-from baton.device.groups import accelerator_group
+from baton.device.hardware import accelerator_group
 
 # Joining cannot be interrupted, and every member has answered just before.
 _JOIN_TIMEOUT = timedelta(seconds=120)

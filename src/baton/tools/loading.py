@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from baton.config import yaml_io
-from baton.config.callables import _load_file, load_callable
 from baton.errors import ConfigError
+from baton.support.callables import _load_file, load_callable
 from baton.support.plugins import extra_command
 from baton.tools.base import ToolSource
 from baton.tools.executor import ToolExecutor

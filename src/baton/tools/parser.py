@@ -8,10 +8,10 @@ from typing import Any
 
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from baton.config.callables import is_user_code, load_callable
 from baton.errors import AgentError, ConfigError, suggestion
 from baton.reasoning import leading_thought
 from baton.records import Message
+from baton.support.callables import is_user_code, load_callable
 from baton.support.plugins import Parameters
 from baton.tools.base import describe, tool_schema
 from baton.tools.formats import FORMATS, Schemas, checked, malformed

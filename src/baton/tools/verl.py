@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field, ValidationError
 from transformers.utils import get_json_schema
 
-from baton.config.callables import load_callable
 from baton.errors import ConfigError, DataError, suggestion
 from baton.records import Prompt
+from baton.support.callables import load_callable
 from baton.support.plugins import Parameters
 from baton.tools import base
 from baton.tools.base import Arguments, CallTool, ToolResult, ToolSource

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from baton.config import Config, yaml_io
-from baton.config.callables import callable_name
 from baton.config.commands import why_unused
 from baton.records import Metrics, Rollout
+from baton.support.callables import callable_name
 from baton.support.files import atomic_file
 from baton.support.secrets import hide, redact
 

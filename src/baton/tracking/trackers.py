@@ -16,9 +16,9 @@ from typing import Self
 from xxhash import xxh3_64_hexdigest, xxh32_hexdigest
 
 from baton.config import Config
-from baton.config.callables import is_user_code, load_callable
 from baton.errors import ConfigError, suggestion
 from baton.records import Metrics, Rollout
+from baton.support.callables import is_user_code, load_callable
 from baton.support.plugins import extra_command
 from baton.support.secrets import hide, hide_known
 from baton.tracking.backends import (

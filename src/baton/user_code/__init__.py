@@ -12,8 +12,8 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from baton.config import yaml_io
-from baton.config.callables import callable_name, split_name
 from baton.errors import ConfigError
+from baton.support.callables import callable_name, split_name
 from baton.user_code.statements import StatementCollector
 from baton.user_code.values import NameUsage, ValueWalker
 

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from baton.config.callables import callable_name
+from baton.support.callables import callable_name
 from baton.support.secrets import is_secret
 from baton.user_code.statements import StatementCollector, own_file
 

@@ -1,4 +1,4 @@
-"""Which server gets which request."""
+"""Route requests to the sampler replicas, and see each through weight syncs and deaths."""
 
 import asyncio
 import itertools
@@ -7,15 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from baton.controller import WorkerGroup
 from baton.errors import WorkerError
 from baton.records import Completion, Request, StopReason
+from baton.workers.sampler import Replica
 
 S = TypeVar("S", bound=Hashable)
 
 _PROMPT_COST = 1 / 8  # of a prompt's token, beside a sampled one
+_NOTHING = Completion((), (), (), StopReason.ABORT)
 
 
 def cost(request: Request) -> float:
@@ -29,9 +31,9 @@ def _episode(request: Request) -> str:
 def assign(
     requests: Mapping[int, Request], loads: Mapping[S, float], homes: dict[str, S]
 ) -> dict[S, list[int]]:
-    """Each server's tickets, in rising order. A group goes to its home, or else gets one.
+    """Each replica's tickets, in rising order. A group goes to its home, or else gets one.
 
-    That is the least loaded server. Only a group that exceeds a server's fair share is divided.
+    That is the least loaded replica. Only a group that exceeds a replica's fair share is divided.
     """
     groups: dict[str | int, list[int]] = defaultdict(list)
     for ticket, request in sorted(requests.items()):
@@ -47,27 +49,20 @@ def assign(
         whole = sum(costs[ticket] for ticket in tickets)
         pieces = math.ceil(whole / fair - 1e-9) if home is None else 1
         for piece in range(pieces):
-            server = min(load, key=load.__getitem__) if home is None else home
-            shares[server] += tickets[piece::pieces]
-            load[server] += sum(costs[ticket] for ticket in tickets[piece::pieces])
+            replica = min(load, key=load.__getitem__) if home is None else home
+            shares[replica] += tickets[piece::pieces]
+            load[replica] += sum(costs[ticket] for ticket in tickets[piece::pieces])
             if group:
-                homes[group] = server
+                homes[group] = replica
             if pieces > 1:  # a later turn goes where the earlier ones are cached
-                homes.update({_episode(requests[t]): server for t in tickets[piece::pieces]})
-    return {server: sorted(tickets) for server, tickets in shares.items() if tickets}
-
-
-
-_NOTHING = Completion((), (), (), StopReason.ABORT)
-
-
-class Server(NamedTuple):
-    group: WorkerGroup
-    rank: int
+                homes.update({_episode(requests[t]): replica for t in tickets[piece::pieces]})
+    return {replica: sorted(tickets) for replica, tickets in shares.items() if tickets}
 
 
 @dataclass(slots=True)
 class _Ticket:
+    """A request in flight, with the tokens that it has got so far."""
+
     request: Request  # for what is still to be sampled
     result: asyncio.Future[Completion]
     so_far: Completion = _NOTHING
@@ -77,24 +72,30 @@ class _Ticket:
 
 
 class Router:
-    """Requests that start together reach a server in one call, so a run batches reproducibly."""
+    """The queue of all requests in flight, and which replica has each.
+
+    Requests that start together reach a replica in one call, so a run batches reproducibly.
+    """
 
     def __init__(self, survives: Callable[[WorkerGroup, WorkerError], bool]) -> None:
-        """`survives` hears of a server's failure, and says whether the others take its work."""
-        self.servers: list[Server] = []  # none while paused
+        """`survives` hears of a replica's failure, and says whether the others take its work."""
+        self.replicas: list[Replica] = []  # none while paused
         self._survives = survives
         self._numbers, self._urgent = itertools.count(), itertools.count(-1, -1)
         self._tickets: dict[int, _Ticket] = {}
         self._unsent: set[int] = set()
-        self._sent: dict[Server, dict[int, Request]] = {}
-        self._homes: dict[str, Server] = {}
+        self._sent: dict[Replica, dict[int, Request]] = {}
+        self._homes: dict[str, Replica] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_sending = False
         self.failure: Exception | None = None
         self._busy_s, self._counted_at = 0.0, perf_counter()
 
+    async def generate(self, request: Request) -> Completion:
+        return await self.submit(request)
+
     def submit(self, request: Request, *, urgent: bool = False) -> asyncio.Future[Completion]:
-        """Servers take requests in the order of their submission, and urgent ones first."""
+        """Replicas take requests in the order of their submission, and urgent ones first."""
         number = next(self._urgent if urgent else self._numbers)
         ticket = self._tickets[number] = _Ticket(request, asyncio.Future())
         self._unsent.add(number)
@@ -105,17 +106,17 @@ class Router:
 
     async def pause(self) -> None:
         """Take back every request in flight, with its tokens so far."""
-        self.servers = []
-        for server in list(self._sent):
-            self._start(self._watched(server, server.group.call_rank(server.rank, "abort")))
+        self.replicas = []
+        for replica in list(self._sent):
+            self._start(self._watched(replica, replica.abort()))
         while self._tasks:
             await asyncio.wait(self._tasks)
 
     async def drop_caches(self) -> None:
-        """Unless requests are under way."""
+        """Empty the replicas' KV caches, unless requests are under way."""
         if self._unsent or self._sent:
             return
-        calls = [self._watched(s, s.group.call_rank(s.rank, "drop_cache")) for s in self.servers]
+        calls = [self._watched(s, s.drop_cache()) for s in self.replicas]
         self._is_sending = True  # an episode may come back from its tool meanwhile
         try:
             await asyncio.gather(*calls)
@@ -123,25 +124,25 @@ class Router:
             self._is_sending, self._homes = False, {}
         self._send_soon()
 
-    def resume(self, servers: Sequence[Server]) -> None:
-        """The servers' caches are empty."""
-        self.servers, self._homes = list(servers), {}
+    def resume(self, replicas: Sequence[Replica]) -> None:
+        """Send requests again, to `replicas`, whose caches are empty."""
+        self.replicas, self._homes = list(replicas), {}
         self._send_soon()
 
     def fail(self, error: Exception) -> None:
-        self.failure, self.servers = self.failure or error, []
+        self.failure, self.replicas = self.failure or error, []
         for ticket in self._tickets.values():
             if not ticket.result.done():
                 ticket.result.set_exception(self.failure)
                 ticket.result.exception()  # its caller may be gone, and asyncio would log it
 
     def close(self) -> None:
-        self.servers = []
+        self.replicas = []
         for task in self._tasks:
             task.cancel()
 
     def busy_seconds(self) -> float:
-        """The time for which each server has had a request, summed over the servers."""
+        """The time for which each replica has had a request, summed over the replicas."""
         now = perf_counter()
         self._busy_s += (now - self._counted_at) * len(self._sent)
         self._counted_at = now
@@ -153,7 +154,7 @@ class Router:
         task.add_done_callback(self._tasks.discard)
 
     def _send_soon(self) -> None:
-        if self._unsent and self.servers and not self._is_sending:
+        if self._unsent and self.replicas and not self._is_sending:
             self._is_sending = True
             self._start(self._send())
 
@@ -162,49 +163,49 @@ class Router:
         while waiting != (waiting := len(self._unsent)):
             await asyncio.sleep(0)
         self._is_sending = False
-        if not self.servers:
+        if not self.replicas:
             return
         for number in [number for number in self._unsent if self._tickets[number].result.done()]:
             self._unsent.remove(number)
             del self._tickets[number]
         requests = {number: self._tickets[number].request for number in self._unsent}
-        loads = {s: sum(map(cost, self._sent.get(s, {}).values())) for s in self.servers}
+        loads = {s: sum(map(cost, self._sent.get(s, {}).values())) for s in self.replicas}
         self._unsent = set()
         self.busy_seconds()
-        for server, numbers in assign(requests, loads, self._homes).items():
+        for replica, numbers in assign(requests, loads, self._homes).items():
             share = {number: requests[number] for number in numbers}
-            self._sent.setdefault(server, {}).update(share)
-            self._start(self._serve(server, share))
+            self._sent.setdefault(replica, {}).update(share)
+            self._start(self._serve(replica, share))
 
-    async def _serve(self, server: Server, share: dict[int, Request]) -> None:
+    async def _serve(self, replica: Replica, share: dict[int, Request]) -> None:
         async def collect() -> None:
             name, requests = next(self._numbers), dict(share)
             while share:
-                ended = await server.group.call_rank(server.rank, "generate", name, requests)
+                ended = await replica.generate(name, requests)
                 requests = {}
                 for number, completion in ended.items():
                     del share[number]
-                    self._take_back(server, number, completion)
+                    self._take_back(replica, number, completion)
 
-        await self._watched(server, collect())
-        for number in share:  # of a server that is lost
-            self._take_back(server, number, _NOTHING)
+        await self._watched(replica, collect())
+        for number in share:  # of a replica that is lost
+            self._take_back(replica, number, _NOTHING)
 
-    async def _watched(self, server: Server, work: Coroutine[Any, Any, None]) -> None:
+    async def _watched(self, replica: Replica, work: Coroutine[Any, Any, None]) -> None:
         try:
             await work
         except WorkerError as error:
-            self.servers = [other for other in self.servers if other.group is not server.group]
-            if not self._survives(server.group, error):
+            self.replicas = [other for other in self.replicas if other.group is not replica.group]
+            if not self._survives(replica.group, error):
                 self.fail(error)
         except Exception as error:
             self.fail(error)
 
-    def _take_back(self, server: Server, number: int, completion: Completion) -> None:
+    def _take_back(self, replica: Replica, number: int, completion: Completion) -> None:
         self.busy_seconds()
-        del self._sent[server][number]
-        if not self._sent[server]:
-            del self._sent[server]
+        del self._sent[replica][number]
+        if not self._sent[replica]:
+            del self._sent[replica]
         ticket = self._tickets[number]
         ticket.add(completion)
         if completion.stop_reason is StopReason.ABORT:

@@ -29,9 +29,10 @@ from baton.checkpoint.format import (
     state_folders,
     tensor_bytes,
 )
+from baton.checkpoint.paths import StoragePath
 from baton.checkpoint.reader import Checkpoint
 from baton.checkpoint.series import numbered, remove_hf_model
-from baton.checkpoint.storage import StoragePath, storage_path
+from baton.checkpoint.storage import storage_path
 from baton.config.models import ADAPTER_CONFIG
 from baton.config.yaml_io import parse
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
@@ -57,7 +58,7 @@ def export_model(
     if dtype is not None and dtype not in DTYPES:
         raise CheckpointError(f"--dtype is {dtype}. Choose one of {', '.join(DTYPES)}.")
     try:
-        with _whole_or_nothing(out) as folder:
+        with new_folder(out) as folder:
             source = find_source(storage_path(checkpoint), is_critic=critic)
             if source.is_critic:
                 source, base = _as_critic(source, base), None
@@ -192,7 +193,7 @@ def _safetensors(weights: Mapping[str, LazyTensor]) -> Iterator[bytes]:
 
 
 @contextmanager
-def _whole_or_nothing(out: Path) -> Iterator[StoragePath]:
+def new_folder(out: Path) -> Iterator[StoragePath]:
     if out.parts and out.parts[0].endswith(":"):
         raise CheckpointError(f"OUT is a URL ({out}). Export to a local folder, and upload that.")
     out = out.expanduser().resolve()

@@ -54,6 +54,7 @@ class LoraMerger:
 
 
 def has_factors(source: ExportSource) -> bool:
+    """Whether the weights include a LoRA adapter's."""
     return any(map(_ADAPTER.search, source.weights))
 
 

@@ -37,6 +37,7 @@ State = dict[str, Tensor]  # on the meta device
 
 
 def read_config(source: ExportSource) -> dict[str, Any]:
+    """The source's config.json. A damaged or quantized one is refused."""
     try:
         config = dict(json.loads(source.files[CONFIG]))
     except (ValueError, TypeError) as error:

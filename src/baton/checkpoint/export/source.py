@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.checkpoint.paths import StoragePath
 from baton.checkpoint.reader import Checkpoint, StoredTensor
-from baton.checkpoint.storage import StoragePath
 from baton.errors import CheckpointError
 
 CONFIG, GENERATION = "config.json", "generation_config.json"

@@ -20,7 +20,8 @@ from torch import Tensor, serialization
 
 from baton.checkpoint.export.source import CONFIG, ExportSource, LazyTensor
 from baton.checkpoint.format import PIECE_BYTES
-from baton.checkpoint.storage import LocalPath, StoragePath
+from baton.checkpoint.paths import StoragePath
+from baton.checkpoint.storage import LocalPath
 from baton.errors import CheckpointError, DamagedCheckpointError
 
 _RANK_FILE = re.compile(r"model_world_size_([1-9]\d*)_rank_\d+\.pt")

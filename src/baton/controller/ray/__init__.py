@@ -1,13 +1,13 @@
 """Pools and worker groups on Ray. No other package imports it."""
 
-from baton.controller.ray.classes import (
+from baton.controller.ray.cluster import connect
+from baton.controller.ray.group import (
     RayClassWithInitArgs,
+    RayWorkerGroup,
     create_colocated_worker_cls,
     create_colocated_worker_cls_fused,
 )
-from baton.controller.ray.group import RayWorkerGroup
 from baton.controller.ray.pool import RayResourcePool, merge_resource_pool, split_resource_pool
-from baton.controller.ray.session import connect
 
 __all__ = [
     "RayClassWithInitArgs",

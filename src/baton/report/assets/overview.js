@@ -3,6 +3,7 @@
 const HEADLINES = [
   ["val/reward/mean", "Validation reward"],
   ["reward/mean", "Training reward"],
+  ["val/accuracy", "Validation accuracy"],
   ["val/loss", "Validation loss"],
   ["loss", "Training loss"],
   ["response/length/mean", "Tokens a response"],

@@ -169,8 +169,8 @@ function extentOf({ size, steps }) {
 }
 
 function noRollouts() {
-  const why = RUNS.every((run) => run.command === "sft")
-    ? "baton sft samples no responses."
+  const why = RUNS.every((run) => ["sft", "dpo"].includes(run.command))
+    ? `baton ${RUNS[0].command} samples no responses.`
     : "This page holds no responses. A run keeps them in rollouts/ and validation/.";
   return h("main", {}, h("p.empty", {}, why));
 }

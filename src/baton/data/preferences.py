@@ -1,0 +1,160 @@
+"""DPO data: rows as a prompt with a chosen and a rejected answer."""
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from itertools import takewhile
+from operator import eq
+from typing import Any
+
+from baton.chat.messages import Content, Notes, as_messages, is_trained, text_of
+from baton.chat.renderer import Renderer
+from baton.chat.turns import TurnTokenizer
+from baton.config import DataConfig, DataSource
+from baton.data.columns import MISSING, PROMPT_KEYS, Columns, Row, is_blank, lookup
+from baton.data.content import read_messages, read_whole, refuse_media, unpack_reply
+from baton.data.conversations import Conversation, RowCollector, continued, with_reply
+from baton.data.sources import read_rows
+from baton.errors import DataError
+from baton.records import Message
+
+_KEYS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+
+Answer = str | list[Message]
+
+
+class _UnusableError(Exception):
+    """A row states no preference. Public sets have a few such, which their users cannot mend."""
+
+
+def load_preferences(
+    source: DataSource,
+    config: DataConfig,
+    tokenizer: Any,
+    stop_ids: frozenset[int],
+    max_tokens: int | None,
+    key: str,
+) -> tuple[list[Conversation], int]:
+    """As `load_conversations`, but each row has two versions: the chosen, and the rejected."""
+    notes, firsts = Notes(), tuple(chosen for chosen, _ in _KEYS)
+    columns = Columns(config, (*PROMPT_KEYS, *firsts), firsts)
+    renderer = Renderer(config, tokenizer, notes)
+    raw = Renderer(config.model_copy(update={"raw_text": True}), tokenizer, notes)
+    collector, reason = RowCollector(max_tokens), ""
+    rows = list(read_rows(source, columns, key))
+    for row in rows:
+        try:
+            pair = _read_pair(row, columns, notes, renderer.is_raw)
+        except _UnusableError as error:
+            notes.add(row.origin, f"{(reason := str(error))}, so the row is skipped.")
+            continue
+        is_text = isinstance(pair[0].prompt, str)
+        collector.add(row, pair, TurnTokenizer(raw if is_text else renderer, stop_ids))
+    notes.warn(key, len(rows))
+    skipped = f"no row can be used. In the last, {reason}. Correct the rows."
+    return collector.result(key, skipped if rows else None)
+
+
+def _read_pair(row: Row, columns: Columns, notes: Notes, is_raw: bool) -> list[Content]:
+    names = next((pair for pair in _KEYS if lookup(row, pair[0]) is not MISSING), _KEYS[0])
+    if lacking := [name for name in names if lookup(row, name) is MISSING]:
+        raise DataError(
+            f"{row.origin}: there is no column {' or '.join(lacking)} among "
+            f"{', '.join(row.columns):.400}. Give each row a chosen and a rejected answer, or use "
+            "`baton sft` for rows with one."
+        )
+    answers = [_answer(row, name) for name in names]
+    keys = (key for key in columns.prompt_keys if not is_blank(lookup(row, key)))
+    key, asked = columns.prompt(row)
+    if not columns.template:  # rows of several layouts leave each other's columns empty
+        filled = next(keys, key)
+        # Beside an empty prompt, texts that begin alike are more likely answers than whole texts.
+        if filled not in names or isinstance(answers[0], list):
+            key, asked = filled, lookup(row, filled)
+    if key not in names:
+        content = read_whole(row, columns, key, asked, notes)
+        pair = _after_prompt(row, content, key, asked, answers, notes, is_raw)
+    elif all(isinstance(answer, list) for answer in answers) and max(map(len, answers)) > 1:
+        pair = [read_whole(row, columns, *each, notes) for each in zip(names, answers, strict=True)]
+    else:
+        pair = _split_texts(row, columns, answers)
+    if isinstance(pair[0].prompt, list):
+        pair = _from_first_difference(pair)
+    elif pair[0].reply == pair[1].reply:
+        raise _UnusableError("both answers are the same")
+    return [each._replace(read=columns.read(each.read | {*names}, "")) for each in pair]
+
+
+def _answer(row: Row, name: str) -> Answer:
+    value = unpack_reply(row, name, lookup(row, name))
+    if is_blank(value) or value == []:
+        raise _UnusableError("an answer is empty")
+    if isinstance(value, str | int | float | Decimal):
+        return str(value)
+    if isinstance(value, dict | list | tuple):
+        return [value] if isinstance(value, dict) else list(value)
+    raise DataError(
+        f"{row.origin}: {name} holds a {type(value).__name__}, but an answer is text or a list of "
+        "messages. Correct the row."
+    )
+
+
+def _after_prompt(
+    row: Row,
+    content: Content,
+    key: str,
+    asked: Any,
+    answers: Sequence[Answer],
+    notes: Notes,
+    is_raw: bool,
+) -> list[Content]:
+    """Each answer behind one copy of the prompt, which `key` has as `asked`."""
+    prompt, texts = content.prompt, [answer for answer in answers if isinstance(answer, str)]
+    if key != "prompt" and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+        prompt = prompt[:-1] or prompt  # `messages` often repeats the chosen conversation
+    if len(texts) == 2 and isinstance(asked, str) and all(t.startswith(asked) for t in texts):
+        # "Hi! How can I help?" and "Hi there" do not repeat the prompt "Hi".
+        rests = [text.removeprefix(asked) for text in texts]
+        if all(map(str.strip, rests)) and (" " in asked or all(r[0].isspace() for r in rests)):
+            answers = texts = rests
+    if is_raw and isinstance(prompt, str) and len(texts) == 2:
+        return [content._replace(reply=text) for text in texts]
+    chats = [
+        with_reply(as_messages(prompt), answer)
+        if isinstance(answer, str)
+        else continued(as_messages(prompt), read_messages(row, answer, content.tools, notes), asked)
+        for answer in answers
+    ]
+    return [content._replace(prompt=chat) for chat in chats]
+
+
+def _split_texts(row: Row, columns: Columns, answers: Sequence[Answer]) -> list[Content]:
+    """Two whole texts. Their common words are the prompt, to which no template applies."""
+    refuse_media(row, row.columns)
+    texts = [answer for answer in answers if isinstance(answer, str)]
+    common = texts[0][: _shared_length(*texts)] if len(texts) == 2 else ""
+    # Back to the space before the first word that differs, which belongs to that word's token.
+    prompt = words[0] if (words := re.match(r"(?s).*(?=\s)", common)) else common
+    if not prompt.strip():
+        raise columns.no_prompt(row.origin, list(row.columns))
+    return [Content(row.origin, prompt, None, text[len(prompt) :]) for text in texts]
+
+
+def _from_first_difference(pair: Sequence[Content]) -> list[Content]:
+    """The messages that both conversations begin with are the prompt, and have no loss."""
+    chats = [as_messages(content.prompt) for content in pair]
+    shared = _shared_length(*chats)
+    if chats[0] == chats[1]:
+        raise _UnusableError("both answers are the same")
+    for answer in (chat[shared:] for chat in chats):
+        if answer and (not shared or answer[0]["role"] != "assistant"):
+            raise _UnusableError("the two conversations do not answer the same prompt")
+        trained = list(filter(is_trained, answer))
+        if not trained or not all(text_of(m).strip() or m.get("tool_calls") for m in trained):
+            raise _UnusableError("an answer is empty")
+    prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in chats[0][:shared]]
+    return [c._replace(prompt=prompt + chat[shared:]) for c, chat in zip(pair, chats, strict=True)]
+
+
+def _shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))

@@ -1,0 +1,207 @@
+"""Faster kernels than torch's defaults: oneDNN products, CUDA graphs, and C compiled on the spot.
+
+What lies in a cache of compiled kernels is run, so no other user may be able to write there.
+"""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import re
+import shlex
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from baton.device.memory import upload
+from baton.support.files import private_folder
+
+logger = logging.getLogger(__name__)
+
+_Recording = tuple[torch.cuda.CUDAGraph, Sequence[Tensor], Tensor]
+_FLAGS = ("-O2", "-march=native", "-fopenmp", "-shared", "-fPIC")
+_TORCH_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+_SMALL_PRODUCT = 2**22  # multiplications, which take less time than oneDNN needs for a new shape
+
+
+def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+@cache
+def _mkl_holds_back() -> bool:
+    """Whether MKL leaves AVX-512 unused, as on AMD, and so reaches half of oneDNN's speed.
+
+    This is not timed, since a resumed run must round as the first one did.
+    """
+    info = Path("/proc/cpuinfo")
+    return (
+        torch.backends.mkl.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and info.exists()
+        and "AuthenticAMD" in info.read_text()
+    )
+
+
+def prefers_onednn(left: Tensor, right: Tensor) -> bool:
+    """Whether oneDNN beats torch's own choice for `left @ right.T`: [m, k] and [n, k]."""
+    return (
+        has_onednn(left.device, left.dtype)
+        and left.numel() * len(right) > _SMALL_PRODUCT
+        and _mkl_holds_back()
+    )
+
+
+def onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, but not differentiable."""
+    if not right.T.is_contiguous():  # other strides get an unoptimised kernel
+        right = right.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
+
+
+class CudaGraphRunner:
+    """Calls a function of tensors, as a CUDA graph for each set of shapes that comes twice.
+
+    All else that the function reads or writes must stay where it is, and a result lasts only
+    until the next call. Without CUDA, or where recording fails, the function is simply called.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.failed = False
+        self._device = device
+        self._pool: Any = None
+        self._recordings: dict[tuple[torch.Size, ...], _Recording | None] = {}
+
+    def __call__(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        if self._device.type == "cuda" and not self.failed:
+            try:
+                return self._replay(function, inputs)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self.failed = True
+                cause = str(error).splitlines()[0]
+                logger.warning("Decoding goes on without CUDA graphs, more slowly: %s", cause)
+        return function(*(upload(tensor, self._device) for tensor in inputs))
+
+    def clear(self) -> None:
+        """Forget the recordings, because memory that they use is about to be freed."""
+        self._recordings.clear()
+        self._pool = None
+
+    def _replay(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        shapes = tuple(tensor.shape for tensor in inputs)
+        recording = self._recordings.get(shapes)
+        if recording is None:
+            on_device = [tensor.to(self._device) for tensor in inputs]
+            if shapes not in self._recordings:
+                self._recordings[shapes] = None
+                return _rehearse(function, on_device)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                output = function(*on_device)
+            self._pool = graph.pool()  # graphs run one at a time, so they can share memory
+            recording = self._recordings[shapes] = graph, on_device, output
+        graph, fixed_inputs, output = recording
+        for fixed, tensor in zip(fixed_inputs, inputs, strict=True):
+            fixed.copy_(tensor.pin_memory(), non_blocking=True)
+        graph.replay()
+        return output
+
+
+def _rehearse(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    """Load the kernels, and raise if the function waits for the device, as no graph can."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return function(*inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
+@cache
+def compiled(source: Path) -> ctypes.CDLL | None:
+    """A C file as a library for this processor, built once for each user and kind of machine.
+
+    None where there is no compiler that can do it, which is said once.
+    """
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, str(source), "-lm"]
+    try:
+        if kept := _cache_path(source, command):
+            if not _is_own(kept):
+                with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
+                    _build(command, Path(folder)).replace(kept)  # ranks may all do this at once
+            return ctypes.CDLL(str(kept))
+        with tempfile.TemporaryDirectory() as folder:
+            return ctypes.CDLL(str(_build(command, Path(folder))))
+    except (OSError, subprocess.SubprocessError) as error:
+        cause = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[-1]
+        logger.warning(
+            "Sampling goes on without its compiled kernels, more slowly: %s. Install gcc, or set "
+            "CC to a C compiler with OpenMP.",
+            cause.rstrip("."),
+        )
+        return None
+
+
+def close_torch_cache() -> None:
+    """Make torch's cache of kernels private. It lies in /tmp, under a name that all know."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    default = default_cache_dir()
+    if os.environ.get(_TORCH_CACHE, default) == default:  # torch sets the variable itself
+        try:
+            private_folder(Path(default))
+        except OSError:
+            os.environ[_TORCH_CACHE] = tempfile.mkdtemp(prefix="baton-kernels-")
+
+
+def _is_own(library: Path) -> bool:
+    """Whether only this user can write it. It may date from a time when its folder was open."""
+    with suppress(FileNotFoundError):
+        status = library.lstat()
+        return status.st_uid == os.geteuid() and not status.st_mode & 0o077
+    return False
+
+
+def _build(command: list[str], folder: Path) -> Path:
+    library = folder / "library.so"
+    subprocess.run(
+        [*command, "-o", library], capture_output=True, text=True, check=True, timeout=120
+    )
+    library.chmod(0o700)
+    return library
+
+
+def _cache_path(source: Path, command: list[str]) -> Path | None:
+    """The library's path in the cache, by processor: machines that share a home may differ."""
+    try:
+        found = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        caches.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = private_folder(caches / "baton")
+    except (OSError, RuntimeError):
+        return None
+    if not found or not os.access(folder, os.W_OK):
+        return None
+    facts = [source.read_text(), command[:-2], found[0], platform.libc_ver()]
+    return folder / f"{source.stem}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.so"
+
+
+def attention_kernels() -> AbstractContextManager[None]:
+    """SDPA's kernels, but not cuDNN's: it plans anew for each shape, and tiles have many."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )

@@ -1,0 +1,200 @@
+"""What the built-in loops have in common: their data, their length, and what a run gives them."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, Generic, Self, TypeVar
+
+from baton.config import Config
+from baton.data import PromptSet, load_prompts
+from baton.data.columns import fold, unread_columns
+from baton.errors import ConfigError, DataError
+from baton.model import ModelSource
+from baton.plan import (
+    Generation,
+    MakeScorer,
+    Plan,
+    Workload,
+    check_embedded,
+    open_policy,
+    with_response_limit,
+    with_steps,
+)
+from baton.plan.algorithm import Algorithm
+from baton.records import Progress
+from baton.session import Session
+from baton.tracking import Observer
+
+T = TypeVar("T")
+Row = TypeVar("Row")
+PromptLoop = TypeVar("PromptLoop", bound="Loop[Any]")
+
+
+class StoppedError(Exception):
+    """The loop has stopped between two updates, as it was asked to."""
+
+
+class Stop:
+    """A request to stop, which drops sampling at once but lets an update end."""
+
+    def __init__(self) -> None:
+        self.is_asked = False
+        self._task: asyncio.Task[Any] | None = None
+
+    def ask(self) -> None:
+        """Any thread and any signal handler may call this."""
+        self.is_asked = True
+        if task := self._task:
+            with suppress(RuntimeError):  # the loop has just closed
+                task.get_loop().call_soon_threadsafe(task.cancel)
+
+    def check(self) -> None:
+        if self.is_asked:
+            raise StoppedError
+
+    async def may_drop(self, work: Coroutine[Any, Any, T]) -> T:
+        """The result of `work`, or `StoppedError` as soon as a stop is asked for."""
+        self._task = task = asyncio.create_task(work)
+        if self.is_asked:
+            task.cancel()
+        try:
+            return await task
+        except asyncio.CancelledError:
+            caller = asyncio.current_task()
+            if self.is_asked and caller is not None and not caller.cancelling():
+                raise StoppedError from None
+            raise
+        finally:
+            self._task = None
+
+
+@dataclass(frozen=True, slots=True)
+class RunContext:
+    """What a run gives its loop: where to go on, whom to report to, and when to save or stop."""
+
+    progress: Progress  # the loop moves it on
+    is_validated: bool  # whether the last step that is done has had its validation
+    observe: Observer
+    save: Callable[[int], Awaitable[None]]  # decides for itself whether a step is due
+    stop: Stop
+
+
+@dataclass(frozen=True, slots=True)
+class Loop(ABC, Generic[Row]):
+    """A command's checked plan with its data."""
+
+    plan: Plan
+    train: Sequence[Row]
+    val: Sequence[Row]
+    dropped: int  # rows that are too long
+    unread: Sequence[str]  # the columns that nothing reads
+    fingerprints: dict[str, Any] = field(default_factory=dict)  # filled when first asked for
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, config: Config, stack: ExitStack, make_scorer: MakeScorer) -> Self:
+        """Read and check the model's files and the data. Closing `stack` ends what it starts."""
+
+
+class TrainingLoop(Loop[Row]):
+    """A loop that makes steps, and can be resumed between them."""
+
+    @abstractmethod
+    async def run(self, session: Session, context: RunContext) -> None:
+        """Make the steps after `session.step`."""
+
+    def tracked_rows(self) -> list[tuple[str, str]]:
+        """Prompts and replies for the trackers' table, where no rollouts fill it."""
+        return []
+
+    def whole_steps(self, epoch: Fraction) -> int:
+        """The steps of an epoch, in a run that counts only whole ones."""
+        return int(epoch)
+
+    def with_length(self, has_whole_epochs: bool) -> Config:
+        """The plan's config with the run's length in steps."""
+        config = self.plan.config
+        epoch = Fraction(len(self.train), self.plan.prompts_per_step)
+        is_whole = has_whole_epochs or config.verl.drop_last
+        steps = config.train.length(self.whole_steps(epoch) if is_whole else epoch)
+        return with_steps(config, steps)
+
+    def is_validation_due(self, step: int) -> bool:
+        train = self.plan.config.train
+        if not self.val or step == 0:
+            return bool(self.val) and train.eval_at_start
+        return step == train.steps or bool(train.eval_every and step % train.eval_every == 0)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptData:
+    """The checked prompts of `baton train` or `baton eval`, with what plays and scores them."""
+
+    config: Config
+    source: ModelSource
+    generation: Generation
+    train: PromptSet
+    val: PromptSet
+
+    @classmethod
+    def read(cls, config: Config, stack: ExitStack, make_scorer: MakeScorer) -> Self:
+        generation = Generation.open(
+            config, stack, make_scorer, needs_reward=not config.algorithm.teacher
+        )
+        config, source = open_policy(config)
+        config, room = with_response_limit(config, source)
+        limit, agents = config.data.max_prompt_tokens or room, generation.agents
+        train, val = (
+            PromptSet([], 0)
+            if files is None
+            else load_prompts(files, config.data, source.tokenizer, limit, key, agents.tools_for)
+            for key, files in (("data.train", config.data.train), ("data.val", config.data.val))
+        )
+        prompts, response = [*train.prompts, *val.prompts], config.rollout.max_response_tokens or 0
+        if room and (long := next((p for p in prompts if len(p.token_ids) > room), None)):
+            raise ConfigError(
+                f"The prompt at {long.origin} has {len(long.token_ids)} tokens, which with "
+                f"rollout.max_response_tokens ({response}) exceeds the model's context of "
+                f"{room + response}. Set data.max_prompt_tokens to {room} or less."
+            )
+        check_embedded(((prompt.origin, prompt.token_ids) for prompt in prompts), source)
+        generation.scorer.check(prompts)
+        agents.prepare(source, prompts, room)
+        return cls(config, source, generation, train, val)
+
+    def loop(
+        self, kind: type[PromptLoop], config: Config, algorithm: Algorithm | None
+    ) -> PromptLoop:
+        """`config` is this one's, with the sizes of a step filled in."""
+        train, val, generation = self.train.prompts, self.val.prompts, self.generation
+        ids = sorted((prompt.token_ids for prompt in train or val), key=len)
+        workload = Workload(
+            longest_prompt=max(len(prompt.token_ids) for prompt in (*train, *val)),
+            prompt_room=generation.agents.prompt_room,
+            val_prompts=len(val),
+            has_turns=generation.agents.has_turns,
+            shortest_prompt=ids[0],
+        )
+        tokens = len(ids[-1]) + (config.rollout.max_response_tokens or 0)
+        plan = Plan.of(config, self.source, workload, algorithm, generation, tokens)
+        named = {fold(name) for name in generation.scorer.columns | generation.agents.columns}
+        unread = (c for p in (*train, *val) for c in unread_columns(p.columns, p.read | named))
+        return kind(
+            plan, train, val, self.train.dropped + self.val.dropped, list(dict.fromkeys(unread))
+        )
+
+
+def with_batch_size(config: Config, rows: int, dropped: int, usual: int) -> Config:
+    """Fills in `train.prompts_per_step`, for a training set of `rows`."""
+    updates = config.train.updates_per_step
+    size = config.train.prompts_per_step or updates * max(min(usual, rows) // updates, 1)
+    if size > rows:
+        key = "prompts_per_step" if config.train.prompts_per_step else "updates_per_step"
+        raise DataError(
+            f"A step takes {size} prompts, but data.train has only {rows} ({dropped} more were "
+            f"too long). Lower train.{key}, or add rows."
+        )
+    return config.changed({"train.prompts_per_step": size})

@@ -1,0 +1,234 @@
+"""The advantage and the loss that a config names, with their settings bound to them."""
+
+import inspect
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from baton import algorithms
+from baton.algorithms.advantages import ADVANTAGES, gdpo
+from baton.algorithms.calls import names
+from baton.algorithms.losses import LOSSES, PICKERS, Correction
+from baton.config import AlgorithmConfig, Config
+from baton.config.checks import check_algorithm, is_changed
+from baton.config.schema import CriticConfig, brought_defaults
+from baton.errors import ConfigError, SessionError, suggestion
+from baton.learner import Objective
+from baton.learner.objective import LOSS_ARGUMENTS
+from baton.support.callables import load_callable
+
+logger = logging.getLogger(__name__)
+
+Function = Callable[..., Any]
+CROSS_ENTROPY = "cross_entropy"  # the policy gradient, where each advantage is 1
+ADVANTAGE_ARGUMENTS = (
+    "rewards", "token_rewards", "lengths", "mask", "groups", "extras", "logprobs",
+    "values", "energies", "greedy_rewards",
+)  # fmt: skip
+_SETTINGS = {
+    "advantage": ("gamma", "lam", "divide_by_std"),
+    "loss": ("clip_low", "clip_high", "dual_clip"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Algorithm:
+    """What the learner minimises, and the advantage function, unless the loop has its own."""
+
+    objective: Objective
+    advantage: Function | None = None
+    has_reference: bool = False  # also without a KL
+
+    @property
+    def advantage_arguments(self) -> list[str]:
+        return names(self.advantage) if self.advantage else []
+
+    @property
+    def has_critic(self) -> bool:
+        return "values" in self.advantage_arguments
+
+    @property
+    def samples_greedily(self) -> bool:
+        return "greedy_rewards" in self.advantage_arguments
+
+
+def make_algorithm(config: Config, reward_weights: Mapping[str, float]) -> Algorithm:
+    """The algorithm of an RL run. `reward_weights` are those of the reward's parts."""
+    made = Algorithm(advantage=_advantage(config, reward_weights), objective=make_objective(config))
+    algorithm = config.algorithm
+    for key in () if made.has_critic else CriticConfig.model_fields:
+        if is_changed(config, f"critic.{key}"):
+            logger.warning("critic.%s has no effect, because algorithm.advantage is not gae.", key)
+    responses = (config.train.prompts_per_step or 0) * config.rollout.group_size
+    if algorithm.kl_target and responses >= 5 * algorithm.kl_horizon:
+        raise ConfigError(
+            f"algorithm.kl_horizon is {algorithm.kl_horizon}, so one step of {responses} responses "
+            f"could turn the coefficient's sign. Set it to {responses} or more."
+        )
+    return made
+
+
+def _advantage(config: Config, reward_weights: Mapping[str, float]) -> Function:
+    algorithm = config.algorithm
+    function, options = _load(algorithm, "advantage", ADVANTAGES), dict(algorithm.advantage_kwargs)
+    if function is gdpo:
+        parts = dict(reward_weights) if len(reward_weights) > 1 else {"score": 1.0}
+        options.setdefault("weights", parts | ({"overlong": 1} if algorithm.overlong_share else {}))
+        weights = options["weights"]
+        if not (
+            isinstance(weights, Mapping) and weights and all(map(_is_number, weights.values()))
+        ):
+            raise ConfigError(
+                f"algorithm.advantage_kwargs.weights is {weights!r}. Map the reward's parts to "
+                "numbers, as in {correct: 1, brief: 0.5}."
+            )
+        if algorithm.overlong_share and "overlong" not in weights:
+            raise ConfigError(
+                "algorithm.overlong_share is set, but algorithm.advantage_kwargs.weights lacks "
+                "overlong, so the penalty would feed nothing. Add it there, as in {overlong: 1}."
+            )
+    (bound,) = _bind([function], config, "advantage", options, ADVANTAGE_ARGUMENTS)
+    sees_rewards = {"rewards", "token_rewards"} & set(names(bound))
+    if algorithm.kl_coef and algorithm.kl_in == "reward" and not sees_rewards:
+        raise ConfigError(
+            "algorithm.kl_in is reward, but algorithm.advantage takes neither rewards nor "
+            "token_rewards, so the KL would feed nothing. Set algorithm.kl_in=loss."
+        )
+    return bound
+
+
+def make_objective(config: Config) -> Objective:
+    """The config's loss with all that goes with it: aggregation, correction, entropy and KL."""
+    algorithm, options = config.algorithm, config.algorithm.loss_kwargs
+    if algorithm.loss == "gspo" and (clip := max(algorithm.clip_low, algorithm.clip_high)) >= 0.1:
+        logger.warning(
+            "A clip of %g suits a token's ratio, but gspo clips a response's mean, which hardly "
+            "ever moves so far. Set algorithm.clip_low=3e-4 and algorithm.clip_high=4e-4.",
+            clip,
+        )
+    estimator = algorithm.kl_estimator if algorithm.kl_coef and algorithm.kl_in == "loss" else None
+    if estimator == "k1":
+        logger.warning(
+            "In the loss, k1 has a gradient of 0 on average, so the KL holds nothing back. Set "
+            "algorithm.kl_estimator to k3 or k1+, or algorithm.kl_in=reward."
+        )
+    loss = algorithms.reinforce if algorithm.bypass == "reinforce" else None
+    loss = loss or _load(algorithm, "loss", LOSSES)
+    pickers = [picker for known, picker in PICKERS.items() if known is loss]
+    offered = (*LOSS_ARGUMENTS, *(("picked", "generator") if pickers else ()))
+    bound, *picks = _bind([loss, *pickers], config, "loss", options, offered)
+    for name, value in options.items() if loss in LOSSES.values() else ():
+        if not (_is_number(value) and value > 0):
+            raise ConfigError(f"algorithm.loss_kwargs.{name} is {value!r}. Give a number above 0.")
+    correction = Correction(
+        importance=config.importance,
+        limit=algorithm.importance_limit,
+        normalize=algorithm.importance_normalize,
+        rejection=algorithm.rejection,
+        bypass=algorithm.bypass,
+    )
+    is_off_policy = config.rollout.max_lag or correction.importance != "none"
+    return Objective(
+        loss=bound,
+        weights=partial(
+            algorithms.response_weights,
+            aggregation=algorithm.aggregation,
+            max_length=config.rollout.max_response_tokens or 1,
+        ),
+        temperature=config.rollout.temperature,
+        correction=correction if is_off_policy or algorithm.rejection or algorithm.bypass else None,
+        entropy_coef=algorithm.entropy_coef,
+        kl_estimator=estimator,
+        pick=picks[0] if picks else None,
+    )
+
+
+def objective_for(
+    config: Config, device: torch.device, loss: str | Function | None, together: int
+) -> Objective:
+    """The config's objective with another loss, which brings its defaults as it would to a run."""
+    if loss not in (None, config.algorithm.loss):
+        name = "gpg" if loss == CROSS_ENTROPY else loss
+        brought = brought_defaults({"algorithm.loss": name})
+        defaults = {
+            key: brought.get(key, AlgorithmConfig.model_fields[field].default)
+            for field in ("clip_low", "clip_high", "aggregation")
+            if not is_changed(config, key := f"algorithm.{field}")
+        }
+        config = config.changed(defaults | {"algorithm.loss": name, "algorithm.loss_kwargs": {}})
+        check_algorithm(config)
+    objective = make_objective(config)
+    if objective.pick:
+        raise SessionError(
+            f"The loss {config.algorithm.loss} picks among all the tokens of an update, which no "
+            "single call has. Use it with `baton train`, or choose another."
+        )
+    if getattr(objective.loss, "func", None) not in LOSSES.values():
+        _try_loss(objective, device, [2, 3] * together)
+    return objective
+
+
+def _try_loss(objective: Objective, device: torch.device, lengths: list[int]) -> None:
+    """Call it on made-up tokens. On the ranks, its mistake would cost the gradient so far."""
+    logprobs = torch.linspace(-2, -1, sum(lengths), device=device, requires_grad=True)
+    offer = dict.fromkeys(LOSS_ARGUMENTS, lambda: -logprobs.detach())
+    offer |= {
+        "logprobs": lambda: logprobs,
+        "old_logprobs": logprobs.detach,
+        "entropy": lambda: -logprobs,
+    }
+    with torch.enable_grad():
+        objective.token_losses(offer | {"lengths": lambda: torch.tensor(lengths, device=device)})
+
+
+def _load(algorithm: AlgorithmConfig, key: str, built_in: Mapping[str, Function]) -> Function:
+    choice = getattr(algorithm, key)
+    if isinstance(choice, str):
+        return built_in.get(choice) or load_callable(choice, f"algorithm.{key}")
+    return choice
+
+
+def _bind(
+    functions: list[Function],
+    config: Config,
+    key: str,
+    options: Mapping[str, Any],
+    offered: Collection[str],
+) -> list[Function]:
+    """Give each function the settings that it names. All its other arguments must be on offer."""
+    settings = {name: getattr(config.algorithm, name) for name in _SETTINGS[key]}
+    taken = [name for function in functions for name in names(function)]
+    own = [name for name in taken if name not in offered and name not in settings]
+    for name in options:
+        if name not in own:
+            place = f" Set algorithm.{name}." if name in settings else suggestion(name, own)
+            raise ConfigError(
+                f"algorithm.{key}_kwargs has {name}, which is no option of algorithm.{key}.{place} "
+                f"Its options are: {', '.join(own) or 'none'}."
+            )
+    for name in settings:
+        if name not in taken and is_changed(config, f"algorithm.{name}"):
+            logger.warning("algorithm.%s has no effect, because the %s does not use it.", name, key)
+    bound: list[Function] = []
+    for function in functions:
+        fixed = getattr(function, "keywords", {})  # of a user's partial
+        values = {n: v for n, v in settings.items() if n not in fixed} | dict(options)
+        for name, parameter in inspect.signature(function).parameters.items():
+            is_needed = parameter.default is parameter.empty and name not in (*offered, *values)
+            if parameter.kind is parameter.POSITIONAL_ONLY or (is_needed and name in taken):
+                raise ConfigError(
+                    f"The function of algorithm.{key} requires the argument {name}, which baton "
+                    f"cannot give by that name.{suggestion(name, offered)} Name any of "
+                    f"{', '.join((*offered, *settings))}, or set it in algorithm.{key}_kwargs."
+                )
+        bound.append(partial(function, **{n: values[n] for n in names(function) if n in values}))
+    return bound
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

@@ -1,0 +1,220 @@
+"""The tensors that a rank holds in each phase of a step, estimated before any weight is read."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from baton.config import Config
+from baton.device.hardware import Hardware, tuning
+from baton.learner.packing import TokenBudget
+from baton.model.architectures import TokenCost, first_setting, why_not_fast
+from baton.parallel.footprint import Footprint
+from baton.parallel.mesh import DP_ONLY
+from baton.plan import Plan
+from baton.plan.models import parallel_of
+from baton.rewards.classifier import ClassifierSource
+from baton.sampler.cpu import may_fuse
+from baton.sync.config import SyncBackend
+
+
+class UpdateMemory(NamedTuple):
+    """A trainer's bytes at the fullest moment of an update."""
+
+    state: int = 0  # weights, gradients and moments
+    gathered: int = 0
+    activations: int = 0
+    tokens: int = 0
+    recomputes: bool = False
+
+    @property
+    def total(self) -> int:
+        return self.state + self.gathered + self.activations
+
+
+class SamplingMemory(NamedTuple):
+    """The bytes on one of a sampler's devices."""
+
+    resting: int = 0  # what a trainer leaves there
+    weights: int = 0  # the sampler's own
+    cache: int = 0
+    working: int = 0
+    sequences: float = 0  # that the cache has room for
+
+    @property
+    def total(self) -> int:
+        return self.resting + self.weights + self.cache + self.working
+
+
+class MemoryEstimate(NamedTuple):
+    """A rank's bytes in each phase of a step."""
+
+    update: UpdateMemory
+    hand_over: int
+    sampling: SamplingMemory
+
+    @property
+    def peak(self) -> int:
+        return max(self.update.total, self.hand_over, self.sampling.total)
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryEstimator:
+    """Estimates a plan's memory under any config's layout, for its longest sequences."""
+
+    plan: Plan
+    hardware: Hardware
+    prompt: int
+    rewarder: int  # bytes of a reward model beside each trainer
+    bucket: int  # bytes that a hand-over moves at once
+
+    @classmethod
+    def of(cls, plan: Plan, hardware: Hardware) -> Self:
+        is_beside = plan.config.reward_model.path and not plan.config.reward_model.workers
+        rewarder = (
+            reward_model_parameters(plan.config) * hardware.dtype.itemsize if is_beside else 0
+        )
+        bucket = 0
+        if plan.generation:
+            bucket = (
+                SyncBackend(plan.generation.sync).transport([hardware.device.type], 0).bucket_bytes
+            )
+        return cls(plan, hardware, plan.workload.longest_prompt, rewarder, bucket)
+
+    def estimate(self, config: Config, shard_size: int, cache_bytes: int) -> MemoryEstimate:
+        """`cache_bytes` is what one sampler asks for, over all its devices."""
+        resting, update = self.resting(config, shard_size), UpdateMemory()
+        if self.plan.algorithm:
+            models = self.plan.aux.footprints.values()
+            updates = (self._update(config, shard_size, model, resting) for model in models)
+            update = max(updates, key=lambda each: each.total)
+        if not self.plan.generation:
+            return MemoryEstimate(update, 0, SamplingMemory())
+        sampling = self._sampling(config, shard_size, resting, cache_bytes)
+        return MemoryEstimate(update, self._hand_over(config, shard_size, resting), sampling)
+
+    def resting(self, config: Config, shard_size: int) -> int:
+        """What a trainer holds between updates, when it has no gradients."""
+        size, total = self.hardware.dtype.itemsize, self.rewarder
+        each = 4 * (3 if config.optim.name == "adamw" else 1)
+        each += size if size < 4 and shard_size == 1 else 0  # FSDP2 rounds as it gathers
+        if not self.plan.algorithm:
+            each = size if shard_size == 1 else 4
+        for model in self.plan.aux.footprints.values():
+            kept = model.kept(parallel_of(config), shard_size)
+            total += kept["trained"] * each + (kept["frozen"] + kept["adapted"]) * size
+        return total
+
+    def _update(
+        self, config: Config, shard_size: int, model: Footprint, resting: int
+    ) -> UpdateMemory:
+        """The passes through one of the models."""
+        device, dtype, parallel = self.hardware.device, self.hardware.dtype, parallel_of(config)
+        sizes, is_fast = tuning(device), why_not_fast(model.config) is None
+        cost = TokenCost.of(model.config, dtype, is_fast, parallel)
+        passing = model.passing(dtype, parallel, shard_size, device)
+        gradients = 4 * model.kept(parallel, shard_size)["trained"]
+        state = resting + gradients
+        if device.type == "cpu":  # the host's copy of what is offloaded lies in the same memory
+            state += self._offloaded(config, shard_size, resting)
+        free = self.hardware.free - state - (passing.most if shard_size > 1 else 0)
+        budget = TokenBudget.choose(config.train, cost, sizes, free, self.prompt)
+        tokens, held, trained = self._micro_batch(config, budget.tokens if is_fast else 0)
+        recomputes = bool(gradients) and budget.recompute(tokens)
+        most, at_head = cost.activations, cost.activations - cost.reading
+        if recomputes or not gradients:
+            most, at_head = (cost.recomputed, cost.inputs) if gradients else (cost.reading, 0)
+        logits = trained * text_setting(model, "vocab_size") / parallel.model_parallel
+        head = sizes.head_bytes(logits) if is_fast and model.has_head else 0
+        moments = (
+            (passing.at_head, tokens * at_head + held * cost.shared + head),
+            (passing.in_layers, tokens * most + held * cost.shared),
+            (passing.at_end, held * (at_head + cost.shared)),
+        )
+        return UpdateMemory(state, *max(moments, key=sum), tokens, recomputes)
+
+    def _micro_batch(self, config: Config, budget: int) -> tuple[int, int, int]:
+        """Its tokens, those of prompts that stay for the next one, and those that are trained."""
+        response, group = self.plan.max_response_tokens, config.rollout.group_size
+        teams = config.cluster.trainers // parallel_of(config).model_parallel
+        prompts = self.plan.prompts_per_step // config.train.updates_per_step
+        if not self.plan.generation:  # whole rows, of which any token may be trained
+            row = self.prompt * self.plan.workload.sequences_per_row
+            tokens = max(min(math.ceil(prompts / teams), budget // row), 1) * row
+            return tokens, 0, tokens
+        responses = math.ceil(prompts * group / teams)
+        stems = math.ceil(responses / group) * self.prompt
+        if (tokens := stems + responses * response) <= budget or responses == 1:
+            return tokens, 0, tokens - stems
+        held = max(min(stems, budget // 3), self.prompt)
+        trained = max(
+            min(budget - held, math.ceil(held / self.prompt) * group * response), response
+        )
+        return held + trained, held if budget else 0, trained
+
+    def _hand_over(self, config: Config, shard_size: int, resting: int) -> int:
+        """A trainer's, whose state is on its device whether it is offloaded or not."""
+        size, is_native = self.hardware.dtype.itemsize, config.rollout.engine == "native"
+        if self.hardware.device.type == "cpu":
+            resting += self._offloaded(config, shard_size, resting)
+        if is_native and config.cluster.colocate and shard_size == 1:
+            return resting
+        merged = 0 if is_native else self._policy.kept(parallel_of(config), shard_size)["adapted"]
+        copy = self._whole // config.rollout.tensor_parallel if config.cluster.colocate else 0
+        # A weight that is put together from its parts exists twice for a moment.
+        return resting + copy + (merged + 2 * self._policy.largest) * size + 2 * self.bucket
+
+    def _sampling(
+        self, config: Config, shard_size: int, resting: int, asked: int
+    ) -> SamplingMemory:
+        device, dtype, free = self.hardware.device, self.hardware.dtype, self.hardware.free
+        model, rollout, sizes = self._policy.config, config.rollout, tuning(device)
+        ranks, is_native = rollout.tensor_parallel, rollout.engine == "native"
+        is_in_place = is_native and config.cluster.colocate and shard_size == 1
+        weights = 0 if is_in_place else self._whole // ranks
+        if not config.cluster.colocate:
+            resting = 2 * self.bucket
+        elif device.type != "cpu":
+            resting -= self._offloaded(config, shard_size, resting)
+        if is_in_place and config.model.lora_rank and may_fuse(model, device, dtype):
+            weights += self._whole  # at most: the adapted ones are merged into a copy
+        is_batched = not is_native or why_not_fast(model) is None
+        cost = TokenCost.of(model, dtype, is_batched, DP_ONLY._replace(tensor=ranks))
+        sequence = self.prompt + self.plan.max_response_tokens
+        heads = text_setting(self._policy, "num_key_value_heads", "num_attention_heads")
+        one = sequence * cost.cache // min(ranks, heads)  # further ranks repeat a head
+        if not is_batched:  # the plain path takes one sequence at a time, whatever room there is
+            return SamplingMemory(resting, weights, one, self.prompt * cost.reading, math.inf)
+        cache = asked // ranks
+        if is_native or rollout.cache_mb is None:
+            cache = min(cache, int((free - resting - weights) * sizes.memory_share))
+        cache = max(cache, one)
+        # One pass fills in prompts, or gives each response a row of logits to draw from.
+        rows = min(math.ceil(cache / one), sizes.decode_rows)
+        working = max(
+            min(rows * self.prompt, sizes.micro_batch_tokens) * cost.reading,
+            3 * 4 * rows * text_setting(self._policy, "vocab_size"),
+        )
+        return SamplingMemory(resting, weights, cache, working, cache / one)
+
+    def _offloaded(self, config: Config, shard_size: int, resting: int) -> int:
+        if not (config.train.offload and config.cluster.colocate):
+            return 0
+        return resting - self.rewarder - (self._whole if shard_size == 1 else 0)
+
+    @property
+    def _policy(self) -> Footprint:
+        return self.plan.aux.footprints["policy"]
+
+    @property
+    def _whole(self) -> int:
+        return self._policy.kept(DP_ONLY, 1).total() * self.hardware.dtype.itemsize
+
+
+def text_setting(model: Footprint, *names: str) -> int:
+    """Of the language model, which may be one part of a model that also sees images."""
+    return first_setting(model.config.get_text_config(decoder=True), *names) or 1
+
+
+def reward_model_parameters(config: Config) -> int:
+    assert config.reward_model.path
+    return ClassifierSource(config.reward_model.path, config.model.trust_remote_code).parameters()

@@ -1,0 +1,215 @@
+"""The worker that samples, its server of batches, and the driver's handle on one replica."""
+
+import asyncio
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from time import monotonic
+from typing import NamedTuple
+
+from torch import Tensor
+
+from baton.controller import Dispatch, WorkerGroup, register
+from baton.device import get_device_id, get_device_name, get_visible_devices_keyword
+from baton.device.hardware import get_device
+from baton.device.memory import reusing_memory
+from baton.engines import open_engine
+from baton.errors import EngineLostError, TrainingError
+from baton.model import ModelSource, Policy
+from baton.records import Completion, Request, StopReason
+from baton.sampler import NativeSampler
+from baton.sampler.interface import EngineSettings, InferenceEngine
+from baton.sync import WeightReceiver
+from baton.workers.base import BaseWorker, explaining_memory
+
+_POLL_S = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class SamplerSpec:
+    """What a group needs to start its engines."""
+
+    engine: str
+    settings: EngineSettings  # with the devices of all the group's ranks
+    tensor_parallel: int
+    timeout_s: float
+
+
+class Replica(NamedTuple):
+    """The client of one engine: the rank of a group of `SamplerWorker`s that holds it."""
+
+    group: WorkerGroup
+    rank: int
+
+    async def generate(self, batch: int, requests: dict[int, Request]) -> dict[int, Completion]:
+        return await self.group.call_rank(self.rank, "generate", batch, requests)
+
+    async def abort(self) -> None:
+        await self.group.call_rank(self.rank, "abort")
+
+    async def drop_cache(self) -> None:
+        await self.group.call_rank(self.rank, "drop_cache")
+
+
+async def start_engines(group: WorkerGroup, spec: SamplerSpec) -> None:
+    """They start asleep, and wake at their first weights."""
+    devices = await group.call("visible_device")
+    await group.call(
+        "start_sampler", replace(spec, settings=replace(spec.settings, devices=devices))
+    )
+
+
+class SamplerWorker(BaseWorker, WeightReceiver):
+    """A rank that samples. The first of each `tensor_parallel` ranks has their engine."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._engine: InferenceEngine | None = None
+        self._weights: Mapping[str, Tensor] = {}
+
+    @register(Dispatch.ONE_TO_ALL)
+    def visible_device(self) -> str:
+        if get_device_name() == "cpu":
+            return ""
+        visible = os.environ.get(get_visible_devices_keyword())
+        return visible.split(",")[get_device_id()] if visible else str(get_device_id())
+
+    @register(Dispatch.ONE_TO_ALL)
+    async def start_sampler(self, spec: SamplerSpec) -> None:
+        settings, size = spec.settings, spec.tensor_parallel
+        if self.rank % size:
+            return
+        with explaining_memory():
+            if spec.engine == "native":
+                self._engine, self._weights = self._native(settings)
+            else:
+                source = ModelSource.open(settings.model)
+                skeleton = source.skeleton().to(settings.dtype)
+                merged = {"path": source.files.path, "lora_rank": None}  # as the weights come
+                plain = settings.model.model_copy(update=merged)
+                own = replace(settings, model=plain, devices=settings.devices[self.rank :][:size])
+                self._engine = await open_engine(spec.engine, own)
+                self._weights = dict(skeleton.named_parameters())
+        self._until_finished.callback(self._engine.close)
+        self._server = EngineServer(
+            self._engine, math.inf if spec.engine == "native" else spec.timeout_s
+        )
+
+    async def generate(self, batch: int, requests: dict[int, Request]) -> dict[int, Completion]:
+        with explaining_memory():
+            return await self._server.generate(batch, requests)
+
+    async def abort(self) -> None:
+        await self._server.abort()
+
+    async def drop_cache(self) -> None:
+        assert self._engine is not None and self.weights_version is not None
+        await self._engine.wake(self.weights_version)
+
+    async def sleep(self) -> None:
+        if self._engine is not None:
+            await self._engine.sleep()
+
+    async def before_weights(self) -> None:
+        if self._engine is not None:
+            await self._engine.sleep()
+            await self._engine.begin()
+
+    def weights_to_fill(self) -> Mapping[str, Tensor]:
+        return self._weights
+
+    async def load_weights(self, weights: Sequence[tuple[str, Tensor]]) -> None:
+        assert self._engine is not None
+        await self._engine.load(weights)
+
+    async def after_weights(self, version: int) -> None:
+        if self._engine is not None:
+            await self._engine.wake(version)
+
+    def _native(self, settings: EngineSettings) -> tuple[NativeSampler, dict[str, Tensor]]:
+        policy = Policy(ModelSource.open(settings.model).load(settings.dtype, get_device()))
+        self._until_finished.enter_context(reusing_memory(policy.device))
+        return NativeSampler(policy, settings.cache_bytes), dict(policy.model.named_parameters())
+
+
+class EngineServer:
+    """Serves batches of requests to an engine, and hands out completions as they end."""
+
+    def __init__(self, sampler: InferenceEngine, timeout_s: float) -> None:
+        """Another process's tokens cannot be seen, so some response must end within `timeout_s`."""
+        self._sampler, self._timeout_s, self._news_at = sampler, timeout_s, monotonic()
+        self._batches: dict[int, _Batch] = {}
+
+    async def generate(self, name: int, requests: dict[int, Request]) -> dict[int, Completion]:
+        """The first call for a batch brings its requests. Each gives what has ended since the last.
+
+        It returns within a second or so, which shows the driver that the worker lives.
+        """
+        if not self._batches:
+            self._news_at = monotonic()
+        if requests:
+            self._batches[name] = _Batch(self._sampler, requests)
+        batch = self._batches[name]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(batch.news.wait(), _POLL_S)
+        batch.news.clear()
+        ended, batch.ended = batch.ended, []
+        if ended:
+            self._news_at = monotonic()
+        elif monotonic() - self._news_at > self._timeout_s:
+            raise EngineLostError(
+                f"The engine has ended no response for {self._timeout_s:g} s. If it is only slow, "
+                "raise cluster.timeout_s."
+            )
+        tasks = {ticket: batch.tasks.pop(ticket) for ticket in ended}
+        if not batch.tasks:
+            del self._batches[name]
+        return {ticket: task.result() for ticket, task in tasks.items()}
+
+    async def abort(self) -> None:
+        """End every request with what it has, also one that has yet to reach the sampler."""
+        tasks = [task for batch in self._batches.values() for task in batch.tasks.values()]
+        while tasks := [task for task in tasks if not task.done()]:
+            await self._sampler.abort()
+            await asyncio.wait(tasks, timeout=0.01)
+
+
+class _Batch:
+    """The requests of one call from the router, while they are under way."""
+
+    def __init__(self, sampler: InferenceEngine, requests: dict[int, Request]) -> None:
+        self.news = asyncio.Event()
+        self.ended: list[int] = []
+        self.tasks = {t: asyncio.create_task(_checked(sampler, r)) for t, r in requests.items()}
+        for ticket, task in self.tasks.items():
+            task.add_done_callback(partial(self._end, ticket))
+
+    def _end(self, ticket: int, task: asyncio.Task[Completion]) -> None:
+        if not task.cancelled():
+            task.exception()  # one failure fails them all, and asyncio would log each
+        self.ended.append(ticket)
+        self.news.set()
+
+
+async def _checked(sampler: InferenceEngine, request: Request) -> Completion:
+    """A NaN would pass the learner's check of the gap, and an empty reply never end a turn."""
+    completion = await sampler.generate(request)
+    tokens, least = len(completion.token_ids), completion.stop_reason != StopReason.ABORT
+    if not least <= tokens <= request.max_tokens:
+        fault = f"{tokens} tokens for a request of 1 to {request.max_tokens}"
+    elif not tokens == len(completion.logprobs) == len(completion.policy_versions):
+        fault = (
+            f"{tokens} tokens with {len(completion.logprobs)} log-probabilities and "
+            f"{len(completion.policy_versions)} versions"
+        )
+    elif not math.isfinite(sum(completion.logprobs)):
+        fault = "a log-probability that is not finite"
+    else:
+        return completion
+    raise TrainingError(
+        f"The engine gave {fault}, which baton cannot train on. Check rollout.engine and "
+        "rollout.engine_kwargs, or set rollout.engine=native."
+    )
