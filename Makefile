@@ -7,7 +7,7 @@ RCLONE := $(VENV)/rclone/bin/rclone
 
 .PHONY: install browser demo test test-slow test-cluster test-vllm lint format docs
 .PHONY: bench bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel
-.PHONY: bench-overlap bench-report bench-gpu
+.PHONY: bench-overlap bench-report bench-gpu bench-dpo
 
 install: $(VENV)/.installed
 
@@ -42,6 +42,9 @@ docs: $(VENV)/.installed
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+bench-dpo: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/dpo.py $(ARGS)
 
 bench-gpu: $(VENV)/.installed-dev $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

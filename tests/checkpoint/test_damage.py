@@ -33,7 +33,7 @@ def assert_refused(path, error, match, loader=None):
 
 
 def rewrite_manifest(checkpoint, **changes):
-    """By docs/checkpoint-format.md."""
+    """By docs/checkpoint-manager.md."""
     fields = json.loads((checkpoint / "manifest.json").read_text()) | changes
     del fields["checksum"]
     text = json.dumps(fields, sort_keys=True, separators=(",", ":"))

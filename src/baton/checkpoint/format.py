@@ -1,6 +1,6 @@
 """Checkpoint format 1: the manifest, state dicts as JSON, and a rank's shard file.
 
-docs/checkpoint-format.md describes it. It holds no pickles, so reading it runs no code.
+docs/checkpoint-manager.md describes it. It holds no pickles, so reading it runs no code.
 """
 
 import json

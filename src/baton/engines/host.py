@@ -108,7 +108,7 @@ def _explain(name: str, method: str, cause: Exception) -> BatonError:
     if method == "start" and isinstance(cause, TypeError | ValueError | ImportError):
         return ConfigError(
             f"{name} cannot start. Check rollout.engine_kwargs, and that its version is the one in "
-            f"docs/engines.md and supports the model.\n{text}"
+            f"docs/samplers.md and supports the model.\n{text}"
         )
     return TrainingError(f"{name} failed in {method}. Set {LOG} to a file for its output.\n{text}")
 
