@@ -543,6 +543,12 @@ def after_step_is_recorded(patch, act):
     _after(patch, RunFolder, "record", lambda _, __, report: act(report.step))
 
 
+def before_shard_is_written(patch, act):
+    from baton.checkpoint.writer import CheckpointWriter
+
+    _before(patch, CheckpointWriter, "_write_shard", lambda *_: act())
+
+
 def fail_to_write_shards(patch, but_for_step):
     from baton.checkpoint.storage import LocalPath
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from operator import index
 from typing import Any, Literal, NamedTuple, Self
 
+from baton.errors import SessionError
 from baton.reasoning import reply_of
 
 __all__ = ["Completion", "StopReason"]  # what a user's own engine returns
@@ -197,17 +198,23 @@ class Rollout:
         temperature: float | None = None,
     ) -> Self:
         """A rollout of your own. `logprobs` are those of whatever sampled it, at `temperature`."""
-        ids = tuple(map(index, response_ids))
+        try:
+            prompt, ids = (tuple(map(index, each)) for each in (prompt_ids, response_ids))
+            mask = (1,) * len(ids) if response_mask is None else tuple(map(_flag, response_mask))
+            numbers = tuple(map(float, logprobs))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise SessionError(
+                f"A rollout cannot be made of these ({error}). Give flat lists of numbers, as in "
+                "tokenizer(text).input_ids."
+            ) from None
         return cls(
             id="",
             group="",
-            prompt=Prompt(0, "a rollout of your own", "", tuple(map(index, prompt_ids))),
+            prompt=Prompt(0, "a rollout of your own", "", prompt),
             response="",
             response_ids=ids,
-            response_mask=(1,) * len(ids)
-            if response_mask is None
-            else tuple(map(index, response_mask)),
-            logprobs=tuple(map(float, logprobs)),
+            response_mask=mask,
+            logprobs=numbers,
             policy_versions=(),
             stop_reason=StopReason.STOP,
             temperature=temperature,
@@ -254,6 +261,10 @@ class Rollout:
     def reply(self) -> str:
         """The last turn without its reasoning."""
         return reply_of(*self.last_turn).text
+
+
+def _flag(value: Any) -> int:
+    return (0, 1).index(value)
 
 
 class Example(NamedTuple):

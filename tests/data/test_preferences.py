@@ -47,6 +47,7 @@ LAYOUTS = {
     "implicit": WHOLE,
     "ultrafeedback": {"prompt": ASKED, **WHOLE, "messages": WHOLE["chosen"], "score_chosen": 8.5},
     "chosen again as messages": {"messages": WHOLE["chosen"], **WHOLE},
+    "prompt not to the letter": {"prompt": "User: The sky  is?", **WHOLE},
     "orca": {"system": "", "question": ASKED, **TEXTS},
     "argilla": {"instruction": ASKED, "chosen_response": "Blue.", "rejected_response": "Green."},
     "repeated": {"prompt": ASKED, **{n: ASKED + t for n, t in TEXTS.items()}},
@@ -102,6 +103,15 @@ def test_raw_text_numbers_and_a_prompt_template():
 def test_answers_that_only_begin_like_the_prompt_stay_whole():
     row = {"prompt": "Hi", "chosen": "Hi! Can I help?", "rejected": "Hi there"}
     assert read([row])[0][1:] == ("Hi! Can I help?</s>", "Hi there</s>")
+    row = {"prompt": "Fix the cat", "chosen": "Fix the cats", "rejected": "Fix the category"}
+    assert read([row])[0][1] == "Fix the cats</s>"
+
+
+@pytest.mark.parametrize("prompt", [ASKED, chat(ASKED)])
+def test_a_system_prompt_is_shown_once(prompt):
+    system = {"role": "system", "content": "Be kind."}
+    row = {"system": "Be kind.", "prompt": prompt} | {n: [system, *c] for n, c in WHOLE.items()}
+    assert read([row])[0][0] == "<s>s:Be kind.</s>u:The sky is?</s>a:"
 
 
 @pytest.mark.parametrize(
@@ -112,7 +122,10 @@ def test_answers_that_only_begin_like_the_prompt_stay_whole():
         (WHOLE | {"rejected": chat(ASKED, "")}, "an answer is empty"),
         (WHOLE | {"rejected": chat(ASKED)}, "an answer is empty"),
         ({"prompt": ASKED, "chosen": "Blue.", "rejected": "Blue."}, "both answers are the same"),
-        ({"chosen": "Blue", "rejected": "Blue"}, "both answers are the same"),
+        ({"chosen": "So blue", "rejected": "So blue"}, "both answers are the same"),
+        ({"chosen": "A: Yes", "rejected": "A: "}, "an answer is empty"),
+        ({"chosen": "\n\nHuman: a b", "rejected": "\n\nHuman: a c"}, "the same prompt"),
+        (WHOLE | {"rejected": [*chat(ASKED), said("Blue.") | {"model": "b"}]}, "are the same"),
         (WHOLE | {"rejected": chat("Grass?", "Green.")}, "do not answer the same prompt"),
     ],
 )
@@ -130,6 +143,7 @@ def test_rows_without_a_preference_are_skipped_and_named(row, reason, caplog):
         ({"prompt": ASKED, "completion": "Blue."}, "no column chosen or rejected"),
         ({"topic": ASKED, **TEXTS}, "no prompt column"),
         ({n: [said(t)] for n, t in TEXTS.items()}, "no prompt column"),
+        ({"task": ASKED, "chosen": "So: 1", "rejected": "So: 2"}, "data.prompt_key=task"),
         ({"prompt": "", **TEXTS}, "prompt .* is empty"),
         ({"prompt": ASKED, "chosen": b"x", "rejected": "y"}, "holds a bytes"),
         ({"prompt": ASKED, **TEXTS, "images": ["sky.png"]}, "text only"),

@@ -5,15 +5,18 @@ import gc
 import importlib
 import math
 import os
+import random
 import signal
 import subprocess
 import sys
 import threading
 import time
 import zlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import injection
+import pandas
 import psutil
 import pytest
 import tiny
@@ -274,7 +277,16 @@ def failing(logprobs):
     return logprobs[7]
 
 
+def in_place(logprobs, advantages):
+    return logprobs.exp().mul_(advantages)
+
+
 MISUSES = {
+    r"inplace operation": lambda s, g: s.forward_backward(g, [1] * 4, in_place),
+    r"prompts is a table": lambda s, g: s.sample(pandas.DataFrame(ROWS)),
+    r"flat lists of numbers": lambda s, g: Rollout.from_tokens(torch.ones(1, 3).long(), [5]),
+    r"temperature -1": lambda s, g: s.logprobs([Rollout.from_tokens([1], [5], temperature=-1)]),
+    r"path is None": lambda s, g: s.export(None),
     r"2 advantages for 4 rollouts": lambda s, g: s.forward_backward(g, [1, 2]),
     r"advantages\[3\] has NaN": lambda s, g: s.forward_backward(g, [1, 1, 1, math.nan]),
     r"advantages\[0\] has the shape \[99\]": lambda s, g: s.forward_backward(g, [[0] * 99] * 4),
@@ -373,6 +385,74 @@ def test_loading_other_weights_of_the_same_step_reaches_the_sampler(settings, tm
         session.sample(["Hi"])
         session.load(tmp_path / "first")
         assert grpo_step(session, PROMPTS[:2])["logprob_gap/max"] < 1e-4
+
+
+def test_saving_beside_a_run_harms_none_of_its_checkpoints(run, settings, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        injection.after_step_is_recorded(patch, lambda _: os.kill(os.getpid(), signal.SIGINT))
+        run({"output_dir": tmp_path})
+    stopped = tmp_path / "checkpoints/global_step_1"
+    with Session(settings) as session:
+        random.seed(5)
+        session.load(stopped)
+        assert random.random() == random.Random(5).random()
+        with pytest.raises(BatonError, match="a run's checkpoint"):
+            session.save(stopped)
+        for step in (2, 3):
+            grpo_step(session, PROMPTS[:2])
+            session.save(stopped.with_name(f"global_step_{step}"))
+        session.load(stopped)
+    assert stopped.with_name("latest_checkpointed_iteration.txt").read_text() == "1"
+
+
+def test_ctrl_c_during_a_save_still_leaves_the_checkpoint(settings, tmp_path, monkeypatch):
+    def interrupt():
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.3)
+
+    injection.before_shard_is_written(monkeypatch, interrupt)
+    with pytest.raises(KeyboardInterrupt), Session(settings) as session:
+        session.save(tmp_path, "whole")
+    with Session(settings) as session:
+        assert session.load(tmp_path) == "whole"
+
+
+@pytest.mark.parametrize("where", [{}, pytest.param(ray(2), marks=pytest.mark.cluster)])
+def test_a_diverged_session_goes_back_to_its_checkpoint(settings, tmp_path, where):
+    with Session(settings | PLAIN | where) as session:
+        session.save(tmp_path)
+        expected = flat(session.sample(PROMPTS, n=2))
+        session.forward_backward(expected, [1e30] * 12)
+        session.zero_grad()
+        session.forward_backward(expected, [1e10] * 12)
+        assert session.optim_step(lr=1e38)["optim/updates"] == 1
+        with pytest.raises(BatonError, match="diverged"):
+            session.sample(PROMPTS, n=2)
+        session.load(tmp_path)
+        assert [r.response for r in flat(session.sample(PROMPTS, n=2))] == [
+            r.response for r in expected
+        ]
+
+
+@dataclass
+class Scaled:
+    factor: float
+
+    def __call__(self, logprobs):
+        return -self.factor * logprobs
+
+
+@pytest.mark.parametrize(
+    "algorithm", [{"aggregation": "token-mean"}, {"loss": "gspo"}], ids=["given", "brought"]
+)
+def test_the_configs_aggregation_holds_for_every_loss(settings, algorithm):
+    short, long = (Rollout.from_tokens([1, 9], range(10, 10 + n), torch.ones(n)) for n in (1, 5))
+    with Session(settings | {"algorithm": algorithm}) as session:
+        [logprobs] = session.logprobs([long])
+        session.forward_backward([replace(short, response_ids=[7])], [0], "gspo")
+        session.forward_backward([long], loss=Scaled(2))
+        share = 1 / 6 if "aggregation" in algorithm else 1 / 10
+        assert session.optim_step()["policy/loss"] == pytest.approx(-2 * share * logprobs.sum())
 
 
 def test_a_runs_checkpoint_loads(run, settings, weights):

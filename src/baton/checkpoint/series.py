@@ -97,7 +97,8 @@ def tracked_step(root: StoragePath) -> int | None:
 class Pruner:
     """Writes the tracker file and removes older checkpoints, once a new one is whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_on: bool = True) -> None:
+        self._is_on = is_on
         self.damaged: set[StoragePath] = set()  # in ways that only their checksums show
         self._permanent: set[StoragePath] = set()  # spares a long series being read at each save
 
@@ -108,6 +109,8 @@ class Pruner:
         self.damaged.discard(place)
         self._permanent.discard(place)
         removed: list[StoragePath] = []
+        if not self._is_on:
+            return removed
         try:
             if prefix := _prefix(place, step):
                 (place.parent / TRACKER).put(b"%d" % step)

@@ -288,7 +288,7 @@ class ThreadWorkerGroup(LocalWorkerGroup):
         self._send("init_process_group", super().init_process_group).result()
 
     def close(self) -> None:
-        """Interrupt the work under way, let non-blocking calls finish, and end the thread."""
+        """Interrupt the work under way, but for non-blocking calls' own, and end the thread."""
         if self._is_closed:
             return
         ended = self._send("close", self._end, is_spared=True)

@@ -11,14 +11,15 @@ from baton.chat.messages import Content, Notes, as_messages, is_trained, text_of
 from baton.chat.renderer import Renderer
 from baton.chat.turns import TurnTokenizer
 from baton.config import DataConfig, DataSource
-from baton.data.columns import MISSING, PROMPT_KEYS, Columns, Row, is_blank, lookup
-from baton.data.content import read_messages, read_whole, refuse_media, unpack_reply
+from baton.data.columns import MISSING, PROMPT_KEYS, Columns, Row, fold, is_blank, lookup
+from baton.data.content import read_messages, read_whole, refuse_media, unpack, unpack_reply
 from baton.data.conversations import Conversation, RowCollector, continued, with_reply
 from baton.data.sources import read_rows
 from baton.errors import DataError
 from baton.records import Message
 
 _KEYS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+_SHOWN = ("role", "content", "reasoning_content", "reasoning", "thinking", "tool_calls")
 
 Answer = str | list[Message]
 
@@ -56,7 +57,8 @@ def load_preferences(
 
 
 def _read_pair(row: Row, columns: Columns, notes: Notes, is_raw: bool) -> list[Content]:
-    names = next((pair for pair in _KEYS if lookup(row, pair[0]) is not MISSING), _KEYS[0])
+    present = [pair for pair in _KEYS if lookup(row, pair[0]) is not MISSING] or _KEYS
+    names = next((pair for pair in present if not is_blank(lookup(row, pair[0]))), present[0])
     if lacking := [name for name in names if lookup(row, name) is MISSING]:
         raise DataError(
             f"{row.origin}: there is no column {' or '.join(lacking)} among "
@@ -71,18 +73,30 @@ def _read_pair(row: Row, columns: Columns, notes: Notes, is_raw: bool) -> list[C
         # Beside an empty prompt, texts that begin alike are more likely answers than whole texts.
         if filled not in names or isinstance(answers[0], list):
             key, asked = filled, lookup(row, filled)
-    if key not in names:
+    chats = [read_messages(row, a, None, Notes()) for a in answers if isinstance(a, list)]
+    are_whole = len(chats) == 2 and all(_has_own_prompt(chat) for chat in chats)
+    if are_whole and columns.template:
+        raise DataError(
+            f"{row.origin}: {names[0]} and {names[1]} are whole conversations, which leaves no "
+            "place for data.prompt_template. Remove that, or keep only the answers there."
+        )
+    # A text beside whole conversations repeats their prompt, though often not to the letter.
+    if are_whole and (key in names or isinstance(unpack(row, key, asked), str)):
+        pair = [read_whole(row, columns, *each, notes) for each in zip(names, answers, strict=True)]
+    elif key in names:
+        pair = _split_texts(row, columns, names, answers)
+    else:
         content = read_whole(row, columns, key, asked, notes)
         pair = _after_prompt(row, content, key, asked, answers, notes, is_raw)
-    elif all(isinstance(answer, list) for answer in answers) and max(map(len, answers)) > 1:
-        pair = [read_whole(row, columns, *each, notes) for each in zip(names, answers, strict=True)]
-    else:
-        pair = _split_texts(row, columns, answers)
     if isinstance(pair[0].prompt, list):
         pair = _from_first_difference(pair)
     elif pair[0].reply == pair[1].reply:
         raise _UnusableError("both answers are the same")
-    return [each._replace(read=columns.read(each.read | {*names}, "")) for each in pair]
+    return [each._replace(read=columns.read(each.read | {key, *names}, "")) for each in pair]
+
+
+def _has_own_prompt(chat: list[Message]) -> bool:
+    return chat[0]["role"] != "assistant" and any(m["role"] == "user" for m in chat)
 
 
 def _answer(row: Row, name: str) -> Answer:
@@ -115,7 +129,8 @@ def _after_prompt(
     if len(texts) == 2 and isinstance(asked, str) and all(t.startswith(asked) for t in texts):
         # "Hi! How can I help?" and "Hi there" do not repeat the prompt "Hi".
         rests = [text.removeprefix(asked) for text in texts]
-        if all(map(str.strip, rests)) and (" " in asked or all(r[0].isspace() for r in rests)):
+        is_apart = all(r[:1].isspace() for r in rests) or (" " in asked and not asked[-1].isalnum())
+        if is_apart and all(map(str.strip, rests)):
             answers = texts = rests
     if is_raw and isinstance(prompt, str) and len(texts) == 2:
         return [content._replace(reply=text) for text in texts]
@@ -125,10 +140,18 @@ def _after_prompt(
         else continued(as_messages(prompt), read_messages(row, answer, content.tools, notes), asked)
         for answer in answers
     ]
+    if (
+        content.system
+        and content.system.strip() in text_of(chats[0][0])
+        and chats[0][0]["role"] == "system"
+    ):
+        content = content._replace(system=None)
     return [content._replace(prompt=chat) for chat in chats]
 
 
-def _split_texts(row: Row, columns: Columns, answers: Sequence[Answer]) -> list[Content]:
+def _split_texts(
+    row: Row, columns: Columns, names: Sequence[str], answers: Sequence[Answer]
+) -> list[Content]:
     """Two whole texts. Their common words are the prompt, to which no template applies."""
     refuse_media(row, row.columns)
     texts = [answer for answer in answers if isinstance(answer, str)]
@@ -137,14 +160,26 @@ def _split_texts(row: Row, columns: Columns, answers: Sequence[Answer]) -> list[
     prompt = words[0] if (words := re.match(r"(?s).*(?=\s)", common)) else common
     if not prompt.strip():
         raise columns.no_prompt(row.origin, list(row.columns))
+    for name, value in row.columns.items() if len(columns.prompt_keys) > 1 else ():
+        if fold(name) not in names and isinstance(value, str) and len(value) > len(prompt):
+            raise DataError(
+                f"{row.origin}: the prompt could be {name}, or {prompt!r:.60}, with which both "
+                f"answers begin. Set data.prompt_key={name} for the first, or "
+                f"data.prompt_key={names[0]} for the second."
+            )
+    if not all(text[len(prompt) :].strip() for text in texts):
+        raise _UnusableError("an answer is empty")
+    if prompt.rfind("\n\nHuman:") > prompt.rfind("\n\nAssistant:"):  # as HH-RLHF writes turns
+        raise _UnusableError("the two conversations do not answer the same prompt")
     return [Content(row.origin, prompt, None, text[len(prompt) :]) for text in texts]
 
 
 def _from_first_difference(pair: Sequence[Content]) -> list[Content]:
     """The messages that both conversations begin with are the prompt, and have no loss."""
     chats = [as_messages(content.prompt) for content in pair]
-    shared = _shared_length(*chats)
-    if chats[0] == chats[1]:
+    shown = [[[m.get(field) or None for field in _SHOWN] for m in chat] for chat in chats]
+    shared = _shared_length(*shown)
+    if shown[0] == shown[1]:
         raise _UnusableError("both answers are the same")
     for answer in (chat[shared:] for chat in chats):
         if answer and (not shared or answer[0]["role"] != "assistant"):

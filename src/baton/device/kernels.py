@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from baton.support.files import private_folder
 logger = logging.getLogger(__name__)
 
 _Recording = tuple[torch.cuda.CUDAGraph, Sequence[Tensor], Tensor]
+_WAIT = "called a synchronizing CUDA operation"  # torch's warning
 _FLAGS = ("-O2", "-march=native", "-fopenmp", "-shared", "-fPIC")
 _TORCH_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _SMALL_PRODUCT = 2**22  # multiplications, which take less time than oneDNN needs for a new shape
@@ -121,14 +123,28 @@ class CudaGraphRunner:
 
 def _rehearse(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
     """Load the kernels, and raise if the function waits for the device, as no graph can."""
-    mode = torch.cuda.get_sync_debug_mode()
+    mode, thread, show = torch.cuda.get_sync_debug_mode(), get_ident(), warnings.showwarning
+    waits: set[int] = set()
+
+    def note(message: Warning | str, *rest: Any) -> None:
+        if _WAIT in str(message):
+            waits.add(get_ident())
+        else:
+            show(message, *rest)
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
+        warnings.filterwarnings("always", f".*{_WAIT}")
+        warnings.showwarning = note  # type: ignore[assignment]
+        # The mode holds for all threads, so "error" would fail a reward that uses the device.
+        torch.cuda.set_sync_debug_mode("warn")
         try:
-            return function(*inputs)
+            output = function(*inputs)
         finally:
             torch.cuda.set_sync_debug_mode(mode)
+    if thread in waits:
+        raise RuntimeError(_WAIT)
+    return output
 
 
 @cache

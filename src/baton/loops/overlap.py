@@ -89,7 +89,7 @@ class Overlap:
                 self._is_abandoned = True
                 self._chunks.put_nowait(None)
                 await work
-                await self._session.drop_chunks()
+                await self._session.zero_grad_async()
         finally:
             discard(work)
 

@@ -1,6 +1,5 @@
 """The advantage and the loss that a config names, with their settings bound to them."""
 
-import inspect
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -21,6 +20,7 @@ from baton.errors import ConfigError, SessionError, suggestion
 from baton.learner import Objective
 from baton.learner.objective import LOSS_ARGUMENTS
 from baton.support.callables import load_callable
+from baton.support.plugins import Parameters
 
 logger = logging.getLogger(__name__)
 
@@ -154,13 +154,16 @@ def objective_for(
     """The config's objective with another loss, which brings its defaults as it would to a run."""
     if loss not in (None, config.algorithm.loss):
         name = "gpg" if loss == CROSS_ENTROPY else loss
-        brought = brought_defaults({"algorithm.loss": name})
-        defaults = {
-            key: brought.get(key, AlgorithmConfig.model_fields[field].default)
-            for field in ("clip_low", "clip_high", "aggregation")
-            if not is_changed(config, key := f"algorithm.{field}")
-        }
-        config = config.changed(defaults | {"algorithm.loss": name, "algorithm.loss_kwargs": {}})
+        own, brought = (
+            brought_defaults({"algorithm.loss": n}) for n in (config.algorithm.loss, name)
+        )
+        changes: dict[str, Any] = {"algorithm.loss": name, "algorithm.loss_kwargs": {}}
+        for field in ("clip_low", "clip_high", "aggregation"):
+            key, is_set = f"algorithm.{field}", field in config.algorithm.model_fields_set
+            # A step's losses share their aggregation, but one's clips mean nothing to another.
+            if not is_set or (field != "aggregation" and own.get(key) == config.get(key)):
+                changes[key] = brought.get(key, AlgorithmConfig.model_fields[field].default)
+        config = config.changed(changes)
         check_algorithm(config)
     objective = make_objective(config)
     if objective.pick:
@@ -176,14 +179,18 @@ def objective_for(
 def _try_loss(objective: Objective, device: torch.device, lengths: list[int]) -> None:
     """Call it on made-up tokens. On the ranks, its mistake would cost the gradient so far."""
     logprobs = torch.linspace(-2, -1, sum(lengths), device=device, requires_grad=True)
-    offer = dict.fromkeys(LOSS_ARGUMENTS, lambda: -logprobs.detach())
-    offer |= {
+    offer = {
         "logprobs": lambda: logprobs,
         "old_logprobs": logprobs.detach,
+        "advantages": lambda: torch.ones_like(logprobs),
+        "lengths": lambda: torch.tensor(lengths, device=device),
         "entropy": lambda: -logprobs,
     }
-    with torch.enable_grad():
-        objective.token_losses(offer | {"lengths": lambda: torch.tensor(lengths, device=device)})
+    try:
+        with torch.enable_grad():
+            torch.autograd.grad(objective.token_losses(offer)[0].sum(), logprobs, allow_unused=True)
+    except (ConfigError, RuntimeError) as error:
+        raise SessionError(f"The loss fails in a trial on made-up tokens. {error}") from error
 
 
 def _load(algorithm: AlgorithmConfig, key: str, built_in: Mapping[str, Function]) -> Function:
@@ -216,16 +223,14 @@ def _bind(
             logger.warning("algorithm.%s has no effect, because the %s does not use it.", name, key)
     bound: list[Function] = []
     for function in functions:
-        fixed = getattr(function, "keywords", {})  # of a user's partial
-        values = {n: v for n, v in settings.items() if n not in fixed} | dict(options)
-        for name, parameter in inspect.signature(function).parameters.items():
-            is_needed = parameter.default is parameter.empty and name not in (*offered, *values)
-            if parameter.kind is parameter.POSITIONAL_ONLY or (is_needed and name in taken):
-                raise ConfigError(
-                    f"The function of algorithm.{key} requires the argument {name}, which baton "
-                    f"cannot give by that name.{suggestion(name, offered)} Name any of "
-                    f"{', '.join((*offered, *settings))}, or set it in algorithm.{key}_kwargs."
-                )
+        parameters = Parameters.of(function)
+        values = {n: v for n, v in settings.items() if n not in parameters.fixed} | dict(options)
+        if missing := parameters.missing((*offered, *values)):
+            raise ConfigError(
+                f"The function of algorithm.{key} requires the argument {missing}, which baton "
+                f"cannot give by that name.{suggestion(missing, offered)} Name any of "
+                f"{', '.join((*offered, *settings))}, or set it in algorithm.{key}_kwargs."
+            )
         bound.append(partial(function, **{n: values[n] for n in names(function) if n in values}))
     return bound
 

@@ -1,6 +1,7 @@
 """`Session`: a model on its workers, with the calls that every training loop is written in."""
 
 import asyncio
+import logging
 import math
 import os
 import secrets
@@ -12,7 +13,6 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, nullconte
 from dataclasses import replace
 from functools import lru_cache, partial, wraps
 from itertools import compress
-from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 import torch
@@ -42,6 +42,8 @@ from baton.support.aio import BackgroundLoop
 from baton.support.secrets import hidden_from_errors
 from baton.workers.sampler_pool import SamplerPool, Waiting
 from baton.workers.worker_set import WorkerSet, start_workers
+
+logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -82,9 +84,12 @@ def _blocking(awaitable: Verb[P, T]) -> Callable[Concatenate["Session", P], T]:
     return call
 
 
-async def _to_its_end(verb: Callable[..., Coroutine[Any, Any, T]], *args: Any, **kwargs: Any) -> T:
+async def _to_its_end(verb: Verb[..., T], session: "Session", *args: Any, **kwargs: Any) -> T:
     """Ctrl-C drops sampling. Any other call goes on, so that none is left half done."""
-    work = asyncio.create_task(verb(*args, **kwargs))
+    work = asyncio.create_task(verb(session, *args, **kwargs))
+    if verb.__name__ in ("save_async", "export_async"):
+        session._writing.add(work)
+        work.add_done_callback(session._writing.discard)
     return await (work if verb.__name__ == "sample_async" else asyncio.shield(work))
 
 
@@ -102,7 +107,7 @@ class Session:
             self._attach(stack.enter_context(start_workers(plan)))
             self._loop: BackgroundLoop | None = BackgroundLoop(_THREAD)
             stack.callback(self._loop.close)
-            stack.callback(_close_samplers, self._loop, self._cleanup)
+            stack.callback(_wind_down, self._loop, self._writing, self._cleanup)
             self._end = weakref.finalize(self, stack.pop_all().close)  # also at exit
         try:
             with self._calling():
@@ -125,6 +130,7 @@ class Session:
         self.is_intact = True  # false while, or since, an update has changed some of the state
         self._turn = asyncio.Lock()  # for the trainers
         self._cleanup = ExitStack()
+        self._writing: set[asyncio.Task[Any]] = set()
         self._samplers: SamplerPool | None = None
         self._sampling = 0  # calls of `sample` that are under way
         self._drawn = 0  # prompts that `sample` has had, each of which gets its own random draws
@@ -176,6 +182,8 @@ class Session:
         if not read:
             return []
         async with self._turn:
+            if self._samplers and self._samplers.router.failure:
+                await self._samplers.recover()
             if not self._samplers or self._samplers.version != self.step:
                 await self.sync_weights()
             draws = [Draw(replace(p, index=self._drawn + i)) for i, p in enumerate(read)]
@@ -278,6 +286,13 @@ class Session:
             return await self._stepping(self._learner.optim_step(self.step + 1, lr))
 
     @_awaitable
+    async def zero_grad_async(self) -> None:
+        """Drop the gradient of the calls since the last `optim_step`."""
+        async with self._trainers():
+            self._gradient = None
+            await self._learner.drop_gradient()
+
+    @_awaitable
     async def save_async(self, path: AnyPath, state: Any = None) -> None:
         """Write a checkpoint to the folder or URL `path`, with `state` for `load` to return."""
         encode(state, "state", TensorTable())  # refuses what cannot be stored, before any rank does
@@ -285,8 +300,10 @@ class Session:
         async with self._trainers():
             if self._gradient:
                 raise SessionError(
-                    "A checkpoint would lose the gradient so far. Call optim_step before save."
+                    "A checkpoint would lose the gradient so far. Call optim_step or zero_grad "
+                    "before save."
                 )
+            inputs.check_is_no_runs(place)
             await self._learner.check_can_save(place, "path")
             run = {
                 "settings": inputs.stored_settings(self.plan),
@@ -300,8 +317,8 @@ class Session:
     @_awaitable
     async def load_async(self, path: AnyPath) -> Any:
         """Go on from a checkpoint of a session's or a run's, and return the state saved with it."""
-        checkpoint = inputs.open_checkpoint(path, self.plan)
         async with self._trainers(changes_weights=True):
+            checkpoint = inputs.open_checkpoint(path, self.plan)
             run = await self.restore(checkpoint.place, checkpoint.manifest.step)
             await self._learner.drop_gradient()
             self._gradient, self._drawn, self._weights_id = None, run["drawn"], secrets.token_hex(8)
@@ -311,7 +328,7 @@ class Session:
     async def export_async(self, path: AnyPath) -> None:
         """Write the model to a new or empty folder, for `from_pretrained`."""
         try:
-            with new_folder(Path(path)) as folder:
+            with new_folder(inputs.checked_folder(path)) as folder:
                 async with self._trainers():
                     exporter = await self._learner.exporter(inputs.stored_settings(self.plan))
                     exporter.write(folder)
@@ -322,6 +339,7 @@ class Session:
     logprobs = _blocking(logprobs_async)
     forward_backward = _blocking(forward_backward_async)
     optim_step = _blocking(optim_step_async)
+    zero_grad = _blocking(zero_grad_async)
     save = _blocking(save_async)
     load = _blocking(load_async)
     export = _blocking(export_async)
@@ -386,9 +404,6 @@ class Session:
             async with self._trainers():
                 await self._learner.forward_backward(examples, objective, kl_coef, True)
 
-    async def drop_chunks(self) -> None:
-        await self._learner.drop_gradient()
-
     async def update(self, batches: Sequence[Sequence[Example]], kl_coef: float) -> Metrics:
         """A whole RL step: `forward_backward` and `optim_step` for each batch, in each epoch.
 
@@ -414,7 +429,8 @@ class Session:
             try:
                 yield
             except WorkerError as error:
-                if self.has_ended_sampling(error):  # the trainers can still save
+                is_trainer = error.cause is None and self.workers.shares_devices
+                if self.has_ended_sampling(error) and not is_trainer:  # they can still save
                     raise
                 self.close()  # the other ranks may be waiting in a collective
                 kind = type(error.cause) if isinstance(error.cause, BatonError) else TrainingError
@@ -484,11 +500,14 @@ def _by_temperature(rollouts: Sequence[Rollout]) -> dict[float, list[int]]:
     return places
 
 
-def _close_samplers(loop: BackgroundLoop, cleanup: ExitStack) -> None:
-    """On the loop, whose tasks they cancel."""
+def _wind_down(loop: BackgroundLoop, writing: set[asyncio.Task[Any]], cleanup: ExitStack) -> None:
+    """Let files be written whole, and close the samplers on the loop, whose tasks they cancel."""
 
     async def close() -> None:
-        cleanup.close()
+        with cleanup:
+            if writing:
+                logger.warning("Waiting for a save or export to end. Ctrl-C gives it up.")
+                await asyncio.wait(writing)
 
     if threading.current_thread().name == _THREAD:  # the garbage collector has found the session
         cleanup.close()

@@ -1,9 +1,10 @@
 """Read and check what a user gives a session, before any worker sees it."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -131,6 +132,10 @@ def checked_rollouts(rollouts: Any, source: ModelSource) -> list[Rollout]:
                 f"rollouts[{place}] is a {type(rollout).__name__}. Give a flat list of Rollout: "
                 "one group, or [r for group in groups for r in group]."
             )
+        fields = {
+            n: tuple(getattr(rollout, n)) for n in ("response_ids", "response_mask", "logprobs")
+        }
+        rollout = each[place] = replace(rollout, **cast(Any, fields))  # a user may have put lists
         ids, tokens = rollout.prompt_ids + rollout.response_ids, len(rollout.response_ids)
         fault = None
         if not rollout.prompt_ids:
@@ -142,6 +147,8 @@ def checked_rollouts(rollouts: Any, source: ModelSource) -> list[Rollout]:
             )
         elif not {0, 1}.issuperset(rollout.response_mask):
             fault = "other values than 0 and 1 in response_mask"
+        elif not 0 <= (rollout.temperature or 0) < math.inf:
+            fault = f"the temperature {rollout.temperature}"
         elif not 0 <= min(ids) <= max(ids) < vocab_size:
             fault = f"a token outside the model's {vocab_size}"
         elif context and len(ids) > context and not rollout.restarts:
@@ -168,7 +175,7 @@ def check_together(together: Any, rollouts: list[Rollout]) -> None:
 def checked_loss(loss: Any) -> str | Callable[..., Any] | None:
     if not (loss is None or isinstance(loss, str) or callable(loss)):
         raise SessionError(f"loss is {loss!r:.80}. Give a built-in loss's name, or a function.")
-    return loss
+    return partial(loss) if callable(loss) and not type(loss).__hash__ else loss
 
 
 def checked_advantages(
@@ -228,6 +235,20 @@ def checked_path(path: str | os.PathLike[str]) -> StoragePath:
     return storage_path(path if "://" in str(path) else Path(path).expanduser().absolute())
 
 
+def checked_folder(path: str | os.PathLike[str]) -> Path:
+    if "://" in (place := str(checked_path(path))):
+        raise SessionError("An export goes to a folder, and not to a URL. Name one.")
+    return Path(place)
+
+
+def check_is_no_runs(place: StoragePath) -> None:
+    """A run could not continue from what a session puts in its checkpoint's place."""
+    with suppress(OSError, CheckpointError):  # there is none, or saving will say what is wrong
+        checkpoint = Checkpoint(place)
+        if "run" in checkpoint.parts and "id" in checkpoint.part("run"):
+            raise SessionError(f"{place} is a run's checkpoint. Save to another folder.")
+
+
 def stored_settings(plan: Plan) -> dict[str, Any]:
     """What `load` and `baton export` need to know of the session that saved a checkpoint."""
     config, keys = plan.config, ("model.path", "model.trust_remote_code", *_FIXED)
@@ -261,6 +282,8 @@ def open_checkpoint(path: str | os.PathLike[str], plan: Plan) -> Checkpoint:
 
 
 def _listed(values: Any, name: str, wanted: str) -> list[Any]:
+    if hasattr(values, "columns"):
+        raise SessionError(f'{name} is a table. Give a column, or its rows: .to_dict("records").')
     is_single = isinstance(values, str | Mapping) or getattr(values, "ndim", 1) == 0
     if is_single or not isinstance(values, Iterable):
         raise SessionError(f"{name} is a {type(values).__name__}, and not a list. Give {wanted}.")

@@ -1,8 +1,8 @@
 """The worker that trains, and the client that shares examples out among its ranks."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -59,6 +59,7 @@ class LearnerSpec:
     sends_merged: bool = False  # the samplers know nothing of an adapter
     commits: dict[str, str] = field(default_factory=dict)  # of models on the Hub, by name
     source: ModelSource | None = None  # the driver's, for a rank in its process
+    is_run: bool = True  # and no user's own session
 
     @classmethod
     def of(cls, plan: Plan, shard_size: int, commits: dict[str, str] | None = None) -> Self:
@@ -77,6 +78,7 @@ class LearnerSpec:
             sends_merged=bool(config.model.lora_rank) and config.rollout.engine != "native",
             commits=commits,
             source=plan.source if is_here else None,
+            is_run=config.uses("checkpoint"),
         )
 
 
@@ -98,7 +100,7 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         self.policy = self._load(source)
         if spec.objective:
             self._load_for_training(source, spec.objective)
-            self._state = RankState(self.learners, source)
+            self._state = RankState(self.learners, source, is_run=spec.is_run)
             self._until_finished.callback(self._state.abandon)
         with explaining_memory():
             self._offloader = CpuOffloader(self.idle_while_sampling() if spec.train.offload else [])
@@ -229,12 +231,7 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
 
     def _load(self, source: ModelSource) -> Policy:
         dtype, device = self._here.dtype, self._here.device
-        # Reading and probing a large model can take longer than cluster.timeout_s.
-        with (
-            explaining_memory(),
-            register_module_parameter_registration_hook(_note_progress),
-            register_module_forward_pre_hook(_note_progress),
-        ):
+        with explaining_memory(), _reporting_progress():
             if self._spec.shard_size > 1:
                 policy: Policy = ShardedPolicy(source, dtype, device, self._ranks)
             else:
@@ -263,7 +260,8 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         }
 
     def _optimizer(self, policy: Policy, source: ModelSource, config: OptimConfig) -> Optimizer:
-        exact = None if policy.is_sharded else source.exact_weights(self._here.dtype)
+        with _reporting_progress():
+            exact = None if policy.is_sharded else source.exact_weights(self._here.dtype)
         steps = self._spec.train.steps
         return Optimizer(policy.model, config, steps, exact, self._ranks, policy.spread)
 
@@ -284,6 +282,16 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         sampler = NativeSampler(policy.whole, settings.cache_bytes, weights_move=policy.is_sharded)
         policy.scatter()
         return sampler, dict(policy.whole.model.named_parameters())
+
+
+@contextmanager
+def _reporting_progress() -> Iterator[None]:
+    """Reading and probing a large model can take longer than cluster.timeout_s."""
+    with (
+        register_module_parameter_registration_hook(_note_progress),
+        register_module_forward_pre_hook(_note_progress),
+    ):
+        yield
 
 
 def _note_progress(*_: Any) -> None:

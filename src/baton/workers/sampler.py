@@ -165,8 +165,9 @@ class EngineServer:
                 "raise cluster.timeout_s."
             )
         tasks = {ticket: batch.tasks.pop(ticket) for ticket in ended}
-        if not batch.tasks:
-            del self._batches[name]
+        if not batch.tasks or any(task.cancelled() or task.exception() for task in tasks.values()):
+            for task in self._batches.pop(name).tasks.values():
+                task.cancel()
         return {ticket: task.result() for ticket, task in tasks.items()}
 
     async def abort(self) -> None:

@@ -119,6 +119,13 @@ class SamplerPool:
                 await self.router.pause()
                 self.router.resume([] if self.router.failure else self._replicas())
 
+    async def recover(self) -> None:
+        """Forget a failure that its callers have heard of, and sleep until the next `wake`."""
+        async with self.syncing:
+            await self.router.pause()
+            self.router.failure = None
+        await self.sleep()
+
     async def probe_samples(self) -> list[Example]:
         """Tokens of the present weights, for the learner to check where all others are older."""
         if self._probe is None or self._probed is None:

@@ -16,6 +16,7 @@ from baton.checkpoint.export.layout import layout_of
 from baton.checkpoint.export.source import CONFIG, CRITIC, ExportSource, LazyTensor
 from baton.checkpoint.parts import describe
 from baton.checkpoint.paths import StoragePath
+from baton.checkpoint.series import Pruner
 from baton.checkpoint.storage import storage_path
 from baton.config.models import ADAPTER_CONFIG
 from baton.errors import CheckpointError, ConfigError
@@ -93,9 +94,13 @@ class RankState(CheckpointManager):
     Failures that all ranks share are returned, as the group is fit to go on after them.
     """
 
-    def __init__(self, learners: Sequence[BaseLearner], source: ModelSource) -> None:
+    def __init__(
+        self, learners: Sequence[BaseLearner], source: ModelSource, *, is_run: bool = True
+    ) -> None:
+        """Outside a run, the checkpoints beside this one and the random state are the user's."""
         learner, *critics = learners
         super().__init__(_Weights(learner), learner.optimizer)
+        self._is_run, self._pruner = is_run, Pruner(is_on=is_run)
         self._learners, self._run = learners, _Run()
         self._description = {} if self.rank else _describe(learners, source)
         self._blocking = SaveResult(0.0, None)
@@ -105,6 +110,10 @@ class RankState(CheckpointManager):
             self.register("critic", _Weights(critic))
             self.register("critic_optimizer", critic.optimizer)
             self.register("critic_learner", critic)
+
+    def load_rng_state(self, rng_state: Any) -> None:
+        if self._is_run:
+            super().load_rng_state(rng_state)
 
     def contents(self) -> CheckpointContents:
         state = self.model.state_dict()
