@@ -543,6 +543,11 @@ def after_step_is_recorded(patch, act):
     _after(patch, RunFolder, "record", lambda _, __, report: act(report.step))
 
 
+def skip_save_at_stop(patch):
+    """As a kill would."""
+    patch.setattr("baton.run.saver.SavePolicy.at_stop", lambda self, _: self.settle())
+
+
 def before_shard_is_written(patch, act):
     from baton.checkpoint.writer import CheckpointWriter
 

@@ -140,7 +140,7 @@ def whole_and_in_calls(size, path, examples, shard_size=None, parallel=DP_ONLY, 
     learner.forward_backward(share(examples))
     with pytest.raises(ConfigError, match="ZeroDivisionError"):  # only one rank calls the loss
         learner.forward_backward(share(examples[1:2]), Objective(lambda: 1 / 0, weights, 1.0))
-    layer = policy.model.model.layers[0].input_layernorm
+    layer = policy.model.model.layers[1].input_layernorm
     with layer.register_full_backward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         learner.forward_backward(share(examples))
     parking = CpuOffloader([local(weight) for weight in policy.model.parameters()])

@@ -62,8 +62,11 @@ def tracker(example):
     assert "\n1 0." in ways.command("train", "run.yaml", f"tracking.backends={name}")
 
 
-def sft_rows(example):
-    ways.command("sft", "model.path=runs/sums/model", f"data.train={ways.saved(example)}")
+def rows_for(command):
+    def way(example):
+        ways.command(command, "model.path=runs/sums/model", f"data.train={ways.saved(example)}")
+
+    return way
 
 
 def exported(example):
@@ -125,7 +128,8 @@ ADAPTED = {
     ("training", "model/adapter"): from_adapter,
     ("rewards", "judge:"): judged,
     ("", "examples/sentiment"): with_more("train.steps=1"),
-    ("sft", '"messages"'): sft_rows,
+    ("sft", '"messages"'): rows_for("sft"),
+    ("dpo", '"chosen"'): rows_for("dpo"),
     ("tools", "reward.function=math"): with_more("reward.workers=0"),  # they would each load sympy
     ("tools", "class Guessing"): TOOLS,
     ("tools", "SANDBOX_URL"): TOOLS,

@@ -76,7 +76,7 @@ def test_only_what_can_be_loaded_again_has_a_name():
 def test_a_script_is_named_only_if_loading_it_would_not_run_it(tmp_path, guard):
     script = tmp_path / "script.py"
     script.write_text(
-        "from baton.config.callables import callable_name\n"
+        "from baton.support.callables import callable_name\n"
         f"def f(): ...\n{guard}print(callable_name(f))"
     )
     printed = subprocess.check_output([sys.executable, script], text=True).strip()

@@ -56,6 +56,6 @@ def test_printed_command_installs_into_the_environment_that_printed_it(tmp_path,
     python = (venv := tmp_path / "my venv") / "bin/python"
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     subprocess.run([python, "-m", "pip", "install", *tmp_path.glob("baton*.whl")], check=True)
-    program = "from baton.extras import extra_command; print(extra_command('nixl'))"
+    program = "from baton.support.plugins import extra_command; print(extra_command('nixl'))"
     subprocess.run(subprocess.check_output([python, "-c", program]), shell=True, check=True)
     assert list(venv.glob("lib/*/site-packages/nixl-1.5.dist-info"))

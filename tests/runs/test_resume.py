@@ -3,6 +3,7 @@
 import filecmp
 import itertools
 import json
+import os
 import shutil
 import signal
 import time
@@ -99,7 +100,8 @@ def test_ctrl_c_lets_the_update_end_and_a_second_does_not(run, here, monkeypatch
     def interrupted(times, step):
         def interrupt(at):
             for _ in range(times * (at == step)):
-                signal.raise_signal(signal.SIGINT)
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(0.5)  # for the main thread, to which two at once are one
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             injection.before_optimizer_step(patch, interrupt)

@@ -2,6 +2,7 @@
 
 import time
 
+import injection
 import pytest
 import yaml
 
@@ -84,7 +85,7 @@ def test_warning_is_not_repeated_after_a_resume(run, tmp_path, capsys, monkeypat
     settings = {"reward.function": flat, "output_dir": tmp_path, "checkpoint.every": 4}
     is_broken = True
     with monkeypatch.context() as patch, pytest.raises(RewardError):
-        patch.setattr("baton.run.saver.Saver.at_stop", lambda self, _: self.settle())  # a kill
+        injection.skip_save_at_stop(patch)
         run(settings | {"train.steps": 8})
     is_broken = False
     run(settings | {"train.steps": 8, "checkpoint.allow_changes": True})

@@ -102,7 +102,7 @@ def test_no_request_is_lost_whenever_samplers_die(seed):
         replies = []
         for step in range(1, 6):
             replies += [
-                asyncio.create_task(fleet.generate(request(9 * step + n))) for n in range(6)
+                asyncio.create_task(fleet.router.generate(request(9 * step + n))) for n in range(6)
             ]
             await chance.choice(replies)
             await fleet.sleep()
@@ -123,7 +123,7 @@ def test_request_that_kills_every_sampler_ends_the_run(size, monkeypatch):
     async def main():
         fleet = fleet_of(size, lambda: False, 3 * size, lambda: 0.001)
         await fleet.wake(0)
-        await fleet.generate(request(0))
+        await fleet.router.generate(request(0))
 
     monkeypatch.setattr(Counting, "generate", deadly)
     with pytest.raises(TrainingError, match=r"All samplers are lost.*Rank 0 died"):
