@@ -14,9 +14,9 @@ install: $(VENV)/.installed
 demo: $(VENV)/.installed
 	$(BIN)/python examples/sums/demo.py $(ARGS)
 
-# A file's tests share their Ray cluster, so files are what the processes divide.
+# tests/conftest.py makes the groups that the processes divide.
 test: lint $(RCLONE) browser
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 test-slow: $(VENV)/.installed-dev $(VENV)/.installed-bench $(RCLONE)
 	$(BIN)/python -m pytest -m slow $(ARGS)

@@ -5,10 +5,8 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "offline"
 
-import itertools
 import signal
 import sys
-from pathlib import Path
 
 import injection
 import pytest
@@ -24,6 +22,15 @@ settings.load_profile("seeded")
 def pytest_configure():
     # A background job ignores Ctrl-C, as then do its children. Tests send it to both.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a Ray cluster go to one process: a file's, or in two folders all files'."""
+    for item in items:
+        folder = item.path.parent.name
+        group = folder if folder in ("controller", "learner") else f"{folder}/{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):
@@ -51,14 +58,5 @@ def on(tmp_path_factory):
     """Call a function of `on_ranks` on so many ranks, and give their results."""
     import on_ranks
 
-    folder, numbers = tmp_path_factory.mktemp("stores"), itertools.count()
-    paths = [str(Path(on_ranks.__file__).parent), os.environ.get("PYTHONPATH", "")]
-    with injection.ray_runtime(timeout_s=120) as runtime:
-        env = {"PYTHONPATH": os.pathsep.join(paths).strip(os.pathsep)}
-        group = runtime.group(runtime.pool(4), on_ranks.Host, env=env)
-
-        def call(size, function, **settings):
-            store = str(folder / str(next(numbers)))
-            return group.execute_all_sync("run", store, size, function, settings)[:size]
-
+    with on_ranks.started(tmp_path_factory.mktemp("stores")) as call:
         yield call

@@ -1,11 +1,15 @@
 """What the tests of sharded training run in each rank's process."""
 
 import gc
+import itertools
 import os
 import warnings
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
+import injection
 import pytest
 import torch
 import torch.distributed as dist
@@ -50,6 +54,22 @@ class Host(Worker):
         finally:
             dist.destroy_process_group()
             _free_groups()
+
+
+@contextmanager
+def started(folder):
+    """Gives `call(size, function, **settings)`, which returns each rank's result."""
+    numbers = itertools.count()
+    paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
+    with injection.ray_runtime(timeout_s=120) as runtime:
+        env = {"PYTHONPATH": os.pathsep.join(paths).strip(os.pathsep)}
+        group = runtime.group(runtime.pool(4), Host, env=env)
+
+        def call(size, function, **settings):
+            store = str(folder / str(next(numbers)))
+            return group.execute_all_sync("run", store, size, function, settings)[:size]
+
+        yield call
 
 
 def _free_groups():

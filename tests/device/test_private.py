@@ -84,7 +84,7 @@ def test_nixl_opens_no_shared_memory_to_the_users_group(monkeypatch):
     monkeypatch.delenv("UCX_TLS", raising=False)
     program = """
 import torch
-from baton.sync.nixl import NixlEngine
+from baton.sync.transports import NixlEngine
 engine = NixlEngine()
 engine.address = "127.0.0.1"
 engine.prepare([torch.zeros(8)])
