@@ -175,7 +175,7 @@ def check_together(together: Any, rollouts: list[Rollout]) -> None:
 def checked_loss(loss: Any) -> str | Callable[..., Any] | None:
     if not (loss is None or isinstance(loss, str) or callable(loss)):
         raise SessionError(f"loss is {loss!r:.80}. Give a built-in loss's name, or a function.")
-    return partial(loss) if callable(loss) and not type(loss).__hash__ else loss
+    return partial(loss) if callable(loss) and type(loss).__hash__ is None else loss
 
 
 def checked_advantages(
