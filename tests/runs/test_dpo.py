@@ -188,6 +188,23 @@ def test_stopped_run_resumes_bit_for_bit_in_a_later_epoch(dpo, lora, tmp_path, m
     assert "Preference accuracy" in (tmp_path / "report.html").read_text()
 
 
+def test_a_resumed_run_reads_the_reference_in_the_first_epochs_batches(dpo, tmp_path, monkeypatch):
+    """What shares a batch decides the rounding, which a tiny model may not show."""
+    batches, plain_read = [], baton.Session.logprobs_async
+
+    async def read(session, rollouts, model):
+        batches.append(tuple(rollout.response_ids for rollout in rollouts))
+        return await plain_read(session, rollouts, model)
+
+    monkeypatch.setattr(baton.Session, "logprobs_async", read)
+    settings = {"output_dir": tmp_path, "train.prompts_per_step": 2}
+    dpo(settings | {"train.steps": 3})
+    first = sorted(batches)
+    batches.clear()
+    dpo(settings | {"train.steps": 8})
+    assert len(first) == 3 and sorted(batches) == first
+
+
 def test_each_token_passes_through_the_reference_once_and_the_policy_once_a_step(dpo):
     rows = [{"prompt": "x" * 50, "chosen": "12", "rejected": "345"}]
     counts = []
