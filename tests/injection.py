@@ -336,6 +336,19 @@ def forbid_loading_reward_models(patch):
 # Sampling
 
 
+def sample_in_step_with_the_driver(patch):
+    """Before each pass the driver has its say, so a hand-over always finds the same tokens."""
+    from baton.controller.group import wait_for_driver
+    from baton.sampler import NativeSampler
+
+    async def collect(sampler, plain=NativeSampler._collect):
+        await plain(sampler)
+        await wait_for_driver()
+        await plain(sampler)
+
+    patch.setattr(NativeSampler, "_collect", collect)
+
+
 def keep_stale_cache(patch):
     from baton.sampler.runners import BatchedRunner
 

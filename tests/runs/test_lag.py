@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import signal
+import time
 import zlib
 
 import injection
@@ -25,6 +26,12 @@ def run(run, tmp_path_factory):
     """Many stop ids and a small cache stagger the responses, so hand-overs find some in flight."""
     path = tiny.save(tmp_path_factory.mktemp("terse"), tiny.model(eos_token_id=list(range(2, 20))))
     return lambda settings: run({"model.path": path} | settings)
+
+
+@pytest.fixture
+def fixed_timing(monkeypatch):
+    """Or else each run has other data, and some have no response in flight at a hand-over."""
+    injection.sample_in_step_with_the_driver(monkeypatch)
 
 
 def score(response):
@@ -56,9 +63,10 @@ def factors(settings, log_ratio):
     ],
     ids=str,
 )
-def test_run_equals_a_replay_with_each_tokens_own_weights(run, model_path, more):
+def test_run_equals_a_replay_with_each_tokens_own_weights(run, model_path, fixed_timing, more):
     result = run(SGD | LAGGED | more | {"train.steps": 5})
-    model = AutoModelForCausalLM.from_pretrained(model_path).eval()
+    # Ten large updates magnify rounding, so the replay is to add none of its own.
+    model = AutoModelForCausalLM.from_pretrained(model_path, dtype=torch.float64).eval()
     start = {name: weight.clone() for name, weight in model.state_dict().items()}
     steps = {step: result.rollouts(step) for step in range(1, 6)}
     rows = [row for step in steps.values() for row in step]
@@ -106,7 +114,7 @@ def test_run_equals_a_replay_with_each_tokens_own_weights(run, model_path, more)
     )
 
 
-def test_hand_over_leaves_the_draws_of_a_response_in_flight_as_they_were(run):
+def test_hand_over_leaves_the_draws_of_a_response_in_flight_as_they_were(run, fixed_timing):
     still = {"reward.function": lambda: 0, "train.steps": 5}
     lagged, plain = run(still | LAGGED), run(still | LAGGED | {"rollout.max_lag": 0})
     rows = [[row for step in range(1, 6) for row in r.rollouts(step)] for r in (lagged, plain)]
@@ -114,6 +122,15 @@ def test_hand_over_leaves_the_draws_of_a_response_in_flight_as_they_were(run):
     for ours, theirs in zip(*rows, strict=True):
         for key in ("id", "response_ids", "stop_reason"):
             assert ours[key] == theirs[key]
+
+
+def test_lagged_run_depends_on_nothing_but_timing(run, fixed_timing):
+    def slow(response):
+        time.sleep(0.003)
+        return score(response)
+
+    settings = SGD | LAGGED | {"train.steps": 4}
+    run(settings | {"reward.function": slow}).assert_is(run(settings))
 
 
 def test_slow_prompt_holds_the_bound_and_is_not_dropped(run):
