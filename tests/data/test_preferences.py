@@ -154,5 +154,46 @@ def test_rows_that_cannot_be_read_are_refused(row, message):
         read([row])
 
 
+SELECTING = [
+    ({"responses": ["Blue.", "Green."], "chosen": 0, "rejected": 1}, "responses"),
+    ({"responses": ["Blue.", "Green."], "chosen": 2.0, "rejected": 1.0}, "responses"),
+    ({"responses": [said("Blue."), said("Red.")], "chosen": 1, "rejected": 0}, "responses"),
+    ({"choices": ["Blue.", "Green."], "chosen": 0, "rejected": 1}, "choices"),
+    ({"text_0": "Blue.", "text_1": "Red.", "chosen": 0, "rejected": 1}, "text_0 and text_1"),
+    ({"Text A": "Blue.", "Text B": "Red.", "chosen": "A", "rejected": "B"}, "text a and text b"),
+    ({"old": "Red.", "new": "Blue.", "chosen": "new", "rejected": "old"}, "new and old"),
+]
+
+
+@pytest.mark.parametrize(("cells", "named"), SELECTING)
+@pytest.mark.parametrize("form", ["rows", "csv"])
+def test_answers_that_select_from_other_columns_are_refused(cells, named, form, tmp_path):
+    rows = [{"prompt": ASKED} | cells, {"prompt": ASKED} | cells | {"chosen": None}]
+    with (path := tmp_path / "pairs.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    with pytest.raises(DataError, match=f"seem to select from {named},"):
+        read([LAYOUTS["text"], *rows] if form == "rows" else str(path))
+
+
+@pytest.mark.parametrize(
+    ("cells", "settings"),
+    [
+        ({"prompt": chat("1 + 1?", "2", "1 - 1?"), "chosen": 0, "rejected": 1}, {}),
+        ({"samples": ["0", "1", "1"], "chosen": 0, "rejected": 1}, {}),
+        ({"choices": ["3", "1", "2"], "chosen": 1, "rejected": 2}, {}),
+        ({"option_a": "Blue.", "option_b": "Red.", "chosen": "A", "rejected": "B"}, {}),
+        (SELECTING[4][0], {"prompt_template": "0: {{ text_0 }} 1: {{ text_1 }} Which?"}),
+    ],
+)
+def test_short_answers_are_answers_where_they_select_nothing_hidden(cells, settings):
+    [(_, *answers)] = read([{"prompt": ASKED} | cells], **settings)
+    assert answers == [f"{cells[name]}</s>" for name in TEXTS]
+
+
+def test_one_row_whose_numbers_would_fit_a_list_does_not_decide():
+    rows = [{"prompt": "?", "tags": ["sum", "easy"], "chosen": n, "rejected": 0} for n in (1, 7)]
+    assert [pair[1] for pair in read(rows)] == ["1</s>", "7</s>"]
+
+
 def test_a_pair_is_dropped_whole_if_either_answer_is_too_long():
     assert read([LAYOUTS["text"], LAYOUTS["text"] | {"rejected": "x" * 50}], limit=40) == [PAIR]

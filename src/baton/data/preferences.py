@@ -1,6 +1,7 @@
 """DPO data: rows as a prompt with a chosen and a rejected answer."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
 from itertools import takewhile
@@ -10,8 +11,9 @@ from typing import Any
 from baton.chat.messages import Content, Notes, as_messages, is_trained, text_of
 from baton.chat.renderer import Renderer
 from baton.chat.turns import TurnTokenizer
+from baton.choices import cell_text, choices_in, unpacked
 from baton.config import DataConfig, DataSource
-from baton.data.columns import MISSING, PROMPT_KEYS, Columns, Row, fold, is_blank, lookup
+from baton.data.columns import MISSING, PROMPT_KEYS, Columns, Row, fold, folded, is_blank, lookup
 from baton.data.content import read_messages, read_whole, refuse_media, unpack, unpack_reply
 from baton.data.conversations import Conversation, RowCollector, continued, with_reply
 from baton.data.sources import read_rows
@@ -43,6 +45,7 @@ def load_preferences(
     raw = Renderer(config.model_copy(update={"raw_text": True}), tokenizer, notes)
     collector, reason = RowCollector(max_tokens), ""
     rows = list(read_rows(source, columns, key))
+    _refuse_indices(rows, columns)
     for row in rows:
         try:
             pair = _read_pair(row, columns, notes, renderer.is_raw)
@@ -56,9 +59,52 @@ def load_preferences(
     return collector.result(key, skipped if rows else None)
 
 
-def _read_pair(row: Row, columns: Columns, notes: Notes, is_raw: bool) -> list[Content]:
+def _answer_keys(row: Row) -> tuple[str, str]:
     present = [pair for pair in _KEYS if lookup(row, pair[0]) is not MISSING] or _KEYS
-    names = next((pair for pair in present if not is_blank(lookup(row, pair[0]))), present[0])
+    return next((pair for pair in present if not is_blank(lookup(row, pair[0]))), present[0])
+
+
+def _refuse_indices(rows: Sequence[Row], columns: Columns) -> None:
+    """One row's 0 and 1 may be its answers. If all rows of a layout fit, they select the texts."""
+    layouts: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in rows:
+        if not any(is_blank(lookup(row, name)) for name in _answer_keys(row)):
+            layouts[tuple(row.columns)].append(row)
+    for alike in layouts.values():
+        if all(_indexed_columns(row, columns) for row in alike):
+            row, (chosen, rejected) = alike[0], _answer_keys(alike[0])
+            raise DataError(
+                f"{row.origin}: {chosen} is {lookup(row, chosen)!r} and {rejected} is "
+                f"{lookup(row, rejected)!r}, which seem to select from "
+                f"{' and '.join(_indexed_columns(row, columns))}, as in the other rows. Put the "
+                "two answers' texts there. If these are the answers, remove what they seem to "
+                "select from, or show it through data.prompt_template."
+            )
+
+
+def _indexed_columns(row: Row, columns: Columns) -> Sequence[str]:
+    """The columns that both answers could be an index or a name of."""
+    marks = [fold(cell_text(lookup(row, name))).removesuffix(".0") for name in _answer_keys(row)]
+    if not all(marks):
+        return ()
+    in_prompt = columns.in_template or columns.prompt_keys
+    cells = {key: value for key, value in folded(row).items() if key not in in_prompt}
+    are_numbers = all(re.fullmatch(r"[0-9]{1,2}", mark) for mark in marks)
+    if not columns.template and (choices := choices_in(row.columns)):  # shown under labels
+        shown = {*choices.options, *choices.options.values()}
+        return choices.columns if are_numbers and not shown.issuperset(marks) else ()
+    stems = [key.removesuffix(marks[0]) for key in cells if key.endswith(marks[0])]
+    found = [[stem + mark for mark in marks] for stem in stems if stem + marks[1] in cells]
+    for key, value in cells.items() if are_numbers else ():
+        items = unpacked(value)
+        is_indexed = isinstance(items, list | tuple) and len(items) >= max(2, *map(int, marks))
+        if is_indexed and not set(map(cell_text, items)).issuperset(marks):
+            found.append([key])
+    return found[0] if found else ()
+
+
+def _read_pair(row: Row, columns: Columns, notes: Notes, is_raw: bool) -> list[Content]:
+    names = _answer_keys(row)
     if lacking := [name for name in names if lookup(row, name) is MISSING]:
         raise DataError(
             f"{row.origin}: there is no column {' or '.join(lacking)} among "
