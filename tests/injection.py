@@ -492,13 +492,13 @@ def leave_no_room_for_overlap(patch):
 
 def after_overlapped_part(patch, act):
     """Call `act(step, each example's prompt ids)` when the trainers have been through a part."""
-    from baton import Session
+    from baton.session import RunSession
 
-    async def adding(self, examples, kl_coef, add_chunk=Session.add_chunk):
+    async def adding(self, examples, kl_coef, add_chunk=RunSession.add_chunk):
         await add_chunk(self, examples, kl_coef)
         act(self.step + 1, [example.prompt_ids for example in examples])
 
-    patch.setattr(Session, "add_chunk", adding)
+    patch.setattr(RunSession, "add_chunk", adding)
 
 
 def run_out_of_memory_in_parts(patch):

@@ -33,6 +33,7 @@ assert sys.argv[1] not in sys.modules
 if os.fork():  # a child that holds every pipe open
     print("ready", flush=True)
 sys.stdin.read()
+os._exit(0)  # the fork would otherwise wait at its exit for threads that it lacks
 """
 
 

@@ -35,7 +35,7 @@ with without_collections():
     from baton.run.settings import settings_of
     from baton.run.supervision import Signals, supervise
     from baton.run.training import TrainingRun, in_folder
-    from baton.session import Session
+    from baton.session import RunSession
     from baton.support import secrets
     from baton.support.aio import run_sync
     from baton.tracking import Clock, EvalFolder, RunFolder
@@ -104,7 +104,7 @@ def _evaluate(config: Config, display: Display, signals: Signals, stack: ExitSta
     async def attempt(workers: WorkerSet) -> None:
         display.facts(summarise(loop, workers.placement))
         await workers.load()
-        with Session.on(workers) as session:
+        with RunSession(workers) as session:
             await session.sync_weights()
             with clock("validation"):
                 await loop.run(session, results, folder.add)

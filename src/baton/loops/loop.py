@@ -25,7 +25,7 @@ from baton.plan import (
 )
 from baton.plan.algorithm import Algorithm
 from baton.records import Progress
-from baton.session import Session
+from baton.session import RunSession
 from baton.tracking import Observer
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class TrainingLoop(Loop[Row]):
     """A loop that makes steps, and can be resumed between them."""
 
     @abstractmethod
-    async def run(self, session: Session, context: RunContext) -> None:
+    async def run(self, session: RunSession, context: RunContext) -> None:
         """Make the steps after `session.step`."""
 
     def tracked_rows(self) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from baton.loops.advantages import Readings, TrainBatch, is_counted
 from baton.loops.rollouts import Groups, RolloutQueue
 from baton.model.attention import shared_length
 from baton.records import Draw, Metrics, Rollout, TokenIds
-from baton.session import ChunkSize, Session
+from baton.session import ChunkSize, RunSession
 from baton.support.aio import discard
 
 Group = list[Rollout]
@@ -69,7 +69,7 @@ class Overlap:
         self,
         queue: RolloutQueue,
         estimate: Callable[..., Awaitable[TrainBatch]],
-        session: Session,
+        session: RunSession,
         least: ChunkSize,
         skips_flat: bool,
     ) -> None:

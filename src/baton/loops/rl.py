@@ -16,7 +16,7 @@ from baton.plan import DEFAULT_PROMPTS_PER_STEP, MakeScorer
 from baton.plan.algorithm import make_algorithm
 from baton.records import Metrics, Prompt, Rollout
 from baton.rewards.scorer import score_metrics
-from baton.session import Session
+from baton.session import RunSession
 from baton.tracking import Clock, StepReport, rollout_metrics
 
 Take = Callable[[int], Coroutine[Any, Any, tuple[Groups, Metrics]]]
@@ -34,7 +34,7 @@ class RlLoop(TrainingLoop[Prompt]):
         )
         return data.loop(cls, config, make_algorithm(config, data.generation.scorer.weights))
 
-    async def run(self, session: Session, context: RunContext) -> None:
+    async def run(self, session: RunSession, context: RunContext) -> None:
         progress, stop = context.progress, context.stop
         if not context.is_validated:
             await self._conclude(session, context, {}, [])
@@ -55,7 +55,7 @@ class RlLoop(TrainingLoop[Prompt]):
 
     async def _conclude(
         self,
-        session: Session,
+        session: RunSession,
         context: RunContext,
         metrics: Metrics,
         rollouts: Sequence[Rollout],
@@ -83,7 +83,7 @@ class RlLoop(TrainingLoop[Prompt]):
 
     @asynccontextmanager
     async def _stages(
-        self, session: Session, context: RunContext
+        self, session: RunSession, context: RunContext
     ) -> AsyncIterator[tuple[RolloutQueue, Take, Estimate]]:
         """Where a step's rollouts and advantages come from, with any lag and overlap inside."""
         plan, config, algorithm = self.plan, self.plan.config, self.plan.algorithm

@@ -25,7 +25,7 @@ from baton.run.resume import Resume, Start
 from baton.run.saver import SavePolicy, check_expiry
 from baton.run.settings import COMMITS, settings_of
 from baton.run.supervision import Signals, supervise
-from baton.session import Session
+from baton.session import RunSession
 from baton.tracking import RunFolder, StepReport, health
 from baton.tracking.files import config_copy
 from baton.tracking.trackers import Trackers
@@ -100,7 +100,7 @@ class TrainingRun:
         await workers.learner.check_can_save(checkpoint_dir(plan.config), "checkpoint.dir")
         commits = {**plan.aux.commits, **self._start.settings.get(COMMITS, {})}
         await workers.load(commits)  # a run keeps those that it began with, when the Hub has newer
-        with Session.on(workers) as session:
+        with RunSession(workers) as session:
             start = await self._restore(session)
             export = await workers.learner.exporter(settings)  # now, so nothing is trained in vain
             if plan.generation:
@@ -121,7 +121,7 @@ class TrainingRun:
                 await self._train(session, start, saver)
                 await self._finish(session, saver, export)
 
-    async def _restore(self, session: Session) -> Start:
+    async def _restore(self, session: RunSession) -> Start:
         start = self._start
         while start.checkpoint:
             try:
@@ -131,7 +131,7 @@ class TrainingRun:
                 start = self._resume.instead(start.checkpoint, str(damage))
         return start
 
-    async def _train(self, session: Session, start: Start, saver: SavePolicy) -> None:
+    async def _train(self, session: RunSession, start: Start, saver: SavePolicy) -> None:
         folder, stop = self.folder, self.signals.stop
         context = RunContext(start.progress, folder.is_validated, self._observe, saver.after, stop)
         try:
@@ -155,7 +155,7 @@ class TrainingRun:
                 raise self.signals.ending() from None
             raise
 
-    async def _finish(self, session: Session, saver: SavePolicy, export: Exporter) -> None:
+    async def _finish(self, session: RunSession, saver: SavePolicy, export: Exporter) -> None:
         """The export reads the workers, as the last checkpoint may be remote or may have failed."""
         folder, model = self.folder, self.folder.path / "model"
         await saver.at_end()
