@@ -18,6 +18,7 @@ import torch
 from baton.controller.group import wait_for_driver
 from baton.controller.runtime import open_runtime
 from baton.device.memory import reusing_memory
+from baton.support.aio import BackgroundLoop
 from controller.workers import Mixed
 
 pytestmark = pytest.mark.timeout(120)
@@ -108,6 +109,37 @@ def test_closing_interrupts_the_work_finishes_non_blocking_calls_and_frees_the_w
     gc.collect()
     assert events == ["interrupted", "finished"]
     assert not thread.is_alive() and worker() is None
+
+
+def test_closing_spares_the_call_after_work_that_ends_just_then(monkeypatch):
+    begun, may_end, next_begun, may_finish = (threading.Event() for _ in range(4))
+    running_task, events = BackgroundLoop.running_task.fget, []
+
+    def outdated(loop):
+        """The first answer comes when the thread has gone on to the next call."""
+        task = running_task(loop)
+        if not may_end.is_set():
+            may_end.set()
+            assert next_begun.wait(60)
+            threading.Timer(0.05, may_finish.set).start()
+        return task
+
+    def save(_):
+        next_begun.set()
+        events.append(may_finish.wait(60))
+
+    async def give_up():
+        work = group.call_rank(0, "evaluate", lambda _: (begun.set(), may_end.wait(60)))
+        task = asyncio.create_task(work)
+        await asyncio.to_thread(begun.wait)
+        assert not task.done()
+
+    with open_runtime("local") as runtime:
+        group = runtime.group(runtime.pool(1), Mixed)
+        asyncio.run(give_up())
+        group.execute_all_async("evaluate", save)
+        monkeypatch.setattr(BackgroundLoop, "running_task", property(outdated))
+    assert events == [True]
 
 
 def test_an_exit_in_a_worker_is_an_error_and_no_hang(group):

@@ -298,8 +298,12 @@ class ThreadWorkerGroup(LocalWorkerGroup):
             task = self._thread.running_task
             if task and task not in interrupted and task.get_coro() not in self._spared:
                 interrupted.add(task)  # once, or its clean-up would be cut short
-                error = ctypes.py_object(asyncio.CancelledError)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread_id), error)
+                raise_in = partial(
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(self._thread_id)
+                )
+                raise_in(ctypes.py_object(asyncio.CancelledError))
+                if self._thread.running_task is not task:  # it has just ended, so spare the next
+                    raise_in(None)
             return ended.done()
 
         # Python aborts if it exits while a thread is inside torch, as after a further Ctrl-C.
