@@ -11,6 +11,7 @@ import itertools
 import os
 import re
 import signal
+import threading
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -68,6 +69,22 @@ def end_runs_with(patch, happening):
 
     patch.setattr("baton.cli.launch.launch", launch)
     patch.setattr("baton.cli.preflight.preflight", lambda _: None)
+
+
+def handled_signals(patch):
+    """A semaphore that is released when a run's handler has had each signal."""
+    from baton.run.supervision import Signals
+
+    handled = threading.Semaphore(0)
+
+    def handle(*arguments, plain=Signals._handle):
+        try:
+            plain(*arguments)
+        finally:
+            handled.release()
+
+    patch.setattr(Signals, "_handle", handle)
+    return handled
 
 
 def record_launches(patch):
@@ -347,6 +364,29 @@ def sample_in_step_with_the_driver(patch):
         await plain(sampler)
 
     patch.setattr(NativeSampler, "_collect", collect)
+
+
+def hold_sampling_until_weight_sync(patch, passes):
+    """The sampler idles after so many passes with its first weights. The event is then set."""
+    from baton.sampler import NativeSampler
+
+    made, is_held = itertools.count(), threading.Event()
+
+    def step(sampler, plain=NativeSampler._step):
+        if sampler._version == 0 and next(made) >= passes:
+            return is_held.set()
+        return plain(sampler)
+
+    patch.setattr(NativeSampler, "_step", step)
+    return is_held
+
+
+def before_sampling_pass(patch, number, act):
+    """Call `act()` once, before that pass from now, counted from 0."""
+    from baton.sampler import NativeSampler
+
+    made = itertools.count()
+    _before(patch, NativeSampler, "_step", lambda _: next(made) == number and act())
 
 
 def keep_stale_cache(patch):

@@ -4,7 +4,7 @@ import errno
 import os
 import subprocess
 import sys
-from threading import Event, Timer
+from threading import Event, Thread, Timer
 
 import pytest
 from checkpoint.training import Script, assert_same, steps_in
@@ -63,8 +63,9 @@ def test_a_failure_is_raised_once_by_the_next_call(tmp_path, monkeypatch, has_me
 def test_an_abandoned_save_leaves_nothing(tmp_path, gate):
     script = Script(async_save=True)
     script.save(tmp_path, 1)
-    Timer(0.1, gate.set).start()
-    script.manager._background.abandon()
+    background = script.manager._background
+    Thread(target=lambda: background._abandoned.wait(30) and gate.set()).start()
+    background.abandon()
     script.manager.wait()
     assert steps_in(tmp_path) == []
 

@@ -184,11 +184,11 @@ def test_a_function_that_cannot_be_sent_fails_at_start():
 
 
 def test_leaving_after_an_error_ends_busy_workers():
-    before = set(psutil.Process().children()), threading.active_count()
+    before = {*psutil.Process().children(), *threading.enumerate()}
     with pytest.raises(TimeoutError), scorer(misbehave, workers=2) as running:
         running.check([prompt()])
         asyncio.run(asyncio.wait_for(running.score(group(["loop"] * 4)), 0.2))
-    assert (set(psutil.Process().children()), threading.active_count()) == before
+    assert {*psutil.Process().children(), *threading.enumerate()} <= before
 
 
 UNGUARDED_SCRIPT = """

@@ -195,7 +195,10 @@ _outcomes = {}
 
 def new_outcome(run, settings):
     try:
-        result = run(BASE | settings)
+        with pytest.MonkeyPatch.context() as patch:
+            if settings.get("rollout.max_lag"):  # or else timing alone would change the outcome
+                injection.sample_in_step_with_the_driver(patch)
+            result = run(BASE | settings)
     except BatonError as error:
         return type(error)
     names = ("optim/grad_norm", "reward/mean", "val/reward/mean")
@@ -207,8 +210,9 @@ def test_each_key_has_a_case():
 
 
 @pytest.mark.usefixtures("on_cpu")
-def test_same_settings_give_the_same_outcome(run):
-    assert outcome(run, {}) == new_outcome(run, {})
+@pytest.mark.parametrize("settings", [{}, LAGGED], ids=str)
+def test_same_settings_give_the_same_outcome(run, settings):
+    assert outcome(run, settings) == new_outcome(run, settings)
 
 
 @pytest.mark.parametrize(("key", "value", "context"), CHANGES, ids=[case[0] for case in CHANGES])

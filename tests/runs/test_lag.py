@@ -133,7 +133,7 @@ def test_lagged_run_depends_on_nothing_but_timing(run, fixed_timing):
     run(settings | {"reward.function": slow}).assert_is(run(settings))
 
 
-def test_slow_prompt_holds_the_bound_and_is_not_dropped(run):
+def test_slow_prompt_holds_the_bound_and_is_not_dropped(run, fixed_timing):
     async def slow(response, answer):
         await asyncio.sleep(0.3 * (answer == "3"))
         return score(response)

@@ -101,9 +101,13 @@ def test_ctrl_c_lets_the_update_end_and_a_second_does_not(run, here, monkeypatch
         def interrupt(at):
             for _ in range(times * (at == step)):
                 os.kill(os.getpid(), signal.SIGINT)
-                time.sleep(0.5)  # for the main thread, to which two at once are one
+                assert handled.acquire(timeout=60)  # to the main thread, two at once are one
+            if times == 2 and at == step:
+                for _ in range(6000):  # until the update is interrupted
+                    time.sleep(0.01)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            handled = injection.handled_signals(patch)
             injection.before_optimizer_step(patch, interrupt)
             here({"train.steps": 4, "output_dir": out.path})
 

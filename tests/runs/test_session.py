@@ -483,11 +483,12 @@ def test_calls_block_within_an_event_loop_and_can_be_awaited(settings, weights):
     torch.testing.assert_close(asyncio.run(awaiting()), asyncio.run(notebook()), atol=1e-4, rtol=0)
 
 
-def test_a_step_amid_sampling_lets_the_responses_go_on(settings):
+def test_a_step_amid_sampling_lets_the_responses_go_on(settings, monkeypatch):
     async def main(session):
         [group] = await session.sample_async(["Hi"], n=2)
-        long = asyncio.create_task(session.sample_async(PROMPTS, n=2, max_tokens=200))
-        await asyncio.sleep(0.02)
+        is_held = injection.hold_sampling_until_weight_sync(monkeypatch, 3)
+        long = asyncio.create_task(session.sample_async(PROMPTS, n=2, max_tokens=20))
+        assert await asyncio.to_thread(is_held.wait, 60)
         await session.forward_backward_async(group, [1, -1])
         await session.optim_step_async()
         rollouts = flat(await long)
@@ -496,16 +497,16 @@ def test_a_step_amid_sampling_lets_the_responses_go_on(settings):
         return rollouts
 
     with Session(settings) as session:
-        versions = {v for rollout in asyncio.run(main(session)) for v in rollout.policy_versions}
-    assert 1 in versions and versions <= {0, 1}
+        versions = [rollout.policy_versions for rollout in asyncio.run(main(session))]
+    assert any({0, 1} == set(each) for each in versions)
+    assert all(list(each) == sorted(each) and set(each) <= {0, 1} for each in versions)
 
 
-def test_ctrl_c_while_sampling_leaves_a_working_session(settings):
+def test_ctrl_c_while_sampling_leaves_a_working_session(settings, monkeypatch):
     with Session(settings) as session:
         session.sample(["Hi"])
-        timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
+        injection.before_sampling_pass(monkeypatch, 2, lambda: os.kill(os.getpid(), signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
-            timer.start()
             session.sample(PROMPTS, n=256, max_tokens=2000)
         assert grpo_step(session, PROMPTS[:2])["logprob_gap/max"] < 1e-4
 
@@ -520,7 +521,7 @@ def test_a_closed_or_dropped_session_leaves_no_thread_or_process(settings):
     before = alive()
     session = Session(settings | {"reward.function": "math"})
     session.sample(ROWS[:1])
-    assert alive() > before
+    assert alive() - before
     del session
     gc.collect()
     assert alive() <= before

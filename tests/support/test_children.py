@@ -1,5 +1,6 @@
 """Child processes and their reaper, with real processes."""
 
+import os
 import subprocess
 import sys
 from contextlib import closing
@@ -59,9 +60,11 @@ def child():
         yield child
 
 
-def test_a_late_answer_is_not_taken_for_the_next(child):
+def test_a_late_answer_is_not_taken_for_the_next(child, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(TimeoutError):
-        child.call("time.sleep(0.3)", 0.05)
+        child.call(f"open({str(pipe)!r}).read()", 0.05)
+    pipe.write_text("late")
     assert child.call("1 + 1", 60) == 2
 
 
