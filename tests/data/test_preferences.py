@@ -156,7 +156,7 @@ def test_rows_that_cannot_be_read_are_refused(row, message):
 
 SELECTING = [
     ({"responses": ["Blue.", "Green."], "chosen": 0, "rejected": 1}, "responses"),
-    ({"responses": ["Blue.", "Green."], "chosen": 2.0, "rejected": 1.0}, "responses"),
+    ({"responses": ["Blue.", "Green."], "chosen": 2.0, "rejected": "1e+00"}, "responses"),
     ({"responses": [said("Blue."), said("Red.")], "chosen": 1, "rejected": 0}, "responses"),
     ({"choices": ["Blue.", "Green."], "chosen": 0, "rejected": 1}, "choices"),
     ({"text_0": "Blue.", "text_1": "Red.", "chosen": 0, "rejected": 1}, "text_0 and text_1"),
@@ -168,7 +168,8 @@ SELECTING = [
 @pytest.mark.parametrize(("cells", "named"), SELECTING)
 @pytest.mark.parametrize("form", ["rows", "csv"])
 def test_answers_that_select_from_other_columns_are_refused(cells, named, form, tmp_path):
-    rows = [{"prompt": ASKED} | cells, {"prompt": ASKED} | cells | {"chosen": None}]
+    flaws = [{"chosen": "n/a"}, {"chosen": None}, {}, {}]
+    rows = [{"prompt": ASKED} | cells | flaw for flaw in flaws]
     with (path := tmp_path / "pairs.csv").open("w", newline="") as file:
         csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
     with pytest.raises(DataError, match=f"seem to select from {named},"):

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 from itertools import takewhile
 from operator import eq
@@ -65,26 +66,33 @@ def _answer_keys(row: Row) -> tuple[str, str]:
 
 
 def _refuse_indices(rows: Sequence[Row], columns: Columns) -> None:
-    """One row's 0 and 1 may be its answers. If all rows of a layout fit, they select the texts."""
+    """One row's 0 and 1 may be its answers. If most rows of a layout fit, they are indices."""
     layouts: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in rows:
         if not any(is_blank(lookup(row, name)) for name in _answer_keys(row)):
             layouts[tuple(row.columns)].append(row)
     for alike in layouts.values():
-        if all(_indexed_columns(row, columns) for row in alike):
-            row, (chosen, rejected) = alike[0], _answer_keys(alike[0])
+        fitting = [row for row in alike if _indexed_columns(row, columns)]
+        if 2 * len(fitting) > len(alike):
+            row, (chosen, rejected) = fitting[0], _answer_keys(fitting[0])
             raise DataError(
                 f"{row.origin}: {chosen} is {lookup(row, chosen)!r} and {rejected} is "
                 f"{lookup(row, rejected)!r}, which seem to select from "
-                f"{' and '.join(_indexed_columns(row, columns))}, as in the other rows. Put the "
+                f"{' and '.join(_indexed_columns(row, columns))}, as in most rows. Put the "
                 "two answers' texts there. If these are the answers, remove what they seem to "
                 "select from, or show it through data.prompt_template."
             )
 
 
+def _as_index(value: Any) -> str:
+    with suppress(ValueError, TypeError, OverflowError):
+        value = float(value)  # a table may have 1 as 1.0 or 1e+00
+    return fold(cell_text(value))
+
+
 def _indexed_columns(row: Row, columns: Columns) -> Sequence[str]:
     """The columns that both answers could be an index or a name of."""
-    marks = [fold(cell_text(lookup(row, name))).removesuffix(".0") for name in _answer_keys(row)]
+    marks = [_as_index(lookup(row, name)) for name in _answer_keys(row)]
     if not all(marks):
         return ()
     in_prompt = columns.in_template or columns.prompt_keys
