@@ -6,6 +6,7 @@ import psutil
 import pytest
 import tiny
 import torch
+from liveness import is_running
 
 from baton.config import ModelConfig
 from baton.device.hardware import get_device
@@ -69,13 +70,7 @@ def skip_unless_installed(name):
 
 
 def running(processes):
-    def runs(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return [process for process in processes if runs(process)]
+    return list(filter(is_running, processes))
 
 
 class Rig:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import ray
+from liveness import is_running
 
 from baton.controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from baton.controller.runtime import open_runtime
@@ -19,15 +20,11 @@ from controller.workers import Faulty
 
 
 def survivors(processes, timeout_s=30):
-    def runs(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
     for _ in range(10 * timeout_s):
-        if not any(map(runs, processes)):
+        if not any(map(is_running, processes)):
             break
         time.sleep(0.1)
-    return [process for process in processes if runs(process)]
+    return [process for process in processes if is_running(process)]
 
 
 def end_in_every_way():

@@ -5,6 +5,7 @@ import threading
 
 import psutil
 import pytest
+from liveness import is_running
 
 from baton.controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from baton.errors import WorkerError
@@ -134,7 +135,7 @@ def test_stalls_are_seen_on_an_event_loop_too(make_group):
     process = psutil.Process(group.pid()[1])
     blamed(group.execute_all_sync, "strike", "freeze", match="stalled.*does not answer")
     group.close()
-    assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    assert not is_running(process)
 
 
 def test_a_cancelled_call_leaves_the_group_usable(make_group):

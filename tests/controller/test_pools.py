@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+from liveness import is_running
 
 from baton.controller import Dispatch, Worker, register
 from baton.controller.ray import (
@@ -33,7 +34,7 @@ def reserved():
 
 
 def alive(pids):
-    return [p for p in pids if psutil.pid_exists(p) and psutil.Process(p).status() != "zombie"]
+    return list(filter(is_running, pids))
 
 
 @pytest.fixture

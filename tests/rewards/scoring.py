@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from functools import wraps
 
-import psutil
+from liveness import is_running
 
 from baton.config import RewardConfig
 from baton.records import Prompt, Rollout, StopReason
@@ -73,7 +73,4 @@ def eventually(condition, timeout_s=20):
 
 
 def has_ended(pid):
-    try:
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+    return not is_running(pid)

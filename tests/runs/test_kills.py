@@ -11,6 +11,7 @@ from pathlib import Path
 import injection
 import psutil
 import pytest
+from liveness import is_running
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -75,6 +76,6 @@ def test_killed_on_ray_it_is_the_unbroken_run(base, tmp_path, result_at):
         send(process.pid, number)
         assert process.wait(120) == status
         _, alive = psutil.wait_procs(children, 60)
-        assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+        assert not list(filter(is_running, alive))
     assert start("out").wait() == start("unbroken").wait() == 0
     result_at(tmp_path / "out").assert_is(result_at(tmp_path / "unbroken"))

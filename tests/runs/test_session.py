@@ -21,6 +21,7 @@ import psutil
 import pytest
 import tiny
 import torch
+from liveness import is_running
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -514,7 +515,7 @@ def test_ctrl_c_while_sampling_leaves_a_working_session(settings, monkeypatch):
 def test_a_closed_or_dropped_session_leaves_no_thread_or_process(settings):
     def alive():
         threads = {t for t in threading.enumerate() if t.name.startswith("baton")}
-        return threads | {p for p in psutil.Process().children(True) if p.status() != "zombie"}
+        return threads | set(filter(is_running, psutil.Process().children(True)))
 
     with Session(settings | {"reward.function": "math"}) as session:
         session.sample(ROWS[:1])  # it starts what the process keeps for all sessions
@@ -555,16 +556,10 @@ def test_a_program_that_ends_without_closing_leaves_no_process(settings, where, 
         finally:
             process.kill()
 
-    def is_alive(child):
-        try:
-            return child.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
     deadline = time.monotonic() + 60
-    while any(map(is_alive, children)) and time.monotonic() < deadline:
+    while any(map(is_running, children)) and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert children and not any(map(is_alive, children))
+    assert children and not any(map(is_running, children))
 
 
 @pytest.mark.cluster

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -54,8 +55,9 @@ def read_all(folder, project="baton"):
 
 
 def helpers():
-    children = psutil.Process().children()
-    return [c for c in children if c.status() != "zombie" and "import serve" in str(c.cmdline())]
+    running = psutil.process_iter(["ppid", "cmdline"])  # an ended one has no command line
+    own = (each for each in running if each.info["ppid"] == os.getpid())
+    return [each for each in own if "import serve" in str(each.info["cmdline"])]
 
 
 @pytest.fixture(scope="module")

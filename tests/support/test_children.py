@@ -7,6 +7,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+from liveness import is_running
 
 from baton.support.process import Child, ChildLost
 from baton.support.retry import wait_until
@@ -20,13 +21,6 @@ parent = Parent()
 for request in parent:
     parent.send(eval(request))
 """
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def killed_after(lines):
@@ -51,7 +45,7 @@ time.sleep(60)
 
 
 def await_end(processes):
-    wait_until(lambda: all(map(has_ended, processes)), 20, "a process is left")
+    wait_until(lambda: not any(map(is_running, processes)), 20, "a process is left")
 
 
 @pytest.fixture
@@ -80,7 +74,7 @@ def test_a_fork_does_not_answer(child):
 def test_close_ends_all_that_the_child_started(child):
     processes = [psutil.Process(pid) for pid in [child.pid, *child.call("start_children()", 60)]]
     child.close()
-    assert all(map(has_ended, processes))
+    assert not any(map(is_running, processes))
 
 
 def test_a_child_stuck_in_c_dies_with_its_parent_whose_fork_lives_on():

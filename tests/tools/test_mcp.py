@@ -9,8 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
+from liveness import is_running
 
 from baton.errors import ConfigError
 
@@ -22,13 +22,7 @@ ADD = ("add", {"a": 1, "b": 2})
 
 
 def have_ended(pids):
-    def runs(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return not any(map(runs, pids))
+    return not any(map(is_running, pids))
 
 
 def pids_of(toolbox):
