@@ -64,7 +64,8 @@ def test_an_abandoned_save_leaves_nothing(tmp_path, gate):
     script = Script(async_save=True)
     script.save(tmp_path, 1)
     background = script.manager._background
-    Thread(target=lambda: background._abandoned.wait(30) and gate.set()).start()
+    # The gate opens in any case, so that a save which is not abandoned is written.
+    Thread(target=lambda: (background._abandoned.wait(10), gate.set())).start()
     background.abandon()
     script.manager.wait()
     assert steps_in(tmp_path) == []
