@@ -1,6 +1,8 @@
-"""Loops, retries, atomic files and arguments by name."""
+"""Threads, loops, retries, atomic files and arguments by name."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 from contextlib import closing
 from functools import partial
@@ -55,6 +57,42 @@ def test_giving_up_cancels_work_on_a_background_loop():
         with pytest.raises(TimeoutError):
             loop.run_sync(work(), 0.2)
         assert cancelled.wait(10)
+
+
+RAISES_IN_A_BLOCKED_THREAD = """
+import sys, threading, time
+from baton.support.aio import in_thread, raise_in_thread
+
+def observe(*_):
+    return observe
+
+def wait():
+    ids.append(threading.get_ident())
+    gate.acquire()
+    return "went on"
+
+ids, gate = [], threading.Lock()
+gate.acquire()
+result = in_thread(wait)
+while not ids or sys._current_frames()[ids[0]].f_lineno != wait.__code__.co_firstlineno + 2:
+    time.sleep(0.01)
+sys.{hook}(observe)
+for error in {errors}:
+    raise_in_thread(ids[0], error)
+    (lambda: None)()
+gate.release()
+print(repr(result.exception() or result.result()))
+"""
+
+
+@pytest.mark.parametrize("hook", ["setprofile", "settrace"])
+@pytest.mark.parametrize(
+    ("errors", "outcome"), [("[KeyError]", "KeyError()"), ("[KeyError, None]", "'went on'")]
+)
+def test_raising_in_a_blocked_thread_freezes_no_profiler_or_debugger(hook, errors, outcome):
+    program = RAISES_IN_A_BLOCKED_THREAD.format(hook=hook, errors=errors)
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
+    assert printed.strip() == outcome
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -149,14 +149,14 @@ def test_async_tool_that_blocks_costs_only_its_own_call(monkeypatch, caplog):
     assert caplog.text.count("blocks its event loop") == 1
 
 
-def test_hung_tools_let_the_process_exit():
+def test_hung_tools_let_a_profiled_process_go_on_and_exit():
     script = """
-import asyncio, time
+import asyncio, cProfile, time
 from tools.rig import box, results
 def hang(): time.sleep(1000)
 async def aside(): await asyncio.to_thread(hang)
 with box([hang, aside], timeout_s=0.5) as toolbox:
-    print(results(toolbox, "hang", "aside"))
+    print(cProfile.Profile().runcall(results, toolbox, "hang", "aside"))
 """
     command = [sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path!r}\n{script}"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=True)

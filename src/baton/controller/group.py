@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import ctypes
 import inspect
 import logging
 import os
@@ -36,7 +35,7 @@ from baton.controller.dispatch import (
 from baton.controller.worker import checked_environment
 from baton.device import environment
 from baton.errors import ClusterError, suggestion
-from baton.support.aio import BackgroundLoop, gather, in_thread, is_done_within
+from baton.support.aio import BackgroundLoop, gather, in_thread, is_done_within, raise_in_thread
 from baton.support.retry import wait_until
 
 log = logging.getLogger(__name__)
@@ -298,12 +297,9 @@ class ThreadWorkerGroup(LocalWorkerGroup):
             task = self._thread.running_task
             if task and task not in interrupted and task.get_coro() not in self._spared:
                 interrupted.add(task)  # once, or its clean-up would be cut short
-                raise_in = partial(
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(self._thread_id)
-                )
-                raise_in(ctypes.py_object(asyncio.CancelledError))
+                raise_in_thread(self._thread_id, asyncio.CancelledError)
                 if self._thread.running_task is not task:  # it has just ended, so spare the next
-                    raise_in(None)
+                    raise_in_thread(self._thread_id, None)
             return ended.done()
 
         # Python aborts if it exits while a thread is inside torch, as after a further Ctrl-C.

@@ -7,6 +7,7 @@ call, and does not keep the process alive.
 import asyncio
 import ctypes
 import queue
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,22 @@ Job = Callable[[], Any]
 
 class _Interrupt(BaseException):
     """Passes through a job's `except Exception`."""
+
+
+def raise_in_thread(thread_id: int, error: type[BaseException] | None) -> None:
+    """Raise `error` at that thread's next line of Python. None withdraws one that is pending."""
+    send = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    send(ctypes.c_ulong(thread_id), error and ctypes.py_object(error))
+    if sys.version_info >= (3, 12):
+        return
+    # Python 3.11 keeps one flag set for all threads until any of them has had such an exception,
+    # and a blocked thread may never have its own. Under a profiler or debugger, the next call of a
+    # Python function then spins for ever. So this thread takes one, with no such call on the way
+    # (as `suppress` would be). The other sets the flag again when it runs.
+    try:  # noqa: SIM105
+        send(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(_Interrupt))
+    except _Interrupt:
+        pass
 
 
 class SerialThread:
@@ -50,8 +67,7 @@ class SerialThread:
         """
         with self._alive:
             if future.running():
-                thread = ctypes.c_ulong(self._thread.ident or 0)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_Interrupt))
+                raise_in_thread(self._thread.ident or 0, _Interrupt)
 
     def _work(self) -> None:
         with suppress(_Interrupt):
