@@ -134,16 +134,18 @@ def test_lagged_run_depends_on_nothing_but_timing(run, fixed_timing):
 
 
 def test_slow_prompt_holds_the_bound_and_is_not_dropped(run, fixed_timing):
-    async def slow(response, answer):
-        await asyncio.sleep(0.3 * (answer == "3"))
-        return score(response)
+    async def slow(chat, answer):
+        """The first prompt waits for all 24 responses of the three steps that may be sampled."""
+        await chat.generate()
+        sampled.append(answer)
+        while answer == "0" and len(sampled) < 24:
+            await asyncio.sleep(0.005)
 
-    result, plain = (
-        run(LAGGED | {"reward.function": slow, "train.steps": 6}),
-        run({"train.steps": 6}),
-    )
+    sampled, settings = [], {"train.steps": 6, "data.shuffle": False}
+    result, plain = run(settings | LAGGED | {"rollout.agent": slow}), run(settings)
     for step in range(1, 7):
         assert [r["id"] for r in result.rollouts(step)] == [r["id"] for r in plain.rollouts(step)]
+    assert [line["lag/mean"] for line in result.metrics[:3]] == [0, 1, 2]
     assert max(line["lag/max"] for line in result.metrics) == 2
 
 
