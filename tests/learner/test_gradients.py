@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from parts import Rig
 
 from baton.config import Aggregation
-from baton.learner.packing import pack
 from baton.records import Example
 
 MODEL = tiny.model()
@@ -47,19 +46,6 @@ def test_any_tree_has_the_reference_gradient(rows, tokens, recompute):
     examples = [parts.example(MODEL, *row, advantage=1 + i) for i, row in enumerate(rows)]
     found = Rig(MODEL, micro_batch_tokens=tokens, recompute=recompute).gradient(examples)
     reference.assert_same(found, reference.gradients(MODEL, examples))
-
-
-@given(rows=st.lists(st.tuples(SEQUENCES, SEQUENCES), max_size=20), budget=st.integers(1, 80))
-def test_packs_hold_each_example_once_within_the_budget(rows, budget):
-    examples = [Example(tuple(p), tuple(r), (), (), 1.0) for p, r in rows]
-    packs = pack(examples, budget)
-    assert sorted(i for p in packs for b in p.micro_batches for i in b) == list(range(len(rows)))
-    for packed in packs:
-        held = parts.tree_size([rows[i][0] for batch in packed.micro_batches for i in batch])
-        for batch in packed.micro_batches:
-            tokens = held + sum(len(rows[i][1]) for i in batch)
-            assert tokens <= packed.peak_tokens
-            assert tokens <= max(budget, *(len(p) + len(r) for p, r in rows))
 
 
 def test_no_token_is_computed_twice():

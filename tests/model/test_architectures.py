@@ -41,7 +41,7 @@ def test_fast_path_equals_transformers(kind, settings, train, tune, monkeypatch)
     if train:
         monkeypatch.setattr("baton.sampler.runners.fuse", lambda _: None)
         tune(tile_queries=4, head_chunk=3 * tiny.VOCAB, micro_batch_tokens=7)
-        tune(replays_decoding=True)
+        tune(runs_ahead=True, tile_keys=6)
     parts.assert_exact(tiny.model(kind, **settings), fast=True, **train)
 
 

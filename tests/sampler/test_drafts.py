@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from parts import request, sample
 
 from baton.model import Policy
-from baton.sampler.cpu import Drafter
+from baton.sampler.drafts import Drafter
 from baton.sampler.kv_cache import SequenceState
 
 MODELS = {"llama": tiny.model(), "mistral": tiny.model("mistral", sliding_window=5)}
@@ -65,6 +65,6 @@ def test_drafts_come_from_the_prompt_and_from_siblings_that_have_ended():
         SequenceState(asked, [9, 5, 6]),
         SequenceState(asked, [1, 2]),
     )
-    drafter.end(ended, [copying, quoting])
-    drafter.propose([copying, quoting], rows=5)
+    drafter.end(ended, group=0, is_last=False)
+    drafter.propose({copying: 0, quoting: 0}, spare=3)
     assert (copying.draft, quoting.draft) == ([7, 8], [3])

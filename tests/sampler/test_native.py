@@ -21,15 +21,16 @@ from baton.sampler.cpu import fuse
 MODEL = tiny.model()
 
 
-def policy(fast=True):
-    made = Policy(copy.deepcopy(MODEL), fast=fast)
+def policy(fast=True, kernels="auto"):
+    made = Policy(copy.deepcopy(MODEL), fast=fast, kernels=kernels)
     assert made.fast == fast
     return made
 
 
-@pytest.fixture(params=["fused", "tiled"])
-def either_forward(request, monkeypatch):
-    if request.param == "tiled":
+@pytest.fixture(params=["fused", "paged", "running ahead"])
+def each_forward(request, monkeypatch, tune):
+    tune(runs_ahead=request.param == "running ahead")
+    if request.param == "paged":
         monkeypatch.setattr("baton.sampler.runners.fuse", lambda _: None)
 
 
@@ -105,7 +106,7 @@ def test_greedy_equals_transformers_generate():
     assert list(found.token_ids) == expected.tolist()
 
 
-@pytest.mark.usefixtures("either_forward")
+@pytest.mark.usefixtures("each_forward")
 def test_draws_do_not_depend_on_batching(tune):
     requests = uneven_requests()
     together = sample(policy(), requests)
@@ -115,15 +116,11 @@ def test_draws_do_not_depend_on_batching(tune):
     assert tokens(sample(policy(), requests[::-1]))[::-1] == expected
     assert tokens(sample(policy(), requests, cache_tokens=70)) == expected
     assert tokens(sample(policy(fast=False), requests)) == expected
-    tune(replays_decoding=True)  # with rows and keys of padding
-    padded = sample(policy(), requests)
-    parts.assert_sampled_from(MODEL, requests, padded)
-    assert tokens(padded) == expected
-    tune(decode_rows=5, tile_keys=64, tile_queries=3, micro_batch_tokens=7, key_read_cost=0.5)
+    tune(decode_rows=5, tile_keys=8, tile_queries=3, micro_batch_tokens=7)
     assert tokens(sample(policy(), requests)) == expected
 
 
-@pytest.mark.usefixtures("either_forward")
+@pytest.mark.usefixtures("each_forward")
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     asks=st.lists(
@@ -196,10 +193,10 @@ def test_any_stop_id_ends_a_response_also_on_its_last_token(fast):
         assert len(found.logprobs) == len(found.policy_versions) == at + 1
 
 
-@pytest.mark.parametrize("kind", ["tight", "padded", pytest.param("graphs", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", ["auto", "triton", pytest.param("graphs", marks=pytest.mark.gpu)])
 def test_cache_does_not_outlive_the_weights(kind, tune):
-    tune(replays_decoding=kind == "padded")
-    shared, newer = policy(), tiny.model(seed=1)
+    tune(replays_decoding=True)
+    shared, newer = policy(kernels=kind), tiny.model(seed=1)
     if kind == "graphs":
         shared = Policy(copy.deepcopy(MODEL).to(get_device()))
     asked = request(range(10, 20))
@@ -216,7 +213,7 @@ def test_cache_does_not_outlive_the_weights(kind, tune):
     assert set(found.policy_versions) == {7}
 
 
-@pytest.mark.usefixtures("either_forward")
+@pytest.mark.usefixtures("each_forward")
 def test_requests_join_and_leave_a_running_batch():
     long, late = request([5, 6, 7], 1, max_tokens=60), request([5, 6], 2, max_tokens=3)
 

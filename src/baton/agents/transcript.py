@@ -32,7 +32,9 @@ from baton.records import (
 from baton.tools import ToolParser
 
 _NO_TOKENS = Completion((), (), (), StopReason.LENGTH)
-_PIECE_TOKENS = 16  # the most that are sampled in vain after a stop string
+# With stop strings, a turn is sampled in pieces of so many tokens, or of one part in so many of
+# what it has. That is the most that is sampled in vain, and each piece costs time for its context.
+_PIECE_TOKENS = 16
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -212,7 +214,7 @@ class Transcript:
             wants_routes=self._wants_routes,
         )
         own = self._turn_text(branch, messages, given, context)
-        turn, text = await _sample_until(self.sampler, request, stop, own.following)
+        turn, text = await _sample_until(self.sampler, request, stop, own)
         ids, has_stopped = turn.token_ids, turn.stop_reason is StopReason.STOP
         spoken = ids[:-1] if has_stopped and ids[-1] in stop_ids else ids
         text = own.add(spoken, text, turn.stop_reason is StopReason.LENGTH and len(ids) < left)
@@ -278,10 +280,7 @@ class Transcript:
 
 
 async def _sample_until(
-    sampler: SupportsGenerate,
-    request: Request,
-    stop: tuple[str, ...],
-    decode: Callable[[TokenIds], str],
+    sampler: SupportsGenerate, request: Request, stop: tuple[str, ...], own: _TurnText
 ) -> tuple[Completion, str]:
     """The turn up to the token that completes a stop string, and its text before that string.
 
@@ -292,14 +291,20 @@ async def _sample_until(
     def found(text: str) -> list[int]:
         return [text.find(string) for string in stop if string in text]
 
-    turn, text = _NO_TOKENS, ""
-    while not found(text):
-        rest = request.after(turn)
-        if turn.stop_reason is not StopReason.LENGTH or rest.max_tokens <= 0:
-            return turn, text
-        most = min(rest.max_tokens, _PIECE_TOKENS)
+    turn, decode = _NO_TOKENS, own.following
+    overlap = max((len(string.encode(errors="replace")) for string in stop), default=0)
+    while True:
+        rest, before = request.after(turn), len(turn.token_ids)
+        most = min(rest.max_tokens, max(before // _PIECE_TOKENS, _PIECE_TOKENS))
         turn += await sampler.generate(replace(rest, max_tokens=most) if stop else rest)
-        text = decode(turn.token_ids[: -1 if turn.stop_reason is StopReason.STOP else None])
+        ids = turn.token_ids[: -1 if turn.stop_reason is StopReason.STOP else None]
+        has_ended = turn.stop_reason is not StopReason.LENGTH or len(ids) >= request.max_tokens
+        # The new tokens' text says whether to look. The whole turn's text decides.
+        if has_ended or found(own.decode(ids[max(before - overlap, 0) :])):
+            if found(text := decode(ids)):
+                break
+            if has_ended:
+                return turn, text
     ids, read = turn.token_ids, len(request.prompt_ids) + len(turn.token_ids) - 1
     count = bisect_left(range(len(ids)), True, key=lambda n: bool(found(decode(ids[:n]))))
     routes = turn.routes[: len(turn.routes) // read * (read - len(ids) + count)]

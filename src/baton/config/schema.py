@@ -82,6 +82,9 @@ class ModelConfig(Section):
     adapter](training.md#from-an-adapter), or for `baton eval` a checkpoint."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`bfloat16` computes over float32 master weights. `auto` is that on a GPU that has it."""
+    kernels: Literal["auto", "torch", "triton"] = "auto"
+    """Whose [attention kernels](training.md#attention-kernels) run. `auto` takes the fastest that
+    pass their check."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     lora_rank: Count | None = None
@@ -327,7 +330,7 @@ class AlgorithmConfig(Section):
 
     importance: Literal["auto", "none", "token", "sequence"] = "auto"
     """Weights for [off-policy correction](samplers.md#off-policy-correction). `auto` is `token`
-    with a lag, and else `none`."""
+    with a lag or an inference engine, and else `none`."""
     importance_limit: Limit = 2.0
     """Caps a weight. A range such as `[0.5, 2]` zeroes it outside instead."""
     importance_normalize: bool = False
@@ -595,7 +598,8 @@ class Config(Section):
             return algorithm.importance
         if algorithm.bypass:
             return "sequence" if algorithm.bypass == "reinforce" else "none"
-        return "token" if self.rollout.max_lag else "none"
+        # An engine has kernels of its own, so even fresh weights give it other numbers.
+        return "token" if self.rollout.max_lag or self.rollout.engine != "native" else "none"
 
 
 _BY_RESPONSE = {"algorithm.aggregation": "seq-mean-token-mean"}

@@ -83,14 +83,14 @@ class Tuning:
     """Sizes at which a kind of device is efficient. They change speed and memory, never results."""
 
     micro_batch_tokens: int  # more would not be faster
-    tile_queries: int  # tokens in one attention call
-    tile_keys: int  # cached tokens that one decoding call gathers
-    key_read_cost: float  # reading a cached token, in units of one query attending to it
+    tile_queries: int  # tokens in one call of the reference's attention
+    tile_keys: int  # that such a call attends to without a mask
     head_chunk: int  # logits that exist at once
     softmax_block: int  # logits that one pass of element-wise work covers
     decode_rows: int  # responses decoded together
     draft_rows: int  # rows that cost little more than one, so that drafts may fill them
     replays_decoding: bool  # whether launching kernels costs more than padding to fixed shapes
+    runs_ahead: bool  # whether a pass is queued before the last one's tokens have been read
     transposed_rows: range  # row counts at which W @ x.T beats x @ W.T
     memory_share: float  # of the free memory, what one phase may take
 
@@ -102,26 +102,26 @@ class Tuning:
 _CPU = Tuning(
     micro_batch_tokens=768,
     tile_queries=128,
-    tile_keys=2**12,
-    key_read_cost=24,
+    tile_keys=2**11,
     head_chunk=2**25,
     softmax_block=2**19,
     decode_rows=64,
     draft_rows=8,
     replays_decoding=False,
+    runs_ahead=False,
     transposed_rows=range(2, 129),
     memory_share=0.5,
 )
 _ACCELERATOR = Tuning(
     micro_batch_tokens=16384,
     tile_queries=1024,
-    tile_keys=2**18,
-    key_read_cost=64,
+    tile_keys=2**11,
     head_chunk=2**27,
     softmax_block=2**27,
     decode_rows=512,
     draft_rows=0,  # a pass with drafts is not recorded, and would cost several that are
     replays_decoding=True,
+    runs_ahead=True,
     transposed_rows=range(0),
     memory_share=0.7,
 )

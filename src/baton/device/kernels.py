@@ -20,11 +20,11 @@ from pathlib import Path
 from threading import get_ident
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from baton.device.memory import upload
 from baton.support.files import private_folder
 
 logger = logging.getLogger(__name__)
@@ -74,8 +74,9 @@ def onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Te
 class CudaGraphRunner:
     """Calls a function of tensors, as a CUDA graph for each set of shapes that comes twice.
 
-    All else that the function reads or writes must stay where it is, and a result lasts only
-    until the next call. Without CUDA, or where recording fails, the function is simply called.
+    It may keep and overwrite the inputs. All else that the function reads or writes must stay where
+    it is, and a result lasts only until the next call. Without CUDA, or where recording fails, the
+    function is simply called.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -94,7 +95,7 @@ class CudaGraphRunner:
                 self.failed = True
                 cause = str(error).splitlines()[0]
                 logger.warning("Decoding goes on without CUDA graphs, more slowly: %s", cause)
-        return function(*(upload(tensor, self._device) for tensor in inputs))
+        return function(*inputs)
 
     def clear(self) -> None:
         """Forget the recordings, because memory that they use is about to be freed."""
@@ -105,18 +106,17 @@ class CudaGraphRunner:
         shapes = tuple(tensor.shape for tensor in inputs)
         recording = self._recordings.get(shapes)
         if recording is None:
-            on_device = [tensor.to(self._device) for tensor in inputs]
             if shapes not in self._recordings:
                 self._recordings[shapes] = None
-                return _rehearse(function, on_device)
+                return _rehearse(function, inputs)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                output = function(*on_device)
+                output = function(*inputs)
             self._pool = graph.pool()  # graphs run one at a time, so they can share memory
-            recording = self._recordings[shapes] = graph, on_device, output
+            recording = self._recordings[shapes] = graph, inputs, output
         graph, fixed_inputs, output = recording
         for fixed, tensor in zip(fixed_inputs, inputs, strict=True):
-            fixed.copy_(tensor.pin_memory(), non_blocking=True)
+            fixed.copy_(tensor)
         graph.replay()
         return output
 
@@ -172,6 +172,20 @@ def compiled(source: Path) -> ctypes.CDLL | None:
         return None
 
 
+def call_compiled(library: Any, name: str, *arguments: int | np.ndarray | Tensor) -> None:
+    """Call a function of 64-bit words: numbers, addresses, and last the number of threads."""
+    words = (
+        each if isinstance(each, int) else torch.as_tensor(each, device="cpu").data_ptr()
+        for each in (*arguments, torch.get_num_threads())
+    )
+    getattr(library, name)(*map(ctypes.c_int64, words))
+
+
+def float_word(number: float) -> int:
+    """The bits of a C double, for a struct that is written as 64-bit words."""
+    return int(np.float64(number).view(np.int64))
+
+
 def close_torch_cache() -> None:
     """Make torch's cache of kernels private. It lies in /tmp, under a name that all know."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
@@ -212,12 +226,25 @@ def _cache_path(source: Path, command: list[str]) -> Path | None:
         return None
     if not found or not os.access(folder, os.W_OK):
         return None
-    facts = [source.read_text(), command[:-2], found[0], platform.libc_ver()]
+    text = source.read_text()
+    included = [(source.parent / name).read_text() for name in re.findall(r'#include "(.+)"', text)]
+    facts = [text, included, command[:-2], found[0], platform.libc_ver()]
     return folder / f"{source.stem}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.so"
 
 
+def has_triton_target(device: torch.device) -> bool:
+    """Whether Triton compiles for it."""
+    return device.type == "cuda"
+
+
+def has_flash_attention(device: torch.device) -> bool:
+    if device.type != "cuda" or not torch.backends.cuda.is_flash_attention_available():
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def attention_kernels() -> AbstractContextManager[None]:
-    """SDPA's kernels, but not cuDNN's: it plans anew for each shape, and tiles have many."""
+    """SDPA's kernels, but not cuDNN's: it plans anew for each shape, and sequences have many."""
     return sdpa_kernel(
         [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     )

@@ -2,7 +2,7 @@
 
 import ctypes
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -22,6 +22,20 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
     """Copy to `device`, without waiting for its queued work as `torch.as_tensor` would."""
     tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Callable[[], Any]:
+    """Start a copy to the host. The result gives its list, and waits for no work queued later."""
+    if tensor.is_cpu:
+        return tensor.tolist
+    copy, done = tensor.to("cpu", non_blocking=True), torch.get_device_module(tensor.device).Event()
+    done.record()
+
+    def read() -> Any:
+        done.synchronize()
+        return copy.tolist()
+
+    return read
 
 
 class CpuOffloader:

@@ -4,8 +4,9 @@ Ranks that share a sharded model must all run the same passes. One with less wor
 runs fillers: passes over a token or two, whose gradient is zero.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress, zip_longest
@@ -16,15 +17,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.attention import KeyPath
 from baton.config import TrainConfig
 from baton.device.hardware import free_bytes
 from baton.device.memory import upload
-from baton.learner.packing import PackedBatch, TokenBudget, pack, recut, units
+from baton.learner.micro_batches import plan_passes
+from baton.learner.packing import TokenBudget, units
 from baton.model import Policy
-from baton.model.activations import full_recomputation, selective_recomputation
-from baton.model.attention import AttentionMetadata, KeyPath, PrefixTree, Route, prefix_tree
+from baton.model.activations import full_recomputation, recomputation
+from baton.model.architectures import attention_span
+from baton.model.attention import AttentionMetadata, Route
 from baton.model.loading import value_head
 from baton.model.policy import ROUTE_DTYPE
+from baton.model.prefix_tree import PrefixTree, prefix_tree
 from baton.parallel.mesh import ParallelDims
 from baton.records import Example, Metrics, TokenIds
 
@@ -212,7 +217,7 @@ class ForwardRunner:
         longest = max((len(example.prompt_ids) for example in examples), default=0)
         budget = TokenBudget.choose(self._config, policy.cost, policy.tuning, self._free, longest)
         if not torch.is_grad_enabled():
-            budget = replace(budget, recompute_above=float("inf"))
+            budget = replace(budget, recompute=False)
         return (self._fast_passes if policy.fast else self._plain_passes)(examples, head, budget)
 
     def _fast_passes(
@@ -220,23 +225,20 @@ class ForwardRunner:
     ) -> Iterator[MicroBatch]:
         policy = self._policy
         filler = Example(policy.probe(), policy.probe()[:1], (1,), (0.0,), 0.0)
-        for packed in self._packed_in_step(examples, budget.tokens):
-            recomputes = budget.recompute(packed.peak_tokens)
-            saving = (
-                partial(full_recomputation, policy.model) if recomputes else selective_recomputation
-            )
+        span = attention_span(policy.model.config)
+        for packed in plan_passes(examples, budget, span, self._ranks.gather_in_replica):
             members = [examples[index] for batch in packed.micro_batches for index in batch]
             members.sort(key=lambda example: bool(example.routes))
             # A prompt's last token predicts the first of a response, so it goes with the responses.
             routes = {example.prompt_ids[:-1]: example.routes for example in members}
             prefix = None
-            if len(packed.micro_batches) > 1 and (any(routes) or policy.is_sharded):
-                with saving():
+            if packed.holds_prompts and (any(routes) or policy.is_sharded):
+                with recomputation(policy.model, max(packed.recomputed)):
                     routes = routes if any(routes) else dict.fromkeys([(), filler.prompt_ids], b"")
                     prefix = _SharedPrefix(policy, routes, self._replay)
-            for indices in packed.micro_batches:
+            for indices, share in zip(packed.micro_batches, packed.recomputed, strict=True):
                 batch = [examples[index] for index in indices]
-                with saving():
+                with recomputation(policy.model, share):
                     outputs = self._tree_pass(batch or [filler], prefix if batch else None, head)
                 if batch:
                     yield MicroBatch(indices, batch, outputs)
@@ -244,18 +246,6 @@ class ForwardRunner:
                     backward_zeros(outputs[0])
             if prefix:
                 prefix.backward()
-
-    def _packed_in_step(self, examples: Sequence[Example], budget: int) -> Iterator[PackedBatch]:
-        """As many as on the other ranks, each with as many micro-batches. Some may be empty."""
-        packs = sorted(pack(examples, budget), key=lambda packed: -len(packed.micro_batches))
-        shapes = self._ranks.gather_in_replica(
-            [(len(p.micro_batches), p.peak_tokens) for p in packs]
-        )
-        for place, sizes in enumerate(zip_longest(*shapes, fillvalue=(0, 0))):
-            count, peak = map(max, zip(*sizes, strict=True))
-            own = recut(packs[place] if place < len(packs) else PackedBatch([], 0), examples, count)
-            # Ranks that exchange tokens for their experts must all recompute, or none.
-            yield PackedBatch(own.micro_batches, peak) if self._ranks.parallel.expert > 1 else own
 
     def _tree_pass(
         self, batch: Sequence[Example], prefix: "_SharedPrefix | None", head: OutputHead
@@ -265,7 +255,7 @@ class ForwardRunner:
             tree, metadata = prefix.branch(batch)
         else:
             tree = prefix_tree([e.prompt_ids + e.response_ids[:-1] for e in batch], policy.device)
-            metadata = tree.metadata()
+            metadata = AttentionMetadata(policy.kernels.tree(tree.runs))
         predictors = [
             nodes[-len(example.response_ids) :][np.array(example.response_mask, bool)]
             for nodes, example in zip(tree.nodes, batch, strict=True)
@@ -298,7 +288,7 @@ class ForwardRunner:
 
     def _plain_pass(self, example: Example, head: OutputHead, budget: TokenBudget) -> Outputs:
         policy, tokens = self._policy, example.prompt_ids + example.response_ids[:-1]
-        with full_recomputation(policy.model) if budget.recompute(len(tokens)) else nullcontext():
+        with full_recomputation(policy.model, math.ceil(budget.recomputed(len(tokens)))):
             logits = policy.plain_logits(tokens)
         rows = compress(range(len(example.prompt_ids) - 1, len(tokens)), example.response_mask)
         logits = logits[upload(list(rows), policy.device)]
@@ -323,7 +313,7 @@ class _SharedPrefix:
     ) -> None:
         """`routes` has each prefix, with the sampler's choices of experts for it."""
         prefixes = sorted(routes)
-        self._device = policy.device
+        self._device, self._kernels = policy.device, policy.kernels
         self._states: dict[int, tuple[Tensor, Tensor]] = {}
         tree = prefix_tree(prefixes, policy.device)
         self._paths = dict(zip(prefixes, tree.nodes, strict=True))
@@ -336,9 +326,8 @@ class _SharedPrefix:
 
         paths = [(nodes, routes[prefix], 0) for prefix, nodes in self._paths.items()]
         route = replay.for_pass(self._size, paths) if replay else None
-        output = policy.hidden(
-            tree.tokens, tree.positions, AttentionMetadata(tree.tiles, record, route)
-        )
+        metadata = AttentionMetadata(policy.kernels.tree(tree.runs), record, route)
+        output = policy.hidden(tree.tokens, tree.positions, metadata)
         # FSDP2 gathers a layer for backward when its output gets a gradient, if only of zeros.
         self._output = output if policy.is_sharded and output.requires_grad else None
         self._copies = {
@@ -353,7 +342,7 @@ class _SharedPrefix:
             [self._paths[example.prompt_ids[:-1]] for example in batch],
             self._size,
         )
-        return tree, AttentionMetadata(tree.tiles, self._join)
+        return tree, AttentionMetadata(self._kernels.tree(tree.runs), self._join)
 
     def backward(self) -> None:
         pairs = [

@@ -1,27 +1,40 @@
-"""Share a batch among ranks and pack it into micro-batches, without repeating a prompt."""
+"""Share a batch among ranks and pack it by its prompts, within the memory that is free."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from baton.config import TrainConfig
 from baton.device.hardware import Tuning
 from baton.model.architectures import TokenCost
-from baton.model.attention import shared_length
+from baton.model.prefix_tree import shared_length
 from baton.records import Example, TokenIds
 
 
-@dataclass(frozen=True, slots=True)
-class PackedBatch:
-    """Some prompts with all their responses, as indices of examples.
+class Unit(NamedTuple):
+    """Examples that stay in one micro-batch. Costs are in tokens without any attention."""
 
-    With several micro-batches, the prompts go through the model first and stay in memory while
-    each micro-batch of responses attends to them.
-    """
+    tokens: int  # beside the prompts that its pack holds
+    cost: float
+    indices: tuple[int, ...]
 
-    micro_batches: list[list[int]]
-    peak_tokens: int  # whose activations exist at once, at most
+
+class Pack(NamedTuple):
+    """Some prompts, which are in memory for as long as their responses' micro-batches take."""
+
+    units: tuple[Unit, ...]
+    held: int  # tokens of the prompts' tree
+    prompt_cost: float
+
+    @property
+    def cost(self) -> float:
+        return self.prompt_cost + sum(unit.cost for unit in self.units)
+
+
+def cost_of(start: int, end: int, span: float) -> float:
+    """Of the tokens between two positions. At `span`, attention costs as much as the rest."""
+    return (end - start) * (1 + (start + end) / 2 / span)
 
 
 def units(examples: Sequence[Example]) -> list[list[int]]:
@@ -35,46 +48,36 @@ def units(examples: Sequence[Example]) -> list[list[int]]:
     return runs
 
 
-def pack(examples: Sequence[Example], budget: int) -> list[PackedBatch]:
-    """No pack holds more than `budget` tokens at once, unless a single unit is longer."""
-    runs, lengths = _sized_units(examples)
-    groups: dict[TokenIds, list[int]] = defaultdict(list)
-    for unit, run in enumerate(runs):
-        groups[examples[run[0]].prompt_ids].append(unit)
-    longest = {prompt: max(lengths[u] for u in group) for prompt, group in groups.items()}
-    packs = []
-    for prompts, held in _neighbours(longest, sum(lengths), budget):
-        batches = _first_fit([u for p in prompts for u in groups[p]], lengths, budget - held)
-        peak = held + max(sum(lengths[unit] for unit in batch) for batch in batches)
-        packs.append(PackedBatch([[i for u in batch for i in runs[u]] for batch in batches], peak))
-    return packs
+def pack(examples: Sequence[Example], budget: int, span: float) -> list[Pack]:
+    """A pack's prompts leave room in `budget` for any of its units, unless it has only one."""
+    groups: dict[TokenIds, list[Unit]] = defaultdict(list)
+    for run in units(examples):
+        prompt = examples[run[0]].prompt_ids
+        groups[prompt].append(_unit(examples, run, span, prompt))
+    longest = {prompt: max(group).tokens for prompt, group in groups.items()}
+    tokens = sum(unit.tokens for group in groups.values() for unit in group)
+    return [
+        Pack(
+            tuple(unit for prompt in prompts for unit in groups[prompt]),
+            held,
+            held * (1 + max(map(len, prompts)) / 2 / span),
+        )
+        for prompts, held in _neighbours(longest, tokens, budget)
+    ]
 
 
-def recut(packed: PackedBatch, examples: Sequence[Example], count: int) -> PackedBatch:
-    """The same pack in `count` micro-batches, which are even unless that takes more memory."""
-    if count == len(packed.micro_batches):
-        return packed
-    members = [index for batch in packed.micro_batches for index in batch]
-    runs, lengths = _sized_units([examples[index] for index in members])
-    batches: list[list[int]] = [[] for _ in range(count)]
-    loads = [0] * count
-    for unit in sorted(range(len(runs)), key=lambda unit: -lengths[unit]):
-        place = loads.index(min(loads))
-        batches[place] += [members[i] for i in runs[unit]]
-        loads[place] += lengths[unit]
-    before = (sum(_sized_units([examples[i] for i in b])[1]) for b in packed.micro_batches)
-    if max(loads) > max(before, default=0):
-        batches = packed.micro_batches + [[]] * (count - len(packed.micro_batches))
-    return PackedBatch(batches, packed.peak_tokens)
+def unshared_pack(examples: Sequence[Example], span: float) -> list[Pack]:
+    """All examples, if there are any, in a pack that holds no prompt."""
+    sized = tuple(_unit(examples, run, span, None) for run in units(examples))
+    return [Pack(sized, 0, 0.0)] if sized else []
 
 
-def _sized_units(examples: Sequence[Example]) -> tuple[list[list[int]], list[int]]:
-    """The units, and each one's tokens beside its first prompt."""
-    runs, lengths = units(examples), []
-    for run in runs:
-        others = {examples[i].prompt_ids for i in run[1:]} - {examples[run[0]].prompt_ids}
-        lengths.append(sum(len(examples[i].response_ids) for i in run) + sum(map(len, others)))
-    return runs, lengths
+def _unit(examples: Sequence[Example], run: list[int], span: float, held: TokenIds | None) -> Unit:
+    members = [examples[index] for index in run]
+    ranges = [(len(e.prompt_ids), len(e.prompt_ids) + len(e.response_ids)) for e in members]
+    ranges += [(0, len(prompt)) for prompt in {e.prompt_ids for e in members} - {held}]
+    tokens = sum(end - start for start, end in ranges)
+    return Unit(tokens, sum(cost_of(*each, span) for each in sorted(ranges)), tuple(run))
 
 
 def _neighbours(
@@ -103,25 +106,15 @@ def _neighbours(
         yield run, held
 
 
-def _first_fit(members: list[int], lengths: list[int], room: int) -> list[list[int]]:
-    batches: list[list[int]] = []
-    left: list[int] = []
-    for index in sorted(members, key=lambda i: -lengths[i]):
-        place = next((p for p, free in enumerate(left) if lengths[index] <= free), len(left))
-        if place == len(left):
-            batches.append([])
-            left.append(room)
-        batches[place].append(index)
-        left[place] -= lengths[index]
-    return batches
-
-
 @dataclass(frozen=True, slots=True)
 class TokenBudget:
-    """How many tokens a micro-batch holds, and when layers are recomputed."""
+    """How many tokens a micro-batch holds, and how many of its layers are recomputed."""
 
     tokens: int
-    recompute_above: float  # tokens held at once
+    most: int  # that it may grow to, beside another rank's longer sequence
+    recompute: bool | None
+    usable: float  # bytes
+    cost: TokenCost
 
     @classmethod
     def choose(
@@ -139,11 +132,16 @@ class TokenBudget:
             tokens = min(efficient, int(usable / cost.recomputed))
         else:
             tokens = min(efficient, fits)
-        above = fits if recompute is None else (0 if recompute else float("inf"))
-        return cls(config.micro_batch_tokens or max(tokens, 1), above)
+        tokens = config.micro_batch_tokens or max(tokens, 1)
+        most = fits if recompute is False else int(usable / cost.recomputed)
+        return cls(tokens, config.micro_batch_tokens or most, recompute, usable, cost)
 
-    def recompute(self, tokens: int) -> bool:
-        return tokens > self.recompute_above
+    def recomputed(self, tokens: int) -> float:
+        """The least share of the layers to recompute, for so many tokens to be held at once."""
+        if self.recompute is not None:
+            return float(self.recompute)
+        excess = self.cost.activations - self.usable / max(tokens, 1)
+        return min(max(excess, 0) / max(self.cost.activations - self.cost.recomputed, 1), 1.0)
 
 
 def balance(

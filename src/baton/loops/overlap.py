@@ -8,7 +8,7 @@ from typing import Self
 
 from baton.loops.advantages import Readings, TrainBatch, is_counted
 from baton.loops.rollouts import Groups, RolloutQueue
-from baton.model.attention import shared_length
+from baton.model.prefix_tree import shared_length
 from baton.records import Draw, Metrics, Rollout, TokenIds
 from baton.session import ChunkSize, RunSession
 from baton.support.aio import discard

@@ -1,8 +1,8 @@
 """Activation recomputation, selective or of whole layers, to hold less memory until backward."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from baton.device.kernels import attention_kernels
 
 Recipe = Callable[[], Tensor]
-in_recomputed_layer = ContextVar("in_recomputed_layer", default=False)
+
+
+@contextmanager
+def recomputation(model: nn.Module, share: float) -> Iterator[None]:
+    """Recompute this share of the layers in full, and the others selectively."""
+    with selective_recomputation(), full_recomputation(model, share):
+        yield
 
 
 def selective_recomputation() -> saved_tensors_hooks:
@@ -28,19 +34,7 @@ def selective_recomputation() -> saved_tensors_hooks:
     return saved_tensors_hooks(_pack, _unpack)
 
 
-def recomputable(recipe: Recipe) -> Tensor:
-    """Return `recipe()`, marked so that selective recomputation keeps the recipe in its place."""
-    tensor = recipe()
-    tensor.__dict__["recipe"] = recipe
-    return tensor
-
-
 def _pack(tensor: Tensor) -> Tensor | Recipe:
-    if recipe := tensor.__dict__.get("recipe"):
-        return recipe
-    if tensor._base is not None and (whole := tensor._base.__dict__.get("recipe")):
-        view = tensor.shape, tensor.stride(), tensor.storage_offset()  # kernels expand their masks
-        return lambda: whole().as_strided(*view)
     node: Any = tensor.grad_fn
     name = node.name() if node else None
     if name == "SiluBackward0":
@@ -60,24 +54,21 @@ def _unpack(packed: Tensor | Recipe) -> Tensor:
 
 def _rerunnable(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run a layer in the same context both times, although the second starts from backward."""
-    token = in_recomputed_layer.set(True)
-    try:
-        with attention_kernels():
-            return forward(*args, **kwargs)
-    finally:
-        in_recomputed_layer.reset(token)
+    with attention_kernels():
+        return forward(*args, **kwargs)
 
 
-def full_recomputation(model: nn.Module) -> AbstractContextManager[None]:
-    """Within this context, each layer keeps its input alone and reruns during backward.
+def full_recomputation(model: nn.Module, share: float) -> AbstractContextManager[None]:
+    """Within this context, the first `share` of the layers keep their input alone, and rerun.
 
     transformers' own switch works only in training mode, which would also turn dropout on.
     """
+    modules = model.modules() if share else ()
+    layers = [each for each in modules if isinstance(each, GradientCheckpointingLayer)]
     return replaced_forwards(
         {
             layer: partial(checkpoint, partial(_rerunnable, layer.forward), use_reentrant=False)
-            for layer in model.modules()
-            if isinstance(layer, GradientCheckpointingLayer)
+            for layer in layers[: math.ceil(share * len(layers))]
         }
     )
 

@@ -197,10 +197,9 @@ class _LayerCost:
         normed = hidden * (4 if config.model_type in _NORM_OUTPUTS else 2)
         normed += queries + key_heads * head_size if config.model_type in _NORM_QUERIES else 0
         kept = normed * (4 if size == 4 else 4 + size)
-        # Attention's output is kept in tiles, and joined.
-        kept += (3 * queries + keys) * size
-        # Backward repeats a tile's keys and values for every head, and so their gradients.
-        attending = (6 * queries + 2 * keys) * size
+        kept += (2 * queries + keys) * size  # attention's inputs and output
+        # Backward has their gradients, in float32 too, and may repeat the keys' for every head.
+        attending = (4 * queries + 2 * keys) * size + 4 * (queries + keys)
 
         inner = first_setting(config, "moe_intermediate_size", "intermediate_size") or 4 * hidden
         if chosen := first_setting(config, "num_experts_per_tok"):

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from baton.attention import Kernels, LayerShape, Scoring
+from baton.attention.tiles import TiledTree
 from baton.device.hardware import Tuning, tuning
 from baton.device.kernels import attention_kernels
 from baton.device.memory import upload
@@ -21,9 +23,10 @@ from baton.model.architectures import (
     logit_transform,
     why_not_fast,
 )
-from baton.model.attention import IMPLEMENTATION, AttentionMetadata, prefix_tree
+from baton.model.attention import IMPLEMENTATION, AttentionMetadata
 from baton.model.head import LMHead
 from baton.model.linear import use_fast_layers
+from baton.model.prefix_tree import prefix_tree
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +42,12 @@ class Policy:
     gathered_bytes = 0  # what a backward pass holds beside weights, gradients and activations
 
     def __init__(
-        self, model: PreTrainedModel, *, fast: bool = True, key: str = "model.path"
+        self,
+        model: PreTrainedModel,
+        *,
+        fast: bool = True,
+        key: str = "model.path",
+        kernels: str = "auto",
     ) -> None:
         """`model` may be a critic. Errors speak of the setting `key`."""
         self.model = model.eval()  # for good: dropout would make two passes differ
@@ -49,8 +57,12 @@ class Policy:
         self.vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
         self._is_critic = model.get_output_embeddings() is None
         self._check_causal(key)
-        reason = (why_not_fast(model.config) or self._try_fast_path()) if fast else None
+        layers: dict[LayerShape, None] = {}
+        reason = (why_not_fast(model.config) or self._try_fast_path(layers)) if fast else None
         self.fast = fast and reason is None
+        self.kernels = Kernels(kernels, self.device, tuple(layers))
+        if self.fast:
+            self.kernels.trees  # noqa: B018  # they are checked now, and not within a step
         if reason:
             logger.warning("Taking the plain path, which is exact but slow: %s.", reason)
         self.cost = TokenCost.of(model.config, self.dtype, self.fast)
@@ -159,15 +171,25 @@ class Policy:
             )
 
     @torch.no_grad()
-    def _try_fast_path(self) -> str | None:
-        """Switch to the fast path if it gives transformers' logits. Otherwise say why not."""
+    def _try_fast_path(self, layers: dict[LayerShape, None]) -> str | None:
+        """Switch to the fast path if it gives transformers' logits. Otherwise say why not.
+
+        `layers` gets each kind of attention layer that the probe meets.
+        """
         sequences = [self.probe(3, 11, 4), self.probe(5, 2)]
         expected = torch.cat([self._compared(sequence) for sequence in sequences])
         plain = self.model.config._attn_implementation
         self.model.set_attn_implementation(IMPLEMENTATION)
         tree = prefix_tree(sequences, self.device)
+        reference = TiledTree(tree.runs, self.device)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            _, key_heads, size = key.shape
+            layers[LayerShape(query.shape[1], key_heads, size, query.dtype, scoring)] = None
+            return reference(query, key, value, scoring)
+
         try:
-            logits = self.hidden(tree.tokens, tree.positions, tree.metadata())
+            logits = self.hidden(tree.tokens, tree.positions, AttentionMetadata(attend))
             logits = logits if self._is_critic else self.head.logits(logits)
             found = torch.cat([logits[torch.as_tensor(n, device=self.device)] for n in tree.nodes])
             reason = None if self.agree(found, expected) else "the fast path gave other logits"

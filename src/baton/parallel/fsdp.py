@@ -68,7 +68,7 @@ class ShardedPolicy(Policy):
         self._names = {weight: name for name, weight in self._whole.named_parameters()}
         # The whole copy answers for both, as a probe that fails would leave FSDP2 in mid-pass.
         with self._layer_by_layer():
-            self._probed = Policy(self._whole, key=source.key)
+            self._probed = Policy(self._whole, key=source.key, kernels=source.settings.kernels)
         vars(self).update(vars(self._probed), model=self.model, spread=params)
         footprint = Footprint.of(source, skeleton)
         self.gathered_bytes = footprint.passing(dtype, parallel, ranks.shard_size, device).most

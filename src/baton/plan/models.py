@@ -77,7 +77,10 @@ def find_aux_models(
     footprints = {"policy": Footprint.of(policy, skeleton)}
     for role, path in paths.items():
         models[role] = ModelConfig(
-            path=path, dtype=model.dtype, trust_remote_code=model.trust_remote_code
+            path=path,
+            dtype=model.dtype,
+            kernels=model.kernels,
+            trust_remote_code=model.trust_remote_code,
         )
         source = open_aux_model(role, models[role])
         _check_fit(source, policy, tokens)

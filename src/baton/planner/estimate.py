@@ -119,10 +119,12 @@ class MemoryEstimator:
         free = self.hardware.free - state - (passing.most if shard_size > 1 else 0)
         budget = TokenBudget.choose(config.train, cost, sizes, free, self.prompt)
         tokens, held, trained = self._micro_batch(config, budget.tokens if is_fast else 0)
-        recomputes = bool(gradients) and budget.recompute(tokens)
-        most, at_head = cost.activations, cost.activations - cost.reading
-        if recomputes or not gradients:
-            most, at_head = (cost.recomputed, cost.inputs) if gradients else (cost.reading, 0)
+        share = budget.recomputed(tokens) if gradients else 0
+        share = share if is_fast else math.ceil(share)
+        most = int(share * cost.recomputed + (1 - share) * cost.activations)
+        at_head = int(share * cost.inputs + (1 - share) * (cost.activations - cost.reading))
+        if not gradients:
+            most, at_head = cost.reading, 0
         logits = trained * text_setting(model, "vocab_size") / parallel.model_parallel
         head = sizes.head_bytes(logits) if is_fast and model.has_head else 0
         moments = (
@@ -130,7 +132,7 @@ class MemoryEstimator:
             (passing.in_layers, tokens * most + held * cost.shared),
             (passing.at_end, held * (at_head + cost.shared)),
         )
-        return UpdateMemory(state, *max(moments, key=sum), tokens, recomputes)
+        return UpdateMemory(state, *max(moments, key=sum), tokens, share > 0)
 
     def _micro_batch(self, config: Config, budget: int) -> tuple[int, int, int]:
         """Its tokens, those of prompts that stay for the next one, and those that are trained."""

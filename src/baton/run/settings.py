@@ -87,7 +87,8 @@ _MEANING = (
 # These say where, how fast and how long a run goes, and what is measured, but not what it learns.
 _NOT_SHAPING = re.compile(
     r"(eval|checkpoint|cluster|sync|tracking)\..*|output_dir|recipe|data\.val|verl\.metrics"
-    r"|model\.trust_remote_code|.*\.(\w*timeout_s|workers|retries)|judge\.(url|key_env|concurrency)"
+    r"|model\.(trust_remote_code|kernels)|.*\.(\w*timeout_s|workers|retries)"
+    r"|judge\.(url|key_env|concurrency)"
     r"|train\.(micro_batch_tokens|recompute|offload|overlap|eval_\w+|max_logprob_gap)"
     r"|rollout\.(cache_mb|engine|engine_kwargs|tensor_parallel)|reward\.max_failure_rate"
 )

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.model.attention import KeyPath
+from baton.attention import KeyPath
 from baton.model.policy import ROUTE_DTYPE
-from baton.records import Request, TokenIds
+from baton.records import Request
+from baton.sampler.radix_tree import Node, RadixTree
 
-_ROOT = -1
-# New tokens, and the slots of their sequence up to the last one.
-Span = tuple[Sequence[int], KeyPath]
+PAGE = 16  # slots that a response takes at a time
+_HEADROOM = 12  # admission leaves one part in so many to the responses that are running
 
 
 @dataclass(eq=False, slots=True)
@@ -24,76 +25,124 @@ class SequenceState:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     draft: list[int] = field(default_factory=list)  # guessed next tokens, in the present pass
+    queued_row: int = -1  # of its next token among draws that the host has not read yet
+    routes: bytes = b""  # from before a pause
+
+    @property
+    def drawn(self) -> int:
+        """The number of its tokens, with a queued one."""
+        return len(self.tokens) + (self.queued_row >= 0)
 
     @property
     def stem(self) -> int:
         """The length of what it shares with its group, which is the prompt before any turn."""
         return len(self.request.prompt_ids) - self.request.sampled
 
+    def context(self) -> np.ndarray:
+        return np.array([*self.request.prompt_ids, *self.tokens], np.int32)
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """A running sequence's slots."""
+
+    path: KeyPath  # as long as the sequence may become, and valid up to `held`
+    held: int
+    node: Node  # the end of the context that it came with, whose slots are the tree's
+    shared: int  # slots that its group has in common
+    table_row: int
+    in_table: int = 0  # slots that the block table has been told
+
     @property
-    def branch(self) -> int:
-        """The length of the rest."""
-        return self.request.sampled + len(self.tokens)
+    def group(self) -> int:
+        return int(self.path[self.shared - 1])
 
 
-def last_token(seq: SequenceState, path: KeyPath) -> Span:
-    """The last token and its draft. The right token replaces what a wrong guess has cached."""
-    return [seq.tokens[-1], *seq.draft], path[: seq.stem + seq.branch + len(seq.draft)]
+class Span(NamedTuple):
+    """Tokens of a context to fill in, and the slots of their sequence up to the last one."""
+
+    tokens: np.ndarray
+    path: KeyPath
+
+
+class Row(NamedTuple):
+    """One token to decode. If it is still queued, `token` is a stand-in."""
+
+    slots: Allocation
+    position: int
+    token: int
+    queued_row: int = -1
 
 
 class KVCache:
-    """A fixed number of one-token slots, in which prompts share their prefixes."""
+    """A fixed number of one-token slots, for at most so many sequences at once."""
 
-    def __init__(self, slots: int) -> None:
-        # The last slot takes what padding writes.
+    def __init__(self, slots: int, sequences: int) -> None:
+        # The last slot, and the block table's last row, take what padding writes.
         self.slots = self.spare_slot = max(slots - 1, 0)
+        self.spare_row = sequences
         self._states: dict[int, tuple[Tensor, Tensor]] = {}
         self._routes: Tensor | None = None  # [slots, routers, k]
         self.clear()
 
     def clear(self) -> None:
         """Forget every token, but keep the memory."""
-        self._users = np.zeros(self.slots, np.int32)
-        self._children: dict[tuple[int, int], int] = {}  # (slot, next token) to that token's slot
-        # The host commits a page when it is first written, so freed slots go out before new ones.
-        self._freed: list[int] = []
-        self._untouched = 0
+        self._tree = RadixTree(self.slots)
+        self._free_rows = list(range(self.spare_row))[::-1]
+        self._growth = 0  # slots that the running sequences may yet take
 
-    def reserve(self, prompt: TokenIds, extra: int) -> tuple[KeyPath, int] | None:
-        """Slots for a prompt and `extra` further tokens, or None while there is no room.
+    def allocate(
+        self, context: np.ndarray, shared: int, most: int
+    ) -> tuple[Allocation, int] | None:
+        """Slots for a context that may grow to `most` tokens, or None while there is no room.
 
-        Also returns how many of the prompt's tokens an earlier request fills or has filled.
+        Also returns how many of its tokens another sequence fills or has filled.
         """
-        known: list[int] = []
-        slot: int | None = _ROOT
-        for token in prompt:
-            if slot is None or (slot := self._children.get((slot, token))) is None:
-                break
-            known.append(slot)
-        self._users[known] += 1
-        fresh = self._take(len(prompt) - len(known) + extra)
-        if fresh is None:
-            self._users[known] -= 1
+        if not self._free_rows:
             return None
-        self._users[fresh] += 1
-        path = known + fresh
-        for position in range(len(known), len(prompt)):
-            parent = path[position - 1] if position else _ROOT
-            self._children[parent, prompt[position]] = path[position]
-        return np.array(path), len(known)
+        tree, held = self._tree, min(len(context) + PAGE, most)
+        known = tree.match(tree.root, context)
+        tree.use(known)
+        is_alone = len(self._free_rows) == self.spare_row
+        headroom = 0 if is_alone else min(self.slots // _HEADROOM, self._growth + most - held)
+        if held - known.end + headroom > tree.available:
+            tree.leave(known)
+            return None
+        path = np.empty(most, np.int32)
+        for node in known.lineage():
+            path[node.start : node.end] = node.slots
+        path[known.end : held] = tree.take(held - known.end)
+        node = tree.add(known, context[known.end :], path[known.end : len(context)])
+        tree.use(node)
+        tree.leave(known)
+        self._growth += most - held
+        return Allocation(path, held, node, shared, self._free_rows.pop()), known.end
 
-    def release(self, path: KeyPath, prompt_length: int, kept: Sequence[int] = ()) -> None:
-        """End one request. Its prompt stays for later ones, until the room is needed.
+    def grow(self, own: Allocation, length: int) -> bool:
+        """Take pages until it has slots for `length` tokens, unless the cache is full."""
+        if min(length, len(own.path)) <= own.held:
+            return True
+        count = min(max(length, own.held + PAGE), len(own.path)) - own.held
+        if count > self._tree.available:
+            return False
+        own.path[own.held : own.held + count] = self._tree.take(count)
+        own.held += count
+        self._growth -= count
+        return True
 
-        So do the tokens `kept`, which follow the prompt and have passed through the model.
+    def release(self, own: Allocation, kept: Sequence[int] | np.ndarray = ()) -> None:
+        """The context that it came with stays for others, until the room is needed.
+
+        So do the tokens `kept`, which follow that context and have passed through the model.
         """
-        self._users[path] -= 1
-        parent, *own = path[prompt_length - 1 :].tolist()
-        for token, slot in zip(kept, own, strict=False):
-            parent = self._children.setdefault((parent, token), slot)
-            if parent != slot:  # a sibling has sampled the same
-                self._freed.append(slot)
-        self._freed += own[len(kept) :]
+        tree, start, tokens = self._tree, own.node.end, np.array(kept, np.int32)
+        known, end = tree.match(own.node, tokens), start + len(tokens)
+        tree.add(known, tokens[known.end - start :], own.path[known.end : end])
+        tree.give_back(own.path[end : own.held])
+        tree.give_back(own.path[start : known.end])  # a sibling has sampled the same
+        tree.leave(own.node)
+        self._free_rows.append(own.table_row)
+        self._growth -= len(own.path) - own.held
 
     def write(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's new keys and values, [tokens, heads, size], and return all by slot."""
@@ -122,19 +171,3 @@ class KVCache:
             return b""
         own = self._routes.index_select(0, torch.as_tensor(path, device=self._routes.device))
         return own.cpu().numpy().tobytes()
-
-    def _take(self, count: int) -> list[int] | None:
-        if count > len(self._freed) + self.slots - self._untouched:
-            if count > self.slots - np.count_nonzero(self._users):
-                return None
-            self._evict()
-        keep = max(len(self._freed) - count, 0)
-        taken = self._freed[keep:]
-        del self._freed[keep:]
-        start, self._untouched = self._untouched, self._untouched + count - len(taken)
-        return taken + list(range(start, self._untouched))
-
-    def _evict(self) -> None:
-        """Forget the prompts that nobody uses. A used slot's ancestors are all used too."""
-        self._freed += [slot for slot in self._children.values() if not self._users[slot]]
-        self._children = {edge: slot for edge, slot in self._children.items() if self._users[slot]}

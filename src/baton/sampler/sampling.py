@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from baton.device.memory import upload
@@ -20,28 +19,40 @@ def sample_tokens(
     logits: Tensor, requests: Sequence[Request], positions: Sequence[int]
 ) -> tuple[list[int], list[float]]:
     """A token for each row of float32 logits [rows, vocab], and its log-probability, uncut."""
+    ids, logprobs = draw_tokens(logits, requests, positions).tolist()
+    check_finite(sum(logprobs))
+    return list(map(int, ids)), logprobs
+
+
+def draw_tokens(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) -> Tensor:
+    """The same as float64 on the device, [2, rows]. Only top-p without top-k waits for it."""
     device = logits.device
     temperatures = [request.temperature or 1.0 for request in requests]
     if any(temperature != 1 for temperature in temperatures):
         logits = logits / upload(temperatures, device)[:, None]
     probs = logits.softmax(-1)
+    sums = _block_sums(probs)
     greedy = [request.temperature == 0 for request in requests]
     if all(greedy):
         tokens = logits.argmax(-1)
     else:
         seeds = [request.seed for request in requests]
-        tokens = _gumbel_max(_cut(probs, requests), seeds, positions)
+        weights = _cut(probs, requests)
+        blocks = sums if weights is probs else _block_sums(weights)
+        tokens = _gumbel_max(weights, blocks, seeds, positions)
         if any(greedy):
             tokens = torch.where(upload(greedy, device), logits.argmax(-1), tokens)
     # On a CPU, softmax loses small terms of a vocabulary's sum, and its result adds up to over 1.
-    logprobs = (probs.gather(1, tokens[:, None]).squeeze(1) / probs.sum(-1)).log()
-    ids, chosen = torch.stack([tokens.double(), logprobs.double()]).tolist()  # one wait for both
-    if not all(map(math.isfinite, chosen)):
+    logprobs = (probs.gather(1, tokens[:, None]).squeeze(1) / sums.sum(-1)).log()
+    return torch.stack([tokens.double(), logprobs.double()])
+
+
+def check_finite(logprob: float) -> None:
+    if not math.isfinite(logprob):
         raise DivergedError(
             "The model's logits are not finite, so nothing can be sampled. Training has probably "
             "diverged: lower optim.lr, or set optim.max_grad_norm."
         )
-    return list(map(int, ids)), chosen
 
 
 def _cut(probs: Tensor, requests: Sequence[Request]) -> Tensor:
@@ -73,21 +84,29 @@ def _lowest_kept(probs: Tensor, k: Tensor, p: Tensor, count: int) -> tuple[Tenso
     return lowest, (is_cut & ~has_k & (kept == count)).squeeze(1)
 
 
-def _gumbel_max(weights: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
+def _block_sums(weights: Tensor) -> Tensor:
+    whole = weights.shape[1] // _BLOCK
+    blocks, rest = weights[:, : whole * _BLOCK], weights[:, whole * _BLOCK :]
+    sums = blocks.view(len(weights), whole, _BLOCK).sum(-1)
+    return torch.cat([sums, rest.sum(-1, keepdim=True)], 1) if rest.numel() else sums
+
+
+def _gumbel_max(
+    weights: Tensor, sums: Tensor, seeds: Sequence[int], positions: Sequence[int]
+) -> Tensor:
     """An exponential race (the Gumbel-max trick) among blocks of tokens, then within the winner.
 
     Two levels need hundreds of random numbers a row where one needs the whole vocabulary's. One
     number against the cumulative sum would do, but then rounding, which differs with the batch,
     would often move a choice to the neighbouring token. A race changes only on a near tie.
     """
-    rows, width = weights.shape
-    blocks = F.pad(weights, (0, -width % _BLOCK)) if width % _BLOCK else weights
-    blocks = blocks.view(rows, -1, _BLOCK)
-    keys = upload([list(map(_signed, seeds)), positions], weights.device)
-    waits = _exponentials(keys[0], keys[1], _BLOCK + blocks.shape[1])
-    block = (blocks.sum(-1) / waits[:, _BLOCK:]).argmax(-1)
-    inside = blocks[torch.arange(rows, device=weights.device), block]
-    return block * _BLOCK + (inside / waits[:, :_BLOCK]).argmax(-1)
+    keys, width = upload([list(map(_signed, seeds)), positions], weights.device), weights.shape[1]
+    waits = _exponentials(keys[0], keys[1], _BLOCK + sums.shape[1])
+    block = (sums / waits[:, _BLOCK:]).argmax(-1, keepdim=True)
+    ids = block * _BLOCK + torch.arange(_BLOCK, device=weights.device)
+    inside = weights.gather(1, ids.clamp(max=width - 1)).masked_fill_(ids >= width, 0)
+    tokens = block[:, 0] * _BLOCK + (inside / waits[:, :_BLOCK]).argmax(-1)
+    return tokens.clamp_(max=width - 1)  # also after NaN, as the next pass may look it up
 
 
 def _exponentials(seeds: Tensor, positions: Tensor, count: int) -> Tensor:

@@ -2,20 +2,29 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from baton.controller.group import wait_for_driver
-from baton.device.memory import release_memory
+from baton.device.memory import download, release_memory
 from baton.model import Policy
 from baton.records import Completion, Request, StopReason
 from baton.sampler.kv_cache import SequenceState
 from baton.sampler.runners import BatchedRunner, PlainRunner
-from baton.sampler.sampling import sample_tokens
+from baton.sampler.sampling import check_finite, draw_tokens
 
 _LOOP_PASSES = 4  # between two tokens: enough for a call to the worker to become a request
+
+
+class _Draws(NamedTuple):
+    """The tokens that one pass gives."""
+
+    seqs: list[SequenceState]
+    tokens: Tensor  # on the device
+    read: Callable[[], list[list[float]]]  # waits for them and their log-probabilities
 
 
 class NativeSampler:
@@ -34,7 +43,8 @@ class NativeSampler:
         self._version: int | None = 0  # None while asleep
         self._arrived: list[SequenceState] = []  # since the last step
         self._turn_has_ended = False  # in the last step
-        self._waiting: deque[SequenceState] = deque()
+        self._waiting: deque[SequenceState] = deque()  # paused ones first
+        self._queued: _Draws | None = None
         self._results: dict[SequenceState, asyncio.Future[Completion]] = {}
         self._server: asyncio.Task[None] | None = None
 
@@ -115,42 +125,72 @@ class NativeSampler:
         self._results.clear()
         self._arrived.clear()
         self._waiting.clear()
+        self._queued = None
         self._runner.reset()  # its cache may name slots that were never filled
 
     def _step(self) -> None:
+        """Start one pass. On an accelerator, its tokens are read once the next has been queued."""
+        while not self._runner.grow():
+            if self._queued:  # its tokens may end a response, and a paused one needs its own
+                self._read_queued()
+            else:
+                self._waiting.appendleft(self._runner.pause())
         while self._waiting:
             if self._results[self._waiting[0]].cancelled():
                 del self._results[self._waiting[0]]
             elif not self._runner.admit(self._waiting[0]):
                 break
             self._waiting.popleft()
-        if not self._results:
+        draws = self._draw() if self._results else None
+        self._read_queued()
+        self._queued = draws
+        if draws and self._runner.runs_ahead:
+            for row, seq in enumerate(draws.seqs):
+                seq.queued_row = row
+        else:
+            self._read_queued()
+
+    def _draw(self) -> _Draws | None:
+        if not (advanced := self._runner.advance(self._queued.tokens if self._queued else None)):
+            return None
+        seqs, logits = advanced
+        requests = [seq.request for seq in seqs for _ in range(len(seq.draft) + 1)]
+        positions = [
+            seq.request.sampled + seq.drawn + ahead
+            for seq in seqs
+            for ahead in range(len(seq.draft) + 1)
+        ]
+        drawn = draw_tokens(logits, requests, positions)
+        return _Draws(seqs, drawn[0].long(), download(drawn))
+
+    def _read_queued(self) -> None:
+        draws, self._queued = self._queued, None
+        if not draws:
             return
-        seqs, logits = self._runner.advance()
-        rows = [(seq, seq.branch + ahead) for seq in seqs for ahead in range(len(seq.draft) + 1)]
-        requests, positions = [seq.request for seq, _ in rows], [position for _, position in rows]
-        chosen = zip(*sample_tokens(logits, requests, positions), strict=True)
-        for seq in seqs:
-            draft, seq.draft = seq.draft, []
+        chosen = zip(*draws.read(), strict=True)
+        for seq in draws.seqs:
+            draft, seq.draft, seq.queued_row = seq.draft, [], -1
             # A token counts only if all before it came out as drafted, so drafts change no token.
             for guess, (token, logprob) in [(guess, next(chosen)) for guess in [*draft, None]]:
-                if not self._extend(seq, token, logprob) or token != guess:
+                if seq not in self._results:  # it ended with the token before
+                    break
+                self._extend(seq, int(token), logprob)
+                if token != guess:
                     break
 
-    def _extend(self, seq: SequenceState, token: int, logprob: float) -> bool:
-        """Append a token, and return whether the sequence goes on."""
+    def _extend(self, seq: SequenceState, token: int, logprob: float) -> None:
+        check_finite(logprob)
         seq.tokens.append(token)
         seq.logprobs.append(logprob)
         stopped, cancelled = token in seq.request.stop_ids, self._results[seq].cancelled()
         if not (stopped or cancelled or len(seq.tokens) == seq.request.max_tokens):
-            return True
+            return
         result = self._results.pop(seq)
         if not cancelled:
             reason = StopReason.STOP if stopped else StopReason.LENGTH
             result.set_result(self._completion(seq, reason))
         self._runner.release(seq)
         self._turn_has_ended |= seq.request.may_continue
-        return False
 
     def _completion(self, seq: SequenceState, reason: StopReason) -> Completion:
         assert self._version is not None

@@ -22,7 +22,7 @@ from baton.device.memory import CpuOffloader, release_memory, reusing_memory
 from baton.errors import CheckpointError, ConfigError, TrainingError
 from baton.learner import Critic, Learner, Objective, Optimizer
 from baton.learner.forward import Energies, ForwardRunner, LogProbs, Values
-from baton.learner.packing import balance, units
+from baton.learner.packing import balance, cost_of, units
 from baton.model import ModelSource, Policy
 from baton.model.architectures import attention_span
 from baton.model.lora import adapter_off, merged_weights
@@ -235,7 +235,8 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
             if self._spec.shard_size > 1:
                 policy: Policy = ShardedPolicy(source, dtype, device, self._ranks)
             else:
-                policy = Policy(source.load(dtype, device), key=source.key)
+                model = source.load(dtype, device)
+                policy = Policy(model, key=source.key, kernels=source.settings.kernels)
         policy.model.get_input_embeddings().register_forward_pre_hook(_note_progress)
         self.models.append(policy)
         return policy
@@ -432,6 +433,6 @@ def _balanced(examples: Sequence[Example], ranks: int, span: float) -> Sequence[
 
     def cost(unit: int, known: int) -> float:
         length = len(sequences[unit]) + sum(len(examples[i].response_ids) for i in runs[unit][1:])
-        return (length - known) * (1 + (length + known) / 2 / span) + 1
+        return cost_of(known, length, span) + 1
 
     return [[i for unit in share for i in runs[unit]] for share in balance(sequences, ranks, cost)]

@@ -130,7 +130,8 @@ class SamplerWorker(BaseWorker, WeightReceiver):
             await self._engine.wake(version)
 
     def _native(self, settings: EngineSettings) -> tuple[NativeSampler, dict[str, Tensor]]:
-        policy = Policy(ModelSource.open(settings.model).load(settings.dtype, get_device()))
+        model = ModelSource.open(settings.model).load(settings.dtype, get_device())
+        policy = Policy(model, kernels=settings.model.kernels)
         self._until_finished.enter_context(reusing_memory(policy.device))
         return NativeSampler(policy, settings.cache_bytes), dict(policy.model.named_parameters())
 

@@ -1,0 +1,82 @@
+"""A kernel proves itself on a small case, on the user's device and with the model's own shapes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.attention.interface import DecodePlan, DecodeRows, LayerShape, Run, TreePlan
+from baton.attention.tiles import TiledTree
+from baton.device.memory import upload
+
+_HOST = torch.device("cpu")  # where the reference runs, in full float32 whatever the device's mode
+_KEYS = 200
+_WINDOW = 21  # a model's own would reach over all of so small a case
+# A prompt, two responses of which one is longer than any kernel's block, and a sequence apart.
+_RUNS = [
+    Run(np.r_[0:30], 30),
+    Run(np.r_[0:30, 50:190], 140),
+    Run(np.r_[0:30, 30:47], 17),
+    Run(np.r_[190:193], 3),
+]
+
+
+class MismatchError(Exception):
+    """A kernel's numbers are not the reference's."""
+
+
+def check_tree(plan: type[TreePlan], layer: LayerShape, device: torch.device) -> None:
+    """Compare the output and all three gradients."""
+    layer = _with_short_window(layer)
+    *inputs, grad = _states(layer, sum(run.queries for run in _RUNS))
+    results = []
+    for kind, place, dtype in ((plan, device, layer.dtype), (TiledTree, _HOST, torch.float32)):
+        planned = kind(_RUNS, place)
+        query, key, value, own = (each.to(place, dtype) for each in (*inputs, grad))
+        saved = planned.forward(query, key, value, layer.scoring)
+        grads = planned.backward(own, (query, key, value, *saved), layer.scoring)
+        results.append([saved[0], *grads])
+    _compare(*results, dtype=layer.dtype)
+
+
+def check_decode(plan: type[DecodePlan], layer: LayerShape, device: torch.device) -> None:
+    layer, paths = _with_short_window(layer), [run.path for run in _RUNS[1:]]
+    query, keys, values, _ = _states(layer, len(paths))
+    table = np.zeros((len(paths), 256), np.int32)
+    for row, path in zip(table[::-1], paths, strict=True):
+        row[: len(path)] = path
+    positions = [len(path) - 1 for path in paths]
+    rows = DecodeRows(*np.array([[2, 1, 0], positions, [0, 0, 1], [30, 30, 2]]))
+    planned = plan(rows, len(paths), [layer])
+    arrays = [upload(array, device) for array in planned.arrays]
+    states = query.to(device), keys.to(device), values.to(device)
+    found = planned(upload(table, device), arrays, *states, layer.scoring)
+    reference = TiledTree([Run(path, 1) for path in paths], _HOST)
+    expected = reference.forward(query.float(), keys.float(), values.float(), layer.scoring)
+    _compare([found], expected[:1], dtype=layer.dtype)
+
+
+def _with_short_window(layer: LayerShape) -> LayerShape:
+    window = layer.scoring.window and min(layer.scoring.window, _WINDOW)
+    return layer._replace(scoring=layer.scoring._replace(window=window))
+
+
+def _states(layer: LayerShape, queries: int) -> list[Tensor]:
+    """Queries, keys, values and an output's gradient. Scores spread by about 2 at any scale."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (queries, layer.heads), (_KEYS, layer.key_heads)
+    states = [
+        torch.randn(*shapes[n], layer.size, generator=generator, device=_HOST) for n in (0, 1, 1, 0)
+    ]
+    states[0] *= 2 / (layer.scoring.scale * layer.size**0.5)
+    return [each.to(layer.dtype) for each in states]
+
+
+def _compare(found: Sequence[Tensor], expected: Sequence[Tensor], *, dtype: torch.dtype) -> None:
+    for own, right in zip(found, expected, strict=True):
+        # By token, so that one wrong row cannot hide among the right ones.
+        errors, sizes = (each.flatten(1).norm(dim=1) for each in (own.cpu() - right, right))
+        error = float((errors / (sizes + sizes.mean())).max())
+        if not error <= (1e-4 if dtype == torch.float32 else 0.03):
+            raise MismatchError(f"it differs from the reference by {error:.1e} of the result")

@@ -1,0 +1,96 @@
+"""Choose a model's attention kernels, among those that have passed their check."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from baton.attention import flash, paged
+from baton.attention.checks import MismatchError, check_decode, check_tree
+from baton.attention.interface import DecodePlan, LayerShape, Run, TreePlan
+from baton.attention.tiles import GatheredDecode, TiledTree
+from baton.device.kernels import has_flash_attention, has_triton_target
+
+logger = logging.getLogger(__name__)
+
+_CLASSES = {
+    "FlashAttention": ("flash", "FlashTree"),
+    "Triton's tree attention": ("triton_plans", "TritonTree"),
+    "Triton's paged decoding": ("triton_plans", "TritonDecode"),
+    "The compiled paged decoding": ("paged", "CompiledDecode"),
+}
+_said: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The back ends for a model's `layers` on a device. `setting` is `model.kernels`."""
+
+    setting: str
+    device: torch.device
+    layers: tuple[LayerShape, ...]
+
+    def tree(self, runs: Sequence[Run]) -> TreePlan:
+        runs = [run for run in runs if run.queries]
+        return next(kind for kind in self.trees if kind.suits(runs))(runs, self.device)
+
+    @cached_property
+    def trees(self) -> list[type[TreePlan]]:
+        """In order of preference. torch's own come first, where they fit."""
+        names = []
+        fits = has_flash_attention(self.device) and all(map(flash.supports, self.layers))
+        if fits and self.setting != "triton":
+            names.append("FlashAttention")
+        if self._wants_triton:
+            names.append("Triton's tree attention")
+        proven = (_proven(name, check_tree, self.device, self.layers) for name in names)
+        return [*filter(None, proven), TiledTree]
+
+    @cached_property
+    def decode(self) -> type[DecodePlan]:
+        if self._wants_triton:
+            name = "Triton's paged decoding"
+        elif self.setting == "auto" and self.device.type == "cpu" and paged.library():
+            name = "The compiled paged decoding"
+        else:
+            return GatheredDecode
+        return _proven(name, check_decode, self.device, self.layers) or GatheredDecode
+
+    @property
+    def _wants_triton(self) -> bool:
+        is_default = self.setting == "auto" and has_triton_target(self.device)
+        return is_default or self.setting == "triton"
+
+
+@cache
+def _proven(
+    name: str, check: Callable[..., None], device: torch.device, layers: tuple[LayerShape, ...]
+) -> Any:
+    """The back end, or None if it fails on any kind of layer."""
+    module, attribute = _CLASSES[name]
+    # Some models scale each layer's scores differently, which makes no other kernel.
+    kinds = {layer._replace(scoring=layer.scoring._replace(scale=1)): layer for layer in layers}
+    try:
+        plan = getattr(import_module(f"baton.attention.{module}"), attribute)
+        for layer in kinds.values():
+            check(plan, layer, device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a compiler fails in many ways, and all mean the same here
+        logger.debug("%s has failed its check.", name, exc_info=True)
+        if name not in _said:
+            _said.add(name)
+            logger.warning("%s is not used, so attention is slower: %s.", name, _cause(error))
+        return None
+    return plan
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error.name} is not installed. Install it, or set model.kernels=torch"
+    last = (str(error).strip() or repr(error)).splitlines()[-1].rstrip(".")
+    return last if isinstance(error, MismatchError) else f"it failed with {last}"

@@ -1,0 +1,107 @@
+"""Cut packs into micro-batches that cost the same on all ranks that share a model.
+
+FSDP2 gathers each layer on all of them together, so a pass lasts as long as the slowest rank's.
+Each rank knows the sizes of all ranks' work, and makes the same plan from them.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+from baton.learner.packing import Pack, TokenBudget, Unit, pack, unshared_pack
+from baton.records import Example
+
+_RERUN = 1 / 3  # of a pass's cost, if all its layers are recomputed
+_NO_PACK = Pack((), 0, 0.0)
+
+
+class PackedBatch(NamedTuple):
+    """A pack on one rank. Every rank has as many micro-batches, of which some may be empty."""
+
+    micro_batches: list[list[int]]  # as indices of examples
+    recomputed: list[float]  # the share of the layers, for each
+    # Whether the prompts go through the model first, and stay in memory for all micro-batches.
+    holds_prompts: bool
+
+
+class _Share(NamedTuple):
+    budget: TokenBudget
+    layouts: tuple[tuple[Pack, ...], ...]
+
+
+def plan_passes(
+    examples: Sequence[Example],
+    budget: TokenBudget,
+    span: float,
+    gather: Callable[[_Share], list[_Share]],
+) -> list[PackedBatch]:
+    """This rank's passes. At position `span`, a token's attention costs as much as the rest.
+
+    Holding prompts takes memory, and leaves few responses to even out the ranks with. Where that
+    costs more than it saves, as with long responses, each micro-batch has its own prompts.
+    """
+    packs = sorted(pack(examples, budget.tokens, span), key=lambda each: -each.cost)
+    own = _Share(budget, (tuple(packs), tuple(unshared_pack(examples, span))))
+    shares = list(dict.fromkeys(gather(own)))  # ranks that split the layers have the same work
+    budgets, rank, plans = [share.budget for share in shares], shares.index(own), []
+    for layout, is_shared in zip(
+        zip(*(s.layouts for s in shares), strict=True), (1, 0), strict=True
+    ):
+        together = zip_longest(*layout, fillvalue=_NO_PACK)
+        plans.append([_cut(packs, budgets, rank, bool(is_shared)) for packs in together])
+    return [packed for packed, _ in min(plans, key=lambda plan: sum(cost for _, cost in plan))]
+
+
+def _cut(
+    packs: Sequence[Pack], budgets: Sequence[TokenBudget], rank: int, is_shared: bool
+) -> tuple[PackedBatch, float]:
+    """One pack of each rank's. Returns the micro-batches of `rank`, and what all take together."""
+    queues = [_Queue(each, budget) for each, budget in zip(packs, budgets, strict=True)]
+    batches, shares, total = [], [], 0.0
+    while busy := [queue for queue in queues if queue.units]:
+        # The rank with the most left fills its budget, unless some rank has a costlier unit.
+        # The others come as close to that as they can.
+        behind = max(busy, key=lambda queue: queue.cost)
+        longest = max(queue.held + queue.units[-1].tokens for queue in busy)
+        limit = sum(behind.units[place].cost for place in behind.choose(0, float("inf")))
+        limit = max(limit, *(queue.units[-1].cost for queue in busy))
+        taken = [queue.take(longest, limit) for queue in queues]
+        share = max(
+            queue.budget.recomputed(queue.held + sum(unit.tokens for unit in units))
+            for queue, units in zip(queues, taken, strict=True)
+        )
+        batches.append([index for unit in taken[rank] for index in unit.indices])
+        shares.append(share)
+        total += max(sum(unit.cost for unit in units) for units in taken) * (1 + share * _RERUN)
+    total += max(each.prompt_cost for each in packs) * (1 + max(shares) * _RERUN)
+    return PackedBatch(batches, shares, is_shared and len(batches) > 1), total
+
+
+class _Queue:
+    """The units of one rank's pack that no micro-batch has yet, the longest last."""
+
+    def __init__(self, pack: Pack, budget: TokenBudget) -> None:
+        self.units, self.held, self.budget = sorted(pack.units), pack.held, budget
+        self.cost = sum(unit.cost for unit in pack.units)
+
+    def choose(self, longest: int, limit: float) -> list[int]:
+        """The places of the longest unit, and of the longest ones that fit beside it.
+
+        Where another rank has `longest` tokens in this pass, this one may have as many.
+        """
+        units, end, places = self.units, len(self.units), []
+        room = max(self.budget.tokens, min(longest, self.budget.most)) - self.held
+        limit *= 1 + 1e-9  # or rounding would drop the last unit of those that have set it
+        while end:
+            places.append(end - 1)
+            room, limit = room - units[end - 1].tokens, limit - units[end - 1].cost
+            end = bisect_right(units, room, hi=end - 1, key=lambda unit: unit.tokens)
+            if end and units[end - 1].cost > limit:  # costs rise with lengths, or nearly
+                end = bisect_right(units, limit, hi=end, key=lambda unit: unit.cost)
+        return places
+
+    def take(self, longest: int, limit: float) -> list[Unit]:
+        taken = [self.units.pop(place) for place in self.choose(longest, limit)]
+        self.cost -= sum(unit.cost for unit in taken)
+        return taken

@@ -1,0 +1,113 @@
+"""The sampler's forward pass through the model's own layers, as a CUDA graph where it decodes."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.attention import DecodeRows, Run, Scoring
+from baton.attention.interface import DecodePlan, TreePlan, power_of_two
+from baton.device.kernels import CudaGraphRunner
+from baton.device.memory import upload
+from baton.model import Policy
+from baton.model.attention import AttentionMetadata
+from baton.sampler.kv_cache import KVCache, Row, Span
+
+
+class PagedForward:
+    """Fills in spans and decodes rows, with attention over the KV cache."""
+
+    def __init__(self, policy: Policy, weights_move: bool) -> None:
+        self._policy, self._graphs = policy, CudaGraphRunner(policy.device)
+        self._replays = policy.kernels.decode.is_static and policy.tuning.replays_decoding
+        self.keeps_cache = self._replays and not weights_move
+        self.reset()
+
+    def reset(self) -> None:
+        self._graphs.clear()
+        # The slot at each position of each running sequence. A pass adds only its own tokens'.
+        self._table = torch.empty(0, 0, dtype=torch.int32, device=self._policy.device)
+
+    def hidden(
+        self, cache: KVCache, spans: Sequence[Span], rows: Sequence[Row], queued: Tensor | None
+    ) -> Tensor:
+        """The last states of the spans' tokens, and then of the rows. `queued` has drawn tokens."""
+        device, kernels = self._policy.device, self._policy.kernels
+        replays = self._replays and not spans and not self._graphs.failed
+        size = _padded(len(rows)) if replays else len(rows)
+        # Each token's id, position and slot; and for a row, that of the table and of its draw.
+        parts = [_span_columns(span) for span in spans]
+        decode = None
+        if rows:
+            self._update_table(cache, rows)
+            columns = np.array([
+                (token, at, own.path[at], own.table_row, queued_row, own.group, own.shared)
+                for own, at, token, queued_row in rows
+            ]).T  # fmt: skip
+            described = DecodeRows(columns[3], columns[1], columns[5], columns[6])
+            decode = kernels.decode(described, size, kernels.layers)
+            padding = np.array([0, 0, cache.spare_slot, cache.spare_row, -1])[:, None]
+            parts += [columns[:5], padding.repeat(size - len(rows), 1)]
+        tokens = upload(np.concatenate(parts, 1), device)
+        if queued is not None:
+            tokens[0] = torch.where(tokens[4] >= 0, queued[tokens[4].clamp(min=0)], tokens[0])
+        tree = kernels.tree([Run(path, len(new)) for new, path in spans]) if spans else None
+        forward = partial(self._forward, cache, tree, decode, size)
+        arrays = [upload(array, device) for array in decode.arrays] if decode else []
+        if replays:
+            return self._graphs(forward, tokens, *arrays)[: len(rows)]
+        return forward(tokens, *arrays)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._policy.head.logits(hidden)
+
+    def _update_table(self, cache: KVCache, rows: Sequence[Row]) -> None:
+        table, width = self._table, max(len(row.slots.path) for row in rows)
+        if width > table.shape[1]:
+            self._graphs.clear()  # they point into the old one
+            self._table = table.new_empty(cache.spare_row + 1, power_of_two(max(width, 16)))
+            self._table[: len(table), : table.shape[1]] = table
+        for own, position, _, _ in rows:
+            if own.in_table < position:
+                slots = upload(own.path[own.in_table : position], table.device)
+                self._table[own.table_row, own.in_table : position] = slots
+            own.in_table = position + 1
+
+    def _forward(
+        self,
+        cache: KVCache,
+        tree: TreePlan | None,
+        decode: DecodePlan | None,
+        rows: int,
+        tokens: Tensor,
+        *arrays: Tensor,
+    ) -> Tensor:
+        ids, positions, slots, table_rows, _ = tokens
+        first, routers = len(ids) - rows, self._policy.routers
+        if decode:
+            self._table[table_rows[first:], positions[first:]] = slots[first:].int()
+
+        def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+            parts = [tree(query[:first], keys, values, scoring)] if tree else []
+            if decode:
+                parts.append(decode(self._table, arrays, query[first:], keys, values, scoring))
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+        route = routers and partial(cache.write_route, slots, routers)
+        metadata = AttentionMetadata(attend, partial(cache.write, slots), route)
+        return self._policy.hidden(ids, positions, metadata)
+
+
+def _span_columns(span: Span) -> np.ndarray:
+    columns = np.full((5, len(span.tokens)), -1)
+    positions = np.arange(len(span.path) - len(span.tokens), len(span.path))
+    columns[:3] = span.tokens, positions, span.path[positions]
+    return columns
+
+
+def _padded(rows: int) -> int:
+    """One of a few sizes, so that a recorded pass serves many: 20 of them up to 512 rows."""
+    step = max(power_of_two(rows) // 8, 8)
+    return -(-rows // step) * step
