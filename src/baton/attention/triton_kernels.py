@@ -5,27 +5,26 @@ program takes M queries and N keys at a time. An *item* is a row of five numbers
 planned for one program, and the grid's second axis is the head.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
+from triton.language import tensor
 
 
 @triton.jit
-def _offsets(rows: Any, is_real: Any, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> Any:
+def _offsets(rows: tensor, is_real: tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
     """Where the numbers of these heads' states lie, and which of them exist."""
     columns = tl.arange(0, WIDTH)[None, :]
     return rows.to(tl.int64)[:, None] * SIZE + columns, is_real[:, None] & (columns < SIZE)
 
 
 @triton.jit
-def _item(items: Any) -> Any:
+def _item(items: tensor) -> tuple:
     own = items + tl.program_id(0) * 5
     return tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3), tl.load(own + 4)
 
 
 @triton.jit
-def _scores(left: Any, right: Any, scale: Any, CAP: tl.constexpr) -> Any:
+def _scores(left: tensor, right: tensor, scale: tensor, CAP: tl.constexpr) -> tensor:
     scores = tl.dot(left, tl.trans(right), input_precision="ieee") * scale
     if CAP > 0:
         scores = CAP - 2 * CAP / (1 + tl.exp(tl.minimum(scores * (2 / CAP), 80.0)))  # tanh
@@ -34,8 +33,8 @@ def _scores(left: Any, right: Any, scale: Any, CAP: tl.constexpr) -> Any:
 
 @triton.jit
 def _score_gradients(
-    scores: Any, probs: Any, d_probs: Any, delta: Any, scale: Any, CAP: tl.constexpr
-) -> Any:
+    scores: tensor, probs: tensor, d_probs: tensor, delta: tensor, scale: tensor, CAP: tl.constexpr
+) -> tensor:
     """With respect to the products of queries and keys."""
     grads = probs * (d_probs - delta) * scale
     if CAP > 0:
@@ -45,10 +44,10 @@ def _score_gradients(
 
 @triton.jit
 def _attend(
-    query: Any, positions: Any, keys: Any, values: Any, path: Any, start: Any, end: Any,
-    key_heads: Any, scale: Any, window: Any,
-    CAP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-) -> Any:  # fmt: skip
+    query: tensor, positions: tensor, keys: tensor, values: tensor, path: tensor, start: tensor,
+    end: tensor, key_heads: tensor, scale: tensor, window: tensor, CAP: tl.constexpr,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+) -> tuple:  # fmt: skip
     """The output and log-sum-exp over a path's keys from `start` to `end`, by online softmax."""
     most = tl.full([M], -1e30, tl.float32)  # finite, for a query that sees none of these keys
     mass = tl.full([M], 0, tl.float32)
@@ -74,8 +73,8 @@ def _attend(
 
 @triton.jit(do_not_specialize=["key_heads", "window"])
 def tree_forward(
-    queries: Any, keys: Any, values: Any, outputs: Any, lse: Any, paths: Any, items: Any,
-    key_heads: Any, scale: Any, window: Any, GROUP: tl.constexpr,
+    queries: tensor, keys: tensor, values: tensor, outputs: tensor, lse: tensor, paths: tensor,
+    items: tensor, key_heads: tensor, scale: tensor, window: tensor, GROUP: tl.constexpr,
     CAP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """An item has a run's path, length, first position and first token, and M positions' first."""
@@ -96,10 +95,10 @@ def tree_forward(
 
 @triton.jit(do_not_specialize=["key_heads", "window"])
 def tree_query_gradient(
-    queries: Any, keys: Any, values: Any, outputs: Any, lse: Any, grads: Any, deltas: Any,
-    d_queries: Any, paths: Any, items: Any,
-    key_heads: Any, scale: Any, window: Any, GROUP: tl.constexpr,
-    CAP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    queries: tensor, keys: tensor, values: tensor, outputs: tensor, lse: tensor, grads: tensor,
+    deltas: tensor, d_queries: tensor, paths: tensor, items: tensor, key_heads: tensor,
+    scale: tensor, window: tensor, GROUP: tl.constexpr, CAP: tl.constexpr, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Items as in `tree_forward`. It also stores each output's product with its gradient."""
     path, length, begin, token, first = _item(items)
@@ -134,10 +133,10 @@ def tree_query_gradient(
 
 @triton.jit(do_not_specialize=["key_heads", "window"])
 def tree_key_gradient(
-    queries: Any, keys: Any, values: Any, lse: Any, grads: Any, deltas: Any,
-    d_keys: Any, d_values: Any, paths: Any, items: Any,
-    key_heads: Any, scale: Any, window: Any, GROUP: tl.constexpr,
-    CAP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    queries: tensor, keys: tensor, values: tensor, lse: tensor, grads: tensor, deltas: tensor,
+    d_keys: tensor, d_values: tensor, paths: tensor, items: tensor, key_heads: tensor,
+    scale: tensor, window: tensor, GROUP: tl.constexpr, CAP: tl.constexpr, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """An item is a run with the first of N keys, to whose float32 gradients it adds its part."""
     path, length, begin, token, first = _item(items)
@@ -173,9 +172,10 @@ def tree_key_gradient(
 
 @triton.jit(do_not_specialize=["key_heads", "window"])
 def decode_part(
-    queries: Any, keys: Any, values: Any, parts: Any, lse: Any, table: Any, table_width: Any,
-    rows: Any, items: Any, key_heads: Any, scale: Any, window: Any, GROUP: tl.constexpr,
-    CAP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    queries: tensor, keys: tensor, values: tensor, parts: tensor, lse: tensor, table: tensor,
+    table_width: tensor, rows: tensor, items: tensor, key_heads: tensor, scale: tensor,
+    window: tensor, GROUP: tl.constexpr, CAP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """An item has some neighbouring rows, a range of keys that they share, and that part's number.
 
@@ -205,8 +205,8 @@ def decode_part(
 
 @triton.jit
 def decode_merge(
-    parts: Any, lse: Any, outputs: Any, rows: Any,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
+    parts: tensor, lse: tensor, outputs: tensor, rows: tensor, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Weigh a row's parts by their log-sum-exp. A row of padding has none, and gets zeros."""
     row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)

@@ -187,8 +187,7 @@ def _decode_items(ranges: np.ndarray, step: int, size: int) -> np.ndarray:
     """Cut items into those of at most `step` keys, and pad them to `size` with empty ones."""
     owners, numbers = _steps(ranges[:, 2], ranges[:, 3], step)
     items = np.zeros((size, 5), np.int32)
-    own = items[: len(owners)]
-    own[:] = ranges[owners]
+    own = ranges.astype(np.int32).take(owners, 0, items[: len(owners)], "clip")
     own[:, 2] += numbers * step
     own[:, 3] = np.minimum(own[:, 3], own[:, 2] + step)
     own[:, 4] += numbers

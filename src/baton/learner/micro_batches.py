@@ -4,6 +4,7 @@ FSDP2 gathers each layer on all of them together, so a pass lasts as long as the
 Each rank knows the sizes of all ranks' work, and makes the same plan from them.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
@@ -13,6 +14,7 @@ from baton.learner.packing import Pack, TokenBudget, Unit, pack, unshared_pack
 from baton.records import Example
 
 _RERUN = 1 / 3  # of a pass's cost, if all its layers are recomputed
+_TRIES = 16
 _NO_PACK = Pack((), 0, 0.0)
 
 
@@ -63,10 +65,11 @@ def _cut(
         # The rank with the most left fills its budget, unless some rank has a costlier unit.
         # The others come as close to that as they can.
         behind = max(busy, key=lambda queue: queue.cost)
-        longest = max(queue.held + queue.units[-1].tokens for queue in busy)
-        limit = sum(behind.units[place].cost for place in behind.choose(0, float("inf")))
+        limit, _ = behind.filled(len(behind.units), behind.budget.tokens, math.inf)
         limit = max(limit, *(queue.units[-1].cost for queue in busy))
-        taken = [queue.take(longest, limit) for queue in queues]
+        # Where one rank must exceed its budget, the others may.
+        stretches = any(q.held + q.units[-1].tokens > q.budget.tokens for q in busy)
+        taken = [queue.take(limit, stretches) for queue in queues]
         share = max(
             queue.budget.recomputed(queue.held + sum(unit.tokens for unit in units))
             for queue, units in zip(queues, taken, strict=True)
@@ -85,23 +88,26 @@ class _Queue:
         self.units, self.held, self.budget = sorted(pack.units), pack.held, budget
         self.cost = sum(unit.cost for unit in pack.units)
 
-    def choose(self, longest: int, limit: float) -> list[int]:
-        """The places of the longest unit, and of the longest ones that fit beside it.
-
-        Where another rank has `longest` tokens in this pass, this one may have as many.
-        """
-        units, end, places = self.units, len(self.units), []
-        room = max(self.budget.tokens, min(longest, self.budget.most)) - self.held
+    def filled(self, end: int, tokens: int, limit: float) -> tuple[float, list[int]]:
+        """The cost and places of the unit before `end`, and the longest ones that fit beside it."""
+        units, room, cost, places = self.units, tokens - self.held, 0.0, []
         limit *= 1 + 1e-9  # or rounding would drop the last unit of those that have set it
         while end:
             places.append(end - 1)
-            room, limit = room - units[end - 1].tokens, limit - units[end - 1].cost
+            room, cost = room - units[end - 1].tokens, cost + units[end - 1].cost
             end = bisect_right(units, room, hi=end - 1, key=lambda unit: unit.tokens)
-            if end and units[end - 1].cost > limit:  # costs rise with lengths, or nearly
-                end = bisect_right(units, limit, hi=end, key=lambda unit: unit.cost)
-        return places
+            if end and cost + units[end - 1].cost > limit:  # costs rise with lengths, or nearly
+                end = bisect_right(units, limit - cost, hi=end, key=lambda unit: unit.cost)
+        return cost, places
 
-    def take(self, longest: int, limit: float) -> list[Unit]:
-        taken = [self.units.pop(place) for place in self.choose(longest, limit)]
-        self.cost -= sum(unit.cost for unit in taken)
-        return taken
+    def take(self, limit: float, stretches: bool) -> list[Unit]:
+        """A micro-batch that costs nearly `limit`. If the longest unit gives none, others may."""
+        tokens = max(self.budget.tokens, self.budget.most * stretches)
+        best = self.filled(len(self.units), tokens, limit)
+        for end in range(len(self.units) - 1, 0, -max(len(self.units) // _TRIES, 1)):
+            if best[0] > 0.99 * limit:
+                break
+            other = self.filled(end, tokens, limit)
+            best = other if best[0] + 0.01 * limit < other[0] <= limit else best
+        self.cost -= best[0]
+        return [self.units.pop(place) for place in best[1]]

@@ -18,7 +18,7 @@ class Node:
     start: int  # the first token's position
     users: int = 0  # sequences that run through it
     children: dict[int, "Node"] = field(default_factory=dict)  # by their first token
-    hidden: Tensor | None = None  # the last token's state while in use, for late siblings
+    hidden: Tensor | None = None  # the last token's state, for late siblings
 
     @property
     def end(self) -> int:
@@ -71,9 +71,7 @@ class RadixTree:
     def leave(self, last: Node) -> None:
         for node in last.lineage():
             node.users -= 1
-            if not node.users:
-                self.available += len(node.slots)
-                node.hidden = None
+            self.available += 0 if node.users else len(node.slots)
         if last.parent and not (last.users or last.children):
             self._unused_leaves[last] = None
 
@@ -104,7 +102,7 @@ class RadixTree:
         leaf = next(iter(self._unused_leaves))
         self._push(leaf.slots[-most:])
         if most < len(leaf.slots):
-            leaf.tokens, leaf.slots = leaf.tokens[:-most], leaf.slots[:-most]
+            leaf.tokens, leaf.slots, leaf.hidden = leaf.tokens[:-most], leaf.slots[:-most], None
             return
         parent = leaf.parent
         assert parent is not None
