@@ -51,6 +51,9 @@ class MetaPolicy(Policy):
 def accelerator_on_meta():
     stand_ins = {
         "torch.Tensor.pin_memory": lambda tensor: tensor,
+        "baton.model.elementwise.has_fused_norm": lambda _: True,
+        # One kernel on a GPU, which reads and writes what this does.
+        "torch.nn.functional.rms_norm": lambda states, _, weight, __: states * weight,
         "baton.attention.selection.has_flash_attention": lambda _: True,
         "baton.attention.selection.has_triton_target": lambda _: True,
         "baton.attention.selection.check_tree": lambda *_: None,

@@ -27,7 +27,7 @@ def compile_launch(kernel, grid, *arguments, **named):
         for name in kernel.arg_names
         for value in [given[name]]
     }
-    # As in a launch. Loads are pipelined through shared memory only if they are known to be aligned.
+    # As in a launch. Loads are pipelined through shared memory only if known to be aligned.
     pointers = [n for n, kind in enumerate(signature.values()) if kind.startswith("*")]
     aligned = {(n,): [["tt.divisibility", 16]] for n in pointers}
     source = ASTSource(kernel, signature, constants, aligned)

@@ -14,7 +14,7 @@ from parts import request, sample
 from baton.device.hardware import get_device
 from baton.device.kernels import compiled
 from baton.errors import ConfigError
-from baton.model import Policy
+from baton.model import Policy, elementwise
 from baton.sampler import NativeSampler
 from baton.sampler.cpu import fuse
 
@@ -37,9 +37,10 @@ def each_forward(request, monkeypatch, tune):
 @pytest.fixture
 def compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    compiled.cache_clear()
+    caches = compiled, elementwise.library
+    [each.cache_clear() for each in caches]
     yield lambda command: monkeypatch.setenv("CC", command)
-    compiled.cache_clear()
+    [each.cache_clear() for each in caches]
 
 
 def tokens(completions):

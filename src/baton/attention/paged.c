@@ -1,27 +1,11 @@
 // Decoding attention on a CPU, over a KV cache that it reads in place. paged.py calls this.
 
-#include <math.h>
-#include <stdint.h>
+#include "../device/vectors.h"
 
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
 #define KEYS 32  // whose scores exist at once
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 32")
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
 
-typedef int64_t Int;
-typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-typedef float Four __attribute__((vector_size(16)));
-
 typedef struct {
     void *keys, *values;  // [slots, heads, size]
     Int bytes;            // of a number: 4 for float32, and 2 for bfloat16
@@ -30,28 +14,6 @@ typedef struct {
 } Cache;
 // A token's slot is path[position], and its context lies in the slots before.
 typedef struct { const int32_t *path; Int position; } Token;
-
-INLINE Vec choose(Bits is_first, Vec first, Vec second) {
-    return (Vec)((is_first & (Bits)first) | (~is_first & (Bits)second));
-}
-
-// 2^n times a Taylor series of the rest, to float32's precision. NaN stays NaN.
-INLINE Vec exponential(Vec x) {
-    const Vec zero = {0};
-    x = choose(x < -80.0f, zero - 80.0f, choose(x > 80.0f, zero + 80.0f, x));
-    Bits n = __builtin_convertvector(x * 1.44269504f + 127.5f, Bits);
-    Vec whole = __builtin_convertvector(n - 127, Vec), sum = zero + 1.0f;
-    Vec rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2, in two parts
-    UNROLLED for (int term = 7; term > 0; term--) sum = 1.0f + sum * (rest * (1.0f / term));
-    return sum * (Vec)(n << 23);
-}
-
-INLINE float total(Vec x) {
-    union { Vec all; Four part[LANES / 4]; } parts = {x};
-    Four sum = parts.part[0];
-    UNROLLED for (int i = 1; i < LANES / 4; i++) sum += parts.part[i];
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-}
 
 INLINE Vec vector_at(const char *row, Int d, Int bytes) {
     if (bytes == 4) return *(const Vec *)(row + 4 * d);

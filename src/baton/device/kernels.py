@@ -164,12 +164,18 @@ def compiled(source: Path) -> ctypes.CDLL | None:
             return ctypes.CDLL(str(_build(command, Path(folder))))
     except (OSError, subprocess.SubprocessError) as error:
         cause = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[-1]
-        logger.warning(
-            "Sampling goes on without its compiled kernels, more slowly: %s. Install gcc, or set "
-            "CC to a C compiler with OpenMP.",
-            cause.rstrip("."),
-        )
+        _warn_of_compiler(cause.rstrip("."))
         return None
+
+
+@cache
+def _warn_of_compiler(cause: str) -> None:
+    """Once, although each file fails."""
+    logger.warning(
+        "baton goes on without its compiled kernels, more slowly: %s. Install gcc, or set CC to a "
+        "C compiler with OpenMP.",
+        cause,
+    )
 
 
 def call_compiled(library: Any, name: str, *arguments: int | np.ndarray | Tensor) -> None:
@@ -226,10 +232,18 @@ def _cache_path(source: Path, command: list[str]) -> Path | None:
         return None
     if not found or not os.access(folder, os.W_OK):
         return None
-    text = source.read_text()
-    included = [(source.parent / name).read_text() for name in re.findall(r'#include "(.+)"', text)]
-    facts = [text, included, command[:-2], found[0], platform.libc_ver()]
+    facts = [_with_includes(source), command[:-2], found[0], platform.libc_ver()]
     return folder / f"{source.stem}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.so"
+
+
+def _with_includes(source: Path) -> str:
+    text = source.read_text()
+    return re.sub(r'#include "(.+)"', lambda name: _with_includes(source.parent / name[1]), text)
+
+
+def has_fused_norm(device: torch.device) -> bool:
+    """Whether torch's `rms_norm` is one kernel there."""
+    return device.type == "cuda"
 
 
 def has_triton_target(device: torch.device) -> bool:

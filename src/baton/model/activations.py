@@ -36,6 +36,8 @@ def selective_recomputation() -> saved_tensors_hooks:
 
 def _pack(tensor: Tensor) -> Tensor | Recipe:
     node: Any = tensor.grad_fn
+    if remake := getattr(node, "remake", None):  # a fused operation of `elementwise.py`
+        return lambda: remake(*node.saved_tensors)
     name = node.name() if node else None
     if name == "SiluBackward0":
         return lambda: F.silu(node._saved_self)

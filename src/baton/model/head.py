@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.device.hardware import tuning
+from baton.model import elementwise
 from baton.model.linear import input_gradient, product, weight_gradient
 
 
@@ -22,6 +23,7 @@ class LMHead:
     # `group`, a `Collectives`, have the rest.
     group: Any = None
     first: int = 0
+    is_compiled: bool = False  # whether `elementwise.c` makes the softmax
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """Float32 logits over the temperature, from [tokens, hidden]. Not differentiable."""
@@ -56,12 +58,21 @@ def _slices(rows: int, width: int, elements: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
-def _summary(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _blocks(logits: Tensor, head: LMHead) -> list[slice]:
+    """Rows whose temporaries are small. The compiled softmax has none, but for a soft cap."""
+    is_whole = head.is_compiled and not head.softcap
+    elements = logits.numel() if is_whole else tuning(logits.device).softmax_block
+    return _slices(len(logits), logits.shape[1], elements)
+
+
+def _summary(logits: Tensor, targets: Tensor, head: LMHead) -> tuple[Tensor, ...]:
     """Each row's log p of its target, its entropy, its top logit and log sum exp(logit - top).
 
     On a CPU, torch's softmax loses small terms as it adds up a vocabulary, which moves an entropy
     by up to 2e-4. `sum` keeps them.
     """
+    if head.is_compiled:
+        return elementwise.softmax_summary(logits, targets)
     top = logits.amax(-1)
     shifted = logits - top[:, None]
     weights = shifted.exp()
@@ -90,8 +101,8 @@ class _LogProbs(torch.autograd.Function):
         for chunk in ctx.chunks:
             ctx.kept = None  # free one chunk before the next is made
             ctx.kept = head.logits(hidden[chunk], temperature)
-            for block in _slices(len(ctx.kept), width, sizes.softmax_block):
-                parts = _summary(ctx.kept[block], rows[chunk][block])
+            for block in _blocks(ctx.kept, head):
+                parts = _summary(ctx.kept[block], rows[chunk][block], head)
                 for whole, part in zip(found, parts, strict=True):
                     whole[chunk][block] = part
         chosen, entropy, top, log_sum = found
@@ -126,9 +137,9 @@ class _LogProbs(torch.autograd.Function):
             grad, ctx.kept = ctx.kept, None
             if grad is None:
                 grad = head.logits(hidden[chunk], temperature)
-            for block in _slices(len(grad), grad.shape[1], tuning(grad.device).softmax_block):
+            for block in _blocks(grad, head):
                 rows: Any = [None if part is None else part[chunk][block, None] for part in known]
-                _turn_into_gradient(grad[block], _Rows(*rows), cap)
+                _turn_into_gradient(grad[block], _Rows(*rows), cap, head.is_compiled)
             if d_bias is not None:
                 d_bias += grad.sum(0)
             grad = grad.to(hidden.dtype)
@@ -149,14 +160,18 @@ class _Rows(NamedTuple):
     d_entropy: Tensor | None
 
 
-def _turn_into_gradient(logits: Tensor, rows: _Rows, cap: float | None) -> None:
+def _turn_into_gradient(logits: Tensor, rows: _Rows, cap: float | None, is_compiled: bool) -> None:
     """In place. The gradient of log p is one-hot minus p, and the entropy's is -p (log p + H)."""
     slope = (logits / cap).square_().neg_().add_(1) if cap else None
-    grad = logits.sub_(rows.top)
-    if rows.d_entropy is None:
-        grad.exp_().mul_(-rows.d_chosen / rows.log_sum.exp())
+    grad = logits
+    if is_compiled:
+        d_entropy = torch.zeros_like(rows.top) if rows.d_entropy is None else rows.d_entropy
+        known = rows.top, rows.log_sum, rows.entropy, rows.d_chosen, d_entropy
+        elementwise.softmax_gradient(grad, torch.cat(known, 1))
+    elif rows.d_entropy is None:
+        grad.sub_(rows.top).exp_().mul_(-rows.d_chosen / rows.log_sum.exp())
     else:
-        probs = grad.sub_(rows.log_sum).exp()
+        probs = grad.sub_(rows.top).sub_(rows.log_sum).exp()
         grad.add_(rows.entropy).mul_(-rows.d_entropy).sub_(rows.d_chosen).mul_(probs)
     grad.scatter_add_(1, rows.targets, rows.d_chosen * rows.is_own)
     if slope is not None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from baton.model.architectures import (
     why_not_fast,
 )
 from baton.model.attention import IMPLEMENTATION, AttentionMetadata
+from baton.model.elementwise import fuse_layers, has_compiled_kernels
 from baton.model.head import LMHead
 from baton.model.linear import use_fast_layers
 from baton.model.prefix_tree import prefix_tree
@@ -57,12 +59,14 @@ class Policy:
         self.vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
         self._is_critic = model.get_output_embeddings() is None
         self._check_causal(key)
+        self.kernels = Kernels(kernels, self.device, ())
         layers: dict[LayerShape, None] = {}
         reason = (why_not_fast(model.config) or self._try_fast_path(layers)) if fast else None
         self.fast = fast and reason is None
-        self.kernels = Kernels(kernels, self.device, tuple(layers))
+        self.kernels = replace(self.kernels, layers=tuple(layers))
         if self.fast:
             self.kernels.trees  # noqa: B018  # they are checked now, and not within a step
+            fuse_layers(model, self.kernels)
         if reason:
             logger.warning("Taking the plain path, which is exact but slow: %s.", reason)
         self.cost = TokenCost.of(model.config, self.dtype, self.fast)
@@ -71,7 +75,9 @@ class Policy:
     @property
     def head(self) -> LMHead:
         layer = self.model.get_output_embeddings()
-        return LMHead(layer.weight, layer.bias, *logit_transform(self.model.config))
+        transform = logit_transform(self.model.config)
+        is_compiled = has_compiled_kernels(self.kernels)
+        return LMHead(layer.weight, layer.bias, *transform, is_compiled=is_compiled)
 
     def hidden(self, tokens: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         """The fast path: from ids and positions, [tokens], to last states, [tokens, hidden]."""

@@ -29,6 +29,7 @@ from transformers import PreTrainedModel
 from baton.errors import ConfigError
 from baton.model.architectures import TokenCost, separate_layers
 from baton.model.attention import IMPLEMENTATION, AttentionMetadata
+from baton.model.elementwise import fuse_layers
 from baton.model.head import LMHead
 from baton.model.linear import use_fast_layers
 from baton.model.loading import ModelSource
@@ -85,6 +86,7 @@ class ShardedPolicy(Policy):
         if self.fast:
             self.model.set_attn_implementation(IMPLEMENTATION)
             use_fast_layers(self.model, sparse=False)  # FSDP2 cannot reduce a sparse gradient
+            fuse_layers(self.model, self.kernels)
             watch_routers(self.model)
             if self._tensor:
                 split_layers(self.model, params.plan.styles, self._tensor, self.vocab_size)

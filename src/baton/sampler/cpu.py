@@ -21,6 +21,7 @@ from baton.attention.paged import CompiledDecode, cache_words
 from baton.device.kernels import call_compiled, compiled, float_word
 from baton.model import Policy
 from baton.model.attention import AttentionMetadata
+from baton.model.elementwise import is_silu
 from baton.model.linear import Linear
 from baton.model.lora import merged_weight, unwrapped
 from baton.model.prefix_tree import prefix_tree
@@ -138,7 +139,7 @@ class FusedForward:
 
     def _layer(self, layer: Any, window: int | None, cache: KVCache) -> list[int]:
         attention, mlp = layer.self_attn, layer.mlp
-        if type(mlp.act_fn).__name__ not in ("SiLU", "SiLUActivation"):
+        if not is_silu(mlp.act_fn):
             raise TypeError(f"the activation is {mlp.act_fn}")
         linears = [getattr(attention, f"{name}_proj") for name in "qkvo"]
         linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
