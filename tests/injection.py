@@ -389,6 +389,28 @@ def before_sampling_pass(patch, number, act):
     _before(patch, NativeSampler, "_step", lambda _: next(made) == number and act())
 
 
+def record_pauses(patch):
+    """Pages become so small that a short turn takes several."""
+    from baton.sampler.runners import BatchedRunner
+
+    patch.setattr("baton.sampler.kv_cache.PAGE", 1)
+    paused = []
+    _after(patch, BatchedRunner, "pause", lambda seq, _: paused.append(seq))
+    return paused
+
+
+def record_kernels(patch):
+    """The names of the attention plans that are made from the first step on."""
+    from baton.attention import Kernels
+    from baton.sampler.forward import PagedForward
+
+    names = set()
+    _after(patch, Kernels, "tree", lambda plan, *_: names.add(type(plan).__name__))
+    _before(patch, PagedForward, "_forward", lambda *a: a[3] and names.add(type(a[3]).__name__))
+    before_first_step(patch, names.clear)
+    return names
+
+
 def keep_stale_cache(patch):
     from baton.sampler.runners import BatchedRunner
 

@@ -24,10 +24,10 @@ class Rig:
 
     def __init__(
         self, model, fast=True, temperature=1.0, aggregation="token-mean", optim=None, loss=PPO,
-        falls_back=False,
+        falls_back=False, kernels="auto",
         **train,
     ):  # fmt: skip
-        self.policy = Policy(copy.deepcopy(model), fast=fast or falls_back)
+        self.policy = Policy(copy.deepcopy(model), fast=fast or falls_back, kernels=kernels)
         assert self.policy.fast == fast  # or a fault in the fast path would hide behind the probe
         config = OptimConfig(**{"max_grad_norm": None, **(optim or {})})
         self.optimizer = Optimizer(self.policy.model, config, steps=100)

@@ -39,7 +39,7 @@ def test_further_micro_batches_add_no_wait():
     assert not of_update(micro_batch_tokens=24) - whole
 
 
-def test_sampling_waits_once_for_each_token():
+def test_sampling_never_waits_for_the_pass_that_it_has_just_queued():
     policy = Policy(copy.deepcopy(MODEL).to(get_device()))
     found = waits(lambda: parts.sample(policy, [parts.request([5, 6], n, 60) for n in range(8)]))
-    assert [count for count in found.values() if count > 20] == [60], found
+    assert not [count for count in found.values() if count > 20], found

@@ -146,6 +146,7 @@ OTHERS = {
     "dpo.beta",
     "dpo.loss",
     "model.path",
+    "model.kernels",
     "model.trust_remote_code",
     "algorithm.teacher_coef",
     "train.micro_batch_tokens",

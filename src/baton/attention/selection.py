@@ -91,6 +91,7 @@ def _proven(
 
 def _cause(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
-        return f"{error.name} is not installed. Install it, or set model.kernels=torch"
+        package = str(error.name).partition(".")[0]
+        return f"{package} is not installed. Install it, or set model.kernels=torch"
     last = (str(error).strip() or repr(error)).splitlines()[-1].rstrip(".")
     return last if isinstance(error, MismatchError) else f"it failed with {last}"

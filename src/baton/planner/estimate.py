@@ -160,10 +160,14 @@ class MemoryEstimator:
             resting += self._offloaded(config, shard_size, resting)
         if is_native and config.cluster.colocate and shard_size == 1:
             return resting
-        merged = 0 if is_native else self._policy.kept(parallel_of(config), shard_size)["adapted"]
         copy = self._whole // config.rollout.tensor_parallel if config.cluster.colocate else 0
         # A weight that is put together from its parts exists twice for a moment.
-        return resting + copy + (merged + 2 * self._policy.largest) * size + 2 * self.bucket
+        return resting + copy + 2 * self._policy.largest * size + self._in_transit(config)
+
+    def _in_transit(self, config: Config) -> int:
+        """Two buckets, and for an engine the two blocks through which it takes them."""
+        block = max(self._policy.largest * self.hardware.dtype.itemsize, self.bucket)
+        return 2 * self.bucket + (0 if config.rollout.engine == "native" else 2 * block)
 
     def _sampling(
         self, config: Config, shard_size: int, resting: int, asked: int
@@ -174,7 +178,7 @@ class MemoryEstimator:
         is_in_place = is_native and config.cluster.colocate and shard_size == 1
         weights = 0 if is_in_place else self._whole // ranks
         if not config.cluster.colocate:
-            resting = 2 * self.bucket
+            resting = self._in_transit(config)
         elif device.type != "cpu":
             resting -= self._offloaded(config, shard_size, resting)
         if is_in_place and config.model.lora_rank and may_fuse(model, device, dtype):
@@ -191,7 +195,8 @@ class MemoryEstimator:
             cache = min(cache, int((free - resting - weights) * sizes.memory_share))
         cache = max(cache, one)
         # One pass fills in prompts, or gives each response a row of logits to draw from.
-        rows = min(math.ceil(cache / one), sizes.decode_rows)
+        # More run at once than would fit at their full length.
+        rows = min(math.ceil(asked / ranks / one), sizes.decode_rows)
         working = max(
             min(rows * self.prompt, sizes.micro_batch_tokens) * cost.reading,
             3 * 4 * rows * text_setting(self._policy, "vocab_size"),
