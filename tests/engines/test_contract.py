@@ -82,7 +82,7 @@ async def test_seed_alone_decides_the_draws(rig):
 @on_loop
 async def test_vllm_draws_what_the_native_sampler_would(rig):
     if rig.name != "vllm" or not ON_CPU:
-        pytest.skip("other engines have their own generators, and bfloat16 has near ties")
+        pytest.skip("other engines have their own generators, as vLLM has on a GPU")
     # Together they outgrow the cache, so one is put back and computed again.
     settings = {"temperature": 0.7, "top_p": 0.9, "sampled": 5, "max_tokens": 40}
     batch = [request([10 + seed] * 990, seed=seed, **settings) for seed in range(4)]

@@ -42,7 +42,6 @@ _FIXED = {
     "vllm": {
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the host is the engine's own process already
-        "VLLM_USE_V2_MODEL_RUNNER": "0",  # the other runner has other logits processors
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_ZENTORCH_WEIGHT_PREPACK": "0",  # a tied head's packed copy would go stale
     },

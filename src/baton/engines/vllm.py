@@ -2,19 +2,20 @@
 
 import asyncio
 import os
-from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
-from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm import CompletionOutput, EngineArgs, LLMEngine, SamplingParams
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine import FinishReason
 
 from baton.engines.backend import EngineLaunch, Sampled
+from baton.engines.vllm_sampling import processor_for
 from baton.engines.weights import SharedTensors, refuse_missing
-from baton.errors import SyncError
+from baton.errors import ConfigError, SyncError, TrainingError
 from baton.records import Request
-
-_WORKER = "baton.engines.vllm_worker"
 
 
 def start(launch: EngineLaunch) -> "Vllm":
@@ -31,8 +32,8 @@ def start(launch: EngineLaunch) -> "Vllm":
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "enable_sleep_mode": settings.colocated and not on_cpu,
-        "worker_extension_cls": f"{_WORKER}.Updates",
-        "logits_processors": [f"{_WORKER}:KeyedDraws"],
+        "worker_extension_cls": "baton.engines.vllm_worker.Updates",
+        "logits_processors": None,  # until vLLM has chosen its model runner
         "logprobs_mode": "processed_logits",
     }
     defaults = {
@@ -52,13 +53,25 @@ def start(launch: EngineLaunch) -> "Vllm":
         # vLLM would still compile some helpers, which takes most of a minute.
         os.environ["TORCH_COMPILE_DISABLE"] = "1"
         torch.compiler.set_stance("force_eager")
-    return Vllm(LLMEngine.from_engine_args(EngineArgs(**arguments)))
+    # Only for a known use does vLLM fit its batch limits to the device. Ours is that of `LLM`.
+    use = UsageContext.LLM_CLASS
+    config = EngineArgs(**arguments).create_engine_config(use)
+    if config.speculative_config:
+        raise ConfigError(
+            "rollout.engine_kwargs turns on speculative decoding, with which vLLM's draws and "
+            "log-probabilities are not those that baton needs. Remove it."
+        )
+    processor = processor_for(config)
+    config.model_config.logits_processors = [f"{processor.__module__}:{processor.__name__}"]
+    engine = LLMEngine.from_vllm_config(
+        config, use, disable_log_stats=arguments["disable_log_stats"]
+    )
+    return Vllm(engine)
 
 
-@dataclass(slots=True)
-class _Generation:
+class _Generation(NamedTuple):
     result: asyncio.Future[Sampled]
-    sampled: Sampled = field(default_factory=lambda: Sampled([], []))
+    inner_id: str  # vLLM's own for the request
 
 
 class Vllm:
@@ -66,6 +79,7 @@ class Vllm:
 
     def __init__(self, engine: LLMEngine) -> None:
         self._engine = engine
+        self._options = processor_for(engine.vllm_config).options
         self._jobs: dict[str, _Generation] = {}
         self._stepper: asyncio.Task[None] | None = None
         self._released: list[str] = []
@@ -75,35 +89,38 @@ class Vllm:
         if self._failure:
             raise self._failure
         params = SamplingParams(
-            temperature=0,  # of the one token that `KeyedDraws` leaves
+            **self._options(request),
             logprobs=0,
+            flat_logprobs=True,
             max_tokens=request.max_tokens,
             stop_token_ids=list(request.stop_ids),
             ignore_eos=True,
             detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-            extra_args={"request": replace(request, prompt_ids=())},
+            output_kind=RequestOutputKind.FINAL_ONLY,  # others cost host time at every token
         )
         prompt = {"type": "token", "prompt_token_ids": list(request.prompt_ids)}
-        self._engine.add_request(key, prompt, params)
-        job = self._jobs[key] = _Generation(asyncio.get_running_loop().create_future())
+        inner_id = self._engine.add_request(key, prompt, params)
+        job = self._jobs[key] = _Generation(asyncio.get_running_loop().create_future(), inner_id)
         if self._stepper is None or self._stepper.done():
             self._stepper = asyncio.create_task(self._step_all())
         return await job.result
 
     async def abort(self, keys: list[str]) -> None:
         keys = [key for key in keys if key in self._jobs]
+        for key in keys:  # `LLMEngine` gives no output for what it aborts
+            state = self._engine.output_processor.request_states[self._jobs[key].inner_id]
+            self._end(key, state.make_request_output([], None, FinishReason.ABORT, None).outputs[0])
         self._engine.abort_request(keys)
-        for key in keys:
-            self._end(key)
 
     async def release(self) -> None:
+        self._drain()
         if not self._released:
             # Level 2 would discard the weights, which a wake without an update needs.
             self._engine.sleep(level=1)
             self._released = ["weights", "kv_cache"]
 
     async def begin(self) -> None:
+        self._drain()
         self._take_back("weights")
         self._engine.collective_rpc("baton_begin")
 
@@ -115,6 +132,7 @@ class Vllm:
             refuse_missing(missing)
 
     async def resume(self) -> None:
+        self._drain()
         self._take_back("weights")
         self._take_back("kv_cache")
         if not self._engine.reset_prefix_cache():
@@ -126,6 +144,13 @@ class Vllm:
     def close(self) -> None:
         self._engine.engine_core.shutdown()
 
+    def _drain(self) -> None:
+        """With async scheduling, a batch may be queued still for requests that have ended."""
+        if self._failure:
+            raise self._failure
+        while self._engine.engine_core.engine_core.batch_queue:
+            self._engine.step()
+
     def _take_back(self, tag: str) -> None:
         if tag in self._released:
             self._engine.wake_up([tag])
@@ -135,18 +160,15 @@ class Vllm:
         try:
             while self._jobs:
                 for output in self._engine.step():
-                    new, sampled = output.outputs[0], self._jobs[output.request_id].sampled
-                    for token, logprobs in zip(new.token_ids, new.logprobs or [], strict=True):
-                        sampled.token_ids.append(token)
-                        sampled.logprobs.append(logprobs[token].logprob)
-                    if output.finished:
-                        self._end(output.request_id)
+                    self._end(output.request_id, output.outputs[0])
                 await asyncio.sleep(0)
         except Exception as error:
             self._failure = error  # its scheduler is left in the middle of a step
             while self._jobs:
                 self._jobs.popitem()[1].result.set_exception(error)
 
-    def _end(self, key: str) -> None:
-        job = self._jobs.pop(key)
-        job.result.set_result(job.sampled)
+    def _end(self, key: str, output: CompletionOutput) -> None:
+        tokens, flat = list(output.token_ids), output.logprobs
+        if flat.token_ids != tokens:
+            raise TrainingError("vLLM gave log-probabilities of other tokens than it sampled.")
+        self._jobs.pop(key).result.set_result(Sampled(tokens, flat.logprobs))

@@ -1,10 +1,9 @@
-"""What baton adds to each of vLLM's workers: its own draws, and updates in several parts."""
+"""What baton adds to each of vLLM's workers: updates in several parts."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
-from vllm import SamplingParams, _custom_ops
+from vllm import _custom_ops
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.model_loader.reload import (
@@ -12,48 +11,12 @@ from vllm.model_executor.model_loader.reload import (
     initialize_layerwise_reload,
 )
 from vllm.platforms import current_platform
-from vllm.v1.sample.logits_processor import BatchUpdate, LogitsProcessor
-from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
 from baton.engines.weights import SharedTensors
-from baton.records import Request
-from baton.sampler.sampling import sample_tokens
 
 # On a CPU, these kernels keep a packed copy of each matrix. That of a tied head would go stale.
 _custom_ops._supports_onednn = False
 layer_utils._CPU_SGL_GEMM_MAX_WEIGHT_BYTES = 0
-
-_Row = tuple[Request, list[int]]  # with vLLM's own list of its tokens so far
-
-
-class KeyedDraws(LogitsProcessor):
-    """Draws as the native sampler does, and leaves one logit a row: the token's log-probability.
-
-    vLLM's raw log-probabilities leave out the temperature, and its processed ones follow the
-    top-p cut. Greedy sampling with processed logits passes these through unchanged.
-    """
-
-    def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
-        self._rows: dict[int, _Row] = {}
-
-    def is_argmax_invariant(self) -> bool:
-        return False
-
-    def update_state(self, batch_update: BatchUpdate | None) -> None:
-        process_dict_updates(self._rows, batch_update, _row)
-
-    def apply(self, logits: Tensor) -> Tensor:
-        if not self._rows:  # a warm-up
-            return logits
-        rows = [self._rows[index] for index in range(len(logits))]
-        positions = [request.sampled + len(tokens) for request, tokens in rows]
-        tokens, logprobs = sample_tokens(logits, [request for request, _ in rows], positions)
-        columns = torch.tensor(tokens, device=logits.device)[:, None]
-        return logits.fill_(-torch.inf).scatter_(1, columns, logits.new_tensor(logprobs)[:, None])
-
-
-def _row(params: SamplingParams, prompt_ids: list[int] | None, tokens: list[int]) -> _Row | None:
-    return (params.extra_args["request"], tokens) if params.extra_args else None
 
 
 class Updates:
