@@ -1,6 +1,7 @@
 """A running inference engine beside the transformers model that it must agree with."""
 
 import asyncio
+from typing import NamedTuple
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ from liveness import is_running
 
 from baton.config import ModelConfig
 from baton.device.hardware import get_device
-from baton.engines import check_engine, open_engine
+from baton.engines import check_engine, hosted, open_engine, sharing
 from baton.records import Request
 from baton.sampler.interface import EngineSettings
 
@@ -30,6 +31,36 @@ MODELS = {
     "untied": {"kind": "qwen2", "tie_word_embeddings": False},
     "experts": {"kind": "qwen3_moe", **EXPERTS},
 }
+AS_ON_A_GPU = """
+import os, sys, types
+
+if "baton.engines.host" in sys.orig_argv:
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.backends import backends
+
+    backends["cpu"] = types.SimpleNamespace(driver=None)  # vLLM wants one on a CPU
+    from vllm.platforms.cpu import CpuPlatform
+    import vllm.triton_utils
+
+    del backends["cpu"]
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
+    update = CpuPlatform.check_and_update_config
+
+    def keep_async_scheduling(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    CpuPlatform.check_and_update_config = staticmethod(keep_async_scheduling)
+"""
+
+
+def as_on_a_gpu(patch, folder):
+    """Have a one-rank vLLM use the V2 runner and async scheduling, in Triton's interpreter."""
+    if ON_CPU:
+        (folder / "sitecustomize.py").write_text(AS_ON_A_GPU)
+        patch.syspath_prepend(folder)
 
 
 def model(shape, seed):
@@ -73,14 +104,45 @@ def running(processes):
     return list(filter(is_running, processes))
 
 
+class FileHandle(NamedTuple):
+    """In the place of an `IpcHandle`, on a CPU. As there, each bucket has the last one's memory."""
+
+    path: str
+    size: int
+    fault: str | None
+
+    def open(self, device):
+        if self.fault == "unopened":
+            raise RuntimeError("invalid device context")
+        data = torch.from_file(self.path, shared=True, size=self.size, dtype=torch.uint8)
+        return data.roll(1) if self.fault == "garbled" else data
+
+
+def pretend_ipc(patch, folder, fault=None):
+    """Have a CPU go a GPU's way. Returns the list of the handles that are made."""
+    made, path = [], folder / "device-memory"
+
+    def of(tensor):
+        if fault == "unmade":
+            raise RuntimeError("operation not supported")
+        torch.from_file(str(path), shared=True, size=len(tensor), dtype=torch.uint8).copy_(tensor)
+        made.append(FileHandle(str(path), len(tensor), fault))
+        return made[-1]
+
+    patch.setattr(hosted, "has_ipc", lambda device: True)
+    patch.setattr(sharing.IpcHandle, "of", of)
+    return made
+
+
 class Rig:
-    def __init__(self, name, folder, shape="tied", ranks=1):
+    def __init__(self, name, folder, shape="tied", ranks=1, adapter=None, **changes):
         skip_unless_installed(name)
         if not ON_CPU and torch.accelerator.device_count() < ranks:
             pytest.skip(f"needs {ranks} accelerators")
         self.name, self.shape, self.version = name, shape, 0
         before = set(psutil.Process().children(recursive=True))
-        self.engine = asyncio.run(open_engine(name, settings(folder, shape, ranks)))
+        given = settings(folder, shape, ranks, **changes)
+        self.engine = asyncio.run(open_engine(name, given, adapter))
         self.processes = set(psutil.Process().children(recursive=True)) - before
         (self.host,) = self.processes.intersection(psutil.Process().children())
 
@@ -89,7 +151,7 @@ class Rig:
         self.version += 1
         self.net = model(self.shape, self.version)
         await self.engine.abort()
-        await self.engine.sleep()
+        await self.engine.sleep(update_follows=True)
         await self.engine.begin()
         named = [(name, weight) for name, weight in self.net.named_parameters() if keep(name)]
         for start in range(0, len(named), 2):

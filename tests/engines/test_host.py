@@ -19,6 +19,8 @@ class Engine:
     '''It answers with its pid, a rank's pid and its number of values. Prompt [0] never ends.'''
 
     def __init__(self, launch):
+        from baton.engines.backend import Abilities
+        self.abilities = Abilities()
         self.rank, self.values, self.waiting = subprocess.Popen(["sleep", "600"]), 0, {}
 
     async def generate(self, key, request):

@@ -13,7 +13,8 @@ from baton.engines import check_engine, open_engine
 from baton.engines.backend import Sampled
 from baton.engines.host import RequestTable
 from baton.engines.hosted import environment
-from baton.engines.weights import WeightManifest, share
+from baton.engines.sharing import share
+from baton.engines.weights import WeightManifest
 from baton.errors import ConfigError, SyncError, TrainingError
 from baton.records import StopReason
 

@@ -102,3 +102,10 @@ def test_argument_that_would_break_a_promise_is_refused(name, tmp_path):
     with pytest.raises(ConfigError, match="engine_kwargs has load_format"):
         asyncio.run(open_engine(name, settings(tmp_path, kwargs={"load_format": "auto"})))
     assert psutil.Process().children() == before
+
+
+@pytest.mark.vllm
+def test_speculative_decoding_is_refused(tmp_path):
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+    with pytest.raises(ConfigError, match="turns on speculative decoding"):
+        asyncio.run(open_engine("vllm", settings(tmp_path, kwargs={"speculative_config": drafts})))

@@ -10,35 +10,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from engine_rig import ON_CPU, TOLERANCE, Rig, request
+from engine_rig import ON_CPU, TOLERANCE, Rig, as_on_a_gpu, request
 
 from baton.records import StopReason
 
 pytestmark = pytest.mark.vllm
-
-AS_ON_A_GPU = """
-import os, sys, types
-
-if "baton.engines.host" in sys.orig_argv:
-    os.environ["TRITON_INTERPRET"] = "1"
-    from triton.backends import backends
-
-    backends["cpu"] = types.SimpleNamespace(driver=None)  # vLLM wants one on a CPU
-    from vllm.platforms.cpu import CpuPlatform
-    import vllm.triton_utils
-
-    del backends["cpu"]
-    from vllm.v1.sample.ops import topk_topp_sampler
-
-    topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
-    update = CpuPlatform.check_and_update_config
-
-    def keep_async_scheduling(config):
-        update(config)
-        config.scheduler_config.async_scheduling = True
-
-    CpuPlatform.check_and_update_config = staticmethod(keep_async_scheduling)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +26,7 @@ def folder(tmp_path_factory):
 def rig(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BATON_ENGINE_LOG", str(folder / "log"))
-        if ON_CPU:
-            (folder / "sitecustomize.py").write_text(AS_ON_A_GPU)
-            patch.syspath_prepend(folder)
+        as_on_a_gpu(patch, folder)
         rig = Rig("vllm", folder / "model")
     try:
         asyncio.run(rig.update())

@@ -9,6 +9,7 @@ import torch
 from engine_rig import ENGINES, ON_CPU, TOLERANCE, model, skip_unless_installed
 
 import baton
+from baton.engines.hosted import HostedEngine
 
 SETTINGS = {
     "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -72,10 +73,42 @@ def test_separate_tensor_parallel_engine_samples_while_the_learner_trains(name, 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", ENGINES)
-def test_engine_runs_the_adapter(name, tmp_path):
+def test_engine_runs_the_adapter(name, tmp_path, monkeypatch):
     skip_unless_installed(name)
+    names, load = [], HostedEngine.load
+
+    async def note(engine, weights):
+        names.extend(name for name, _ in weights)
+        await load(engine, weights)
+
+    monkeypatch.setattr(HostedEngine, "load", note)
     changes = {"rollout.engine": name, "output_dir": str(tmp_path), "train.steps": 3}
     changes |= {"model.lora_rank": 4, "model.lora_alpha": 12, "optim.lr": 1e-3}
     last = baton.train(SETTINGS | changes | {"algorithm.kl_coef": 1e-3}).metrics[-1]
     assert last["kl/mean"] > 0.01  # so the base model would have shown in the gap
+    assert last["logprob_gap/max"] < 1e-3 if ON_CPU else last["logprob_gap/mean"] < 0.05
+    assert (names.count("model.norm.weight") == 1) == (name == "vllm")  # the base goes once
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.vllm
+def test_sharded_trainers_hand_an_adapter_to_the_engine_on_their_devices(tmp_path):
+    if not ON_CPU and torch.accelerator.device_count() < 2:
+        pytest.skip("needs 2 accelerators")
+    changes = {
+        "model.path": tiny.save(tmp_path / "start", model("untied", seed=0)),
+        "model.lora_rank": 4,
+        "cluster.runtime": "ray",
+        "cluster.trainers": 2,
+        "cluster.shard_size": 2,
+        "rollout.engine": "vllm",
+        "rollout.tensor_parallel": 2,
+        "algorithm.kl_coef": 1e-3,
+        "optim.lr": 1e-2,
+        "train.offload": True,
+        "train.steps": 3,
+        "output_dir": str(tmp_path / "run"),
+    }
+    last = baton.train(SETTINGS | changes).metrics[-1]
+    assert last["kl/mean"] > 0.01
     assert last["logprob_gap/max"] < 1e-3 if ON_CPU else last["logprob_gap/mean"] < 0.05

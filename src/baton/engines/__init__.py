@@ -3,6 +3,7 @@
 import inspect
 from importlib.util import find_spec
 
+from baton.engines.adapters import AdapterLayout
 from baton.errors import ConfigError, suggestion
 from baton.sampler.interface import EngineSettings, InferenceEngine
 from baton.support.callables import is_user_code, load_callable
@@ -32,13 +33,15 @@ def check_engine(name: str, *, runs_here: bool = True) -> None:
         )
 
 
-async def open_engine(name: str, settings: EngineSettings) -> InferenceEngine:
-    """Start the engine. It is asleep, and has no weights yet."""
+async def open_engine(
+    name: str, settings: EngineSettings, adapter: AdapterLayout | None = None
+) -> InferenceEngine:
+    """Start the engine. It is asleep, and has no weights yet. A built-in one may take `adapter`."""
     check_engine(name)
     if not is_user_code(name):
         from baton.engines.hosted import HostedEngine
 
-        return await HostedEngine.start(name, settings)
+        return await HostedEngine.start(name, settings, adapter)
     engine = load_callable(name, _KEY)(settings)
     if inspect.isawaitable(engine):
         engine = await engine

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from transformers import PreTrainedConfig
 
-from baton.engines.weights import SharedTensors
+from baton.engines.adapters import AdapterLayout
+from baton.engines.sharing import SharedTensors
 from baton.errors import ConfigError
 from baton.records import Request
 from baton.sampler.interface import EngineSettings
@@ -21,11 +22,22 @@ class Sampled(NamedTuple):
     logprobs: list[float]
 
 
+class Abilities(NamedTuple):
+    """What an engine can do beyond `EngineBackend`, with the methods that it then has."""
+
+    on_device: bool = False  # `load` takes `DeviceTensors`, and `try_on_device` tries some out
+    discards: bool = False  # `discard` is a `release` that keeps no weights
+    takes_adapter: bool = False  # `load_adapter` takes the factors of the launch's adapter
+    adapter_fault: str | None = None  # why it does not, if it takes others
+
+
 class EngineBackend(Protocol):
     """An adapter of one engine, which its module's `start(launch)` returns.
 
     `HostedEngine` keeps the order of calls, and has checked names and shapes.
     """
+
+    abilities: Abilities
 
     async def generate(self, key: str, request: Request) -> Sampled: ...
 
@@ -56,6 +68,7 @@ class EngineLaunch:
     name: str
     settings: EngineSettings
     token_bytes: int  # of the KV cache, over all ranks
+    adapter: AdapterLayout | None = None  # with the layers named as in the model's files
 
     @classmethod
     def of(cls, name: str, settings: EngineSettings, config: PreTrainedConfig) -> "EngineLaunch":

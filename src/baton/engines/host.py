@@ -72,7 +72,7 @@ def _serve(parent: Parent) -> None:
         backend = import_module(f"baton.engines.{launch.name}").start(launch)
     except Exception as cause:
         return parent.send((None, _explain(launch.name, "start", cause)))
-    parent.send((None, None))
+    parent.send((backend.abilities, None))
     requests, running = RequestTable(backend), set()
 
     async def answer(number: int, method: str, args: tuple[Any, ...]) -> None:

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,12 +21,17 @@ import torch
 from torch import Tensor
 
 from baton.device import get_visible_devices_keyword
+from baton.device.hardware import get_device
+from baton.device.ipc import has_ipc
 from baton.device.kernels import close_torch_cache
-from baton.engines.backend import EngineLaunch
+from baton.engines.adapters import AdapterLayout
+from baton.engines.backend import Abilities, EngineLaunch
 from baton.engines.host import LOG
-from baton.engines.weights import WeightManifest, share
-from baton.errors import ConfigError, EngineLostError, TrainingError
+from baton.engines.sharing import share, share_on_device
+from baton.engines.weights import WeightManifest
+from baton.errors import BatonError, ConfigError, EngineLostError, SyncError, TrainingError
 from baton.model.loading import ModelSource
+from baton.model.lora import Factors
 from baton.records import Completion, Request
 from baton.sampler.interface import EngineSettings
 from baton.support.process import Child, ChildLost
@@ -34,6 +40,7 @@ _START_TIMEOUT_S = 3600.0  # engines compile kernels at their first start
 _CALL_TIMEOUT_S = 600.0
 _GRACE_S = 5.0  # for an engine to end by itself
 _TAIL_BYTES = 3000
+_TRIAL_VALUES = 2**20  # enough to be allocated as a bucket is, and not among small tensors
 
 _TRAINERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # All ranks are on one node. Without an address, engines find theirs by a socket to 8.8.8.8.
@@ -63,24 +70,37 @@ class HostedEngine:
     """`InferenceEngine` for every built-in engine: the order of calls, versions and checks."""
 
     def __init__(self, name: str, settings: EngineSettings, manifest: WeightManifest) -> None:
+        self.notices: list[str] = []  # the slower or less exact ways that it has fallen back on
         self._host = HostProcess(name, settings.devices)
-        self._manifest, self._settings = manifest, settings
+        self._manifest, self._settings, self._device = manifest, settings, get_device()
+        self._abilities = Abilities()
+        self._on_device = False  # whether weights go that way, and not through the host
+        self._adapter: AdapterLayout | None = None  # if it takes it as one
         self._version: int | None = None  # None while asleep
         self._updating = False
+        self._keeps_base = False  # this update has brought none of the model's own weights so far
+        self._lacks_adapter = False
         self._keys = map(str, itertools.count())
 
     @classmethod
-    async def start(cls, name: str, settings: EngineSettings) -> Self:
+    async def start(
+        cls, name: str, settings: EngineSettings, adapter: AdapterLayout | None = None
+    ) -> Self:
         source = ModelSource.open(settings.model)
         launch = EngineLaunch.of(name, settings, source.config)
         engine = cls(name, settings, WeightManifest(source.skeleton()))
         try:
-            await engine._host.call("start", launch, timeout_s=_START_TIMEOUT_S)
-            await engine.sleep()
+            await engine._start(launch, adapter)
+            await engine.sleep(update_follows=True)
         except BaseException:
             engine.close()
             raise
         return engine
+
+    @property
+    def takes_adapter(self) -> bool:
+        """If so, each update has a `load_adapter`, and may leave out all other weights."""
+        return self._adapter is not None
 
     async def generate(self, request: Request) -> Completion:
         if (version := self._version) is None:
@@ -106,32 +126,65 @@ class HostedEngine:
     async def abort(self) -> None:
         await self._host.call("abort")
 
-    async def sleep(self) -> None:
+    async def sleep(self, *, update_follows: bool = False) -> None:
+        """With `update_follows` it may discard its weights, and then cannot wake without one."""
         self._version = None
         await self.abort()
-        if self._settings.colocated:
+        if not self._settings.colocated:
+            return
+        if update_follows and self._on_device and self._abilities.discards:
+            self._manifest.begin()
+            await self._host.call("discard")
+        else:
             await self._host.call("release")
 
     async def begin(self) -> None:
         if self._version is not None:
-            await self.sleep()
-        self._manifest.begin()
+            await self.sleep(update_follows=True)
         self._updating = True
+        self._keeps_base = self._lacks_adapter = self.takes_adapter
+        if not self._keeps_base:
+            self._manifest.begin()
         await self._host.call("begin")
 
     async def load(self, weights: Sequence[tuple[str, Tensor]]) -> None:
-        if not self._updating:
-            raise RuntimeError("No update has begun. Call begin() before load().")
+        self._check_updating()
+        if weights and self._keeps_base:
+            self._keeps_base = False
+            self._manifest.begin()
         self._manifest.check(weights)
-        with share(self._manifest.as_stored(weights)) as tensors:
-            if tensors.size:
+        if any(tensor.numel() for _, tensor in weights):
+            stored = self._manifest.as_stored(weights)
+            sharing = share_on_device(stored, self._device) if self._on_device else share(stored)
+            with sharing as tensors:
                 await self._host.call("load", tensors)
         self._manifest.note_loaded(name for name, _ in weights)
+
+    async def load_adapter(self, factors: Factors) -> None:
+        """The whole adapter, after any other weights."""
+        self._check_updating()
+        assert self._adapter
+        for layer in sorted(factors.keys() | self._adapter.shapes.keys()):
+            found = {part: tuple(values.shape) for part, values in factors.get(layer, {}).items()}
+            wanted = self._adapter.factor_shapes(layer) if layer in self._adapter.shapes else {}
+            if found != wanted:
+                raise SyncError(
+                    f"The engine was sent factors of {found} for {layer}, but needs {wanted}."
+                )
+        with share(
+            (f"{self._manifest.stored_layer(layer)}.lora_{part}", values)
+            for layer, pair in factors.items()
+            for part, values in pair.items()
+        ) as tensors:
+            await self._host.call("load_adapter", tensors)
+        self._lacks_adapter = False
 
     async def wake(self, version: int) -> None:
         self._version = None
         await self.abort()
         self._manifest.check_whole()
+        if self._lacks_adapter:
+            raise SyncError("The engine serves nothing until an update brings its adapter.")
         if self._updating:
             await self._host.call("finish")
             self._updating = False
@@ -140,6 +193,46 @@ class HostedEngine:
 
     def close(self) -> None:
         self._host.close()
+
+    async def _start(self, launch: EngineLaunch, adapter: AdapterLayout | None) -> None:
+        if adapter:
+            stored = {self._manifest.stored_layer(n) or "": s for n, s in adapter.shapes.items()}
+            if "" not in stored:
+                launch = replace(launch, adapter=replace(adapter, shapes=stored))
+        self._abilities = await self._host.call("start", launch, timeout_s=_START_TIMEOUT_S)
+        if self._abilities.takes_adapter:
+            self._adapter = adapter
+        elif adapter and self._settings.dtype != torch.float32:
+            why = self._abilities.adapter_fault
+            self.notices.append(
+                f"{launch.name} does not take the LoRA adapter{f': {why}' if why else ''}. It "
+                f"samples from merged weights in {launch.dtype}, which lose the smallest changes."
+            )
+        if self._abilities.on_device and has_ipc(self._device):
+            if fault := await self._try_on_device():
+                self.notices.append(
+                    f"{launch.name} cannot take weights on the device, so they pass through host "
+                    f"memory, which is slower. {fault}"
+                )
+            self._on_device = not fault
+
+    async def _try_on_device(self) -> str | None:
+        """What goes wrong, if anything. Twice, as each bucket reuses the memory of the last."""
+        try:
+            for first in (0, 1):
+                values = torch.arange(first, first + _TRIAL_VALUES, dtype=torch.int32)
+                with share_on_device([("a trial", values)], self._device) as tensors:
+                    if fault := await self._host.call("try_on_device", tensors):
+                        return fault
+        except BatonError:
+            raise
+        except (RuntimeError, OSError) as error:  # there is no handle to be had
+            return f"{type(error).__name__}: {error}"
+        return None
+
+    def _check_updating(self) -> None:
+        if not self._updating:
+            raise RuntimeError("No update has begun. Call begin() before load().")
 
 
 class HostProcess:

@@ -5,8 +5,8 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers import io_struct
 from sglang.srt.utils import MultiprocessingSerializer
 
-from baton.engines.backend import EngineLaunch, Sampled
-from baton.engines.weights import SharedTensors
+from baton.engines.backend import Abilities, EngineLaunch, Sampled
+from baton.engines.sharing import SharedTensors
 from baton.errors import ConfigError, SyncError
 from baton.records import Request
 
@@ -39,6 +39,8 @@ def start(launch: EngineLaunch) -> "Sglang":
 
 class Sglang:
     """The `EngineBackend` for SGLang."""
+
+    abilities = Abilities()
 
     def __init__(self, engine: Engine, ranks: int) -> None:
         self._engine, self._manager, self._ranks = engine, engine.tokenizer_manager, ranks

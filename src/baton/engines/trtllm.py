@@ -13,8 +13,8 @@ from tensorrt_llm.sampling_params import LogprobMode
 
 from baton.controller.runtime import open_runtime
 from baton.device import get_device_name
-from baton.engines.backend import EngineLaunch, Sampled
-from baton.engines.weights import SharedTensors
+from baton.engines.backend import Abilities, EngineLaunch, Sampled
+from baton.engines.sharing import SharedTensors
 from baton.errors import ConfigError
 from baton.records import Request
 
@@ -51,6 +51,8 @@ def start(launch: EngineLaunch) -> "Trtllm":
 
 class Trtllm:
     """The `EngineBackend` for TensorRT-LLM."""
+
+    abilities = Abilities()
 
     def __init__(self, llm: LLM, cleanup: ExitStack) -> None:
         self._llm, self._cleanup = llm, cleanup

@@ -11,9 +11,11 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import FinishReason
 
-from baton.engines.backend import EngineLaunch, Sampled
+from baton.engines.backend import Abilities, EngineLaunch, Sampled
+from baton.engines.sharing import DeviceTensors, SharedTensors
+from baton.engines.vllm_lora import VllmAdapter, lora_arguments, why_not
 from baton.engines.vllm_sampling import processor_for
-from baton.engines.weights import SharedTensors, refuse_missing
+from baton.engines.weights import refuse_missing
 from baton.errors import ConfigError, SyncError, TrainingError
 from baton.records import Request
 
@@ -53,6 +55,11 @@ def start(launch: EngineLaunch) -> "Vllm":
         # vLLM would still compile some helpers, which takes most of a minute.
         os.environ["TORCH_COMPILE_DISABLE"] = "1"
         torch.compiler.set_stance("force_eager")
+    layout, fault = launch.adapter, None
+    if layout and arguments.get("enable_lora") is False:
+        fault = "rollout.engine_kwargs.enable_lora is false"
+    elif layout and not (fault := why_not(layout, arguments)):
+        arguments = lora_arguments(layout) | arguments
     # Only for a known use does vLLM fit its batch limits to the device. Ours is that of `LLM`.
     use = UsageContext.LLM_CLASS
     config = EngineArgs(**arguments).create_engine_config(use)
@@ -66,7 +73,16 @@ def start(launch: EngineLaunch) -> "Vllm":
     engine = LLMEngine.from_vllm_config(
         config, use, disable_log_stats=arguments["disable_log_stats"]
     )
-    return Vllm(engine)
+    adapter = VllmAdapter(engine, layout) if layout and not fault else None
+    fault = adapter.fault() if adapter else fault
+    abilities = Abilities(
+        on_device=True,
+        # LoRA and quantized layers hold device memory that no update would fill again.
+        discards=not (config.lora_config or config.model_config.quantization),
+        takes_adapter=bool(layout and not fault),
+        adapter_fault=fault,
+    )
+    return Vllm(engine, abilities, adapter if abilities.takes_adapter else None)
 
 
 class _Generation(NamedTuple):
@@ -77,12 +93,15 @@ class _Generation(NamedTuple):
 class Vllm:
     """The `EngineBackend` for vLLM."""
 
-    def __init__(self, engine: LLMEngine) -> None:
-        self._engine = engine
+    def __init__(
+        self, engine: LLMEngine, abilities: Abilities, adapter: VllmAdapter | None
+    ) -> None:
+        self.abilities, self._engine, self._adapter = abilities, engine, adapter
         self._options = processor_for(engine.vllm_config).options
         self._jobs: dict[str, _Generation] = {}
         self._stepper: asyncio.Task[None] | None = None
         self._released: list[str] = []
+        self._is_loading = False  # whether this update has brought any of the model's own weights
         self._failure: Exception | None = None
 
     async def generate(self, key: str, request: Request) -> Sampled:
@@ -99,7 +118,8 @@ class Vllm:
             output_kind=RequestOutputKind.FINAL_ONLY,  # others cost host time at every token
         )
         prompt = {"type": "token", "prompt_token_ids": list(request.prompt_ids)}
-        inner_id = self._engine.add_request(key, prompt, params)
+        lora = self._adapter and self._adapter.request
+        inner_id = self._engine.add_request(key, prompt, params, lora_request=lora)
         job = self._jobs[key] = _Generation(asyncio.get_running_loop().create_future(), inner_id)
         if self._stepper is None or self._stepper.done():
             self._stepper = asyncio.create_task(self._step_all())
@@ -113,19 +133,29 @@ class Vllm:
         self._engine.abort_request(keys)
 
     async def release(self) -> None:
-        self._drain()
-        if not self._released:
-            # Level 2 would discard the weights, which a wake without an update needs.
-            self._engine.sleep(level=1)
-            self._released = ["weights", "kv_cache"]
+        self._sleep(level=1)
+
+    async def discard(self) -> None:
+        self._sleep(level=2)
 
     async def begin(self) -> None:
         self._drain()
         self._take_back("weights")
-        self._engine.collective_rpc("baton_begin")
+        self._is_loading = False
 
-    async def load(self, tensors: SharedTensors) -> None:
+    async def try_on_device(self, tensors: DeviceTensors) -> str | None:
+        faults = self._engine.collective_rpc("baton_try_on_device", args=(tensors,))
+        return next(filter(None, faults), None)
+
+    async def load(self, tensors: SharedTensors | DeviceTensors) -> None:
+        if not self._is_loading:
+            self._engine.collective_rpc("baton_begin")
+            self._is_loading = True
         self._engine.collective_rpc("baton_load", args=(tensors,))
+
+    async def load_adapter(self, tensors: SharedTensors) -> None:
+        assert self._adapter
+        self._adapter.load(tensors.open())
 
     async def finish(self) -> None:
         for missing in self._engine.collective_rpc("baton_finish"):
@@ -150,6 +180,12 @@ class Vllm:
             raise self._failure
         while self._engine.engine_core.engine_core.batch_queue:
             self._engine.step()
+
+    def _sleep(self, level: int) -> None:
+        self._drain()
+        if not self._released:
+            self._engine.sleep(level=level)
+            self._released = ["weights", "kv_cache"]
 
     def _take_back(self, tag: str) -> None:
         if tag in self._released:

@@ -1,18 +1,12 @@
-"""Weight updates for an engine: which tensors they must bring, and how those reach it."""
+"""Weight updates for an engine: which tensors they must bring, and under which names."""
 
-import os
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from baton.errors import ConfigError, SyncError, suggestion
-
-_ALIGNMENT = 64
 
 
 class WeightManifest:
@@ -64,6 +58,11 @@ class WeightManifest:
     def check_whole(self) -> None:
         refuse_missing(self._missing)
 
+    def stored_layer(self, layer: str) -> str | None:
+        """A linear layer's name in the files, or None if its weight is not stored as it is."""
+        name = self._renamed.get(f"{layer}.weight")
+        return name and name.removesuffix(".weight")
+
     def as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
             if name in self._renamed:
@@ -78,34 +77,3 @@ def refuse_missing(names: Collection[str]) -> None:
             f"{len(names)} of the engine's parameters were not loaded, such as "
             f"{', '.join(sorted(names)[:3])}. It serves nothing until an update brings them all."
         )
-
-
-@dataclass(frozen=True, slots=True)
-class SharedTensors:
-    """A handle on tensors in shared memory, which any number of an engine's processes can map."""
-
-    path: str
-    size: int
-    entries: list[tuple[str, torch.dtype, torch.Size, int]]  # the last is an offset in bytes
-
-    def open(self) -> list[tuple[str, Tensor]]:
-        """The tensors stay valid for as long as they are held: the memory is never used again."""
-        data = torch.from_file(self.path, size=self.size, dtype=torch.uint8, device="cpu")
-        return [
-            (name, data[at : at + shape.numel() * dtype.itemsize].view(dtype).view(shape))
-            for name, dtype, shape, at in self.entries
-        ]
-
-
-@contextmanager
-def share(weights: Iterable[tuple[str, Tensor]]) -> Iterator[SharedTensors]:
-    """Copy `weights` into shared memory, which can be opened until the block ends."""
-    # A file without a name needs no room in /dev/shm, and outlives no killed process.
-    with os.fdopen(os.memfd_create("baton-weights"), "wb") as file:
-        entries = []
-        for name, tensor in weights:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            entries.append((name, tensor.dtype, tensor.shape, file.tell()))
-            file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        file.flush()
-        yield SharedTensors(f"/proc/{os.getpid()}/fd/{file.fileno()}", file.tell(), entries)

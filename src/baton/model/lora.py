@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from xxhash import xxh64_intdigest
@@ -63,10 +62,15 @@ def adapter_parameters(model: PreTrainedModel, layers: Iterable[str], rank: int)
     return rank * sum(sum(shape_of(model.get_submodule(name))) for name in layers)
 
 
+def new_alpha(settings: ModelConfig) -> float:
+    assert settings.lora_rank
+    return settings.lora_alpha or 2 * settings.lora_rank
+
+
 def add_adapter(model: PreTrainedModel, settings: ModelConfig, seed: int = 0) -> None:
     """Freeze the model and give it an adapter that changes nothing yet, alike in every process."""
     assert settings.lora_rank
-    rank, alpha = settings.lora_rank, settings.lora_alpha or 2 * settings.lora_rank
+    rank, alpha = settings.lora_rank, new_alpha(settings)
     for name, layer in inject(model, targets(model, settings), rank, alpha, settings.path).items():
         down = layer.lora_A.default.weight
         generator = torch.Generator().manual_seed(xxh64_intdigest(name.encode(), seed))
@@ -118,20 +122,15 @@ def merged_weight(layer: Any) -> Tensor:
     weight = unwrapped(layer).weight
     if unwrapped(layer) is layer:
         return weight
-    up, down = (_whole(part.default.weight).float() for part in (layer.lora_B, layer.lora_A))
-    change = (down.T @ up.T if layer.fan_in_fan_out else up @ down) * layer.scaling["default"]
-    if isinstance(weight, DTensor):  # every rank has the same change, and keeps its rows
-        change = distribute_tensor(
-            change, weight.device_mesh, weight.placements, src_data_rank=None
-        )
+    down, up = (part.default.weight for part in (layer.lora_A, layer.lora_B))
+    change = weight_change(down, up, layer.scaling["default"], layer.fan_in_fan_out)
     return (weight + change).to(weight.dtype)
 
 
-def merged_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The weights of a model without an adapter that computes the same. `model` is unchanged."""
-    weights = {n.replace(".base_layer.", "."): w.detach() for n, w in model.named_parameters()}
-    weights = {name: weight for name, weight in weights.items() if ".lora_" not in name}
-    return weights | {f"{n}.weight": merged_weight(layer) for n, layer in _adapted(model).items()}
+def weight_change(down: Tensor, up: Tensor, scale: float, is_transposed: bool) -> Tensor:
+    """scale B A in float32, laid out as its layer's weight."""
+    down, up = down.float(), up.float()
+    return (down.T @ up.T if is_transposed else up @ down).mul_(scale)
 
 
 def adapter_config(model: Any) -> bytes:
@@ -141,10 +140,6 @@ def adapter_config(model: Any) -> bytes:
 
 def _adapted(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def check_base(adapter: Adapter, files: ModelFiles, key: str) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -128,6 +128,7 @@ class WeightReceiver(SyncWorker):
             if kept is None or kept[0] != stamps[name]:
                 kept = stamps[name], _checksum_of(targets[name])
             self._sync_held[name] = kept
+        self._sync_forget(asleep=False)
         self.weights_version = version
         try:
             await self.after_weights(version)
@@ -137,13 +138,24 @@ class WeightReceiver(SyncWorker):
 
     @register(Dispatch.ONE_TO_ALL)
     async def sync_sleep(self) -> None:
-        # An engine may discard weights in its sleep, and those inside it cannot be checked.
-        self._sync_held = {n: held for n, held in self._sync_held.items() if held[1] is not None}
+        self._sync_forget(asleep=True)
         await self.sleep()
 
     @register(Dispatch.ONE_TO_ALL)
     async def sync_wake_up(self) -> None:
         await self.wake_up()
+
+    def _sync_retains(self, frozen: Collection[str], *, asleep: bool) -> bool:
+        """Whether the next sync may leave out these frozen weights, which went to `load_weights`.
+
+        They cannot be checked there, and an engine may discard them in its sleep.
+        """
+        return not asleep
+
+    def _sync_forget(self, *, asleep: bool) -> None:
+        loaded = {name for name, held in self._sync_held.items() if held[1] is None}
+        if not self._sync_retains(loaded, asleep=asleep):
+            self._sync_held = {n: held for n, held in self._sync_held.items() if n not in loaded}
 
     async def _sync_pause(self) -> Mapping[str, Tensor]:
         self.weights_version = None

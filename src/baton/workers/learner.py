@@ -25,7 +25,7 @@ from baton.learner.forward import Energies, ForwardRunner, LogProbs, Values
 from baton.learner.packing import balance, units
 from baton.model import ModelSource, Policy
 from baton.model.architectures import attention_span
-from baton.model.lora import adapter_off, merged_weights
+from baton.model.lora import adapter_off
 from baton.parallel.fsdp import ShardedPolicy
 from baton.parallel.mesh import DP_ONLY, ParallelDims, ParallelSizes
 from baton.parallel.plan import local
@@ -56,7 +56,6 @@ class LearnerSpec:
     parallel: ParallelSizes = DP_ONLY
     chat_template: Any = None  # the one that the prompts were made with, for the export
     aux: dict[Role, ModelConfig] = field(default_factory=dict)
-    sends_merged: bool = False  # the samplers know nothing of an adapter
     commits: dict[str, str] = field(default_factory=dict)  # of models on the Hub, by name
     source: ModelSource | None = None  # the driver's, for a rank in its process
     is_run: bool = True  # and no user's own session
@@ -75,7 +74,6 @@ class LearnerSpec:
             parallel=parallel_of(config),
             chat_template=plan.source.tokenizer.chat_template,
             aux=plan.aux.models,
-            sends_merged=bool(config.model.lora_rank) and config.rollout.engine != "native",
             commits=commits,
             source=plan.source if is_here else None,
             is_run=config.uses("checkpoint"),
@@ -167,19 +165,18 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         return torch.cat(rows).cpu() if rows else torch.zeros(0, device="cpu")
 
     @register(Dispatch.ONE_TO_ALL)
-    async def start_sampler(self, spec: SamplerSpec) -> None:
+    async def start_sampler(self, spec: SamplerSpec) -> list[str]:
         if spec.engine != "native":  # it takes its share of the device at once
             self._offloader.park()
             release_memory(self.policy.device)
-        await super().start_sampler(spec)
+        return await super().start_sampler(spec)
 
     def weights_to_send(self) -> Mapping[str, Tensor]:
         self._offloader.fetch()
         self.policy.settle()
-        model, is_merged = self.policy.model, self._spec.sends_merged
-        with explaining_memory():
-            own = merged_weights(model) if is_merged else dict(model.named_parameters())
-        return {name: self.policy.whole_weight(name, weight) for name, weight in own.items()}
+        # An adapter goes first, so that a sampler can merge it into each weight as that comes.
+        own = sorted(self.policy.model.named_parameters(), key=lambda each: ".lora_" not in each[0])
+        return {name: self.policy.whole_weight(name, weight) for name, weight in own}
 
     async def sleep(self) -> None:
         await super().sleep()

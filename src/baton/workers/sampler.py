@@ -1,12 +1,13 @@
 """The worker that samples, its server of batches, and the driver's handle on one replica."""
 
 import asyncio
+import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from time import monotonic
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from baton.device import get_device_id, get_device_name, get_visible_devices_key
 from baton.device.hardware import get_device
 from baton.device.memory import reusing_memory
 from baton.engines import open_engine
+from baton.engines.adapters import AdapterLayout, AdapterSplitter
+from baton.engines.hosted import HostedEngine
 from baton.errors import EngineLostError, TrainingError
 from baton.model import ModelSource, Policy
 from baton.records import Completion, Request, StopReason
@@ -24,6 +27,8 @@ from baton.sampler import NativeSampler
 from baton.sampler.interface import EngineSettings, InferenceEngine
 from baton.sync import WeightReceiver
 from baton.workers.base import BaseWorker, explaining_memory
+
+logger = logging.getLogger(__name__)
 
 _POLL_S = 1.0
 
@@ -57,9 +62,16 @@ class Replica(NamedTuple):
 async def start_engines(group: WorkerGroup, spec: SamplerSpec) -> None:
     """They start asleep, and wake at their first weights."""
     devices = await group.call("visible_device")
-    await group.call(
-        "start_sampler", replace(spec, settings=replace(spec.settings, devices=devices))
-    )
+    spec = replace(spec, settings=replace(spec.settings, devices=devices))
+    for notices in await group.call("start_sampler", spec):
+        for notice in notices:
+            _warn_once(notice)
+
+
+@cache
+def _warn_once(notice: str) -> None:
+    """Every replica has the same to say, and so has each replacement."""
+    logger.warning("%s", notice)
 
 
 class SamplerWorker(BaseWorker, WeightReceiver):
@@ -69,6 +81,7 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         super().__init__()
         self._engine: InferenceEngine | None = None
         self._weights: Mapping[str, Tensor] = {}
+        self._splitter: AdapterSplitter | None = None  # for an engine, if there is an adapter
 
     @register(Dispatch.ONE_TO_ALL)
     def visible_device(self) -> str:
@@ -78,25 +91,22 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         return visible.split(",")[get_device_id()] if visible else str(get_device_id())
 
     @register(Dispatch.ONE_TO_ALL)
-    async def start_sampler(self, spec: SamplerSpec) -> None:
+    async def start_sampler(self, spec: SamplerSpec) -> list[str]:
+        """Return what the user should hear of."""
         settings, size = spec.settings, spec.tensor_parallel
         if self.rank % size:
-            return
+            return []
         with explaining_memory():
             if spec.engine == "native":
                 self._engine, self._weights = self._native(settings)
             else:
-                source = ModelSource.open(settings.model)
-                skeleton = source.skeleton().to(settings.dtype)
-                merged = {"path": source.files.path, "lora_rank": None}  # as the weights come
-                plain = settings.model.model_copy(update=merged)
-                own = replace(settings, model=plain, devices=settings.devices[self.rank :][:size])
-                self._engine = await open_engine(spec.engine, own)
-                self._weights = dict(skeleton.named_parameters())
+                own = replace(settings, devices=settings.devices[self.rank :][:size])
+                self._engine = await self._open(spec.engine, own)
         self._until_finished.callback(self._engine.close)
         self._server = EngineServer(
             self._engine, math.inf if spec.engine == "native" else spec.timeout_s
         )
+        return self._engine.notices if isinstance(self._engine, HostedEngine) else []
 
     async def generate(self, batch: int, requests: dict[int, Request]) -> dict[int, Completion]:
         with explaining_memory():
@@ -110,12 +120,13 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         await self._engine.wake(self.weights_version)
 
     async def sleep(self) -> None:
-        if self._engine is not None:
-            await self._engine.sleep()
+        await self._sleep_until_update()
 
     async def before_weights(self) -> None:
+        await self._sleep_until_update()
+        if self._splitter:
+            self._splitter.take_factors()  # of an update that was given up
         if self._engine is not None:
-            await self._engine.sleep()
             await self._engine.begin()
 
     def weights_to_fill(self) -> Mapping[str, Tensor]:
@@ -123,11 +134,41 @@ class SamplerWorker(BaseWorker, WeightReceiver):
 
     async def load_weights(self, weights: Sequence[tuple[str, Tensor]]) -> None:
         assert self._engine is not None
-        await self._engine.load(weights)
+        with explaining_memory():
+            if weights := self._splitter.split(weights) if self._splitter else weights:
+                await self._engine.load(weights)
 
     async def after_weights(self, version: int) -> None:
+        if self._splitter and not self._splitter.merges:
+            assert isinstance(self._engine, HostedEngine)
+            await self._engine.load_adapter(self._splitter.take_factors())
         if self._engine is not None:
             await self._engine.wake(version)
+
+    def _sync_retains(self, frozen: Collection[str], *, asleep: bool) -> bool:
+        """An engine's update brings all weights, or else the adapter alone."""
+        splitter = self._splitter
+        return bool(splitter and not splitter.merges and splitter.base_names.keys() == {*frozen})
+
+    async def _sleep_until_update(self) -> None:
+        """A pool wakes its samplers by an update alone, so an engine need not keep its weights."""
+        if isinstance(self._engine, HostedEngine):
+            await self._engine.sleep(update_follows=True)
+        elif self._engine is not None:
+            await self._engine.sleep()
+
+    async def _open(self, name: str, settings: EngineSettings) -> InferenceEngine:
+        source = ModelSource.open(settings.model)
+        skeleton = source.skeleton().to(settings.dtype)
+        adapter = AdapterLayout.of(source, skeleton)
+        base = settings.model.model_copy(update={"path": source.files.path, "lora_rank": None})
+        engine = await open_engine(name, replace(settings, model=base), adapter)
+        self._weights = dict(skeleton.named_parameters())
+        if adapter:
+            merges = not (isinstance(engine, HostedEngine) and engine.takes_adapter)
+            self._splitter = AdapterSplitter(skeleton, adapter, merges=merges)
+            self._weights = self._splitter.expected
+        return engine
 
     def _native(self, settings: EngineSettings) -> tuple[NativeSampler, dict[str, Tensor]]:
         policy = Policy(ModelSource.open(settings.model).load(settings.dtype, get_device()))
