@@ -127,6 +127,12 @@ async def test_request_aborted_at_once_returns_too(rig):
     assert (await flying).stop_reason == StopReason.ABORT
 
 
+def stepping_seconds(host):
+    """The CPU time of its main thread. Gloo's threads poll even while nothing runs."""
+    (main,) = (thread for thread in host.threads() if thread.id == host.pid)
+    return main.user_time + main.system_time
+
+
 @on_loop
 async def test_cancelled_request_stops_costing_time(rig):
     flying = [asyncio.create_task(rig.engine.generate(replace(LONG, seed=s))) for s in range(8)]
@@ -137,7 +143,9 @@ async def test_cancelled_request_stops_costing_time(rig):
     await rig.checked(request(max_tokens=1))
     if rig.name == "vllm":  # its host steps the engine for as long as any request is left
         time.sleep(0.2)
-        assert rig.host.cpu_percent(2) < 2  # in half a second, one clock tick would be 2%
+        before = stepping_seconds(rig.host)
+        time.sleep(2)
+        assert stepping_seconds(rig.host) - before < 0.02 * 2
 
 
 @on_loop
