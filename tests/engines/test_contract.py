@@ -82,7 +82,7 @@ async def test_seed_alone_decides_the_draws(rig):
 @on_loop
 async def test_vllm_draws_what_the_native_sampler_would(rig):
     if rig.name != "vllm" or not ON_CPU:
-        pytest.skip("other engines have their own generators, and bfloat16 has near ties")
+        pytest.skip("other engines have their own generators, as vLLM has on a GPU")
     # Together they outgrow the cache, so one is put back and computed again.
     settings = {"temperature": 0.7, "top_p": 0.9, "sampled": 5, "max_tokens": 40}
     batch = [request([10 + seed] * 990, seed=seed, **settings) for seed in range(4)]
@@ -127,6 +127,12 @@ async def test_request_aborted_at_once_returns_too(rig):
     assert (await flying).stop_reason == StopReason.ABORT
 
 
+def stepping_seconds(host):
+    """The CPU time of its main thread. Gloo's threads poll even while nothing runs."""
+    (main,) = (thread for thread in host.threads() if thread.id == host.pid)
+    return main.user_time + main.system_time
+
+
 @on_loop
 async def test_cancelled_request_stops_costing_time(rig):
     flying = [asyncio.create_task(rig.engine.generate(replace(LONG, seed=s))) for s in range(8)]
@@ -137,7 +143,9 @@ async def test_cancelled_request_stops_costing_time(rig):
     await rig.checked(request(max_tokens=1))
     if rig.name == "vllm":  # its host steps the engine for as long as any request is left
         time.sleep(0.2)
-        assert rig.host.cpu_percent(2) < 2  # in half a second, one clock tick would be 2%
+        before = stepping_seconds(rig.host)
+        time.sleep(2)
+        assert stepping_seconds(rig.host) - before < 0.02 * 2
 
 
 @on_loop
