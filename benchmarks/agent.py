@@ -9,6 +9,7 @@ tools have answered. Both runs sample the same tokens.
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -20,27 +21,27 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from baton_run import tree_size
+from floor import tree_size
 from workloads import MODEL, WORKLOADS
 
 import baton
-from baton.learner.packing import PackedBatch
+from baton.learner.micro_batches import PackedBatch
 from baton.sampler.kv_cache import KVCache
 
 TURNS, TURN_TOKENS, PROMPTS, GROUP = 4, 24, 2, 8
 
 
 class Unshared(KVCache):
-    def reserve(self, prompt, extra):
-        slots = self._take(len(prompt) + extra)
-        return slots and (np.array(slots), 0)
+    """No context matches another, as each is given a first token of its own."""
 
-    def release(self, path, *_):
-        self._freed += path.tolist()
+    numbers = itertools.count(1)
+
+    def allocate(self, context, shared, most):
+        return super().allocate(np.r_[-next(self.numbers), context[1:]], shared, most)
 
 
-def one_by_one(examples, _):
-    return [PackedBatch([[n]], len(e.prompt_ids + e.response_ids)) for n, e in enumerate(examples)]
+def one_by_one(examples, *_):
+    return [PackedBatch([[n]], [0], False) for n in range(len(examples))]
 
 
 def train(prompts: str, is_plain: bool) -> dict:
@@ -66,10 +67,10 @@ def train(prompts: str, is_plain: bool) -> dict:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         stack.enter_context(patch.object(torch.nn.Embedding, "forward", counting))
         # A wrong guess is no token of the episode, and would blur the count.
-        stack.enter_context(patch("baton.sampler.cpu.Drafter.propose"))
+        stack.enter_context(patch("baton.sampler.drafts.Drafter.propose"))
         if is_plain:
             stack.enter_context(patch("baton.sampler.runners.KVCache", Unshared))
-            stack.enter_context(patch("baton.learner.forward.pack", one_by_one))
+            stack.enter_context(patch("baton.learner.forward.plan_passes", one_by_one))
         config = {
             "model": {"path": MODEL, "dtype": "float32"},
             "data.train": [{"prompt": p} for p in WORKLOADS[prompts].conversations(PROMPTS)],
@@ -80,7 +81,7 @@ def train(prompts: str, is_plain: bool) -> dict:
         }
         (metrics,) = baton.train(config).metrics
         rows = list(map(json.loads, Path(out, "rollouts/step_1.jsonl").read_text().splitlines()))
-    distinct = tree_size([row["prompt_ids"] + row["response_ids"][:-1] for row in rows])
+    distinct = tree_size([row["prompt_ids"] + row["response_ids"][:-1] for row in rows])[0]
     return metrics | {"passes": [count / distinct for count in passed]}
 
 

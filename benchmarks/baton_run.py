@@ -13,7 +13,7 @@ import threading
 from pathlib import Path
 
 import psutil
-from floor import peak_device_gib
+from floor import peak_device_gib, tree_size
 from workloads import WORKLOADS
 
 import baton
@@ -27,22 +27,14 @@ def watch_workers(peak: list[int]) -> None:
             peak[0] = max(peak[0], sum(c.memory_info().rss for c in me.children(recursive=True)))
 
 
-def tree_size(sequences: list[list[int]]) -> int:
-    nodes: dict[tuple[int, int], int] = {}
-    for sequence in sequences:
-        node = -1
-        for token in sequence:
-            node = nodes.setdefault((node, token), len(nodes))
-    return len(nodes)
-
-
 def shape(rollouts: Path) -> dict:
     """What a step had to compute at the least, for the floor."""
     rows = [json.loads(line) for line in rollouts.read_text().splitlines()]
     return {
         "lengths": [len(row["response_ids"]) for row in rows],
-        "prompt_tokens": tree_size([row["prompt_ids"] for row in rows]),
-        "tree_tokens": tree_size([row["prompt_ids"] + row["response_ids"][:-1] for row in rows]),
+        "prompts": [row["prompt_ids"] for row in rows],
+        "prompt_tree": tree_size([row["prompt_ids"] for row in rows]),
+        "tree": tree_size([row["prompt_ids"] + row["response_ids"][:-1] for row in rows]),
     }
 
 
@@ -55,6 +47,7 @@ def main() -> None:
     parser.add_argument("--engine", default="native")
     parser.add_argument("--model", help="in place of the workload's")
     parser.add_argument("--dtype", help="likewise")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=JSON", help="further settings")
     args = parser.parse_args()
     work = WORKLOADS[args.workload]
     per_step = work.prompts_per_step * args.scale
@@ -75,6 +68,7 @@ def main() -> None:
                 "train.steps": args.steps,
                 "cluster.runtime": args.runtime,
                 "output_dir": out,
+                **{key: json.loads(value) for key, value in (s.split("=", 1) for s in args.set)},
             }
         )
         first, *timed = run.metrics

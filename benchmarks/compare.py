@@ -11,7 +11,7 @@ import torch
 from floor import floor_seconds, measure
 from workloads import WORKLOADS
 
-SEARCH = [[f"--micro-batch={size}"] for size in (2, 4, 8, 16)] + [["--continuous-batching"]]
+SEARCH = [[f"--micro-batch={size}"] for size in (1, 2, 4, 8, 16)] + [["--continuous-batching"]]
 
 
 def run(script: str, *options: str, python: str = sys.executable) -> dict:
@@ -38,9 +38,10 @@ def show(name: str, result: dict, timed: int) -> None:
 
 
 def compare(workload: str, args: argparse.Namespace) -> None:
-    work, timed = WORKLOADS[workload], args.steps - 1
+    work = WORKLOADS[workload]
+    timed = (args.steps or work.steps) - 1
     model, dtype = args.model or work.model, args.dtype or work.dtype
-    common = [workload, f"--steps={args.steps}", f"--model={model}", f"--dtype={dtype}"]
+    common = [workload, f"--steps={timed + 1}", f"--model={model}", f"--dtype={dtype}"]
     print(f"\n{workload:<38} tokens/s   s/step  generate   update  peak GiB  start s", flush=True)
     ours = run("baton_run.py", *common)
     show("baton", ours, timed)
@@ -53,9 +54,19 @@ def compare(workload: str, args: argparse.Namespace) -> None:
     least = {"seconds": generate + update, "generate_seconds": generate}
     name = f"floor at {machine.flops / 1e9:.0f} GFLOP/s, {machine.bytes / 1e9:.0f} GB/s"
     show(name, least | {"response_tokens": ours["response_tokens"]}, timed)
+    bare = sum(floor_seconds(machine, model, getattr(torch, dtype), ours["steps"], False))
+    lengths = sorted(length for step in ours["steps"] for length in step["lengths"])
+    print(
+        f"  baton takes {ours['seconds'] / least['seconds']:.2f} times the floor, and "
+        f"{ours['seconds'] / bare:.2f} times that of the weights alone.\n  Its responses have "
+        f"{lengths[0]} to {lengths[-1]} tokens, with a median of {lengths[len(lengths) // 2]}.",
+        flush=True,
+    )
     if args.scale > 1:
         large = run("baton_run.py", *common, "--steps=2", f"--scale={args.scale}")
         show(f"baton, {args.scale} times the prompts", large, 1)
+    if args.alone:
+        return
     peers = []
     for options in SEARCH if args.search else [[f"--micro-batch={work.trl_micro_batch}"]]:
         try:
@@ -67,28 +78,26 @@ def compare(workload: str, args: argparse.Namespace) -> None:
         else:
             show(f"{peers[-1]['peer']} {options[0]}", peers[-1], timed)
     peer = max(peers, key=lambda result: result["tokens_per_second"])
-    lengths = sorted(length for step in ours["steps"] for length in step["lengths"])
     print(
         f"  baton has {ours['tokens_per_second'] / peer['tokens_per_second']:.2f} times TRL's "
-        f"speed and {ours['peak_gib'] / peer['peak_gib']:.0%} of its peak memory, and "
-        f"takes {ours['seconds'] / least['seconds']:.2f} times the floor.\n  Its responses have "
-        f"{lengths[0]} to {lengths[-1]} tokens, with a median of {lengths[len(lengths) // 2]}.",
+        f"speed and {ours['peak_gib'] / peer['peak_gib']:.0%} of its peak memory.",
         flush=True,
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    on_cpu = [name for name in WORKLOADS if name != "gpu"]
+    on_cpu = [name for name in WORKLOADS if not name.startswith("gpu")]
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=on_cpu)
-    parser.add_argument("--steps", type=int, default=3, help="the first is not timed")
+    parser.add_argument("--steps", type=int, help="the first is not timed")
     parser.add_argument("--search", action="store_true", help="find TRL's fastest settings here")
+    parser.add_argument("--alone", action="store_true", help="beside the floor, without TRL")
     parser.add_argument("--scale", type=int, default=1, help="also run N times the prompts a step")
     parser.add_argument("--vllm", metavar="PYTHON", help="also sample with this Python's vLLM")
     parser.add_argument("--model", help="in place of the workloads' own")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="likewise")
     args = parser.parse_args()
-    if args.steps < 2:
+    if args.steps is not None and args.steps < 2:
         parser.error("--steps must be 2 or more, because the first step is not timed")
     for workload in args.workload:
         compare(workload, args)

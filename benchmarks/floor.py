@@ -1,7 +1,7 @@
 """The least time that a step could take here, from measured matrix and memory speed."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -49,24 +49,47 @@ def peak_device_gib() -> float | None:
 
 
 def floor_seconds(
-    machine: Machine, path: str, dtype: torch.dtype, steps: list[dict]
+    machine: Machine, path: str, dtype: torch.dtype, steps: list[dict], attention: bool = True
 ) -> tuple[float, float]:
-    """Seconds to generate and to update. Only the weights count: attention and the rest are free.
+    """Seconds to generate and to update. Products and attention count, and the rest is free.
 
-    A weight costs 2 operations a token forward and 4 backward. A decoding pass takes that or the
-    time to read all weights, whichever is longer. AdamW reads 4 numbers a weight and writes 3.
+    A weight costs 2 operations a token forward and 4 backward. A number of a query costs 4 for each
+    key that it sees forward, and 8 backward. A decoding pass takes that or the time to read all
+    weights and keys once, whichever is longer. AdamW reads 4 numbers a weight and writes 3.
     """
+    config = AutoConfig.from_pretrained(path)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path))
+        model = AutoModelForCausalLM.from_config(config)
     head, body = model.lm_head.weight.numel(), model.model.num_parameters(exclude_embeddings=True)
-    read = dtype.itemsize * (body + head) / machine.bytes
+    width = attention * config.num_hidden_layers * config.head_dim
+    pair, key = 4 * width * config.num_attention_heads, 2 * width * config.num_key_value_heads
     optimizer = 7 * 4 * (body + head) / machine.bytes
     generate = update = 0.0
     for step in steps:
-        lengths = step["lengths"]
-        generate += 2 * body * step["prompt_tokens"] / machine.flops
+        lengths, prompts = step["lengths"], step["prompts"]
+        tokens, pairs = step["prompt_tree"]
+        generate += (2 * body * tokens + pair * pairs) / machine.flops
         for position in range(1, max(lengths)):
-            rows = sum(length > position for length in lengths)
-            generate += max(read, 2 * (body + head) * rows / machine.flops)
-        update += 6 * (body * step["tree_tokens"] + head * sum(lengths)) / machine.flops + optimizer
+            rows = [tuple(p) for p, n in zip(prompts, lengths, strict=True) if n > position]
+            live = tree_size(set(rows))[0] + position * len(rows)
+            seen = sum(len(prompt) + position for prompt in rows)
+            generate += max(
+                dtype.itemsize * (body + head + key * live) / machine.bytes,
+                (2 * (body + head) * len(rows) + pair * seen) / machine.flops,
+            )
+        tokens, pairs = step["tree"]
+        update += (6 * (body * tokens + head * sum(lengths)) + 3 * pair * pairs) / machine.flops
+        update += optimizer
     return generate, update
+
+
+def tree_size(sequences: Iterable[Sequence[int]]) -> tuple[int, int]:
+    """The tokens of their prefix tree, and its pairs of a query and a key."""
+    nodes: dict[tuple[int, int], int] = {}
+    pairs = 0
+    for sequence in sequences:
+        node = -1
+        for seen, token in enumerate(sequence, 1):
+            pairs += seen * ((node, token) not in nodes)
+            node = nodes.setdefault((node, token), len(nodes))
+    return len(nodes), pairs

@@ -9,6 +9,7 @@ per second of whole steps (generate, score, update, hand over weights), first st
 import json
 import zlib
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,15 +25,15 @@ class Workload:
     model: str = MODEL
     dtype: str = "float32"
     trl_micro_batch: int = 8  # TRL's fastest, on the machines of docs/performance.md
-    uneven: bool = False  # every other prompt asks for a word, and the rest for a story
+    steps: int = 3  # of which the first is not timed
+    asks: tuple[str, ...] = ()  # which follow the questions in turn, in place of a system prompt
 
     def conversations(self, count: int) -> list[list[dict[str, str]]]:
         rows = [json.loads(line) for line in GSM8K.read_text().splitlines()]
-        if self.uneven:
-            asks = ("Is this about money? Say yes or no.", "Make a long story of this.")
+        if self.asks:
             return [
-                [{"role": "user", "content": f"{row['question']}\n\n{asks[n % 2]}"}]
-                for n, row in enumerate(rows[100 : 100 + count])
+                [{"role": "user", "content": f"{row['question']}\n\n{ask}"}]
+                for row, ask in zip(rows[100 : 100 + count], cycle(self.asks))
             ]
         examples = [f"Q: {row['question']}\nA: {row['answer']}" for row in rows[: self.shots]]
         system = "\n\n".join(["Solve the problem. End with #### and the number.", *examples])
@@ -42,15 +43,21 @@ class Workload:
         ]
 
 
+WORD, STORY = "Is this about money? Say yes or no.", "Make a long story of this."
+CHAPTERS = (
+    "Write a very long story about this, in ten chapters with titles. Each chapter has at least "
+    "300 words."
+)
 WORKLOADS = {
     "reasoning": Workload(shots=0, prompts_per_step=2, group_size=8, max_response_tokens=128),
     "long-prompt": Workload(shots=2, prompts_per_step=2, group_size=8, max_response_tokens=24),
-    # Nothing is tuned on these three.
     "larger": Workload(0, 2, 8, 48, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
     "wide": Workload(0, 8, 8, 48),
-    "uneven": Workload(0, 2, 8, 320, uneven=True, trl_micro_batch=4),
-    # For gpu.py, which gives it a model.
+    "uneven": Workload(0, 2, 8, 320, asks=(WORD, STORY), trl_micro_batch=4),
+    "long-response": Workload(0, 2, 8, 1024, asks=(CHAPTERS,), trl_micro_batch=1, steps=2),
+    # For gpu.py, which gives them a model.
     "gpu": Workload(0, 16, 8, 256, dtype="bfloat16", trl_micro_batch=32),
+    "gpu-long-response": Workload(0, 8, 8, 2048, dtype="bfloat16", trl_micro_batch=4, steps=2),
 }
 
 
