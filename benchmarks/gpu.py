@@ -1,4 +1,4 @@
-"""Run the `gpu` tests, and then baton beside TRL on a random model of 1.2B parameters.
+"""Run the kernels' and the other `gpu` tests, and then baton beside TRL on a random 1.2B model.
 
 It needs no network, stops after 10 minutes at the latest, and writes all it prints to a file.
 """
@@ -24,7 +24,7 @@ from workloads import GSM8K
 from baton.device.hardware import get_device
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS, TESTS_SECONDS = 570, 240
+SECONDS, KERNELS_SECONDS, TESTS_SECONDS = 570, 120, 180
 # Vocabulary, width, inner width, layers, heads. The first are those of Llama 3.2 1B.
 SHAPES, TINY = (128256, 2048, 8192, 16, 32), (4096, 32, 64, 1, 4)
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
@@ -64,7 +64,10 @@ def save_model(folder: str, shapes: tuple[int, ...]) -> None:
     )
     torch.manual_seed(0)
     with get_device():
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # A random model draws evenly, so responses have uneven lengths with a mean of about 1,000.
+    model.generation_config.eos_token_id = [0, *range(words - words // 1000, words)]
+    model.save_pretrained(folder)
 
 
 def run(arguments: list[str], seconds: float, log: TextIO) -> bool:
@@ -114,12 +117,15 @@ def main() -> None:
         say(", ".join([name, *libraries]) + "\n", log)
         if "tests" in args.parts:
             tests = ["-m", "pytest", "-m", "gpu", "-n", str(min(os.cpu_count() or 1, 8)), "-q"]
-            files = [str(f) for f in ROOT.glob("tests/*/test_*.py") if "mark.gpu" in f.read_text()]
-            passed &= run([*tests, "--tb=short", "--show-capture=no", *files], TESTS_SECONDS, log)
+            tests += ["--tb=short", "--show-capture=no"]
+            files = [f for f in ROOT.glob("tests/*/test_*.py") if "mark.gpu" in f.read_text()]
+            for of_kernels, seconds in ((True, KERNELS_SECONDS), (False, TESTS_SECONDS)):
+                own = [str(f) for f in files if (f.parent.name == "attention") == of_kernels]
+                passed &= run([*tests, *own], seconds, log)
         if "bench" in args.parts:
             save_model(folder, TINY if args.tiny else SHAPES)
-            bench = ["benchmarks/compare.py", "--workload=gpu", f"--model={folder}"]
-            bench += ["--dtype=float32", "--steps=2"] if args.tiny else []
+            bench = ["benchmarks/compare.py", f"--model={folder}", "--workload", "gpu"]
+            bench += ["--dtype=float32", "--steps=2"] if args.tiny else ["gpu-long-response"]
             passed &= run(bench, end - time.monotonic(), log)
     print(f"\nThe figures are in {args.output}.")
     sys.exit(not passed)

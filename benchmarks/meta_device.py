@@ -7,6 +7,7 @@ counted from their plans, and a CUDA graph's replay counts what its recording di
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -16,6 +17,7 @@ from baton.model import Policy
 from baton.model.architectures import TokenCost
 
 META = torch.device("meta")
+_CACHED = 10 * 2**20  # three such tensors fit the 50 MB of an H100 or the 40 MB of an A100
 # These touch only the rows that they are given or return, and not all of their first argument.
 _BY_INDEX = ("embedding", "index", "index_select", "gather", "index_copy_", "index_put_")
 
@@ -67,11 +69,15 @@ def accelerator_on_meta():
 
 
 class Traffic(TorchDispatchMode):
-    """Counts all that each operation reads and writes, as if no cache of the device held any."""
+    """Counts the bytes that operations read and write: all, and those of the device's memory.
+
+    The latter leaves out the activations within a layer, if small enough to stay in the L2 cache.
+    """
 
     def __init__(self, policy):
         super().__init__()
-        self.bytes, self._policy, self._times = 0, policy, 1
+        self.bytes, self._policy, self._times = np.zeros(2), policy, 1
+        self._made = {}  # storages, by their address
 
     def __enter__(self):
         layer, depth = self._policy.layer, self._policy.depth
@@ -91,11 +97,15 @@ class Traffic(TorchDispatchMode):
         given, made = _tensors(arguments), _tensors(result)
         stores = {tensor.untyped_storage()._cdata for tensor in given}
         is_view = all(tensor.untyped_storage()._cdata in stores for tensor in made)
+        if self._times > 1 and not is_view:
+            self._made |= {each._cdata: each for each in map(torch.Tensor.untyped_storage, made)}
         if name in _BY_INDEX:
             given, made = given[1:], 2 * made if not is_view else given[-1:]
         elif "empty" in name or (is_view and not name.endswith("_")):
             return result
-        self.bytes += self._times * sum(map(_stored_bytes, given + made))
+        for tensor in given + made:
+            is_cached = tensor.untyped_storage()._cdata in self._made and tensor.nbytes <= _CACHED
+            self.bytes += self._times * _stored_bytes(tensor) * np.array([1, not is_cached])
         return result
 
 

@@ -167,10 +167,12 @@ def sampling(policy: MetaPolicy, limit: int) -> dict[str, str]:
     lengths = [length for _, length in own]
     counts = Sampling(policy, lengths).run([request(p, limit, n) for n, (p, _) in enumerate(own)])
     again = counts["filled"] - len(own) // GROUP * PROMPT_TOKENS
+    at_most, in_memory = counts["moved"] / counts["least"]
     held = f"{counts['held'] / counts['waiting']:.1%}" if counts["waiting"] else "none wait"
     return {
         "Decoding passes": f"{counts['passes']:,}",
-        "Bytes moved, over the weights and live keys": f"{counts['moved'] / counts['least']:.3f}",
+        "Bytes moved in memory, over the weights and live keys": f"{in_memory:.3f}",
+        "The same, if no activation stayed in the L2 cache": f"{at_most:.3f}",
         "Cache that holds tokens while requests wait": held,
         "Passes that replay a graph": f"{counts['replayed'] / counts['passes']:.1%}",
         "Tokens computed again after a pause": f"{again / sum(lengths):.1%}",

@@ -44,6 +44,9 @@ def reward(completions, completion_ids, **_):
 
 class Clock(TrainerCallback):
     def on_step_begin(self, *_, **__):
+        # The first step only warms up, so long responses need not be waited for there.
+        limit = work.max_response_tokens
+        trainer.generation_config.max_new_tokens = limit if step_starts else min(limit, 128)
         step_starts.append(time.time())
 
     def on_step_end(self, *_, **__):
@@ -69,13 +72,14 @@ with tempfile.TemporaryDirectory() as out:
         disable_tqdm=True,
     )
     prompts = work.conversations(work.prompts_per_step * args.steps)
-    trl.GRPOTrainer(
+    trainer = trl.GRPOTrainer(
         model=args.model or work.model,
         reward_funcs=reward,
         args=config,
         train_dataset=Dataset.from_dict({"prompt": prompts}),
         callbacks=[Clock()],
-    ).train()
+    )
+    trainer.train()
 
 seconds, tokens = step_ends[-1] - step_ends[0], sum(step_tokens[1:])
 print(

@@ -62,7 +62,7 @@ INLINE void attend_as(const Cache *cache, Token token, float *states, Int first,
             for (; ahead < KEYS * (q + 1) / queries && start + KEYS + ahead < end; ahead++)
                 for (Int b = 0; b < heads * width; b += 64) __builtin_prefetch(keys + slots[KEYS + ahead] * stride + b, 0, 2);
             float *score = scores[q], high = most[q];
-            for (Int j = count; j < KEYS; j++) score[j] = -INFINITY;
+            for (Int j = count; j < KEYS; j++) score[j] = 0;
             for (Int j = 0; cap && j < count; j += LANES)
                 *(Vec *)&score[j] = cap - 2 * cap / (1.0f + exponential(*(Vec *)&score[j] * (2 / cap)));
             for (Int j = 0; j < count; j++) high = score[j] > high ? score[j] : high;

@@ -100,7 +100,7 @@ class Tuning:
 
 
 _CPU = Tuning(
-    micro_batch_tokens=768,
+    micro_batch_tokens=2048,
     tile_queries=128,
     tile_keys=2**11,
     head_chunk=2**25,
