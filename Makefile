@@ -7,7 +7,7 @@ RCLONE := $(VENV)/rclone/bin/rclone
 
 .PHONY: install browser demo test test-slow test-cluster test-vllm lint format docs
 .PHONY: bench bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel
-.PHONY: bench-overlap bench-report bench-shapes bench-gpu bench-dpo
+.PHONY: bench-overlap bench-report bench-shapes bench-limits bench-gpu bench-dpo
 
 install: $(VENV)/.installed
 
@@ -49,7 +49,7 @@ bench-dpo: $(VENV)/.installed-bench
 bench-gpu: $(VENV)/.installed-dev $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
-bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel bench-overlap bench-report bench-shapes: bench-%: $(VENV)/.installed-dev
+bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel bench-overlap bench-report bench-shapes bench-limits: bench-%: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt

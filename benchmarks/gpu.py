@@ -30,7 +30,7 @@ SHAPES, TINY = (128256, 2048, 8192, 16, 32), (4096, 32, 64, 1, 4)
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
 
 
-def save_model(folder: str, shapes: tuple[int, ...]) -> None:
+def save_model(folder: str, shapes: tuple[int, ...], ends: bool = True) -> None:
     words, width, inner, layers, heads = shapes
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
@@ -60,6 +60,7 @@ def save_model(folder: str, shapes: tuple[int, ...]) -> None:
         tie_word_embeddings=True,
         bos_token_id=None,
         eos_token_id=0,
+        max_position_embeddings=16384,
         pad_token_id=1,
     )
     torch.manual_seed(0)
@@ -67,6 +68,10 @@ def save_model(folder: str, shapes: tuple[int, ...]) -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     # A random model draws evenly, so responses have uneven lengths with a mean of about 1,000.
     model.generation_config.eos_token_id = [0, *range(words - words // 1000, words)]
+    if not ends:
+        model.generation_config.eos_token_id = 0
+        model.model.embed_tokens.weight.data[:, 0] = 1
+        model.model.embed_tokens.weight.data[0, 0] = -9  # the head is tied, and now never draws it
     model.save_pretrained(folder)
 
 

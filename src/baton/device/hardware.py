@@ -83,6 +83,7 @@ class Tuning:
     """Sizes at which a kind of device is efficient. They change speed and memory, never results."""
 
     micro_batch_tokens: int  # more would not be faster
+    chunk_tokens: int  # the fewest that are worth a pass while other groups still generate
     tile_queries: int  # tokens in one call of the reference's attention
     tile_keys: int  # that such a call attends to without a mask
     head_chunk: int  # logits that exist at once
@@ -101,6 +102,7 @@ class Tuning:
 
 _CPU = Tuning(
     micro_batch_tokens=2048,
+    chunk_tokens=192,
     tile_queries=128,
     tile_keys=2**11,
     head_chunk=2**25,
@@ -114,6 +116,7 @@ _CPU = Tuning(
 )
 _ACCELERATOR = Tuning(
     micro_batch_tokens=16384,
+    chunk_tokens=4096,
     tile_queries=1024,
     tile_keys=2**11,
     head_chunk=2**27,

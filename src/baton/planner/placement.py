@@ -95,7 +95,7 @@ def place(plan: Plan, ranks: Sequence[Hardware], nodes: Sequence[object]) -> Pla
         cache = min(cache, estimate.sampling.cache * config.rollout.tensor_parallel)
     why, least = why_no_overlap(plan, estimate, shard_size, hardware.free), None
     if not why:
-        tokens = tuning(hardware.device).micro_batch_tokens // 4
+        tokens = tuning(hardware.device).chunk_tokens
         tokens = min(tokens, config.train.micro_batch_tokens or tokens)
         least = ChunkSize(len(ranks) // parallel_of(config).model_parallel, tokens)
         state = estimate.update.state + sum_bytes(plan, shard_size)
