@@ -66,6 +66,13 @@ def test_long_uneven_responses_keep_ranks_busy(limit):
     assert costs.sum(1).max() / costs.max(0).sum() > 0.95
 
 
+def test_pairs_with_a_second_prompt_hold_none():
+    pairs = [(example([1] * 50, [n]), example([n] * 400, [n])) for n in range(2, 18)]
+    share = [e for first, second in pairs for e in (first, second._replace(joins_previous=True))]
+    ((packed,),) = plans([share], TokenBudget(1000, 1000, None, 100_000, COST))
+    assert not packed.holds_prompts and list(map(len, packed.micro_batches)) == [4] * 8
+
+
 def test_long_prompts_are_still_held_for_their_responses():
     shares = [[example([rank] * 400, [n] * 20) for n in range(16)] for rank in range(2)]
     (first,), (second,) = plans(shares, TokenBudget(500, 5000, None, 50_000, COST))

@@ -28,8 +28,8 @@ def download(tensor: Tensor) -> Callable[[], Any]:
     """Start a copy to the host. The result gives its list, and waits for no work queued later."""
     if tensor.is_cpu:
         return tensor.tolist
-    copy, done = tensor.to("cpu", non_blocking=True), torch.get_device_module(tensor.device).Event()
-    done.record()
+    copy = tensor.to("cpu", non_blocking=True)
+    done = torch.get_device_module(tensor.device).current_stream(tensor.device).record_event()
 
     def read() -> Any:
         done.synchronize()

@@ -7,8 +7,8 @@ Each rank knows the sizes of all ranks' work, and makes the same plan from them.
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
-from typing import NamedTuple
+from itertools import pairwise, zip_longest
+from typing import Any, NamedTuple
 
 from baton.learner.packing import Pack, TokenBudget, Unit, pack, unshared_pack
 from baton.records import Example
@@ -29,7 +29,8 @@ class PackedBatch(NamedTuple):
 
 class _Share(NamedTuple):
     budget: TokenBudget
-    layouts: tuple[tuple[Pack, ...], ...]
+    shared: tuple[Pack, ...] | None
+    unshared: tuple[Pack, ...]
 
 
 def plan_passes(
@@ -44,14 +45,21 @@ def plan_passes(
     costs more than it saves, as with long responses, each micro-batch has its own prompts.
     """
     packs = sorted(pack(examples, budget.tokens, span), key=lambda each: -each.cost)
-    own = _Share(budget, (tuple(packs), tuple(unshared_pack(examples, span))))
+    # Only a unit's first prompt counts as held, so one with several would break the budget.
+    has_mixed = any(
+        e.joins_previous and e.prompt_ids != before.prompt_ids for before, e in pairwise(examples)
+    )
+    own = _Share(budget, None if has_mixed else tuple(packs), tuple(unshared_pack(examples, span)))
     shares = list(dict.fromkeys(gather(own)))  # ranks that split the layers have the same work
     budgets, rank, plans = [share.budget for share in shares], shares.index(own), []
-    for layout, is_shared in zip(
-        zip(*(s.layouts for s in shares), strict=True), (1, 0), strict=True
-    ):
-        together = zip_longest(*layout, fillvalue=_NO_PACK)
-        plans.append([_cut(packs, budgets, rank, bool(is_shared)) for packs in together])
+    layouts: dict[bool, list[Any]] = {
+        True: [s.shared for s in shares],
+        False: [s.unshared for s in shares],
+    }
+    for is_shared, layout in layouts.items():
+        if None not in layout:
+            together = zip_longest(*layout, fillvalue=_NO_PACK)
+            plans.append([_cut(packs, budgets, rank, is_shared) for packs in together])
     return [packed for packed, _ in min(plans, key=lambda plan: sum(cost for _, cost in plan))]
 
 
@@ -67,9 +75,11 @@ def _cut(
         behind = max(busy, key=lambda queue: queue.cost)
         limit, _ = behind.filled(len(behind.units), behind.budget.tokens, math.inf)
         limit = max(limit, *(queue.units[-1].cost for queue in busy))
-        # Where one rank must exceed its budget, the others may.
-        stretches = any(q.held + q.units[-1].tokens > q.budget.tokens for q in busy)
-        taken = [queue.take(limit, stretches) for queue in queues]
+        # Where one rank must exceed its budget, the others may. Shorter sequences cost less for
+        # a token, so they need a few more, but each one makes all ranks recompute more.
+        longest = max(q.held + q.units[-1].tokens for q in busy)
+        is_over = any(q.held + q.units[-1].tokens > q.budget.tokens for q in busy)
+        taken = [queue.take(limit, is_over * longest * 5 // 4) for queue in queues]
         share = max(
             queue.budget.recomputed(queue.held + sum(unit.tokens for unit in units))
             for queue, units in zip(queues, taken, strict=True)
@@ -100,9 +110,9 @@ class _Queue:
                 end = bisect_right(units, limit - cost, hi=end, key=lambda unit: unit.cost)
         return cost, places
 
-    def take(self, limit: float, stretches: bool) -> list[Unit]:
+    def take(self, limit: float, stretched: int) -> list[Unit]:
         """A micro-batch that costs nearly `limit`. If the longest unit gives none, others may."""
-        tokens = max(self.budget.tokens, self.budget.most * stretches)
+        tokens = max(self.budget.tokens, min(stretched, self.budget.most))
         best = self.filled(len(self.units), tokens, limit)
         for end in range(len(self.units) - 1, 0, -max(len(self.units) // _TRIES, 1)):
             if best[0] > 0.99 * limit:
