@@ -30,7 +30,7 @@ SHAPES, TINY = (128256, 2048, 8192, 16, 32), (4096, 32, 64, 1, 4)
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
 
 
-def save_model(folder: str, shapes: tuple[int, ...], ends: bool = True) -> None:
+def save_model(folder: str, shapes: tuple[int, ...], mean_length: int = 1000) -> None:
     words, width, inner, layers, heads = shapes
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
@@ -66,12 +66,11 @@ def save_model(folder: str, shapes: tuple[int, ...], ends: bool = True) -> None:
     torch.manual_seed(0)
     with get_device():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    # A random model draws evenly, so responses have uneven lengths with a mean of about 1,000.
-    model.generation_config.eos_token_id = [0, *range(words - words // 1000, words)]
-    if not ends:
-        model.generation_config.eos_token_id = 0
+    # A random model draws about evenly, so with these ids to end on its responses are uneven.
+    model.generation_config.eos_token_id = [0, *range(words - words // mean_length, words)]
+    if mean_length > words:  # the head is tied, and now never draws the one id that ends
         model.model.embed_tokens.weight.data[:, 0] = 1
-        model.model.embed_tokens.weight.data[0, 0] = -9  # the head is tied, and now never draws it
+        model.model.embed_tokens.weight.data[0, 0] = -9
     model.save_pretrained(folder)
 
 

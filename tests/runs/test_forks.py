@@ -27,6 +27,7 @@ class Client:
     def log(self, entry): raise ValueError(forked(entry.step))
     def close(self, ending=None): pass
     async def echo(self, value): return forked(value)
+    abilities = None
 
 module = types.ModuleType("forking")
 module.Client, module.start = Client, lambda launch: Client()

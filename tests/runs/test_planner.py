@@ -170,9 +170,9 @@ def test_hand_over_and_sampling(large):
     assert native.estimate.sampling[:2] == pytest.approx((6 * whole / 32, whole), rel=0.01)
     assert offloaded.estimate.sampling.resting == 0
     assert offloaded.estimate.hand_over == native.estimate.hand_over > whole * (1 + 6 / 32)
-    # One node holds a copy: its shards, those with the adapter merged, and the engine's.
-    copy, embeddings = native.estimate.hand_over - whole * (1 + 6 / 32), 2 * 2 * 151936 * 5120
-    assert merged.estimate.hand_over == pytest.approx((3 * whole - embeddings) / 8 + copy, rel=0.01)
+    # One node holds a copy: its shards, the engine's, and two blocks of the largest weight.
+    copy, blocks = native.estimate.hand_over - whole * (1 + 6 / 32), 2 * 2 * 151936 * 5120
+    assert merged.estimate.hand_over == pytest.approx(2 * whole / 8 + copy + blocks, rel=0.01)
 
 
 def test_an_engines_cache_is_bounded_by_the_room(large):

@@ -198,7 +198,8 @@ class MemoryEstimator:
         # More run at once than would fit at their full length.
         rows = min(math.ceil(asked / ranks / one), sizes.decode_rows)
         working = max(
-            min(rows * self.prompt, sizes.micro_batch_tokens) * cost.reading,
+            min(rows * self.prompt, cache // one * sequence, sizes.micro_batch_tokens)
+            * cost.reading,
             3 * 4 * rows * text_setting(self._policy, "vocab_size"),
         )
         return SamplingMemory(resting, weights, cache, working, cache / one)

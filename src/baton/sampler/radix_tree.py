@@ -42,6 +42,14 @@ class RadixTree:
         self.root = Node(None, self._free[:0], self._free[:0], 0)
         self._unused_leaves: OrderedDict[Node, None] = OrderedDict()  # the oldest first
 
+    def __del__(self) -> None:
+        """Nodes form cycles, which would keep their tensors until the collector came by."""
+        nodes = [self.root]
+        while nodes:
+            children = nodes.pop().children
+            nodes += children.values()
+            children.clear()
+
     def match(self, node: Node, tokens: np.ndarray) -> Node:
         """The node that ends where `tokens`, as they follow `node`, leave the tree."""
         while len(tokens) and (child := node.children.get(int(tokens[0]))):
