@@ -21,7 +21,7 @@ MODEL = {"kind": "gemma2", **tiny.MIXED, "attn_logit_softcapping": 0.4}
 
 @pytest.fixture(autouse=True)
 def first_start(monkeypatch):
-    monkeypatch.setattr(selection, "_said", set())
+    monkeypatch.setattr(selection, "_said", {"interpreter"})
     selection._proven.cache_clear()
     yield
     selection._proven.cache_clear()
@@ -37,6 +37,9 @@ def test_each_setting_on_a_cpu(caplog):
     assert chosen("torch") == ([TiledTree], GatheredDecode)
     assert chosen("triton") == ([TritonTree, TiledTree], TritonDecode)
     assert not caplog.records
+    selection._said.clear()
+    chosen("triton"), chosen("triton")
+    assert caplog.text.count("Triton's interpreter, which is far too slow") == 1
 
 
 @pytest.mark.parametrize(

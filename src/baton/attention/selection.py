@@ -23,6 +23,10 @@ _CLASSES = {
     "Triton's paged decoding": ("triton_plans", "TritonDecode"),
     "The compiled paged decoding": ("paged", "CompiledDecode"),
 }
+_INTERPRETED = (
+    "With model.kernels=triton a CPU runs Triton's interpreter, which is far too slow for a real "
+    "model. Remove the setting, unless this is a test."
+)
 _said: set[str] = set()
 
 
@@ -46,6 +50,8 @@ class Kernels:
         if fits and self.setting != "triton":
             names.append("FlashAttention")
         if self._wants_triton:
+            if self.device.type == "cpu":
+                _say_once("interpreter", _INTERPRETED)
             names.append("Triton's tree attention")
         proven = (_proven(name, check_tree, self.device, self.layers) for name in names)
         return [*filter(None, proven), TiledTree]
@@ -82,11 +88,15 @@ def _proven(
         raise
     except Exception as error:  # a compiler fails in many ways, and all mean the same here
         logger.debug("%s has failed its check.", name, exc_info=True)
-        if name not in _said:
-            _said.add(name)
-            logger.warning("%s is not used, so attention is slower: %s.", name, _cause(error))
+        _say_once(name, f"{name} is not used, so attention is slower: {_cause(error)}.")
         return None
     return plan
+
+
+def _say_once(topic: str, message: str) -> None:
+    if topic not in _said:
+        _said.add(topic)
+        logger.warning("%s", message)
 
 
 def _cause(error: Exception) -> str:
