@@ -405,7 +405,7 @@ class TrainConfig(Section):
     """Tokens whose activations exist at once; a longer sequence goes alone. Changes speed, memory
     and rounding only. Default: from free memory."""
     recompute: bool | None = None
-    """Make activations again in the backward pass. Default: in as many layers as memory requires."""
+    """Make activations again in the backward pass. Default: in as many layers as need it."""
     offload: bool = False
     """[Park](training.md#sharding-and-memory) weights and optimizer state in host memory while
     sampling."""
