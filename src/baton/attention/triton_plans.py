@@ -137,7 +137,9 @@ class TritonDecode(DecodePlan):
 
     def __init__(self, rows: DecodeRows, size: int, layers: Sequence[LayerShape]) -> None:
         group = max(layer.heads // layer.key_heads for layer in layers)
-        self._queries = [max(power_of_two(group), least) for least in (_SHARED_QUERIES, 16)]
+        widest = max(power_of_two(layer.size) * layer.dtype.itemsize for layer in layers)
+        together_most = min(_SHARED_QUERIES, 2**15 // widest)  # within shared memory
+        self._queries = [max(power_of_two(group), least, 16) for least in (together_most, 16)]
         index, lengths = np.arange(len(rows.positions)), rows.positions + 1
         leaders = np.maximum.accumulate(index * (np.diff(rows.groups, prepend=-1) != 0))
         firsts = np.flatnonzero((index - leaders) % (self._queries[0] // group) == 0)
