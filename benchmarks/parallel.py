@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 import zlib
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -92,6 +93,8 @@ def measured_worker(folder):
             self.empty = self.most = self.allocated()
             threading.Thread(target=self.watch, daemon=True).start()
             super().load(job)
+            for name in ("step", "forward_backward"):  # RL's update, and SFT's
+                setattr(self.learner, name, partial(self.measured, getattr(self.learner, name)))
 
         def watch(self):
             while get_device().type == "cpu":
@@ -108,10 +111,9 @@ def measured_worker(folder):
                 torch.accelerator.reset_peak_memory_stats()
             return most - self.empty
 
-        @register(Dispatch.DP_COMPUTE)
-        def update(self, batches, step, probe_samples, kl_coef):
+        def measured(self, work, *arguments, **options):
             before, resting = self.lap(), self.allocated() - self.empty
-            metrics = super().update(batches, step, probe_samples, kl_coef)
+            result = work(*arguments, **options)
             update = self.lap()
             figures = {
                 "update": update,
@@ -119,8 +121,8 @@ def measured_worker(folder):
                 "activations": update - resting - self.learner.optimizer.gradient_bytes(),
                 "resident": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
             }
-            (folder / f"{step}-{self.rank}.json").write_text(json.dumps(figures))
-            return metrics
+            (folder / f"{self.rank}.json").write_text(json.dumps(figures))
+            return result
 
     return Measured
 
