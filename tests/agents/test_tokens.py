@@ -137,6 +137,25 @@ def test_stop_string_ends_a_turn_at_its_last_token(play, lead):
     assert_contexts_are_kept(rollout)
 
 
+@pytest.mark.parametrize("ending", ["</q>yyy</s>", "</s>", "é世</q></s>"])
+def test_stop_strings_cost_time_in_proportion_to_the_turn(play, monkeypatch, ending):
+    decoded, decode, texts = [], ModelSource.decode, []
+
+    async def agent(chat):
+        texts.append((await chat.generate(stop="世</q>" if "世" in ending else "</q>")).text)
+
+    monkeypatch.setattr(
+        ModelSource, "decode", lambda self, ids: decoded.append(len(ids)) or decode(self, ids)
+    )
+    for length in (252, 1900):
+        script = Script("x" * length + ending)
+        decoded.clear()
+        play(script, {"rollout.agent": agent, "rollout.max_response_tokens": 2000})
+        assert texts.pop() == "x" * length + "é" * ("é" in ending)
+        assert sum(decoded) < 20 * length
+        assert sum(len(request.prompt_ids) for request in script.requests) < 20 * length
+
+
 def test_rewritten_history_starts_a_sequence_and_an_earlier_one_can_go_on(play):
     async def agent(chat):
         await chat.generate()

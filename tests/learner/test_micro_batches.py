@@ -52,8 +52,8 @@ def test_each_example_passes_once_and_all_ranks_pass_alike(shares, tokens, stret
                 assert recomputed == 1 or size * (100 - 90 * recomputed) <= 100 * tokens + 1e-6
 
 
-@pytest.mark.parametrize("limit", [800, 3200])
-def test_long_uneven_responses_keep_ranks_busy(limit):
+@pytest.mark.parametrize(("limit", "least"), [(800, 0.95), (3200, 0.98)])
+def test_long_uneven_responses_keep_ranks_busy(limit, least):
     rng, span = np.random.default_rng(0), 2400
     lengths = np.minimum(0.44 * limit * rng.lognormal(0, 0.6, (8, 256)), limit).astype(int)
     lengths = (lengths * lengths.sum(1).min() / lengths.sum(1, keepdims=True)).astype(int)
@@ -63,7 +63,7 @@ def test_long_uneven_responses_keep_ranks_busy(limit):
         [sum(cost_of(0, own[i], span) for i in b) for packed in plan for b in packed.micro_batches]
         for own, plan in zip(lengths, found, strict=True)
     ])  # fmt: skip
-    assert costs.sum(1).max() / costs.max(0).sum() > 0.95
+    assert costs.sum(1).max() / costs.max(0).sum() > least
 
 
 def test_pairs_with_a_second_prompt_hold_none():

@@ -150,6 +150,18 @@ def test_host_runs_the_same_code_for_a_token_at_any_context(fused, monkeypatch):
     assert work(2000) == pytest.approx(work(20), rel=0.02)
 
 
+def test_unused_prefix_loses_its_end_first_and_keeps_the_rest():
+    cache, text = KVCache(41, 4), np.arange(30, dtype=np.int32)
+    first, _ = cache.allocate(text, 1, 30)
+    cache.release(first)
+    other, _ = cache.allocate(np.full(17, 99, np.int32), 1, 17)
+    assert set(other.path) & set(first.path) == set(first.path[23:])
+    cache.release(other)
+    again, known = cache.allocate(text, 1, 30)
+    assert known == 23 and again.path[:23].tolist() == first.path[:23].tolist()
+    assert len(set(again.path)) == 30
+
+
 ACTIONS = st.tuples(
     st.sampled_from(["admit", "grow", "end", "keep"]),
     st.lists(st.integers(0, 1), min_size=1, max_size=20),
