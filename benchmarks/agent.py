@@ -25,7 +25,7 @@ from floor import tree_size
 from workloads import MODEL, WORKLOADS
 
 import baton
-from baton.learner.micro_batches import PackedBatch
+from baton.learner.pass_plan import PackedBatch
 from baton.sampler.kv_cache import KVCache
 
 TURNS, TURN_TOKENS, PROMPTS, GROUP = 4, 24, 2, 8
@@ -70,7 +70,7 @@ def train(prompts: str, is_plain: bool) -> dict:
         stack.enter_context(patch("baton.sampler.drafts.Drafter.propose"))
         if is_plain:
             stack.enter_context(patch("baton.sampler.runners.KVCache", Unshared))
-            stack.enter_context(patch("baton.learner.forward.plan_passes", one_by_one))
+            stack.enter_context(patch("baton.learner.tree_passes.plan_passes", one_by_one))
         config = {
             "model": {"path": MODEL, "dtype": "float32"},
             "data.train": [{"prompt": p} for p in WORKLOADS[prompts].conversations(PROMPTS)],

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from baton.model import Policy
-from baton.model.architectures import TokenCost
+from baton.model.cost import TokenCost
 
 META = torch.device("meta")
 _CACHED = 10 * 2**20  # three such tensors fit the 50 MB of an H100 or the 40 MB of an A100

@@ -19,10 +19,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import Qwen2Config, Qwen3Config
 
 from baton.config import TrainConfig
-from baton.learner.forward import ForwardRunner, LogProbs
-from baton.learner.micro_batches import plan_passes
+from baton.learner.forward import ForwardRunner
+from baton.learner.heads import LogProbs
 from baton.learner.packing import TokenBudget
-from baton.model.architectures import attention_span
+from baton.learner.pass_plan import plan_passes
+from baton.model.configs import attention_span
 from baton.parallel.mesh import ParallelDims
 from baton.records import Example, Request
 from baton.sampler import NativeSampler

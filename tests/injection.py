@@ -391,11 +391,11 @@ def before_sampling_pass(patch, number, act):
 
 def record_pauses(patch):
     """Pages become so small that a short turn takes several."""
-    from baton.sampler.runners import BatchedRunner
+    from baton.sampler.runners import PagedRunner
 
     patch.setattr("baton.sampler.kv_cache.PAGE", 1)
     paused = []
-    _after(patch, BatchedRunner, "pause", lambda seq, _: paused.append(seq))
+    _after(patch, PagedRunner, "pause", lambda seq, _: paused.append(seq))
     return paused
 
 
@@ -412,9 +412,9 @@ def record_kernels(patch):
 
 
 def keep_stale_cache(patch):
-    from baton.sampler.runners import BatchedRunner
+    from baton.sampler.runners import PagedRunner
 
-    patch.setattr(BatchedRunner, "reset", lambda _: None)
+    patch.setattr(PagedRunner, "reset", lambda _: None)
 
 
 def keep_stale_fused_weights(patch):

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.attention.tiles import TiledTree
-from baton.learner.micro_batches import plan_passes
 from baton.learner.packing import TokenBudget, cost_of
-from baton.model.architectures import TokenCost
+from baton.learner.pass_plan import plan_passes
+from baton.model.cost import TokenCost
 from baton.records import Example
 
 COST = TokenCost(cache=1, activations=100, recomputed=10, inputs=5, reading=5, shared=1)

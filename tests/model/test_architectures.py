@@ -13,7 +13,8 @@ from baton import BatonError
 from baton.config import ModelConfig
 from baton.device.hardware import get_device
 from baton.model import ModelSource, Policy, architectures
-from baton.model.architectures import FAST_MODEL_TYPES, context_tokens
+from baton.model.architectures import FAST_MODEL_TYPES
+from baton.model.configs import context_tokens
 from baton.records import Example
 
 PLAIN = [

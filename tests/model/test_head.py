@@ -3,7 +3,7 @@ import reference
 import torch
 from parts import peak_bytes
 
-from baton.learner.forward import LogProbs
+from baton.learner.heads import LogProbs
 from baton.model.head import LMHead
 
 

@@ -18,7 +18,7 @@ from parts import request, sample
 from baton.model import Policy
 from baton.sampler import NativeSampler, forward, scheduler
 from baton.sampler.kv_cache import KVCache
-from baton.sampler.runners import BatchedRunner
+from baton.sampler.runners import PagedRunner
 
 MODEL = tiny.model("qwen3", use_sliding_window=True, **tiny.MIXED)
 GROUPS = [request([9] * 6 + [n // 4 + 10] * 3, n, 20 + 7 * (n % 5)) for n in range(8)]
@@ -34,8 +34,8 @@ def tokens(completions):
 
 @pytest.fixture
 def paused(monkeypatch):
-    seqs, pause = [], BatchedRunner.pause
-    monkeypatch.setattr(BatchedRunner, "pause", lambda self: seqs.append(pause(self)) or seqs[-1])
+    seqs, pause = [], PagedRunner.pause
+    monkeypatch.setattr(PagedRunner, "pause", lambda self: seqs.append(pause(self)) or seqs[-1])
     return seqs
 
 

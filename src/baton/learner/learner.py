@@ -18,10 +18,13 @@ from baton.algorithms.losses import value_loss
 from baton.config import TrainConfig
 from baton.device.memory import release_memory
 from baton.errors import BatonError, ConfigError, TrainingError
-from baton.learner.forward import ForwardRunner, LogProbs, RoutingReplay, Values, backward_zeros
+from baton.learner.forward import ForwardRunner
+from baton.learner.heads import LogProbs, Values
 from baton.learner.metrics import MetricAccumulator, Total, check_gap
+from baton.learner.micro_batch import backward_zeros
 from baton.learner.objective import MiniBatch, Objective, Weights, episode_lengths, sampler_logprobs
 from baton.learner.optimizer import ExactSum, Optimizer
+from baton.learner.routing import RoutingReplay
 from baton.model import Policy
 from baton.records import Example, Metrics
 

@@ -16,8 +16,9 @@ from baton.config.pickling import dumps
 from baton.config.schema import KlEstimator
 from baton.device.memory import upload
 from baton.errors import ConfigError
-from baton.learner.forward import LogProbs, MicroBatch, per_token
+from baton.learner.heads import LogProbs
 from baton.learner.metrics import MetricAccumulator
+from baton.learner.micro_batch import MicroBatch, per_token
 from baton.parallel.mesh import ParallelDims
 from baton.records import Example
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from baton.config import TrainConfig
 from baton.device.hardware import Tuning
-from baton.model.architectures import TokenCost
+from baton.model.cost import TokenCost
 from baton.model.prefix_tree import shared_length
 from baton.records import Example, TokenIds
 

@@ -12,7 +12,7 @@ from baton.config import Config
 from baton.data import Conversation, load_conversations, visits
 from baton.errors import ConfigError
 from baton.loops.loop import RunContext, TrainingLoop, with_batch_size
-from baton.model.architectures import context_tokens
+from baton.model.configs import context_tokens
 from baton.plan import MakeScorer, Plan, Workload, check_embedded, open_policy
 from baton.plan.algorithm import CROSS_ENTROPY, Algorithm, make_objective
 from baton.records import Metrics, Rollout

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from baton.model.architectures import separate_layers
+from baton.model.layers import separate_layers
 from baton.model.loading import CriticSource, ModelSource
 from baton.parallel.mesh import ParallelSizes
 from baton.parallel.plan import ShardingPlan, WeightSplit, shard_dim

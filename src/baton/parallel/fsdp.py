@@ -27,13 +27,16 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from baton.errors import ConfigError
-from baton.model.architectures import TokenCost, separate_layers
 from baton.model.attention import IMPLEMENTATION, AttentionMetadata
+from baton.model.cost import TokenCost
 from baton.model.elementwise import fuse_layers
+from baton.model.fast_path import last_states
 from baton.model.head import LMHead
+from baton.model.layers import separate_layers
 from baton.model.linear import use_fast_layers
 from baton.model.loading import ModelSource
-from baton.model.policy import Policy, ReadOutputs, watch_routers
+from baton.model.policy import Policy, ReadOutputs
+from baton.model.routing import watch_routers
 from baton.parallel.footprint import Footprint
 from baton.parallel.layers import UlyssesShard, first_token, split_experts, split_layers
 from baton.parallel.mesh import ParallelDims
@@ -124,7 +127,9 @@ class ShardedPolicy(Policy):
             metadata = replace(metadata, ulysses=UlyssesShard(self._sequence, len(tokens)))
             tokens, positions = self.own_rows(tokens, 0), self.own_rows(positions, 0)
         # The root gathers the embedding and the head, and keeps them until backward has ended.
-        states = self.model.as_forward(partial(self._last_states, tokens, positions, metadata))
+        states = self.model.as_forward(
+            partial(last_states, self.model, tokens, positions, metadata)
+        )
         return states.squeeze(0)
 
     def settle(self) -> None:

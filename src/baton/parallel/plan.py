@@ -16,7 +16,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
-from baton.model.architectures import expert_count, first_setting, is_experts, why_not_fast
+from baton.model.architectures import why_not_fast
+from baton.model.configs import first_setting
+from baton.model.routing import expert_count, is_experts
 from baton.parallel.mesh import ParallelDims, ParallelSizes
 
 # A column layer's ranks each give a part of its output, and a row layer's each take a part of its

@@ -16,7 +16,7 @@ from baton.config.models import ADAPTER_CONFIG
 from baton.engines import check_engine
 from baton.errors import ConfigError, DataError
 from baton.model import ModelSource
-from baton.model.architectures import context_tokens
+from baton.model.configs import context_tokens
 from baton.plan.algorithm import Algorithm
 from baton.plan.models import AuxModels, find_aux_models
 from baton.records import TokenIds

@@ -10,9 +10,11 @@ from transformers import PreTrainedModel
 from baton.config import Config, ModelConfig
 from baton.errors import ConfigError
 from baton.model import ModelSource
-from baton.model.architectures import context_tokens, expert_count, why_not_fast
+from baton.model.architectures import why_not_fast
+from baton.model.configs import context_tokens
 from baton.model.loading import CriticSource
 from baton.model.lora import adapter_parameters
+from baton.model.routing import expert_count
 from baton.parallel.footprint import Footprint
 from baton.parallel.mesh import DP_ONLY, ParallelSizes
 from baton.parallel.plan import ShardingPlan

@@ -7,7 +7,9 @@ from typing import NamedTuple, Self
 from baton.config import Config
 from baton.device.hardware import Hardware, tuning
 from baton.learner.packing import TokenBudget
-from baton.model.architectures import TokenCost, first_setting, why_not_fast
+from baton.model.architectures import why_not_fast
+from baton.model.configs import first_setting
+from baton.model.cost import TokenCost
 from baton.parallel.footprint import Footprint
 from baton.parallel.mesh import DP_ONLY
 from baton.plan import Plan

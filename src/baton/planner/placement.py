@@ -10,7 +10,7 @@ from baton.algorithms.losses import LOSSES
 from baton.config import Config
 from baton.device.hardware import Hardware, tuning
 from baton.errors import ClusterError, ConfigError
-from baton.model.architectures import TokenCost
+from baton.model.cost import TokenCost
 from baton.plan import Plan
 from baton.plan.models import parallel_of
 from baton.planner.estimate import MemoryEstimate, MemoryEstimator

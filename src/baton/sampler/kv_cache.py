@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.attention import KeyPath
-from baton.model.policy import ROUTE_DTYPE
+from baton.model.routing import ROUTE_DTYPE
 from baton.records import Request
 from baton.sampler.radix_tree import Node, RadixTree
 

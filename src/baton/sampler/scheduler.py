@@ -13,7 +13,8 @@ from baton.device.memory import download, release_memory
 from baton.model import Policy
 from baton.records import Completion, Request, StopReason
 from baton.sampler.kv_cache import SequenceState
-from baton.sampler.runners import BatchedRunner, PlainRunner
+from baton.sampler.plain import PlainRunner
+from baton.sampler.runners import PagedRunner
 from baton.sampler.sampling import check_finite, draw_tokens
 
 _LOOP_PASSES = 4  # between two tokens: enough for a call to the worker to become a request
@@ -38,7 +39,7 @@ class NativeSampler:
         """`weights_move` says that the weights are at other addresses after each sleep."""
         self._policy = policy
         self._runner = (
-            BatchedRunner(policy, cache_bytes, weights_move) if policy.fast else PlainRunner(policy)
+            PagedRunner(policy, cache_bytes, weights_move) if policy.fast else PlainRunner(policy)
         )
         self._version: int | None = 0  # None while asleep
         self._arrived: list[SequenceState] = []  # since the last step

@@ -25,7 +25,7 @@ from baton.data import load_conversations, load_prompts
 from baton.errors import CheckpointError, ConfigError, SessionError
 from baton.learner import Objective
 from baton.model import ModelSource
-from baton.model.architectures import context_tokens
+from baton.model.configs import context_tokens
 from baton.model.files import fingerprint
 from baton.plan import (
     Generation,

@@ -32,7 +32,7 @@ from baton.errors import (
     WorkerError,
 )
 from baton.learner import Objective
-from baton.model.architectures import expert_count
+from baton.model.routing import expert_count
 from baton.plan.algorithm import objective_for
 from baton.plan.models import find_aux_models
 from baton.records import Draw, Example, Message, Metrics, Reading, Rollout

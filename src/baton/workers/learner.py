@@ -21,10 +21,11 @@ from baton.device.hardware import Hardware
 from baton.device.memory import CpuOffloader, release_memory, reusing_memory
 from baton.errors import CheckpointError, ConfigError, TrainingError
 from baton.learner import Critic, Learner, Objective, Optimizer
-from baton.learner.forward import Energies, ForwardRunner, LogProbs, Values
+from baton.learner.forward import ForwardRunner
+from baton.learner.heads import Energies, LogProbs, Values
 from baton.learner.packing import balance, cost_of, units
 from baton.model import ModelSource, Policy
-from baton.model.architectures import attention_span
+from baton.model.configs import attention_span
 from baton.model.lora import adapter_off
 from baton.parallel.fsdp import ShardedPolicy
 from baton.parallel.mesh import DP_ONLY, ParallelDims, ParallelSizes
