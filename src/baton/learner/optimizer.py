@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from baton.config import OptimConfig
-from baton.model.files import is_of_tower
 from baton.parallel.mesh import ParallelDims
 from baton.parallel.plan import ShardedParams, local
 
@@ -58,12 +57,7 @@ class Optimizer:
                 self._rounded.append((parameter, master))
             self.masters[name] = master
         masters = list(self.masters.values())
-        # Decay is all that would ever move a tower.
-        groups = [
-            {"params": chosen, "weight_decay": decay}
-            for is_tower, decay in ((False, config.weight_decay), (True, 0.0))
-            if (chosen := [m for n, m in self.masters.items() if is_of_tower(n) == is_tower])
-        ]
+        groups = [{"params": masters, "weight_decay": config.weight_decay}]
         self.inner: torch.optim.Optimizer
         if config.name == "adamw":
             self.inner = torch.optim.AdamW(groups, config.lr, config.betas, fused=True)

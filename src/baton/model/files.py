@@ -21,7 +21,6 @@ from baton.config.models import ADAPTER_WEIGHTS, read_adapter
 logger = logging.getLogger(__name__)
 
 _SAMPLES, _SAMPLE_BYTES = 16, 2**16
-_TOWER = re.compile(r"(model\.)?\w*(vision|visual|audio|multi_modal)\w*\.")
 # In the order in which from_pretrained looks for them.
 _WEIGHTS = [
     name + index
@@ -141,8 +140,3 @@ class LoadedNames:
     def used(self) -> list[WeightRenaming | WeightConverter]:
         """The conversions that the names so far needed."""
         return [each for each in self._all if each.was_used()]
-
-
-def is_of_tower(name: str) -> bool:
-    """Whether the weight is for images or sound, which training on text never reaches."""
-    return bool(_TOWER.match(name))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForTokenClassification,
     AutoTokenizer,
     GenerationConfig,
@@ -27,6 +28,7 @@ from baton.config import ModelConfig
 from baton.config.models import ADAPTER_CONFIG, Adapter, check_model_folder, read_adapter
 from baton.errors import ConfigError
 from baton.model.files import ModelFiles, commit_of
+from baton.model.towers import freeze_towers
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,9 +135,11 @@ class ModelSource:
     def skeleton(self) -> PreTrainedModel:
         """The model without memory behind it, for its shapes. It has no adapter."""
         with _reading("architecture", self.key, self.settings.path), torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
+            model = auto_class(self.config).from_config(
                 self.config, trust_remote_code=self.settings.trust_remote_code
             )
+        freeze_towers(model)
+        return model
 
     def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         key, path = self.key, self.settings.path
@@ -159,13 +163,14 @@ class ModelSource:
             lora.load_adapter(model, self.adapter, self._factors(model))
         elif self.settings.lora_rank:
             lora.add_adapter(model, self.settings, self.seed)
+        freeze_towers(model)
         if self.is_frozen:
             model.requires_grad_(False)
         return model.to(device)
 
     def _read(self, dtype: torch.dtype) -> tuple[PreTrainedModel, set[str]]:
         """The model, and the names of the weights that its files lack."""
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(self.config).from_pretrained(
             self.files.path,
             revision=self.files.commit,
             dtype=dtype,
@@ -199,6 +204,18 @@ def _reading(part: str, key: str, path: str) -> Iterator[Any]:
         ) from error
 
 
+def auto_class(config: PreTrainedConfig) -> Any:
+    """What loads the model: as a causal one if it can, or else whole, with its towers."""
+    kind = type(config)
+    is_causal = kind in AutoModelForCausalLM._model_mapping or _has_own_code(config)
+    has_tower = kind in AutoModelForImageTextToText._model_mapping and not config.is_encoder_decoder
+    return AutoModelForImageTextToText if has_tower and not is_causal else AutoModelForCausalLM
+
+
+def _has_own_code(config: PreTrainedConfig) -> bool:
+    return "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+
+
 def value_head(model: nn.Module) -> Any:
     return getattr(model, _head_name(model))
 
@@ -214,7 +231,7 @@ def critic_class(config: PreTrainedConfig) -> Any:
         return AutoModelForTokenClassification._model_mapping[kind]
     family = next(
         parent
-        for parent in AutoModelForCausalLM._model_mapping[kind].__bases__
+        for parent in auto_class(config)._model_mapping[kind].__bases__
         if issubclass(parent, PreTrainedModel)
     )
     return type(
@@ -276,5 +293,5 @@ class CriticSource(ModelSource):
     @property
     def is_supported(self) -> bool:
         """Whether a critic can be built. A model's own code names no class for its layers."""
-        own_code = "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or {})
-        return not own_code and type(self.config) in AutoModelForCausalLM._model_mapping
+        known = auto_class(self.config)._model_mapping
+        return not _has_own_code(self.config) and type(self.config) in known
