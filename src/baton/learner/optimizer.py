@@ -51,7 +51,7 @@ class Optimizer:
                 parameter.data = parameter.data.contiguous()
             master: Tensor = parameter
             if parameter.dtype != torch.float32:
-                start = exact_weights[name] if exact_weights else parameter
+                start = (exact_weights or {}).get(name, parameter)
                 master = torch.empty_like(parameter, dtype=torch.float32).copy_(start.detach())
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
                 self._rounded.append((parameter, master))

@@ -7,9 +7,11 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from huggingface_hub import RepoFile, hf_hub_download, is_offline_mode, list_repo_tree
+from safetensors import safe_open
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -17,6 +19,7 @@ from transformers.utils import cached_file
 from xxhash import xxh3_64
 
 from baton.config.models import ADAPTER_WEIGHTS, read_adapter
+from baton.model.quantized import header_of
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +64,10 @@ class ModelFiles:
             return [first]
         shards = json.loads(self.get(first).read_bytes())["weight_map"].values()
         return [first, *sorted(set(shards))]
+
+    def safetensors(self) -> list[Path]:
+        """The files of weights, if they are in that format."""
+        return [self.get(n) for n in self.weight_files(self.sizes()) if n.endswith(".safetensors")]
 
     def _on_hub(self) -> dict[str, int]:
         if not self.commit or is_offline_mode():
@@ -140,3 +147,15 @@ class LoadedNames:
     def used(self) -> list[WeightRenaming | WeightConverter]:
         """The conversions that the names so far needed."""
         return [each for each in self._all if each.was_used()]
+
+
+def float32_weights(files: ModelFiles, model: PreTrainedModel) -> dict[str, Tensor]:
+    """The few that 16-bit files hold in float32, such as routers, by their names in `model`."""
+    loaded, known, found = LoadedNames(model), dict(model.named_parameters()), {}
+    for path in files.safetensors():
+        file: Any = safe_open(path, "pt")
+        for stored, (code, _) in header_of(file).items():
+            place = loaded(stored) if code == "F32" else None
+            if place and not place.part and place.name in known and known[place.name].requires_grad:
+                found[place.name] = file.get_tensor(stored)
+    return found

@@ -9,8 +9,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForTokenClassification,
     AutoTokenizer,
@@ -18,6 +16,10 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+)
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    register_checkpoint_conversion_mapping,
 )
 from transformers.modeling_layers import GenericForTokenClassification
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
@@ -27,7 +29,15 @@ import baton.model.lora as lora
 from baton.config import ModelConfig
 from baton.config.models import ADAPTER_CONFIG, Adapter, check_model_folder, read_adapter
 from baton.errors import ConfigError
-from baton.model.files import ModelFiles, commit_of
+from baton.model.files import ModelFiles, commit_of, float32_weights
+from baton.model.pretrained import (
+    auto_class,
+    from_pretrained,
+    has_own_code,
+    has_towers,
+    read_config,
+)
+from baton.model.quantized import Quantization
 from baton.model.towers import freeze_towers
 
 
@@ -36,7 +46,7 @@ class ModelSource:
     """A model's config, tokenizer and files, from which its weights can be loaded."""
 
     settings: ModelConfig
-    config: PreTrainedConfig
+    config: PreTrainedConfig  # of the unpacked model, with an auto_map only if that code may run
     tokenizer: PreTrainedTokenizerBase
     token_count: int
     stop_ids: frozenset[int]
@@ -45,6 +55,7 @@ class ModelSource:
     key: str = "model.path"  # the setting that errors speak of
     is_frozen: bool = False
     seed: int = 0  # of a new adapter
+    packing: Quantization | None = None  # of the weights in the files
 
     @classmethod
     def open(
@@ -63,14 +74,10 @@ class ModelSource:
             commit = (commits or {}).get(path) or commit_of(
                 path, adapter.revision if adapter else None
             )
-            options: Any = {"trust_remote_code": settings.trust_remote_code, "revision": commit}
-            config = AutoConfig.from_pretrained(path, **options)
-        if getattr(config, "quantization_config", None):
-            raise ConfigError(
-                f"{key} is {path}, whose weights are quantized, which baton cannot run. Name "
-                "the unquantized model."
-            )
+            files = ModelFiles(path, commit)
+            config, packing = read_config(files, settings.trust_remote_code, key)
         with _reading("tokenizer", key, path):
+            options: Any = {"trust_remote_code": settings.trust_remote_code, "revision": commit}
             has_own = adapter and (adapter.folder / "tokenizer_config.json").exists()
             tokenizer = AutoTokenizer.from_pretrained(settings.path if has_own else path, **options)
             if not tokenizer.encode("a", add_special_tokens=False):
@@ -91,11 +98,16 @@ class ModelSource:
             ids = getattr(holder, "eos_token_id", None)
             stop_ids.update([ids] if isinstance(ids, int) else ids or [])
         token_count = max(tokenizer.get_vocab().values()) + 1
-        stops, files = frozenset(stop_ids), ModelFiles(path, commit)
         if adapter:
             with _reading("weights", key, path):
                 lora.check_base(adapter, files, key)
-        return cls(settings, config, tokenizer, token_count, stops, files, adapter, key, is_frozen)
+        parts = (settings, config, tokenizer, token_count, frozenset(stop_ids), files, adapter)
+        return cls(*parts, key, is_frozen, packing=packing)
+
+    @property
+    def quantization(self) -> str | None:
+        """The `quant_method` of the files' own config. The model in memory is never quantized."""
+        return self.packing.method if self.packing else None
 
     @property
     def trains_all(self) -> bool:
@@ -135,11 +147,15 @@ class ModelSource:
     def skeleton(self) -> PreTrainedModel:
         """The model without memory behind it, for its shapes. It has no adapter."""
         with _reading("architecture", self.key, self.settings.path), torch.device("meta"):
-            model = auto_class(self.config).from_config(
+            model = self._auto_class.from_config(
                 self.config, trust_remote_code=self.settings.trust_remote_code
             )
         freeze_towers(model)
         return model
+
+    @property
+    def _auto_class(self) -> Any:
+        return auto_class(self.config)
 
     def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         key, path = self.key, self.settings.path
@@ -170,23 +186,25 @@ class ModelSource:
 
     def _read(self, dtype: torch.dtype) -> tuple[PreTrainedModel, set[str]]:
         """The model, and the names of the weights that its files lack."""
-        model, report = auto_class(self.config).from_pretrained(
-            self.files.path,
-            revision=self.files.commit,
-            dtype=dtype,
-            trust_remote_code=self.settings.trust_remote_code,
-            output_loading_info=True,
-        )
-        return model, set(report["missing_keys"])
+        trust = self.settings.trust_remote_code
+        config, _ = read_config(self.files, trust, self.key)  # building a model changes its config
+        stored = (self.files, config, self.packing, self.key)
+        return from_pretrained(self._auto_class, *stored, dtype=dtype, trust_remote_code=trust)
 
     def is_rounded_by(self, dtype: torch.dtype) -> bool:
-        return self.trains_all and dtype not in (torch.float32, self.config.dtype)
+        """Whether the weights as a whole lose digits. FP8 values times their scales do."""
+        is_fp8 = self.packing and self.packing.label == "FP8"
+        stored = None if is_fp8 else self.config.dtype
+        return self.trains_all and dtype not in (torch.float32, stored)
 
-    def exact_weights(self, dtype: torch.dtype) -> dict[str, Tensor] | None:
-        """The float32 weights by name, if loading in `dtype` has rounded the stored ones."""
-        if not self.is_rounded_by(dtype):
-            return None
-        return dict(self.load(torch.float32, torch.device("cpu")).named_parameters())
+    def exact_weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """By name, the float32 weights that loading in `dtype` has rounded."""
+        if self.is_rounded_by(dtype):
+            return dict(self.load(torch.float32, torch.device("cpu")).named_parameters())
+        if not self.trains_all or dtype == torch.float32:
+            return {}
+        with _reading("weights", self.key, self.settings.path):
+            return float32_weights(self.files, self.skeleton())
 
 
 @contextmanager
@@ -204,18 +222,6 @@ def _reading(part: str, key: str, path: str) -> Iterator[Any]:
         ) from error
 
 
-def auto_class(config: PreTrainedConfig) -> Any:
-    """What loads the model: as a causal one if it can, or else whole, with its towers."""
-    kind = type(config)
-    is_causal = kind in AutoModelForCausalLM._model_mapping or _has_own_code(config)
-    has_tower = kind in AutoModelForImageTextToText._model_mapping and not config.is_encoder_decoder
-    return AutoModelForImageTextToText if has_tower and not is_causal else AutoModelForCausalLM
-
-
-def _has_own_code(config: PreTrainedConfig) -> bool:
-    return "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-
-
 def value_head(model: nn.Module) -> Any:
     return getattr(model, _head_name(model))
 
@@ -229,13 +235,14 @@ def critic_class(config: PreTrainedConfig) -> Any:
     kind = type(config)
     if kind in AutoModelForTokenClassification._model_mapping:
         return AutoModelForTokenClassification._model_mapping[kind]
-    family = next(
-        parent
-        for parent in auto_class(config)._model_mapping[kind].__bases__
-        if issubclass(parent, PreTrainedModel)
-    )
+    whole = auto_class(config)._model_mapping[kind]
+    family = next(parent for parent in whole.__bases__ if issubclass(parent, PreTrainedModel))
+    name = family.__name__.replace("PreTrainedModel", "ForTokenClassification")
+    # transformers finds some renamings by the name of the class, as for Qwen2-VL's files.
+    if has_towers(config) and (renamings := get_checkpoint_conversion_mapping(whole.__name__)):
+        register_checkpoint_conversion_mapping(name, renamings, overwrite=True)
     return type(
-        family.__name__.replace("PreTrainedModel", "ForTokenClassification"),
+        name,
         (GenericForTokenClassification, family),
         {
             "__module__": family.__module__,
@@ -248,6 +255,12 @@ def critic_class(config: PreTrainedConfig) -> Any:
 class CriticSource(ModelSource):
     """A critic: transformers' token classifier with one label, on a language model's layers."""
 
+    @property
+    def _auto_class(self) -> Any:
+        """A token classifier keeps the towers, even where the causal class leaves them out."""
+        is_whole = has_towers(self.config) and not has_own_code(self.config)
+        return AutoModelForImageTextToText if is_whole else auto_class(self.config)
+
     def _read(self, dtype: torch.dtype) -> tuple[PreTrainedModel, set[str]]:
         """A head that the files lack starts at 0, and so gives no noise to the first advantages."""
         if self._is_classifier and (labels := self.config.num_labels) != 1:
@@ -259,20 +272,20 @@ class CriticSource(ModelSource):
         with torch.device("meta"):
             prefix = _head_name(critic_class(self.config)(deepcopy(self.config)))
         is_renamed = self._is_classifier and prefix != "score"
+        config, _ = read_config(self.files, self.settings.trust_remote_code, self.key)
+        config.num_labels = 1
         level = transformers_logging.get_verbosity()
         transformers_logging.set_verbosity_error()  # or it would warn of just that head
         try:
-            model, report = critic_class(self.config).from_pretrained(
-                self.files.path,
-                revision=self.files.commit,
+            model, missing = from_pretrained(
+                critic_class(config),
+                *(self.files, config, self.packing, self.key),
                 dtype=dtype,
-                num_labels=1,
-                output_loading_info=True,
                 key_mapping={r"^score\.": f"{prefix}."} if is_renamed else None,
             )
         finally:
             transformers_logging.set_verbosity(level)
-        missing, head = set(report["missing_keys"]), value_head(model)
+        head = value_head(model)
         if self._is_classifier and f"{prefix}.weight" in missing:
             raise ConfigError(
                 f"{self.key} is {self.settings.path}, whose head is not a single linear layer "
@@ -294,4 +307,4 @@ class CriticSource(ModelSource):
     def is_supported(self) -> bool:
         """Whether a critic can be built. A model's own code names no class for its layers."""
         known = auto_class(self.config)._model_mapping
-        return not _has_own_code(self.config) and type(self.config) in known
+        return not has_own_code(self.config) and type(self.config) in known

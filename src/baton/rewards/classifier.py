@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from transformers import (
-    AutoConfig,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedConfig,
@@ -22,8 +21,12 @@ from transformers import (
 from baton.device.kernels import attention_kernels
 from baton.device.memory import is_out_of_memory
 from baton.errors import ConfigError
+from baton.model.files import ModelFiles, commit_of
+from baton.model.pretrained import from_pretrained, read_config
+from baton.model.quantized import Quantization
 from baton.records import TokenIds
 
+_KEY = "reward_model.path"
 _FIX = "Name a trained sequence classifier, which AutoModelForSequenceClassification loads whole."
 
 
@@ -35,6 +38,9 @@ class ClassifierSource:
     trust_remote_code: bool
 
     def config(self) -> PreTrainedConfig:
+        return self._stored()[1]
+
+    def _stored(self) -> tuple[ModelFiles, PreTrainedConfig, Quantization | None]:
         path = self.path
         is_local = Path(path).is_absolute() or path.startswith((".", "~"))
         if is_local and not (Path(path) / "config.json").exists():
@@ -44,11 +50,12 @@ class ClassifierSource:
                 "it at that path."
             )
         with self._reading("config"):
-            config = AutoConfig.from_pretrained(path, trust_remote_code=self.trust_remote_code)
+            files = ModelFiles(path, commit_of(path))
+            config, quantization = read_config(files, self.trust_remote_code, _KEY)
         classes = [*(config.architectures or ()), *(getattr(config, "auto_map", None) or ())]
         if config.architectures and not any("SequenceClassification" in name for name in classes):
             raise ConfigError(f"reward_model.path is {path}, which is a {classes[0]}. {_FIX}")
-        return config
+        return files, config, quantization
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with self._reading("tokenizer"):
@@ -68,16 +75,12 @@ class ClassifierSource:
         return sum(weight.numel() for weight in skeleton.parameters())
 
     def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-        config = self.config()
+        stored, kind = self._stored(), AutoModelForSequenceClassification
         with self._reading("weights"):
-            model, report = AutoModelForSequenceClassification.from_pretrained(
-                self.path,
-                config=config,
-                dtype=dtype,
-                trust_remote_code=self.trust_remote_code,
-                output_loading_info=True,
+            model, lacking = from_pretrained(
+                kind, *stored, _KEY, dtype=dtype, trust_remote_code=self.trust_remote_code
             )
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(lacking):
             raise ConfigError(
                 f"reward_model.path is {self.path}, which lacks {len(missing)} of the weights of "
                 f"{type(model).__name__}, such as {missing[0]}. The reward would be random. {_FIX}"
@@ -89,7 +92,7 @@ class ClassifierSource:
         try:
             yield
         except Exception as error:  # each file format and the Hub have error types of their own
-            if is_out_of_memory(error):
+            if isinstance(error, ConfigError) or is_out_of_memory(error):
                 raise
             cause = " ".join(str(error).split())[:600]
             hint = " Set model.trust_remote_code=true to run it." if "custom code" in cause else ""

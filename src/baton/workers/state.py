@@ -14,7 +14,7 @@ from baton.checkpoint.export.base import BaseReader, BaseRecord
 from baton.checkpoint.export.folder import write_layout
 from baton.checkpoint.export.layout import layout_of
 from baton.checkpoint.export.source import CONFIG, CRITIC, ExportSource, LazyTensor
-from baton.checkpoint.parts import describe
+from baton.checkpoint.parts import Pairs, Part, describe
 from baton.checkpoint.paths import StoragePath
 from baton.checkpoint.series import Pruner
 from baton.checkpoint.storage import storage_path
@@ -24,6 +24,7 @@ from baton.learner.learner import BaseLearner
 from baton.model import ModelSource
 from baton.model.files import LoadedNames
 from baton.model.lora import adapter_config, has_adapter
+from baton.model.towers import is_within, towers
 from baton.support.retry import wait_until
 
 _BYTES_ABOUT_A_TENSOR = 1024  # in headers and state.json
@@ -63,9 +64,9 @@ class _Weights:
         return self._gathered(name, own.detach().to(dtype))
 
     def _own(self) -> dict[str, Tensor]:
-        if has_adapter(self._model):
-            return dict(self._optimizer.masters)
         state, masters = self._model.state_dict(keep_vars=True), self._optimizer.masters
+        if has_adapter(self._model):  # one that was given may have frozen factors, in a tower
+            return {name: t for name, t in state.items() if ".lora_" in name} | masters
         exact = {w: masters[name] for name, w in self._model.named_parameters() if name in masters}
         return {name: exact.get(tensor, tensor) for name, tensor in state.items()}
 
@@ -76,6 +77,19 @@ class _Weights:
 def _first_names(state: dict[str, Tensor]) -> dict[Tensor, str]:
     """Tied weights stay one tensor."""
     return {tensor: name for name, tensor in reversed(state.items())}
+
+
+class _WithoutOldTowers(Part):
+    """Passes over the moments and the untrained adapters that earlier releases gave to towers."""
+
+    def __init__(self, part: Part, paths: list[str]) -> None:
+        super().__init__(part.stateful)
+        self._part, self._paths = part, paths
+
+    def prepare(self, saved: Any, pairs: Pairs) -> Callable[[], object]:
+        present = self.state()
+        kept = {n: v for n, v in saved.items() if n in present or not is_within(n, self._paths)}
+        return self._part.prepare(kept, pairs)
 
 
 class _Run(dict[str, Any]):
@@ -110,6 +124,13 @@ class RankState(CheckpointManager):
             self.register("critic", _Weights(critic))
             self.register("critic_optimizer", critic.optimizer)
             self.register("critic_learner", critic)
+
+    def _parts(self, model: bool, optimizer: bool, extra: bool) -> dict[str, Part]:
+        parts = super()._parts(model, optimizer, extra)
+        paths = [path for each in self._learners for path in towers(each.policy.model)]
+        for name in parts.keys() & {"model", "optimizer", "critic_optimizer"}:
+            parts[name] = _WithoutOldTowers(parts[name], paths)
+        return parts
 
     def load_rng_state(self, rng_state: Any) -> None:
         if self._is_run:

@@ -32,10 +32,10 @@ from baton.config.models import ADAPTER_CONFIG
 from baton.errors import CheckpointError, ConfigError
 from baton.model import ModelSource
 from baton.model.files import ModelFiles, commit_of, fingerprint, sample_hash
+from baton.model.quantized import Header, Packed, Quantization, header_of, without_quantization
 
 logger = logging.getLogger(__name__)
 
-Header = dict[str, tuple[str, list[int]]]  # for each tensor, safetensors' dtype and the shape
 _RECORDED_BYTES = 2**26  # of files, and of tensors, in each checkpoint
 NO_BASE = "none"
 _FIX = "Put it back, or name its present place with `baton export --base`."
@@ -50,6 +50,8 @@ _OF_ANOTHER_MODEL = re.compile(
     r"|^(model[-.]|pytorch_model|adapter_model|consolidated|optimizer)[^/]*safetensors$"
     r"|/.*\.safetensors$|\.safetensors\.|\.index\.json$|/(run|manifest)\.json$|tfevents|\.wandb$"
 )
+# Servers would take the export for quantized, or its reader would.
+_OF_QUANTIZATION = {"hf_quant_config.json", "quantize_config.json", "params.json", "recipe.yaml"}
 # These are no part of a model, and may be private.
 _USERS_OWN = re.compile(
     r"\.(parquet|arrow|jsonl|csv|log|tar|zip|gz|bak|yours-\d+|pem|key)$"
@@ -74,8 +76,7 @@ class TensorFile:
     def header(self) -> Header:
         if not self._file:
             return {name: (DTYPES[t.dtype], list(t.shape)) for name, t in self._state.items()}
-        slices = {name: self._file.get_slice(name) for name in self._file.keys()}  # noqa: SIM118
-        return {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
+        return header_of(self._file)
 
     def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         now = self._path.stat() if self._path.exists() else self._seen
@@ -99,7 +100,8 @@ class BaseRecord:
     tensors: dict[str, Header]  # by file
     large: list[str]
     left_out: list[str]
-    files: Mapping[str, bytes]
+    files: Mapping[str, bytes]  # config.json is the unpacked model's
+    quantization: Quantization | None = None
     untrained: bytes = b""  # safetensors
 
     @classmethod
@@ -117,16 +119,26 @@ class BaseRecord:
         others = [name for name in sizes if name not in weights]
         names = {name for header in tensors.values() for name in header}
         left = _left_out(files, [name for name in others if name not in needed], names)
+        left |= _OF_QUANTIZATION & {*others} if model.packing else set()
         kept = [name for name in others if left.isdisjoint((name, name.partition("/")[0]))]
         small, room = [], _RECORDED_BYTES
         for name in sorted(kept, key=lambda n: (n not in needed, "/" in n, sizes[n])):
             if sizes[name] <= room or name == CONFIG:
                 small.append(name)
                 room -= sizes[name]
-        rest = [(f, n, *tensors[f][n]) for f in tensors for n in tensors[f] if not is_loaded(n)]
+        unloaded = {
+            part
+            for name, packed in _unpacked(tensors, model.packing).items()
+            if not is_loaded(name)
+            for part in (packed.values, packed.scales)
+        }
+        rest = [(f, n, *tensors[f][n]) for f in tensors for n in tensors[f] if n in unloaded]
         size = sum(math.prod(shape) * DTYPE_OF[code].itemsize for *_, code, shape in rest)
         rest = rest if size <= _RECORDED_BYTES else []
         untrained = {name: opened[file].read(name).contiguous() for file, name, *_ in rest}
+        recorded = {name: files.get(name).read_bytes() for name in sorted(small)}
+        if without_quantization(config := json.loads(recorded[CONFIG])):
+            recorded[CONFIG] = as_json(config)
         return cls(
             path=files.path,
             commit=files.commit,
@@ -136,7 +148,8 @@ class BaseRecord:
             tensors=tensors,
             large=sorted({*kept} - {*small}),
             left_out=sorted(left),
-            files={name: files.get(name).read_bytes() for name in sorted(small)},
+            files=recorded,
+            quantization=model.packing,
             untrained=save(untrained) if untrained else b"",
         )
 
@@ -146,11 +159,18 @@ class BaseRecord:
             return None
         untrained = source.description.get(BASE_TENSORS, b"")
         record = json.loads(source.description[BASE_RECORD])
+        if packing := record.get("quantization"):
+            record["quantization"] = Quantization(**packing)
         base = cls(**record, files=source.under(BASE), untrained=untrained)
         paths = map(PurePosixPath, (*base.tensors, *base.large))
         if outside := next((p for p in paths if p.is_absolute() or ".." in p.parts), None):
             raise CheckpointError(f"The checkpoint {source.place} names the file {outside}.")
         return base
+
+    @property
+    def unpacked(self) -> dict[str, Packed]:
+        """Its tensors as a model without quantization would store them."""
+        return _unpacked(self.tensors, self.quantization)
 
     def description(self) -> dict[str, bytes]:
         record = asdict(replace(self, files={}))
@@ -158,6 +178,13 @@ class BaseRecord:
         files = {BASE + name: data for name, data in self.files.items()}
         files |= {BASE_TENSORS: self.untrained} if self.untrained else {}
         return files | {BASE_RECORD: json.dumps(record).encode()}
+
+
+def _unpacked(tensors: Mapping[str, Header], packing: Quantization | None) -> dict[str, Packed]:
+    header = {name: entry for each in tensors.values() for name, entry in each.items()}
+    if packing:
+        return packing.tensors(header)
+    return {name: Packed(name, None, shape) for name, (_, shape) in header.items()}
 
 
 def _left_out(files: ModelFiles, names: Collection[str], tensors: Collection[str]) -> set[str]:
@@ -194,6 +221,7 @@ class BaseReader:
     def __init__(self, base: BaseRecord) -> None:
         self.base = base
         self._open: dict[str, TensorFile] = {}
+        self._places = {name: file for file, header in base.tensors.items() for name in header}
         self._untrained = load(base.untrained) if base.untrained else {}
 
     def hold(self) -> None:
@@ -201,9 +229,21 @@ class BaseReader:
         for file in () if self.base.commit else self.base.tensors:
             self._file(file)
 
-    def weight(self, file: str, name: str) -> LazyTensor:
-        code, shape = self.base.tensors[file][name]
-        return LazyTensor(DTYPE_OF[code], torch.Size(shape), partial(self._read, file, name))
+    def weights(self, dtype: torch.dtype) -> dict[str, dict[str, LazyTensor]]:
+        """By file and name, unpacked. Those that need more than 16 bits for it come in `dtype`."""
+        found: dict[str, dict[str, LazyTensor]] = {file: {} for file in self.base.tensors}
+        for name, packed in self.base.unpacked.items():
+            file = self._places[packed.values]
+            stored = DTYPE_OF[self.base.tensors[file][packed.values][0]]
+            if packed.scales:
+                stored = dtype if packed.dtype == torch.float32 else packed.dtype
+            read = partial(self._unpack, packed)
+            found[file][name] = LazyTensor(stored, torch.Size(packed.shape), read)
+        return {file: weights for file, weights in found.items() if weights}
+
+    @cached_property
+    def is_at_hand(self) -> bool:
+        return bool(self.base.commit or self._open) or _has_weights(self.base)
 
     def large_files(self) -> dict[str, Path]:
         """The files too large to record. Whether they are still there shows as they are copied."""
@@ -228,10 +268,15 @@ class BaseReader:
                 raise OSError(f"{file} of {self.base.path} is damaged: {error}") from error
         return self._open[file]
 
-    def _read(self, file: str, name: str, dtype: torch.dtype) -> Tensor:
-        if name in self._untrained:
-            return self._untrained[name].to(dtype, copy=True)
-        return self._file(file).read(name, dtype)
+    def _unpack(self, packed: Packed, dtype: torch.dtype) -> Tensor:
+        if packed.scales and self.base.quantization:
+            return self.base.quantization.unpack(packed, self._read).to(dtype)
+        return self._read(packed.values, dtype)
+
+    def _read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        if (held := self._untrained.get(name)) is not None:
+            return held.to(dtype or held.dtype, copy=True)
+        return self._file(self._places[name]).read(name, dtype)
 
 
 def find_base(

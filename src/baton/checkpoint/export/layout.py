@@ -20,11 +20,20 @@ from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASH
 from baton.errors import CheckpointError
 from baton.model.files import LoadedName, LoadedNames
 from baton.model.lora import linear_layers
+from baton.model.towers import is_within, towers
 
 logger = logging.getLogger(__name__)
 
 FILE_BYTES = 50 * 10**9  # as save_pretrained
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+NOTE = "UNPACKED.md"
+_NOTE = """\
+# These weights are not quantized
+
+baton trained this model from {base}, whose weights are {label}. They were unpacked for training,
+and have not been quantized again: the files hold them in {dtypes}, without scales, and config.json
+has no quantization_config. The model card still describes the base.
+"""
 Shards = dict[str, dict[str, LazyTensor]]  # by file and name, each in the dtype to write
 
 
@@ -107,24 +116,36 @@ def _on_base(
     is_lora = ADAPTER_CONFIG in source.description
     stored = lora.changes(source, model) if is_lora else dict(source.weights)
     rename_as_loaded(model, state, stored)
-    names = {name: loaded(name) for header in base.tensors.values() for name in header}
+    names = {name: loaded(name) for name in base.unpacked}
     model._weight_conversions = loaded.used
     saved = (_changes if is_lora else as_saved)(source, model, state, stored)
     trained = {loaded(name) or LoadedName(name): (name, weight) for name, weight in saved.items()}
 
     config, merger = json.loads(base.files[CONFIG]), lora.LoraMerger(source, dtype)
-    usual = skeleton.DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "")
-    shards: Shards = {file: {} for file in base.tensors}
-    placed = set()
-    for file, header in base.tensors.items():
-        for name in header:
-            weight, key = reader.weight(file, name), names[name]
+    usual = _dtype_of(config) or _dtype_of(config.get("text_config") or {})
+    shards, apart, placed = reader.weights(dtype), towers(model), set()
+    # A bfloat16 run has rounded a wider tower, which only the base holds as it was.
+    needs_base = _dtype_of(skeleton.read_config(source)) != torch.float32
+    for weights in shards.values():
+        for name, weight in list(weights.items()):
+            key, is_cast = names[name], dtype_name and weight.dtype == (usual or weight.dtype)
+            kept = dtype if is_cast else weight.dtype
             if key in trained and (new := trained[key][1]).shape == weight.shape:
-                shards[file][name] = merger.add(weight, new) if is_lora else new
                 placed.add(new.read)
+                if is_lora:
+                    new = merger.add(weight, new)
+                elif key and is_within(key.name, apart):
+                    is_exact = weight.dtype == torch.bfloat16 or not (
+                        needs_base or reader.is_at_hand
+                    )
+                    new = (new if is_exact else weight).cast(kept)
+                elif weight.dtype == torch.float32 and dtype == usual:  # as some routers are
+                    new = new.cast(torch.float32)
+                weights[name] = new
             elif is_lora or not key:
-                is_cast = dtype_name and weight.dtype == (usual or weight.dtype)
-                shards[file][name] = weight.cast(dtype) if is_cast else weight
+                weights[name] = weight.cast(kept)
+            else:
+                del weights[name]
     # The files need not hold a tied weight twice, nor one that transformers can make itself.
     if unplaced := {name: weight for name, weight in trained.values() if weight.read not in placed}:
         if is_lora:
@@ -138,12 +159,21 @@ def _on_base(
     if base.left_out:
         logger.info("Of the base's folder, the export leaves out %s.", ", ".join(base.left_out))
     files = as_trained(base, source.files) | _index(shards)
+    if base.quantization:
+        files[NOTE] = _unpacked_note(base.path, base.quantization.label, shards)
     if dtype != usual:
         _set_dtype(config, dtype)
     config.pop("transformers_weights", None)  # from_pretrained finds the usual names
     if config != json.loads(files[CONFIG]):
         files[CONFIG] = as_json(config)
     return ExportLayout(files, shards, reader.large_files())
+
+
+def _unpacked_note(base: str, label: str, shards: Shards) -> bytes:
+    kinds = {w.dtype for each in shards.values() for w in each.values() if len(w.shape) > 1}
+    dtypes = " and ".join(sorted(str(kind).removeprefix("torch.") for kind in kinds))
+    logger.info("The base's weights are %s. The export holds them unpacked, in %s.", label, dtypes)
+    return _NOTE.format(base=base, label=label, dtypes=dtypes).encode()
 
 
 def _adapter(
@@ -182,6 +212,10 @@ def _chosen_dtype(source: ExportSource, name: str | None) -> torch.dtype:
     name = name or source.dtype or config.get("dtype") or config.get("torch_dtype")
     stored = (w.dtype for w in source.weights.values() if w.dtype.is_floating_point)
     return skeleton.DTYPES.get(name or "") or next(stored, torch.float32)
+
+
+def _dtype_of(config: Mapping[str, Any]) -> torch.dtype | None:
+    return skeleton.DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "")
 
 
 def _state_of(model: PreTrainedModel, dtype: torch.dtype) -> State:
@@ -269,7 +303,7 @@ def _in_base_class(
     if not whole.can_generate():
         return {}
     ours, theirs, renamed = LoadedNames(trained), LoadedNames(whole), {}
-    for stored in (name for header in base.tensors.values() for name in header):
+    for stored in base.unpacked:
         if (own := ours(stored)) and (other := theirs(stored)):
             renamed[own.name.removesuffix(".weight")] = other.name.removesuffix(".weight")
     return {layer: renamed[layer] for layer in layers & renamed.keys()}

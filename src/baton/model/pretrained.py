@@ -1,0 +1,109 @@
+"""A published checkpoint as transformers should see it: whose code runs, and unpacked weights."""
+
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from baton.errors import ConfigError
+from baton.model.files import ModelFiles
+from baton.model.quantized import SUPPORTED, Quantization, header_of, is_scale, without_quantization
+
+# A model type and class that transformers has under another type. Kimi K2's own code is for
+# inference only, and its tokenizer needs trust_remote_code, so that setting does not choose it.
+_ALIASES = {("kimi_k2", "DeepseekV3ForCausalLM"): "deepseek_v3"}
+
+
+def read_config(
+    files: ModelFiles, trust_remote_code: bool, key: str
+) -> tuple[PreTrainedConfig, Quantization | None]:
+    """The unpacked model's config, whose `auto_map` names a language model only if that runs."""
+    settings, _ = PreTrainedConfig.get_config_dict(files.path, revision=files.commit)
+    own = (settings.get("auto_map") or {}).get("AutoModelForCausalLM")
+    name = (own or (settings.get("architectures") or [""])[0]).rpartition(".")[2]
+    if alias := _ALIASES.get((settings.get("model_type", ""), name)):
+        config = CONFIG_MAPPING[alias].from_dict(settings | {"model_type": alias})
+        config.name_or_path = files.path
+    else:
+        config = AutoConfig.from_pretrained(
+            files.path, revision=files.commit, trust_remote_code=trust_remote_code
+        )
+    is_known = type(config) in AutoModelForCausalLM._model_mapping or has_towers(config)
+    if alias or (own and is_known and not trust_remote_code):
+        vars(config).pop("auto_map", None)
+    if not (packing := without_quantization(vars(config))):
+        return config, None
+    if not (quantization := Quantization.of(packing)):
+        raise _refusal(key, files, f"by {packing.get('quant_method', 'an unknown method')}")
+    return config, quantization
+
+
+def _refusal(key: str, files: ModelFiles, how: str) -> ConfigError:
+    return ConfigError(
+        f"{key} is {files.path}, whose weights are quantized {how}, in a form that baton cannot "
+        f"unpack. It unpacks {SUPPORTED}. Name such a model, or the unquantized one."
+    )
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """What loads the model: as a causal one if it can, or else whole, with its towers."""
+    is_causal = type(config) in AutoModelForCausalLM._model_mapping or has_own_code(config)
+    is_whole = has_towers(config) and not is_causal
+    return AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
+
+
+def has_towers(config: PreTrainedConfig) -> bool:
+    """Whether transformers knows it as a language model that also takes images."""
+    is_known = type(config) in AutoModelForImageTextToText._model_mapping
+    return is_known and not config.is_encoder_decoder
+
+
+def has_own_code(config: PreTrainedConfig) -> bool:
+    return "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+
+
+def from_pretrained(
+    kind: Any,
+    files: ModelFiles,
+    config: PreTrainedConfig,
+    quantization: Quantization | None,
+    key: str,
+    **options: Any,
+) -> tuple[PreTrainedModel, set[str]]:
+    """The model of the class or auto class `kind`, and the weights that its files lack."""
+    options |= {"output_loading_info": True}
+    if not quantization:
+        model, report = kind.from_pretrained(
+            files.path, revision=files.commit, config=config, **options
+        )
+        scale = min(filter(is_scale, report["unexpected_keys"]), default=None)
+        if scale and _has_bytes_for_weights(files):
+            raise _refusal(key, files, f"(it has {scale}) without a quantization_config")
+        return model, set(report["missing_keys"])
+    if hasattr(kind, "from_config"):  # an auto class needs a path, which rules out a state dict
+        with torch.device("meta"):
+            hollow = kind.from_config(config, trust_remote_code=options.pop("trust_remote_code"))
+        kind, config = type(hollow), hollow.config
+    if GENERATION_CONFIG_NAME in files.sizes():
+        folder = files.get(GENERATION_CONFIG_NAME).parent
+        options["generation_config"] = GenerationConfig.from_pretrained(folder)
+    state = quantization.state_dict(files.safetensors())
+    model, report = kind.from_pretrained(None, config=config, state_dict=state, **options)
+    model.name_or_path = model.config.name_or_path = files.path
+    return model, set(report["missing_keys"])
+
+
+def _has_bytes_for_weights(files: ModelFiles) -> bool:
+    """transformers would take them for the weights themselves, and drop their scales."""
+    headers = (header_of(safe_open(path, "pt")) for path in files.safetensors())
+    return any(code.startswith(("F8", "I8", "U8")) for h in headers for code, _ in h.values())
