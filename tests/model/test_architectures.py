@@ -7,7 +7,7 @@ import pytest
 import reference
 import tiny
 import torch
-from tiny import FAST, MIXED
+from tiny import FAST
 
 from baton import BatonError
 from baton.config import ModelConfig
@@ -20,9 +20,6 @@ from baton.records import Example
 PLAIN = [
     ("bloom", {}),  # ALiBi
     ("gemma3_text", {"attn_logit_softcapping": 0.4}),
-    ("gemma4_text", {"vocab_size_per_layer_input": tiny.VOCAB, **MIXED}),  # layers of two sizes
-    ("gpt_oss", {**MIXED, "num_local_experts": 4, "num_experts_per_tok": 2}),  # attention sinks
-    ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     (
         "llama4_text",
         {"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 48},

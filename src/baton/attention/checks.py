@@ -10,7 +10,7 @@ from baton.attention.interface import DecodePlan, DecodeRows, LayerShape, Run, T
 from baton.attention.tiles import TiledTree
 from baton.device.memory import upload
 
-_HOST = torch.device("cpu")  # where the reference runs, in full float32 whatever the device's mode
+HOST = torch.device("cpu")  # where the reference runs, in full float32 whatever the device's mode
 _KEYS = 200
 _WINDOW = 21  # a model's own would reach over all of so small a case
 # A prompt, two responses of which one is longer than any kernel's block, and a sequence apart.
@@ -26,18 +26,25 @@ class MismatchError(Exception):
     """A kernel's numbers are not the reference's."""
 
 
-def check_tree(plan: type[TreePlan], layer: LayerShape, device: torch.device) -> None:
-    """Compare the output and all three gradients."""
-    layer = _with_short_window(layer)
-    *inputs, grad = _states(layer, sum(run.queries for run in _RUNS))
-    results = []
-    for kind, place, dtype in ((plan, device, layer.dtype), (TiledTree, _HOST, torch.float32)):
-        planned = kind(_RUNS, place)
-        query, key, value, own = (each.to(place, dtype) for each in (*inputs, grad))
-        saved = planned.forward(query, key, value, layer.scoring)
-        grads = planned.backward(own, (query, key, value, *saved), layer.scoring)
-        results.append([saved[0], *grads])
-    _compare(*results, dtype=layer.dtype)
+def check_tree(
+    plan: type[TreePlan], layer: LayerShape, device: torch.device, has_gradient: bool = True
+) -> None:
+    """Compare the output and the inputs' gradients."""
+    layer, results = _with_short_window(layer), []
+    for kind, place, dtype in ((plan, device, layer.dtype), (TiledTree, HOST, torch.float32)):
+        # The first call may come from within any pass.
+        with torch.inference_mode(False), torch.set_grad_enabled(has_gradient):
+            states = _states(layer, sum(run.queries for run in _RUNS))
+            query, key, value, grad = (each.to(place, dtype) for each in states)
+            inputs = [each.requires_grad_() for each in (query, key, value)]
+            output = kind(_RUNS, place)(query, key, value, layer.scoring, _sinks(layer, place))
+            grads = torch.autograd.grad(output, inputs, grad) if has_gradient else ()
+        results.append([output.detach(), *grads])
+    compare(*results, dtype=layer.dtype)
+
+
+def check_filling(plan: type[TreePlan], layer: LayerShape, device: torch.device) -> None:
+    check_tree(plan, layer, device, has_gradient=False)
 
 
 def check_decode(plan: type[DecodePlan], layer: LayerShape, device: torch.device) -> None:
@@ -51,10 +58,16 @@ def check_decode(plan: type[DecodePlan], layer: LayerShape, device: torch.device
     planned = plan(rows, len(paths), [layer])
     arrays = [upload(array, device) for array in planned.arrays]
     states = query.to(device), keys.to(device), values.to(device)
-    found = planned(upload(table, device), arrays, *states, layer.scoring)
-    reference = TiledTree([Run(path, 1) for path in paths], _HOST)
-    expected = reference.forward(query.float(), keys.float(), values.float(), layer.scoring)
-    _compare([found], expected[:1], dtype=layer.dtype)
+    found = planned(upload(table, device), arrays, *states, layer.scoring, _sinks(layer, device))
+    reference = TiledTree([Run(path, 1) for path in paths], HOST)
+    expected = reference(
+        query.float(), keys.float(), values.float(), layer.scoring, _sinks(layer, HOST)
+    )
+    compare([found], [expected], dtype=layer.dtype)
+
+
+def _sinks(layer: LayerShape, device: torch.device) -> Tensor | None:
+    return torch.linspace(0, 6, layer.heads, device=device) if layer.has_sinks else None
 
 
 def _with_short_window(layer: LayerShape) -> LayerShape:
@@ -67,13 +80,13 @@ def _states(layer: LayerShape, queries: int) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     shapes = (queries, layer.heads), (_KEYS, layer.key_heads)
     states = [
-        torch.randn(*shapes[n], layer.size, generator=generator, device=_HOST) for n in (0, 1, 1, 0)
+        torch.randn(*shapes[n], layer.size, generator=generator, device=HOST) for n in (0, 1, 1, 0)
     ]
     states[0] *= 2 / (layer.scoring.scale * layer.size**0.5)
     return [each.to(layer.dtype) for each in states]
 
 
-def _compare(found: Sequence[Tensor], expected: Sequence[Tensor], *, dtype: torch.dtype) -> None:
+def compare(found: Sequence[Tensor], expected: Sequence[Tensor], *, dtype: torch.dtype) -> None:
     for own, right in zip(found, expected, strict=True):
         # By token, so that one wrong row cannot hide among the right ones.
         errors, sizes = (each.flatten(1).norm(dim=1) for each in (own.cpu() - right, right))

@@ -41,6 +41,9 @@ class FlashTree(TreePlan):
         )
         return results[:4]  # the output, its log-sum-exp, and dropout's unused state
 
+    def by_token(self, lse: Tensor) -> Tensor:
+        return lse.T
+
     def backward(
         self, grad: Tensor, saved: Sequence[Tensor], scoring: Scoring
     ) -> tuple[Tensor, Tensor, Tensor]:

@@ -39,9 +39,11 @@ class LayerShape(NamedTuple):
     size: int
     dtype: torch.dtype
     scoring: Scoring
+    has_sinks: bool = False
 
 
-Attend = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]  # from queries, keys and values
+# From queries, keys, values and sinks. A head's sink is the score of one more key, whose value is 0.
+Attend = Callable[[Tensor, Tensor, Tensor, Scoring, Tensor | None], Tensor]
 
 
 class TreePlan(ABC):
@@ -59,7 +61,11 @@ class TreePlan(ABC):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> tuple[Tensor, ...]:
-        """The output, and what else `backward` needs."""
+        """The output, its log-sum-exp, and what else `backward` needs."""
+
+    def by_token(self, lse: Tensor) -> Tensor:
+        """A view of the log-sum-exp as [tokens, heads]."""
+        return lse.flatten(1)
 
     @abstractmethod
     def backward(
@@ -70,23 +76,42 @@ class TreePlan(ABC):
         What several runs add to one key is summed in float32.
         """
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         inputs = (states.contiguous() for states in (query, key, value))
-        return _Attention.apply(self, scoring, *inputs)
+        return _Attention.apply(self, scoring, sinks, *inputs)
 
 
 class _Attention(torch.autograd.Function):
+    """Once a sink is in the output and the log-sum-exp, any kernel's backward is right as it is."""
+
     @staticmethod
-    def forward(ctx: Any, plan: TreePlan, scoring: Scoring, *inputs: Tensor) -> Tensor:
-        results = plan.forward(inputs[0], inputs[1], inputs[2], scoring)
-        ctx.save_for_backward(*inputs, *results)
+    def forward(
+        ctx: Any, plan: TreePlan, scoring: Scoring, sinks: Tensor | None, *inputs: Tensor
+    ) -> Tensor:
+        results, shares = plan.forward(inputs[0], inputs[1], inputs[2], scoring), None
+        if sinks is not None:
+            lse = plan.by_token(results[1])
+            results[0].mul_((lse - sinks).sigmoid_()[..., None])
+            shares = (sinks - lse).sigmoid_()
+            lse.copy_(lse.logaddexp(sinks))
+        ctx.save_for_backward(shares, *inputs, *results)
         ctx.plan, ctx.scoring = plan, scoring
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = ctx.plan.backward(grad.contiguous(), ctx.saved_tensors, ctx.scoring)
-        return None, None, *(each.to(grad.dtype) for each in grads)
+        (shares, *saved), d_sinks = ctx.saved_tensors, None
+        grads = ctx.plan.backward(grad.contiguous(), saved, ctx.scoring)
+        if shares is not None:
+            d_sinks = -(shares * (grad.float() * saved[3]).sum(-1)).sum(0)
+        return None, None, d_sinks, *(each.to(grad.dtype) for each in grads)
 
 
 class DecodeRows(NamedTuple):
@@ -118,6 +143,7 @@ class DecodePlan(ABC):
         keys: Tensor,
         values: Tensor,
         scoring: Scoring,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """`table` is int32, [its rows, positions]. `keys` and `values` are by slot."""
 

@@ -11,6 +11,7 @@ typedef struct {
     Int bytes;            // of a number: 4 for float32, and 2 for bfloat16
     Int heads, group, size, window;
     double scale, softcap;
+    const float *sinks;  // of each query head, or none
 } Cache;
 // A token's slot is path[position], and its context lies in the slots before.
 typedef struct { const int32_t *path; Int position; } Token;
@@ -35,7 +36,7 @@ INLINE void attend_as(const Cache *cache, Token token, float *states, Int first,
     const char *keys = (char *)cache->keys + first * width, *values = (char *)cache->values + first * width;
     float query[queries][size], (*mixed)[size] = (void *)states, most[queries], mass[queries];
     for (Int q = 0; q < queries; q++) {
-        most[q] = -INFINITY, mass[q] = 0;
+        most[q] = cache->sinks ? cache->sinks[first * group + q] : -INFINITY, mass[q] = !!cache->sinks;
         for (Int d = 0; d < size; d++) query[q][d] = mixed[q][d] * scale, mixed[q][d] = 0;
     }
     for (Int start = end - MIN(end, cache->window); start < end; start += KEYS) {

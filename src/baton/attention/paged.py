@@ -16,12 +16,20 @@ def library() -> ctypes.CDLL | None:
     return compiled(Path(__file__).with_name("paged.c"))
 
 
-def cache_words(keys: Tensor, values: Tensor, heads: int, scoring: Scoring) -> list[int]:
-    """C's `Cache`, for so many query heads."""
+def cache_words(
+    keys: Tensor, values: Tensor, heads: int, scoring: Scoring, sinks: Tensor | None = None
+) -> list[int]:
+    """C's `Cache`, for so many query heads. It points to `sinks`, which are in float32."""
     _, key_heads, size = keys.shape
     sizes = keys.itemsize, key_heads, heads // key_heads, size, scoring.window or NO_WINDOW
     numbers = map(float_word, (scoring.scale, scoring.softcap or 0))
-    return [keys.data_ptr(), values.data_ptr(), *sizes, *numbers]
+    return [
+        keys.data_ptr(),
+        values.data_ptr(),
+        *sizes,
+        *numbers,
+        0 if sinks is None else sinks.data_ptr(),
+    ]
 
 
 class CompiledDecode(DecodePlan):
@@ -38,9 +46,10 @@ class CompiledDecode(DecodePlan):
         keys: Tensor,
         values: Tensor,
         scoring: Scoring,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         states = query.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        cache = np.array(cache_words(keys, values, query.shape[1], scoring), np.int64)
+        cache = np.array(cache_words(keys, values, query.shape[1], scoring, sinks), np.int64)
         arguments = cache, table, table.stride(0), arrays[0], len(states), states
         call_compiled(library(), "decode", *arguments)
         return states.to(query.dtype)

@@ -10,8 +10,12 @@ from typing import Any
 import torch
 
 from baton.attention import flash, paged
-from baton.attention.checks import MismatchError, check_decode, check_tree
+from baton.attention.checks import MismatchError, check_decode, check_filling, check_tree
 from baton.attention.interface import DecodePlan, LayerShape, Run, TreePlan
+from baton.attention.recurrent import compiled
+from baton.attention.recurrent.checks import check_segments, check_steps
+from baton.attention.recurrent.chunked import ChunkedSegments, GatheredSteps
+from baton.attention.recurrent.interface import RecurrentShape, SegmentPlan, StepPlan
 from baton.attention.tiles import GatheredDecode, TiledTree
 from baton.device.kernels import has_flash_attention, has_triton_target
 
@@ -22,11 +26,17 @@ _CLASSES = {
     "Triton's tree attention": ("triton_plans", "TritonTree"),
     "Triton's paged decoding": ("triton_plans", "TritonDecode"),
     "The compiled paged decoding": ("paged", "CompiledDecode"),
+    "The compiled recurrence": ("recurrent.compiled", "CompiledSegments"),
+    "The compiled recurrent step": ("recurrent.compiled", "CompiledSteps"),
+    "Triton's recurrent step": ("recurrent.triton_steps", "TritonSteps"),
+    "flash-linear-attention": ("recurrent.libraries", "FlaSegments"),
+    "causal-conv1d": ("recurrent.libraries", "CausalConv1dSegments"),
 }
 _INTERPRETED = (
     "With model.kernels=triton a CPU runs Triton's interpreter, which is far too slow for a real "
     "model. Remove the setting, unless this is a test."
 )
+_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
 _said: set[str] = set()
 
 
@@ -37,6 +47,8 @@ class Kernels:
     setting: str
     device: torch.device
     layers: tuple[LayerShape, ...]
+    recurrent: tuple[tuple[RecurrentShape, torch.dtype], ...] = ()
+    has_gradients: bool = True
 
     def tree(self, runs: Sequence[Run]) -> TreePlan:
         runs = [run for run in runs if run.queries]
@@ -53,7 +65,8 @@ class Kernels:
             if self.device.type == "cpu":
                 _say_once("interpreter", _INTERPRETED)
             names.append("Triton's tree attention")
-        proven = (_proven(name, check_tree, self.device, self.layers) for name in names)
+        check = check_tree if self.has_gradients else check_filling
+        proven = (_proven(name, check, self.device, self.layers) for name in names)
         return [*filter(None, proven), TiledTree]
 
     @cached_property
@@ -66,6 +79,33 @@ class Kernels:
             return GatheredDecode
         return _proven(name, check_decode, self.device, self.layers) or GatheredDecode
 
+    @cached_property
+    def segments(self) -> type[SegmentPlan]:
+        if self._compiles_recurrences:
+            names = ["The compiled recurrence"]
+        elif self.setting != "torch" and has_triton_target(self.device):
+            scans = any(shape.heads and dtype.itemsize == 2 for shape, dtype in self.recurrent)
+            names = ["causal-conv1d", *["flash-linear-attention"] * scans]
+        else:
+            names = []
+        # Each library serves one of the two operations, so they combine.
+        proven = (_proven(name, check_segments, self.device, self.recurrent) for name in names)
+        return type("Segments", tuple(filter(None, proven)) or (ChunkedSegments,), {})
+
+    @cached_property
+    def steps(self) -> type[StepPlan]:
+        if self._wants_triton:
+            name = "Triton's recurrent step"
+        elif self._compiles_recurrences:
+            name = "The compiled recurrent step"
+        else:
+            return GatheredSteps
+        return _proven(name, check_steps, self.device, self.recurrent) or GatheredSteps
+
+    @property
+    def _compiles_recurrences(self) -> bool:
+        return self.setting == "auto" and self.device.type == "cpu" and bool(compiled.library())
+
     @property
     def _wants_triton(self) -> bool:
         is_default = self.setting == "auto" and has_triton_target(self.device)
@@ -74,12 +114,11 @@ class Kernels:
 
 @cache
 def _proven(
-    name: str, check: Callable[..., None], device: torch.device, layers: tuple[LayerShape, ...]
+    name: str, check: Callable[..., None], device: torch.device, layers: tuple[Any, ...]
 ) -> Any:
     """The back end, or None if it fails on any kind of layer."""
     module, attribute = _CLASSES[name]
-    # Some models scale each layer's scores differently, which makes no other kernel.
-    kinds = {layer._replace(scoring=layer.scoring._replace(scale=1)): layer for layer in layers}
+    kinds = {_kind(layer): layer for layer in layers}
     try:
         plan = getattr(import_module(f"baton.attention.{module}"), attribute)
         for layer in kinds.values():
@@ -93,6 +132,12 @@ def _proven(
     return plan
 
 
+def _kind(layer: Any) -> Any:
+    """Some models scale each layer's scores differently, which makes no other kernel."""
+    is_scored = isinstance(layer, LayerShape)
+    return layer._replace(scoring=layer.scoring._replace(scale=1)) if is_scored else layer
+
+
 def _say_once(topic: str, message: str) -> None:
     if topic not in _said:
         _said.add(topic)
@@ -102,6 +147,6 @@ def _say_once(topic: str, message: str) -> None:
 def _cause(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
         package = str(error.name).partition(".")[0]
-        return f"{package} is not installed. Install it, or set model.kernels=torch"
+        return f"{_PACKAGES.get(package, package)} is not installed. Install it, or set model.kernels=torch"
     last = (str(error).strip() or repr(error)).splitlines()[-1].rstrip(".")
     return last if isinstance(error, MismatchError) else f"it failed with {last}"

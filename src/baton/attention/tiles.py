@@ -199,6 +199,7 @@ class GatheredDecode(DecodePlan):
         keys: Tensor,
         values: Tensor,
         scoring: Scoring,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         output, start = torch.empty_like(query), 0
         while start < len(query):
@@ -210,9 +211,11 @@ class GatheredDecode(DecodePlan):
             slots, visible = table[rows[:, None], at.clamp(min=0)], (at >= 0)[:, None, None]
             key, value = (states[slots].transpose(1, 2) for states in (keys, values))
             own = query[order].unflatten(1, (keys.shape[1], -1))  # a group reads its keys once
-            if scoring.softcap:
+            if scoring.softcap or sinks is not None:
                 scores = _scores(own, key, scoring).masked_fill_(~visible, -torch.inf)
-                own = scores.softmax(-1).to(value.dtype) @ value
+                lse = scores.logsumexp(-1, keepdim=True)
+                lse = lse if sinks is None else lse.logaddexp(sinks.view_as(lse[0]))
+                own = scores.sub_(lse).exp_().to(value.dtype) @ value
             else:
                 own = F.scaled_dot_product_attention(own, key, value, visible, scale=scoring.scale)
             output[order] = own.flatten(1, 2)

@@ -205,8 +205,8 @@ def decode_part(
 
 @triton.jit
 def decode_merge(
-    parts: tensor, lse: tensor, outputs: tensor, rows: tensor, SIZE: tl.constexpr,
-    WIDTH: tl.constexpr, N: tl.constexpr,
+    parts: tensor, lse: tensor, outputs: tensor, rows: tensor, sinks: tensor,
+    HAS_SINKS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Weigh a row's parts by their log-sum-exp. A row of padding has none, and gets zeros."""
     row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -223,8 +223,12 @@ def decode_merge(
         part = tl.load(parts + where, mask=exists, other=0.0)
         mixed = mixed * shrink[:, None] + part * weights[:, None]
         most, mass = high, mass * shrink + weights
-    shrink = tl.exp(most - tl.max(most, 0))
-    output = tl.sum(mixed * shrink[:, None], 0) / tl.maximum(tl.sum(mass * shrink, 0), 1e-30)
+    top = tl.max(most, 0)
+    shrink = tl.exp(most - top)
+    total = tl.sum(mass * shrink, 0)
+    if HAS_SINKS:
+        total += tl.exp(tl.minimum(tl.load(sinks + head) - top, 80.0))
+    output = tl.sum(mixed * shrink[:, None], 0) / tl.maximum(total, 1e-30)
     columns = tl.arange(0, WIDTH)
     own = outputs + (row * heads + head) * SIZE + columns
     tl.store(own, output.to(outputs.dtype.element_ty), mask=columns < SIZE)

@@ -25,6 +25,7 @@ from baton.device.memory import upload
 
 _SPLITS = 512  # of a decoding pass's keys, so that a few long contexts still fill the device
 _LEAST_SPLIT = 128  # keys
+_MOST_GROUP = 16  # heads on a single key head that go together. A latent has up to 128, all wide.
 _SHARED_QUERIES = 64  # rows times the heads of a group, which read a shared prefix together
 
 
@@ -54,7 +55,7 @@ def _settings(query: Tensor, key: Tensor, scoring: Scoring) -> dict[str, Any]:
         "CAP": float(scoring.softcap or 0),
         "SIZE": query.shape[2],
         "WIDTH": _width(query),
-        "num_stages": 2,
+        "num_stages": 2 if _width(query) <= 256 else 1,
     }
 
 
@@ -136,8 +137,8 @@ class TritonDecode(DecodePlan):
     is_static = True
 
     def __init__(self, rows: DecodeRows, size: int, layers: Sequence[LayerShape]) -> None:
-        group = max(layer.heads // layer.key_heads for layer in layers)
-        widest = max(power_of_two(layer.size) * layer.dtype.itemsize for layer in layers)
+        group = max(map(_group, layers), default=1)
+        widest = max((power_of_two(each.size) * each.dtype.itemsize for each in layers), default=1)
         together_most = min(_SHARED_QUERIES, 2**15 // widest)  # within shared memory
         self._queries = [max(power_of_two(group), least, 16) for least in (together_most, 16)]
         index, lengths = np.arange(len(rows.positions)), rows.positions + 1
@@ -169,7 +170,11 @@ class TritonDecode(DecodePlan):
         keys: Tensor,
         values: Tensor,
         scoring: Scoring,
+        sinks: Tensor | None = None,
     ) -> Tensor:
+        if keys.shape[1] == 1 and query.shape[1] > _MOST_GROUP and sinks is None:
+            pieces = query.split(_MOST_GROUP, 1)
+            return torch.cat([self(table, arrays, own, keys, values, scoring) for own in pieces], 1)
         rows, *work = arrays
         query, (count, heads, size) = query.contiguous(), query.shape
         parts = query.new_empty(_SPLITS + 2 * count, heads, size, dtype=torch.float32)
@@ -181,8 +186,14 @@ class TritonDecode(DecodePlan):
             grid = int(items[:, 1].count_nonzero()) if query.is_cpu else len(items), keys.shape[1]
             launch(kernels.decode_part, grid, *tensors, **settings, M=queries)
         sizes = {"SIZE": size, "WIDTH": _width(query), "N": 8, "num_warps": 1}
-        launch(kernels.decode_merge, (count, heads), parts, lse, output, rows, **sizes)
+        merged = parts, lse, output, rows, lse if sinks is None else sinks
+        launch(kernels.decode_merge, (count, heads), *merged, HAS_SINKS=sinks is not None, **sizes)
         return output
+
+
+def _group(layer: LayerShape) -> int:
+    is_cut = layer.key_heads == 1 and not layer.has_sinks
+    return min(layer.heads, _MOST_GROUP) if is_cut else layer.heads // layer.key_heads
 
 
 def _decode_items(ranges: np.ndarray, step: int, size: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 #if defined(__AVX512F__)
 #define LANES 16
@@ -18,6 +19,23 @@ typedef int64_t Int;
 typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef float Four __attribute__((vector_size(16)));
+
+// Runs its body on each vector of a row. LOAD and STORE mind a last one that is not full.
+#define VECTORS(width, ...)                                                        \
+    {                                                                              \
+        Int at = 0;                                                                \
+        for (const Int count = LANES; at + LANES <= width; at += LANES) __VA_ARGS__ \
+        for (const Int count = width - at; at < width; at += LANES) __VA_ARGS__    \
+    }
+#define LOAD(row) load(row + at, count, 0)
+#define STORE(row, value) ({ const Vec stored = value; memcpy(row + at, &stored, 4 * count); })
+
+INLINE Vec load(const float *from, Int count, float padding) {
+    if (count == LANES) return *(const Vec *)from;
+    Vec loaded = (Vec){0} + padding;
+    memcpy(&loaded, from, 4 * count);
+    return loaded;
+}
 
 INLINE Vec choose(Bits is_first, Vec first, Vec second) {
     return (Vec)((is_first & (Bits)first) | (~is_first & (Bits)second));

@@ -48,12 +48,15 @@ def units(examples: Sequence[Example]) -> list[list[int]]:
     return runs
 
 
-def pack(examples: Sequence[Example], budget: int, span: float) -> list[Pack]:
-    """A pack's prompts leave room in `budget` for any of its units, unless it has only one."""
+def pack(examples: Sequence[Example], budget: int, span: float, extra: int = 0) -> list[Pack]:
+    """A pack's prompts leave room in `budget` for any of its units, unless it has only one.
+
+    Each example counts as `extra` tokens more than it has.
+    """
     groups: dict[TokenIds, list[Unit]] = defaultdict(list)
     for run in units(examples):
         prompt = examples[run[0]].prompt_ids
-        groups[prompt].append(_unit(examples, run, span, prompt))
+        groups[prompt].append(_unit(examples, run, span, prompt, extra))
     longest = {prompt: max(group).tokens for prompt, group in groups.items()}
     tokens = sum(unit.tokens for group in groups.values() for unit in group)
     return [
@@ -66,17 +69,19 @@ def pack(examples: Sequence[Example], budget: int, span: float) -> list[Pack]:
     ]
 
 
-def unshared_pack(examples: Sequence[Example], span: float) -> list[Pack]:
+def unshared_pack(examples: Sequence[Example], span: float, extra: int = 0) -> list[Pack]:
     """All examples, if there are any, in a pack that holds no prompt."""
-    sized = tuple(_unit(examples, run, span, None) for run in units(examples))
+    sized = tuple(_unit(examples, run, span, None, extra) for run in units(examples))
     return [Pack(sized, 0, 0.0)] if sized else []
 
 
-def _unit(examples: Sequence[Example], run: list[int], span: float, held: TokenIds | None) -> Unit:
+def _unit(
+    examples: Sequence[Example], run: list[int], span: float, held: TokenIds | None, extra: int
+) -> Unit:
     members = [examples[index] for index in run]
     ranges = [(len(e.prompt_ids), len(e.prompt_ids) + len(e.response_ids)) for e in members]
     ranges += [(0, len(prompt)) for prompt in {e.prompt_ids for e in members} - {held}]
-    tokens = sum(end - start for start, end in ranges)
+    tokens = sum(end - start for start, end in ranges) + extra * len(run)
     return Unit(tokens, sum(cost_of(*each, span) for each in sorted(ranges)), tuple(run))
 
 

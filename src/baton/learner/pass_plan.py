@@ -44,12 +44,15 @@ def plan_passes(
     Holding prompts takes memory, and leaves few responses to even out the ranks with. Where that
     costs more than it saves, as with long responses, each micro-batch has its own prompts.
     """
-    packs = sorted(pack(examples, budget.tokens, span), key=lambda each: -each.cost)
+    extra = budget.cost.state_tokens
+    packs = sorted(pack(examples, budget.tokens, span, extra), key=lambda each: -each.cost)
     # Only a unit's first prompt counts as held, so one with several would break the budget.
     has_mixed = any(
         e.joins_previous and e.prompt_ids != before.prompt_ids for before, e in pairwise(examples)
     )
-    own = _Share(budget, None if has_mixed else tuple(packs), tuple(unshared_pack(examples, span)))
+    own = _Share(
+        budget, None if has_mixed else tuple(packs), tuple(unshared_pack(examples, span, extra))
+    )
     shares = list(dict.fromkeys(gather(own)))  # ranks that split the layers have the same work
     budgets, rank, plans = [share.budget for share in shares], shares.index(own), []
     layouts: dict[bool, list[Any]] = {

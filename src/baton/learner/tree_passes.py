@@ -17,7 +17,7 @@ from baton.model import Policy
 from baton.model.activations import recomputation
 from baton.model.attention import AttentionMetadata
 from baton.model.configs import attention_span
-from baton.model.prefix_tree import PrefixTree, prefix_tree
+from baton.model.prefix_tree import PrefixTree, TreeStates, prefix_tree
 from baton.parallel.mesh import ParallelDims
 from baton.records import Example, TokenIds
 
@@ -61,7 +61,8 @@ class TreePasses:
             tree, metadata = prefix.branch(batch)
         else:
             tree = prefix_tree([e.prompt_ids + e.response_ids[:-1] for e in batch], policy.device)
-            metadata = AttentionMetadata(policy.kernels.tree(tree.runs))
+            recurrence = TreeStates(policy.kernels, tree).recurrence
+            metadata = AttentionMetadata(policy.kernels.tree(tree.runs), recurrence=recurrence)
         predictors = [
             nodes[-len(example.response_ids) :][np.array(example.response_mask, bool)]
             for nodes, example in zip(tree.nodes, batch, strict=True)
@@ -78,8 +79,8 @@ class TreePasses:
 class _SharedPrefix:
     """Prompts that pass through the model once, for several micro-batches to attend to.
 
-    Those see detached float32 copies of the keys and values, whose gradients add up until
-    `backward` sends the sum through the prompts.
+    Those see detached float32 copies of the keys, values and recurrent states, whose gradients add
+    up until `backward` sends the sum through the prompts.
     """
 
     def __init__(
@@ -88,7 +89,7 @@ class _SharedPrefix:
         """`routes` has each prefix, with the sampler's choices of experts for it."""
         prefixes = sorted(routes)
         self._device, self._kernels = policy.device, policy.kernels
-        self._states: dict[int, tuple[Tensor, Tensor]] = {}
+        self._states: dict[int, tuple[Tensor, ...]] = {}
         tree = prefix_tree(prefixes, policy.device)
         self._paths = dict(zip(prefixes, tree.nodes, strict=True))
         self._size = len(tree.tokens)
@@ -100,14 +101,20 @@ class _SharedPrefix:
 
         paths = [(nodes, routes[prefix], 0) for prefix, nodes in self._paths.items()]
         route = replay.for_pass(self._size, paths) if replay else None
-        metadata = AttentionMetadata(policy.kernels.tree(tree.runs), record, route)
+        self._ends = TreeStates(policy.kernels, tree, [int(n[-1]) for n in tree.nodes if len(n)])
+        recurrence, self._ends.recurrence = self._ends.recurrence, None
+        metadata = AttentionMetadata(
+            policy.kernels.tree(tree.runs), record, route, None, recurrence
+        )
         output = policy.hidden(tree.tokens, tree.positions, metadata)
         # FSDP2 gathers a layer for backward when its output gets a gradient, if only of zeros.
         self._output = output if policy.is_sharded and output.requires_grad else None
+        states |= {layer: (pool,) for layer, pool in self._ends.pools.items()}
         self._copies = {
             layer: [part.detach().float().requires_grad_(part.requires_grad) for part in pair]
             for layer, pair in states.items()
         }
+        self._ends.pools |= {layer: self._copies[layer][0] for layer in self._ends.pools}
 
     def branch(self, batch: Sequence[Example]) -> tuple[PrefixTree, AttentionMetadata]:
         tree = prefix_tree(
@@ -116,7 +123,11 @@ class _SharedPrefix:
             [self._paths[example.prompt_ids[:-1]] for example in batch],
             self._size,
         )
-        return tree, AttentionMetadata(self._kernels.tree(tree.runs), self._join)
+        attend, states = (
+            self._kernels.tree(tree.runs),
+            TreeStates(self._kernels, tree, (), self._ends),
+        )
+        return tree, AttentionMetadata(attend, self._join, recurrence=states.recurrence)
 
     def backward(self) -> None:
         pairs = [
@@ -132,6 +143,7 @@ class _SharedPrefix:
         self._output = None
         self._states.clear()
         self._copies.clear()
+        self._ends.pools.clear()
 
     def _join(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         held_key, held_value = (copy.to(key.dtype) for copy in self._copies[layer])

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from baton.attention.interface import Attend, Scoring
+from baton.model.recurrence import Recurrence, own_heads
 
 IMPLEMENTATION = "baton"
 # What transformers passes on to attention that has no say in its result. See also `_window`.
@@ -28,6 +30,8 @@ class AttentionMetadata:
     store: KeyStore | None = None  # without one, the pass's own are all keys
     route: Route | None = None  # of a mixture of experts
     ulysses: Any = None  # a `UlyssesShard`, where other ranks have the other tokens
+    recurrence: Recurrence | None = None  # of a hybrid
+    is_cached: bool = False  # whether `store` is the sampler's cache, which takes latents
 
 
 def _attention(
@@ -40,6 +44,7 @@ def _attention(
     baton_metadata: AttentionMetadata,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     dropout: float = 0.0,
     is_causal: bool | None = None,
     **others: Any,
@@ -50,15 +55,24 @@ def _attention(
         raise TypeError(f"baton's attention does not implement {', '.join(sorted(refused))}")
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    sinks, ulysses = None if s_aux is None else s_aux.float(), baton_metadata.ulysses
+    size, layer = value.shape[-1], getattr(module, "key_layer", id(module))
 
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(*inputs: Tensor) -> Tensor:
+        # Kernels take one size for all three. In latent attention the values have another.
+        width = max(inputs[0].shape[-1], size)
+        query, key, value = (
+            each if each.shape[-1] == width else F.pad(each, (0, width - each.shape[-1]))
+            for each in inputs
+        )
         if baton_metadata.store:
-            key, value = baton_metadata.store(id(module), key, value)
-        return baton_metadata.attend(query, key, value, Scoring(scale, window, softcap))
+            key, value = baton_metadata.store(layer, key, value)
+        own = own_heads(ulysses, sinks)
+        output = baton_metadata.attend(query, key, value, Scoring(scale, window, softcap), own)
+        return output if width == size else output[..., :size]
 
-    if baton_metadata.ulysses:
-        return baton_metadata.ulysses.attend(attend, query, key, value)[None], None
-    return attend(query, key, value)[None], None
+    output = ulysses.attend(attend, query, key, value) if ulysses else attend(query, key, value)
+    return output[None], None
 
 
 def _window(*, local_size: int | None = None, **_: Any) -> int | None:

@@ -2,16 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from transformers import PreTrainedConfig
 
+from baton.attention.recurrent.interface import FIRST_SLOT
+from baton.model.architectures import architecture_of
+from baton.model.architectures.base import RECURRENT_LAYERS, Architecture
 from baton.model.configs import first_setting
 
-_NORM_QUERIES = frozenset({"gemma3_text", "olmo2", "olmo3", "qwen3", "qwen3_moe"})
-_NORM_OUTPUTS = frozenset({"gemma2", "gemma3_text", "glm4"})  # as well as each block's input
+# The states that a sequence needs to start: its own, its context's, and where that leaves the tree.
+ADMISSION_STATES = 3
 _KEPT_BY_ACTIVATION = {"silu": 2, "gelu_new": 5}  # tensors of a feed-forward block's inner width
+_SHARED_EXPERTS = "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"
+_WITHOUT_KEYS = 1024  # bytes for the books on a cached token, where no layer attends
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +29,7 @@ class TokenCost:
     inputs: int  # of that, what is held while no layer is at work
     reading: int  # in a pass without gradients
     shared: int  # further ones, for a prompt's token that several micro-batches attend to
+    state: int = 0  # of a hybrid, for each sequence and not each token
 
     @classmethod
     def of(
@@ -36,71 +42,144 @@ class TokenCost:
         """An estimate from the config alone, for these tensor, sequence and expert sizes."""
         tensor, sequence, _ = parallel
         config, size = config.get_text_config(decoder=True), dtype.itemsize
-        layers = first_setting(config, "num_hidden_layers", "decoder_layers") or 32
-        layer = _LayerCost.of(config, size, tensor, sequence)
-        kept, logits = layer.kept, 0
+        layers = _layers(config, size, tensor, sequence)
+        hidden = size * _hidden(config)
+        kept, working = sum(each.kept for each in layers), max(each.working for each in layers)
+        logits = 0
         if not fast:
-            kept, logits = kept + layer.remade, 3 * 4 * (first_setting(config, "vocab_size") or 0)
+            kept += sum(each.remade for each in layers)
+            logits = 3 * 4 * (first_setting(config, "vocab_size") or 0)
         # A prompt's keys are copied in float32, get a gradient, and join each micro-batch's own.
-        shared = layers * layer.keys * (4 + size + (4 if size < 4 else 0))
-        ending = 2 * layer.input + logits  # the last norm's input and output
+        shared = sum(each.keys for each in layers) * (4 + size + (4 if size < 4 else 0))
+        inputs = (len(layers) + 2) * hidden + logits  # with the last norm's input and output
         costs = (
-            layers * kept + layer.working + ending,
+            kept + working + 2 * hidden + logits,
             # Half of what backward works with is otherwise recomputed selectively, and here kept.
-            layers * layer.input + layer.kept + layer.remade + layer.working // 2 + ending,
-            layers * layer.input + ending,
-            layer.working + logits,
+            inputs + max(each.kept + each.remade + each.working // 2 for each in layers),
+            inputs,
+            working + logits,
             shared if fast else 0,
         )
-        cache = layers * _LayerCost.of(config, size, 1, 1).keys * size
-        return cls(cache, *(cost // sequence for cost in costs))
+        whole = _layers(config, size, 1, 1)
+        cache = sum(each.cached for each in whole) * size or _WITHOUT_KEYS
+        state = sum(each.state for each in whole)
+        return cls(cache, *(cost // sequence for cost in costs), state=state)
+
+    def least_cache(self, tokens: int) -> int:
+        """The bytes of a sampler's cache that holds one sequence of so many tokens."""
+        return (tokens + 1) * self.cache + (FIRST_SLOT + ADMISSION_STATES) * self.state
+
+    @property
+    def state_tokens(self) -> int:
+        """As how many tokens a sequence's states count in training, with their gradients."""
+        return 2 * self.state // self.activations
 
 
-@dataclass(frozen=True, slots=True)
-class _LayerCost:
-    """One layer's bytes for a token, summed over the sequence ranks."""
+class _Cost(NamedTuple):
+    """A block's or a layer's bytes for a token, summed over the sequence ranks."""
 
-    input: int
     kept: int  # for backward, with selective recomputation
     remade: int  # what is kept as well without it
-    working: int  # what lives only while a pass is in this layer
-    keys: int  # with the values, and in numbers instead of bytes
+    working: int  # what lives only while a pass is there
+    keys: int = 0  # with the values, and in numbers instead of bytes
+    cached: int = 0  # the same, as the sampler holds them
+    state: int = 0
 
-    @classmethod
-    def of(cls, config: PreTrainedConfig, size: int, tensor: int, sequence: int) -> Self:
-        hidden = first_setting(config, "hidden_size", "d_model") or 1024
-        heads = first_setting(config, "num_attention_heads") or 1
-        head_size = first_setting(config, "head_dim") or hidden // heads
-        ranks = _ranks_in(config, "attn", tensor)
-        key_heads = max((first_setting(config, "num_key_value_heads") or heads) // ranks, 1)
-        queries = heads * head_size // ranks
-        keys = 2 * math.lcm(key_heads, sequence) * head_size  # repeated where too few
 
-        # A norm keeps its input in float32, and its result too if that has to be rounded.
-        normed = hidden * (4 if config.model_type in _NORM_OUTPUTS else 2)
-        normed += queries + key_heads * head_size if config.model_type in _NORM_QUERIES else 0
-        kept = normed * (4 if size == 4 else 4 + size)
-        kept += (2 * queries + keys) * size  # attention's inputs and output
-        # Backward has their gradients, in float32 too, and may repeat the keys' for every head.
-        attending = (4 * queries + 2 * keys) * size + 4 * (queries + keys)
+def _layers(config: PreTrainedConfig, size: int, tensor: int, sequence: int) -> list[_Cost]:
+    family, hidden = architecture_of(config), _hidden(config)
+    count = first_setting(config, "num_hidden_layers", "decoder_layers") or 32
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * count
+    owners = family.key_layers(config) if family.key_layers else range(len(kinds))
+    layers = []
+    for number, kind in enumerate(kinds):
+        own = config.per_layer_config[number] if getattr(config, "is_heterogeneous", 0) else config
+        blocks = []
+        if family.recurrent and kind in RECURRENT_LAYERS:
+            blocks.append(_recurrent(family, own, size))
+        elif not family.has_single_blocks or "attention" in kind:
+            block = _attention(family, own, size, tensor, sequence)
+            blocks.append(block if owners[number] == number else block._replace(cached=0))
+        if not (family.has_single_blocks and blocks):
+            blocks.append(_feed_forward(own, size, tensor))
+        total = _Cost(*map(sum, zip(*blocks, strict=True)))
+        normed = len(blocks) * hidden * (2 if family.norms_outputs else 1)
+        layers.append(
+            total._replace(
+                kept=total.kept + _norm(normed, size),
+                remade=total.remade + len(blocks) * (2 if size == 4 else 1) * hidden * size,
+                working=max(block.working for block in blocks) + 3 * hidden * 4,
+            )
+        )
+    return layers
 
-        inner = first_setting(config, "moe_intermediate_size", "intermediate_size") or 4 * hidden
-        if chosen := first_setting(config, "num_experts_per_tok"):
-            # Each choice has the token's state, and its output before and after it is unsorted.
-            inner, copies = (chosen * n // tensor for n in (inner, hidden))
-            experts = first_setting(config, "num_experts", "num_local_experts") or chosen
-            kept += (3 * copies + hidden) * size + 4 * experts  # with the router's input and shares
-        else:
-            inner, copies = inner // _ranks_in(config, "mlp", tensor), 0
-        names = ("hidden_activation", "hidden_act", "activation_function")
-        activation = next(filter(None, (getattr(config, name, None) for name in names)), "")
-        kept += _KEPT_BY_ACTIVATION.get(str(activation), 3) * inner * size
-        remade = (2 * inner + (4 if size == 4 else 2) * hidden) * size
-        if tensor > 1:  # the collective on a block's input keeps that from being recomputed
-            inputs = (1 if chosen else 2) * hidden * size
-            kept, remade = kept + inputs, remade - inputs
-        working = max(attending, (3 * inner + 2 * copies) * size) + 3 * hidden * 4
-        return cls(hidden * size, kept, remade, working, keys)
+
+def _hidden(config: PreTrainedConfig) -> int:
+    return first_setting(config, "hidden_size", "d_model") or 1024
+
+
+def _norm(numbers: int, size: int) -> int:
+    """A norm keeps its input in float32, and its result too if that has to be rounded."""
+    return numbers * (4 if size == 4 else 4 + size)
+
+
+def _attention(
+    family: Architecture, config: PreTrainedConfig, size: int, tensor: int, sequence: int
+) -> _Cost:
+    hidden, heads = _hidden(config), first_setting(config, "num_attention_heads") or 1
+    head_size = first_setting(config, "head_dim") or hidden // heads
+    ranks, normed, latent = _ranks_in(config, "attn", tensor), 0, 0
+    if family.latent_attention:
+        head_size = max(config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim)
+        ranks, latent = 1, config.kv_lora_rank + config.qk_rope_head_dim
+        normed = latent + (config.q_lora_rank or 0)
+    key_heads = max((first_setting(config, "num_key_value_heads") or heads) // ranks, 1)
+    queries = heads * head_size // ranks
+    keys = 2 * math.lcm(key_heads, sequence) * head_size  # repeated where too few
+    normed += queries + key_heads * head_size if family.norms_queries else 0
+    kept = _norm(normed, size) + (2 * queries + keys) * size  # attention's inputs and output
+    kept += family.attention_copies * queries * size
+    # Backward has their gradients, in float32 too, and may repeat the keys' for every head.
+    working = (4 * queries + 2 * keys) * size + 4 * (queries + keys)
+    inputs = hidden * size * (tensor > 1)  # the collective on them keeps them from being remade
+    return _Cost(kept + inputs, -inputs, working, keys, latent or keys)
+
+
+def _recurrent(family: Architecture, config: PreTrainedConfig, size: int) -> _Cost:
+    assert family.recurrent
+    shape = family.recurrent(config)
+    channels, inner = shape.channels, shape.heads * shape.value_size
+    keys = shape.heads * shape.key_size
+    # The convolution's input and output, and the gated norm's inputs and what lies between.
+    kept = 4 * channels * size if not inner else 2 * channels * size + 4 * inner * 4
+    # Backward has a query's and a key's gradient for every head.
+    working = 4 * (3 * channels + 2 * keys + 2 * inner)
+    return _Cost(kept, inner * size, working, state=shape.state_bytes)
+
+
+def _feed_forward(config: PreTrainedConfig, size: int, tensor: int) -> _Cost:
+    hidden, kept, copies = _hidden(config), 0, 0
+    inner = first_setting(config, "intermediate_size") or 4 * hidden
+    dense = inner // _ranks_in(config, "mlp", tensor)
+    if chosen := first_setting(config, "num_experts_per_tok", "top_k_experts"):
+        # Each choice has the token's state, and its output before and after it is unsorted.
+        inner = first_setting(config, "moe_intermediate_size") or inner
+        shared = first_setting(config, *_SHARED_EXPERTS) or 0
+        shared = shared or inner * (first_setting(config, "n_shared_experts") or 0)
+        shared += dense if getattr(config, "enable_moe_block", False) else 0
+        inner, copies = chosen * inner // tensor + shared, chosen * hidden // tensor
+        experts = first_setting(config, "num_experts", "num_local_experts") or chosen
+        kept = (3 * copies + hidden) * size + 4 * experts  # with the router's input and shares
+    else:
+        inner = dense
+    names = ("hidden_activation", "hidden_act", "activation_function")
+    activation = next(filter(None, (getattr(config, name, None) for name in names)), "")
+    tensors = architecture_of(config).activation_copies or _KEPT_BY_ACTIVATION.get(
+        str(activation), 3
+    )
+    inputs = hidden * size * (tensor > 1 and not chosen)
+    working = (3 * inner + 2 * copies) * size
+    return _Cost(kept + tensors * inner * size + inputs, 2 * inner * size - inputs, working)
 
 
 def _ranks_in(config: PreTrainedConfig, block: str, tensor: int) -> int:

@@ -1,26 +1,8 @@
 // Element-wise layers for training on a CPU, each in one pass over float32. elementwise.py calls this.
 
 #include <omp.h>
-#include <string.h>
 
 #include "../device/vectors.h"
-
-// Runs its body on each vector of a row. LOAD and STORE mind a last one that is not full.
-#define VECTORS(width, ...)                                                        \
-    {                                                                              \
-        Int at = 0;                                                                \
-        for (const Int count = LANES; at + LANES <= width; at += LANES) __VA_ARGS__ \
-        for (const Int count = width - at; at < width; at += LANES) __VA_ARGS__    \
-    }
-#define LOAD(row) load(row + at, count, 0)
-#define STORE(row, value) ({ const Vec stored = value; memcpy(row + at, &stored, 4 * count); })
-
-INLINE Vec load(const float *from, Int count, float padding) {
-    if (count == LANES) return *(const Vec *)from;
-    Vec loaded = (Vec){0} + padding;
-    memcpy(&loaded, from, 4 * count);
-    return loaded;
-}
 
 INLINE float inverse_rms(const float *x, Int width, double epsilon) {
     Vec squares = {0};

@@ -15,12 +15,9 @@ from torch import Tensor, nn
 
 from baton.attention import Kernels
 from baton.device.kernels import call_compiled, compiled, has_fused_norm
+from baton.model.architectures import architecture_of
 
 logger = logging.getLogger(__name__)
-
-# Their modules compute just what the functions here do. The tests compare each with transformers.
-_FAMILIES = "Granite", "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3"
-_NORMS, _MLPS = ({family + part for family in _FAMILIES} for part in ("RMSNorm", "MLP"))
 
 
 def has_compiled_kernels(kernels: Kernels) -> bool:
@@ -34,10 +31,16 @@ def is_silu(activation: nn.Module) -> bool:
 def fuse_layers(model: Any, kernels: Kernels) -> None:
     """Change how the model's norms and feed-forward blocks compute. Their weights stay put."""
     is_compiled = model.dtype == torch.float32 and has_compiled_kernels(kernels)
+    architecture, fuses_norms = architecture_of(model.config), has_fused_norm(kernels.device)
     for module in model.modules():
-        if type(module).__name__ in _NORMS and (is_compiled or has_fused_norm(kernels.device)):
-            module.__class__ = _with_forward(module.__class__, _normalised)
-        elif type(module).__name__ in _MLPS and is_compiled and is_silu(module.act_fn):
+        name = type(module).__name__
+        if name in architecture.norms and (is_compiled or fuses_norms):
+            if hasattr(module, "weight"):
+                norm = _offset_normalised if architecture.norms[name] else _normalised
+                module.__class__ = _with_forward(module.__class__, norm)
+        elif name in architecture.gated_norms and (is_compiled or fuses_norms):
+            module.__class__ = _with_forward(module.__class__, _gated)
+        elif name in architecture.mlps and is_compiled and is_silu(module.act_fn):
             module.__class__ = _with_forward(module.__class__, _fed_forward)
 
 
@@ -46,17 +49,37 @@ def _with_forward(base: Any, forward: Any) -> Any:
     return type(f"Fused{base.__name__}", (base,), {"forward": forward})
 
 
+def epsilon_of(norm: Any) -> float:
+    return vars(norm).get("variance_epsilon") or norm.eps
+
+
 def _normalised(norm: Any, states: Tensor) -> Tensor:
-    if not states.is_cpu or states.dtype != torch.float32:
-        return F.rms_norm(states, norm.weight.shape, norm.weight, norm.variance_epsilon)
-    return _Norm.apply(library(), states.contiguous(), norm.weight, norm.variance_epsilon)
+    return _rms_norm(states, norm.weight, epsilon_of(norm))
+
+
+def _offset_normalised(norm: Any, states: Tensor) -> Tensor:
+    """In float32, as 1 plus a small weight would be rounded."""
+    return _rms_norm(states.float(), norm.weight.float() + 1, epsilon_of(norm)).to(states.dtype)
+
+
+def _gated(norm: Any, states: Tensor, gate: Tensor) -> Tensor:
+    return _swiglu(gate, _normalised(norm, states))
 
 
 def _fed_forward(mlp: Any, states: Tensor) -> Tensor:
-    gate, up = mlp.gate_proj(states), mlp.up_proj(states)
+    return mlp.down_proj(_swiglu(mlp.gate_proj(states), mlp.up_proj(states)))
+
+
+def _rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if not states.is_cpu or not states.dtype == weight.dtype == torch.float32:
+        return F.rms_norm(states, weight.shape, weight.to(states.dtype), epsilon)
+    return _Norm.apply(library(), states.contiguous(), weight, epsilon)
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
     if not gate.is_cpu or not gate.dtype == up.dtype == torch.float32:
-        return mlp.down_proj(F.silu(gate) * up)
-    return mlp.down_proj(_SwiGlu.apply(library(), gate.contiguous(), up.contiguous()))
+        return F.silu(gate) * up
+    return _SwiGlu.apply(library(), gate.contiguous(), up.contiguous())
 
 
 def _sizes(states: Tensor) -> tuple[int, int]:

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.attention import KeyPath, Run
+from baton.attention import Kernels, KeyPath, Run
+from baton.attention.recurrent.interface import FIRST_SLOT, tree_segments
 from baton.device.memory import upload
+from baton.model.recurrence import Recurrence
 from baton.records import TokenIds
 
 
@@ -20,6 +22,43 @@ class PrefixTree:
     positions: Tensor  # [nodes]
     runs: list[Run]
     nodes: list[KeyPath]  # for each sequence, the node of each of its tokens
+    first_key: int = 0  # those before it are an earlier tree's
+
+
+class TreeStates:
+    """The recurrent states at a tree's branch points. Other models get no `recurrence`."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        tree: PrefixTree,
+        kept: Sequence[int] = (),
+        earlier: "TreeStates | None" = None,
+    ) -> None:
+        """The states after the nodes in `kept` stay in `pools`, for later trees to go on from."""
+        self.recurrence: Recurrence | None = None
+        self.pools: dict[int, Tensor] = {}
+        self.slots: dict[int, int] = {}
+        if not kernels.recurrent:
+            return
+        parents = {int(path[-n - 1]) for path, n in tree.runs if 0 < n < len(path)}
+        taken = {k: slot for k, slot in earlier.slots.items() if k in parents} if earlier else {}
+        held = {key: slot for slot, key in enumerate(taken, FIRST_SLOT)}
+        segments, self.slots = tree_segments(tree.runs, held, tree.first_key, kept)
+        # A closure over `self` would make a cycle through the graph.
+        count, pools, device = FIRST_SLOT + len(self.slots), self.pools, kernels.device
+        sources = earlier.pools if earlier else {}
+        rows = upload([*taken.values()], device, torch.int64)
+
+        def new_pool(layer: int, shape: tuple[int, ...]) -> Tensor:
+            pool = torch.zeros(count, *shape, dtype=torch.float32, device=device)
+            if taken:
+                pool[FIRST_SLOT : FIRST_SLOT + len(taken)] = sources[layer].index_select(0, rows)
+            if kept:
+                pools.setdefault(layer, pool)  # a recomputed layer comes by again
+            return pool
+
+        self.recurrence = Recurrence([(kernels.segments(segments, device), slice(None))], new_pool)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -57,4 +96,4 @@ def prefix_tree(
         positions += range(len(prefix) + len(known), len(prefix) + len(sequence))
         runs.append(Run(np.concatenate([prefix, nodes[index] + prefix_nodes]), new))
         last = index
-    return PrefixTree(upload(tokens, device), upload(positions, device), runs, nodes)
+    return PrefixTree(upload(tokens, device), upload(positions, device), runs, nodes, prefix_nodes)

@@ -20,6 +20,7 @@ from baton.attention import Scoring
 from baton.attention.paged import CompiledDecode, cache_words
 from baton.device.kernels import call_compiled, compiled, float_word
 from baton.model import Policy
+from baton.model.architectures import architecture_of
 from baton.model.attention import AttentionMetadata
 from baton.model.elementwise import is_silu
 from baton.model.linear import Linear
@@ -29,13 +30,14 @@ from baton.sampler.kv_cache import KVCache, Row, Span
 
 logger = logging.getLogger(__name__)
 
-_MODEL_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 _CALL_TOKENS = 96  # whose states stay in a core's own cache
 
 
 def may_fuse(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `fuse` may succeed, as far as can be told without the model."""
-    return device.type == "cpu" and dtype == torch.float32 and config.model_type in _MODEL_TYPES
+    return (
+        device.type == "cpu" and dtype == torch.float32 and architecture_of(config).has_fused_layers
+    )
 
 
 @torch.no_grad()
@@ -54,7 +56,7 @@ def fuse(policy: Policy) -> "FusedForward | None":
         layer.register_forward_pre_hook(
             lambda _, __, given: windows.append(given["attention_mask"]), with_kwargs=True
         )
-        for layer in model.base_model.layers
+        for layer in model.get_decoder().layers
     ]
     try:
         metadata = AttentionMetadata(policy.kernels.tree(tree.runs))
@@ -83,7 +85,7 @@ class FusedForward:
     def __init__(self, policy: Policy, library: Any, windows: Sequence[int | None]) -> None:
         self._policy, self._library, self._windows = policy, library, windows
         self._lanes: int = library.lanes()
-        self._size: int = policy.model.base_model.layers[0].self_attn.head_dim
+        self._size: int = policy.model.get_decoder().layers[0].self_attn.head_dim
         self.reset()
 
     def reset(self) -> None:
@@ -94,13 +96,13 @@ class FusedForward:
         self, cache: KVCache, spans: Sequence[Span], rows: Sequence[Row], queued: Tensor | None
     ) -> Tensor:
         """As in `PagedForward`. No draw is ever queued here."""
-        base = self._policy.model.base_model
+        base = self._policy.model.get_decoder()
         if self._layers is None:
             pairs = zip(base.layers, self._windows, strict=True)
             self._layers = np.array([self._layer(*pair, cache) for pair in pairs], np.int64)
         described = [
             (path.ctypes.data, position, token)
-            for new, path in spans
+            for new, path, _ in spans
             for position, token in enumerate(new.tolist(), len(path) - len(new))
         ]
         described += [(row.slots.path.ctypes.data, row.position, row.token) for row in rows]
@@ -151,7 +153,7 @@ class FusedForward:
         like = layer.input_layernorm.weight.new_empty(
             0, linears[1].out_features // self._size, self._size
         )
-        keys, values = cache.states(id(attention), like, like)
+        keys, values = cache.states(id(attention), like, like.clone())
         self._held += [keys, values]
         heads = linears[0].out_features // self._size
         return words + cache_words(keys, values, heads, Scoring(attention.scaling, window))

@@ -1,18 +1,24 @@
 """The sampler's forward pass through the model's own layers, as a CUDA graph where it decodes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.attention import DecodeRows, Run, Scoring
+from baton.attention import DecodeRows, Kernels, Run
 from baton.attention.interface import DecodePlan, TreePlan, power_of_two
+from baton.attention.recurrent.interface import DISCARDED, SegmentPlan
 from baton.device.kernels import CudaGraphRunner
 from baton.device.memory import upload
 from baton.model import Policy
+from baton.model.architectures import architecture_of
 from baton.model.attention import AttentionMetadata
+from baton.model.latent import latent_size
+from baton.model.recurrence import Recurrence
 from baton.sampler.kv_cache import KVCache, Row, Span
 
 
@@ -21,7 +27,8 @@ class PagedForward:
 
     def __init__(self, policy: Policy, weights_move: bool) -> None:
         self._policy, self._graphs = policy, CudaGraphRunner(policy.device)
-        self._replays = policy.kernels.decode.is_static and policy.tuning.replays_decoding
+        self._kernels = _cached_kernels(policy)
+        self._replays = self._kernels.decode.is_static and policy.tuning.replays_decoding
         self.keeps_cache = self._replays and not weights_move
         self.reset()
 
@@ -34,27 +41,30 @@ class PagedForward:
         self, cache: KVCache, spans: Sequence[Span], rows: Sequence[Row], queued: Tensor | None
     ) -> Tensor:
         """The last states of the spans' tokens, and then of the rows. `queued` has drawn tokens."""
-        device, kernels = self._policy.device, self._policy.kernels
+        device, kernels = self._policy.device, self._kernels
         replays = self._replays and not spans and not self._graphs.failed
         size = _padded(len(rows)) if replays else len(rows)
-        # Each token's id, position and slot; and for a row, that of the table and of its draw.
+        # Each token's id, position and slot; and for a row, those of the table, its draw and state.
         parts = [_span_columns(span) for span in spans]
         decode = None
         if rows:
             self._update_table(cache, rows)
             columns = np.array([
-                (token, at, own.path[at], own.table_row, queued_row, own.group, own.shared)
+                (token, at, own.path[at], own.table_row, queued_row, own.state, own.group, own.shared)
                 for own, at, token, queued_row in rows
             ]).T  # fmt: skip
-            described = DecodeRows(columns[3], columns[1], columns[5], columns[6])
+            described = DecodeRows(columns[3], columns[1], columns[6], columns[7])
             decode = kernels.decode(described, size, kernels.layers)
-            padding = np.array([0, 0, cache.spare_slot, cache.spare_row, -1])[:, None]
-            parts += [columns[:5], padding.repeat(size - len(rows), 1)]
+            padding = np.array([0, 0, cache.spare_slot, cache.spare_row, -1, DISCARDED])[:, None]
+            parts += [columns[:6], padding.repeat(size - len(rows), 1)]
         tokens = upload(np.concatenate(parts, 1), device)
         if queued is not None:
             tokens[0] = torch.where(tokens[4] >= 0, queued[tokens[4].clamp(min=0)], tokens[0])
-        tree = kernels.tree([Run(path, len(new)) for new, path in spans]) if spans else None
-        forward = partial(self._forward, cache, tree, decode, size)
+        tree = kernels.tree([Run(path, len(new)) for new, path, _ in spans]) if spans else None
+        segments = (
+            kernels.segments(span_segments(spans), device) if spans and cache.recurrent else None
+        )
+        forward = partial(self._forward, cache, tree, segments, decode, size)
         arrays = [upload(array, device) for array in decode.arrays] if decode else []
         if replays:
             return self._graphs(forward, tokens, *arrays)[: len(rows)]
@@ -79,29 +89,50 @@ class PagedForward:
         self,
         cache: KVCache,
         tree: TreePlan | None,
+        segments: SegmentPlan | None,
         decode: DecodePlan | None,
         rows: int,
         tokens: Tensor,
         *arrays: Tensor,
     ) -> Tensor:
-        ids, positions, slots, table_rows, _ = tokens
+        ids, positions, slots, table_rows, _, states = tokens
         first, routers = len(ids) - rows, self._policy.routers
         if decode:
             self._table[table_rows[first:], positions[first:]] = slots[first:].int()
 
-        def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-            parts = [tree(query[:first], keys, values, scoring)] if tree else []
+        def attend(query: Tensor, *layer: Any) -> Tensor:
+            parts = [tree(query[:first], *layer)] if tree else []
             if decode:
-                parts.append(decode(self._table, arrays, query[first:], keys, values, scoring))
+                parts.append(decode(self._table, arrays, query[first:], *layer))
             return torch.cat(parts) if len(parts) > 1 else parts[0]
 
+        recurrence = None
+        if cache.recurrent:
+            plans: list[Any] = [(segments, slice(first))] if segments else []
+            plans += [(self._kernels.steps(states[first:]), slice(first, None))] if rows else []
+            recurrence = Recurrence(plans, partial(cache.recurrent.pool, ids.device))
         route = routers and partial(cache.write_route, slots, routers)
-        metadata = AttentionMetadata(attend, partial(cache.write, slots), route)
+        store = partial(cache.write, slots)
+        metadata = AttentionMetadata(attend, store, route, recurrence=recurrence, is_cached=True)
         return self._policy.hidden(ids, positions, metadata)
 
 
+def _cached_kernels(policy: Policy) -> Kernels:
+    """Those for the layers as the cache holds them."""
+    config, kernels = policy.model.config.get_text_config(decoder=True), policy.kernels
+    if not architecture_of(config).latent_attention:
+        return kernels
+    layers = (layer._replace(key_heads=1, size=latent_size(config)) for layer in kernels.layers)
+    return replace(kernels, layers=tuple(layers), has_gradients=False)
+
+
+def span_segments(spans: Sequence[Span]) -> np.ndarray:
+    ends = np.cumsum([len(span.tokens) for span in spans])
+    return np.column_stack([np.r_[0, ends[:-1]], ends, [span.states for span in spans]])
+
+
 def _span_columns(span: Span) -> np.ndarray:
-    columns = np.full((5, len(span.tokens)), -1)
+    columns = np.full((6, len(span.tokens)), -1)
     positions = np.arange(len(span.path) - len(span.tokens), len(span.path))
     columns[:3] = span.tokens, positions, span.path[positions]
     return columns

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from baton.attention import KeyPath
+from baton.attention.recurrent.interface import DISCARDED, ZEROS
 from baton.model.routing import ROUTE_DTYPE
 from baton.records import Request
 from baton.sampler.radix_tree import Node, RadixTree
+from baton.sampler.state_cache import StateCache
 
 PAGE = 16  # slots that a response takes at a time
 _HEADROOM = 12  # admission leaves one part in so many to the responses that are running
@@ -52,6 +54,8 @@ class Allocation:
     shared: int  # slots that its group has in common
     table_row: int
     in_table: int = 0  # slots that the block table has been told
+    state: int = DISCARDED  # the slot of its recurrent state
+    passed: int = 0  # tokens that have gone into that state
 
     @property
     def group(self) -> int:
@@ -63,6 +67,7 @@ class Span(NamedTuple):
 
     tokens: np.ndarray
     path: KeyPath
+    states: tuple[int, int] = (ZEROS, DISCARDED)  # the slots that recurrent layers read and write
 
 
 class Row(NamedTuple):
@@ -77,17 +82,21 @@ class Row(NamedTuple):
 class KVCache:
     """A fixed number of one-token slots, for at most so many sequences at once."""
 
-    def __init__(self, slots: int, sequences: int) -> None:
+    def __init__(self, slots: int, sequences: int, states: int = 0) -> None:
+        """A hybrid also has so many recurrent `states`."""
         # The last slot, and the block table's last row, take what padding writes.
         self.slots = self.spare_slot = max(slots - 1, 0)
         self.spare_row = sequences
         self._states: dict[int, tuple[Tensor, Tensor]] = {}
+        self.recurrent = StateCache(states) if states else None
         self._routes: Tensor | None = None  # [slots, routers, k]
         self.clear()
 
     def clear(self) -> None:
         """Forget every token, but keep the memory."""
         self._tree = RadixTree(self.slots)
+        if self.recurrent:
+            self.recurrent.clear()
         self._free_rows = list(range(self.spare_row))[::-1]
         self._growth = 0  # slots that the running sequences may yet take
 
@@ -98,7 +107,7 @@ class KVCache:
 
         Also returns how many of its tokens another sequence fills or has filled.
         """
-        if not self._free_rows:
+        if not self._free_rows or (self.recurrent and not self.recurrent.has_room):
             return None
         tree, held = self._tree, min(len(context) + PAGE, most)
         known = tree.match(tree.root, context)
@@ -116,7 +125,10 @@ class KVCache:
         tree.use(node)
         tree.leave(known)
         self._growth += most - held
-        return Allocation(path, held, node, shared, self._free_rows.pop()), known.end
+        own = Allocation(path, held, node, shared, self._free_rows.pop(), passed=len(context))
+        if self.recurrent:
+            own.state = self.recurrent.admit(known, node)
+        return own, known.end
 
     def grow(self, own: Allocation, length: int) -> bool:
         """Take pages until it has slots for `length` tokens, unless the cache is full."""
@@ -137,7 +149,9 @@ class KVCache:
         """
         tree, start, tokens = self._tree, own.node.end, np.array(kept, np.int32)
         known, end = tree.match(own.node, tokens), start + len(tokens)
-        tree.add(known, tokens[known.end - start :], own.path[known.end : end])
+        last = tree.add(known, tokens[known.end - start :], own.path[known.end : end])
+        if self.recurrent:
+            self.recurrent.release(own.state, last if end == own.passed else None)
         tree.give_back(own.path[end : own.held])
         tree.give_back(own.path[start : known.end])  # a sibling has sampled the same
         tree.leave(own.node)
@@ -147,15 +161,14 @@ class KVCache:
     def write(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's new keys and values, [tokens, heads, size], and return all by slot."""
         keys, values = self.states(layer, key, value)
-        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+        keys.index_copy_(0, slots, key)
+        return keys, values if values is keys else values.index_copy_(0, slots, value)
 
     def states(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """A layer's keys and values by slot, each like one of those given."""
+        """A layer's keys and values by slot, each like one of those given. A latent is both."""
         if layer not in self._states:
-            self._states[layer] = (
-                key.new_empty(self.slots + 1, *key.shape[1:]),
-                value.new_empty(self.slots + 1, *value.shape[1:]),
-            )
+            keys = key.new_empty(self.slots + 1, *key.shape[1:])
+            self._states[layer] = keys, keys if value is key else torch.empty_like(keys)
         return self._states[layer]
 
     def write_route(

@@ -1,4 +1,4 @@
-"""The model runners of the native sampler: batched over a shared KV cache, or one at a time.
+"""The native sampler's runner for the fast path, over a KV cache that all sequences share.
 
 A runner `admit`s sequences while it has room, `advance`s them by one forward pass, and `release`s
 each that has ended. If they cannot `grow` for that pass, it must `pause` one, which is admitted
@@ -13,9 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.attention.recurrent.interface import FIRST_SLOT
 from baton.device.hardware import free_bytes
 from baton.errors import ConfigError
 from baton.model import Policy
+from baton.model.cost import ADMISSION_STATES
+from baton.records import Request
 from baton.sampler.cpu import fuse
 from baton.sampler.drafts import Drafter
 from baton.sampler.forward import PagedForward
@@ -33,7 +36,8 @@ class PagedRunner:
     def __init__(self, policy: Policy, cache_bytes: int, weights_move: bool) -> None:
         self._policy, self._cache_bytes = policy, cache_bytes
         self.runs_ahead = policy.tuning.runs_ahead
-        self._draft_rows = 0 if self.runs_ahead else policy.tuning.draft_rows
+        # A recurrent state cannot take a wrong guess back.
+        self._draft_rows = 0 if self.runs_ahead or policy.cost.state else policy.tuning.draft_rows
         self._cache = KVCache(0, 0)
         self._model = fuse(policy) or PagedForward(policy, weights_move)
         self._running: dict[SequenceState, Allocation] = {}
@@ -43,24 +47,38 @@ class PagedRunner:
         self._drafter = Drafter()
 
     @cached_property
-    def _slots(self) -> int:
+    def _bytes(self) -> int:
         """The cache's size. Set at the first request, when all else is loaded, and then kept."""
         room = int(free_bytes(self._policy.device) * self._policy.tuning.memory_share)
-        return min(self._cache_bytes, room) // self._policy.cost.cache
+        return min(self._cache_bytes, room)
+
+    def _new_cache(self, request: Request, most: int) -> KVCache:
+        """A hybrid's is divided between tokens and states as suits requests like this one."""
+        cost, rows, states = self._policy.cost, self._policy.tuning.decode_rows, 0
+        if cost.state:
+            each = cost.state + (request.max_tokens + len(request.prompt_ids) // 8) * cost.cache
+            states = min(max(self._bytes // each, self._bytes // 4 // cost.state), 2 * rows)
+            states = max(
+                min(states, (self._bytes - cost.least_cache(most)) // cost.state), ADMISSION_STATES
+            )
+        size = self._bytes - (FIRST_SLOT + states) * cost.state
+        return KVCache(size // cost.cache, rows, states)
 
     def admit(self, seq: SequenceState) -> bool:
-        if self._is_full:
-            return False
-        if not self._cache.slots:
-            self._cache = KVCache(self._slots, self._policy.tuning.decode_rows)
         most = len(seq.request.prompt_ids) + seq.request.max_tokens - 1
-        if most > self._cache.slots:
-            needed = math.ceil(most * self._policy.cost.cache / 2**20)
+        cost = self._policy.cost
+        if (needed := cost.least_cache(most)) > self._bytes:
+            holds = max(self._bytes - cost.least_cache(0), 0) // cost.cache
             raise ConfigError(
-                f"The KV cache holds {self._cache.slots} tokens, but one prompt with its response "
-                f"needs {most}. That takes {needed} MiB, both free and within "
+                f"The KV cache holds {holds} tokens, but one prompt with its response needs "
+                f"{most}. That takes {math.ceil(needed / 2**20)} MiB, both free and within "
                 "rollout.cache_mb. Free memory, or lower rollout.max_response_tokens."
             )
+        if self._is_full or (most > self._cache.slots and self._running):
+            return False
+        if most > self._cache.slots:
+            self._model.reset()
+            self._cache = self._new_cache(seq.request, most)
         context = seq.context()
         if allocated := self._cache.allocate(context, max(seq.stem, 1), most):
             self._running[seq], self._unfilled[seq] = allocated[0], (context, allocated[1])
@@ -88,7 +106,8 @@ class PagedRunner:
         running = self._running
         seqs = [s for s in running if s.drawn < s.request.max_tokens and s not in unfilled]
         fills = self._fills(unfilled)
-        if all(len(span.tokens) == 1 for _, span in fills.values()):
+        states = self._cache.recurrent
+        if not states and all(len(span.tokens) == 1 for _, span in fills.values()):
             # A response that goes on from the cache needs no other pass than a recorded one.
             seqs += [seq for seq, _ in fills.values()]
             fills = {}
@@ -99,12 +118,15 @@ class PagedRunner:
         parts = [self._passes(fills, rows, queued)] if fills or rows else []
         if not unfilled:
             return (seqs, self._model.logits(parts[0])) if parts else None
+        if states:
+            states.start([(running[seq].state, running[seq].node) for seq in unfilled])
+            self._is_full = False  # what was reserved for them can give way now
         for number, seq in enumerate(seqs):
             if seq in unfilled:
                 running[seq].node.hidden = parts[0][number].clone()
                 del unfilled[seq]
-        states: Any = [running[seq].node.hidden for seq in unfilled]
-        parts += [torch.stack(states)] if states else []
+        hidden: Any = [running[seq].node.hidden for seq in unfilled]
+        parts += [torch.stack(hidden)] if hidden else []
         return [*seqs, *unfilled], self._model.logits(torch.cat(parts))
 
     def routes(self, seq: SequenceState) -> bytes:
@@ -119,15 +141,21 @@ class PagedRunner:
         if self._draft_rows:
             is_last = all(other.group != own.group for other in self._running.values())
             self._drafter.end(seq, own.group, is_last)
-        passed = seq.tokens[own.node.end - len(seq.request.prompt_ids) : -1]
+        prompt = len(seq.request.prompt_ids)
+        # With a pass ahead, a recurrent state has taken in the last token too.
+        end = own.passed - prompt if self._cache.recurrent else -1
+        passed = seq.tokens[own.node.end - prompt : end]
         self._cache.release(own, passed if is_paused or seq.request.may_continue else ())
 
     def reset(self) -> None:
         self._running, self._unfilled, self._is_full = {}, {}, False
         self._drafter = Drafter()
         # Recorded passes point into the cache, so a small one is worth keeping for their sake.
-        size, device = self._cache.slots * self._policy.cost.cache, self._policy.device
-        if self._model.keeps_cache and size < free_bytes(device) / 20:
+        if (
+            self._model.keeps_cache
+            and self._cache.slots
+            and self._bytes < free_bytes(self._policy.device) / 20
+        ):
             self._cache.clear()
         else:
             self._model.reset()
@@ -138,6 +166,13 @@ class PagedRunner:
     ) -> dict[Node, tuple[SequenceState, Span]]:
         """What must pass through the model for each new context to have a state to predict from."""
         fills = {}
+        if self._cache.recurrent:
+            through = {node: seq for seq in unfilled for node in self._running[seq].node.lineage()}
+            for node, start, slots in self._cache.recurrent.fills():
+                seq, end = through[node], node.end
+                span = Span(unfilled[seq][0][start:end], self._running[seq].path[:end], slots)
+                fills[node] = seq, span
+            return fills
         for seq, (context, known) in unfilled.items():
             own = self._running[seq]
             if own.node.hidden is None and own.node not in fills:
@@ -155,13 +190,16 @@ class PagedRunner:
         """
         limit = room = self._policy.tuning.micro_batch_tokens
         passes: list[list[tuple[Span, Node | None]]] = [[]]
-        for node, (_, (tokens, path)) in fills.items():
+        for node, (_, (tokens, path, slots)) in fills.items():
             while len(tokens):
                 if not room:
                     passes.append([])
                     room = limit
                 new, tokens = tokens[:room], tokens[room:]
-                span = Span(new, path[: len(path) - len(tokens)])
+                span, slots = (
+                    Span(new, path[: len(path) - len(tokens)], slots),
+                    (slots[1], slots[1]),
+                )
                 passes[-1].append((span, None if len(tokens) else node))
                 room -= len(new)
         for pieces in passes:
@@ -177,5 +215,6 @@ class PagedRunner:
 def _rows(seq: SequenceState, own: Allocation) -> list[Row]:
     """The last token and its draft. The right token replaces what a wrong guess has cached."""
     prompt = seq.request.prompt_ids
+    own.passed = len(prompt) + seq.drawn
     last = Row(own, len(prompt) + seq.drawn - 1, (seq.tokens or prompt)[-1], seq.queued_row)
     return [last, *(Row(own, at, token) for at, token in enumerate(seq.draft, last.position + 1))]
