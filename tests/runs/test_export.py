@@ -5,13 +5,13 @@ import os
 import shutil
 from pathlib import Path
 
-import families
 import pytest
 import reference
 import tiny
 import torch
 import transformers
 from peft import PeftModel
+from published import MODELS, OF_TOWER, build, tensors
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
 from typer.testing import CliRunner
@@ -23,16 +23,11 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
 SHORT = {"train.steps": 1, "train.prompts_per_step": 1, "rollout.max_response_tokens": 4}
 CHECKED = SHORT | {"data.val": [{"prompt": "Check."}], "train.eval_at_start": False}
 LORA = {"model.lora_rank": 2, "optim.lr": 0.03}
-LOADED = [name for name in families.FAMILIES if name not in ("qwen2_5_vl", "qwen3_vl", "mistral3")]
 MTP = {"mtp.fc.weight": torch.arange(6, dtype=torch.bfloat16).view(2, 3)}
 
 
 def export(*arguments):
     return CliRunner().invoke(app, ["export", *map(str, arguments)])
-
-
-def tensors(folder):
-    return {n: t for file in folder.glob("*.safetensors") for n, t in load_file(file).items()}
 
 
 def files(folder):
@@ -67,23 +62,24 @@ def gap(model, result):
         name
         if name in ("qwen3_5", "gemma3", "glm4_moe")
         else pytest.param(name, marks=pytest.mark.slow)
-        for name in LOADED
+        for name in MODELS
     ],
 )
 def test_export_is_the_base_with_trained_values(run, tmp_path, family, method):
-    net = families.build(family)
+    net = build(family)
     base, kind = published(tmp_path / "base", net), type(net)
     result = run(CHECKED | method | {"model.path": base})
     model = result.path / "model"
     ours, theirs = tensors(model), tensors(base)
     assert {n: t.shape for n, t in ours.items()} == {n: t.shape for n, t in theirs.items()}
-    for name in (n for n in theirs if any(word in n for word in ("mtp", "vis", "multi_modal"))):
+    for name in (n for n in theirs if n in MTP or OF_TOWER.search(n)):
         torch.testing.assert_close(ours[name], theirs[name], atol=0, rtol=0)
     own = {n: d for n, d in files(model).items() if not n.startswith(("adapter/", "model.safe"))}
     assert own.keys() | {"model.safetensors"} == files(base).keys()
     assert all(data == files(base)[n] for n, data in own.items() if n != "generation_config.json")
     assert gap(net, result) > 0.01
-    for loader in (kind, AutoModelForCausalLM):
+    is_causal = type(net.config) in AutoModelForCausalLM._model_mapping
+    for loader in (kind, AutoModelForCausalLM)[: 1 + is_causal]:
         exported, report = loader.from_pretrained(model, output_loading_info=True)
         assert not report["missing_keys"] and gap(exported, result) < 1e-4
         if method is LORA:

@@ -1,0 +1,128 @@
+"""Published checkpoints load as they are published."""
+
+import published
+import pytest
+import tiny
+import torch
+import transformers
+from published import OF_TOWER, QUANTIZED, edit_config, twins
+from safetensors.torch import save_file
+
+from baton.config import ModelConfig, OptimConfig
+from baton.errors import ConfigError
+from baton.learner import Optimizer
+from baton.model import ModelSource
+from baton.model.architectures import why_not_fast
+from baton.model.loading import CriticSource
+from baton.model.towers import is_within, towers
+from baton.parallel.fsdp import load_shards
+from baton.rewards.classifier import ClassifierSource
+
+CPU = torch.device("cpu")
+WITH_TOWERS = [name for name, (_, sizes) in published.MODELS.items() if "vision_config" in sizes]
+
+
+def opened(path, kind=ModelSource, **settings):
+    return kind.open(ModelConfig(path=str(path), **settings))
+
+
+def assert_equal(found, expected):
+    torch.testing.assert_close(dict(found), dict(expected), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [ModelSource, CriticSource])
+@pytest.mark.parametrize("name", WITH_TOWERS)
+def test_all_but_the_towers_is_trained(tmp_path, name, kind):
+    net = published.build(name)
+    source = opened(tiny.save(tmp_path, net), kind)
+    model = source.load(torch.float32, CPU)
+    for each in (model, source.skeleton()):
+        for key, weight in each.named_parameters():
+            assert (
+                is_within(key, towers(each)) == bool(OF_TOWER.search(key)) != weight.requires_grad
+            )
+    assert_equal(model.get_decoder().state_dict(), net.get_decoder().state_dict())
+    assert source.skeleton().base_model.state_dict().keys() == model.base_model.state_dict().keys()
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_quantized_weights_are_unpacked_exactly(tmp_path, name):
+    packed, plain = map(opened, twins(tmp_path, name))
+    assert packed.quantization == QUANTIZED[name][1]["quant_method"] and not plain.quantization
+    model, expected = (source.load(torch.float32, CPU) for source in (packed, plain))
+    assert_equal(model.state_dict(), expected.state_dict())
+    assert "quantization_config" not in packed.config.to_json_string() + str(model.config)
+    _, shards = load_shards(packed, torch.float32, lambda _, weight: weight)
+    assert_equal(shards, expected.named_parameters())
+
+    rounded = packed.load(torch.bfloat16, CPU)
+    assert_equal(rounded.state_dict(), plain.load(torch.bfloat16, CPU).state_dict())
+    masters = Optimizer(rounded, OptimConfig(), 1, packed.exact_weights(torch.bfloat16)).masters
+    assert_equal(masters, {n: w for n, w in expected.named_parameters() if w.requires_grad})
+
+
+@pytest.mark.parametrize("name", ["mistral3", "gpt_oss"])
+def test_unpacking_is_that_of_transformers_own_option(tmp_path, name):
+    published.quantize(tmp_path, name)
+    model = opened(tmp_path).load(torch.bfloat16, CPU)
+    edit_config(tmp_path, quantization_config=QUANTIZED[name][1] | {"dequantize": True})
+    theirs = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    torch.testing.assert_close(model.state_dict(), theirs.state_dict(), check_dtype=False)
+
+
+def test_quantized_critic_and_reward_model(tmp_path):
+    config = tiny.model("qwen3", num_labels=1, intermediate_size=48).config
+    paths = twins(tmp_path, "deepseek_v3", transformers.Qwen3ForSequenceClassification(config))
+    rewards = [ClassifierSource(str(path), False) for path in paths]
+    assert rewards[0].parameters() == rewards[1].parameters()
+    for sources in (rewards, [opened(path, CriticSource) for path in paths]):
+        assert_equal(*(source.load(torch.float32, CPU).state_dict() for source in sources))
+
+
+INT4 = {"config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 4}}}}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"quant_method": "awq"}, {"quant_method": "compressed-tensors", **INT4}, {"bits": 4}, None],
+)
+def test_other_quantizations_are_refused(tmp_path, settings):
+    published.quantize(tmp_path, "glm4_moe", tiny.model())
+    edit_config(tmp_path, quantization_config=settings)
+    with pytest.raises(ConfigError, match=r"cannot unpack. It unpacks FP8 .* and MXFP4"):
+        opened(tmp_path).load(torch.float32, CPU)
+
+
+def test_weight_without_its_scales_is_refused(tmp_path):
+    published.quantize(tmp_path, "deepseek_v3", tiny.model())
+    save_file({}, tmp_path / "model-00002-of-00002.safetensors")
+    with pytest.raises(ConfigError, match="lack its scales"):
+        opened(tmp_path).load(torch.float32, CPU)
+
+
+@pytest.mark.parametrize(
+    ("family", "model_type", "trust"),
+    [
+        ("deepseek_v3", "kimi_k2", True),
+        ("deepseek_v3", "kimi_k2", False),
+        ("deepseek_v3", "deepseek_v3", False),
+        ("nemotron_h", "nemotron_h", False),
+    ],
+)
+def test_class_of_transformers_runs_in_place_of_published_code(tmp_path, family, model_type, trust):
+    net = published.build(family)
+    published.with_own_code(tmp_path, net, model_type, has_own_tokenizer=trust)
+    source = opened(tmp_path, trust_remote_code=trust)
+    assert (type(source.tokenizer).__name__ == "Own") == trust
+    model = source.load(torch.float32, CPU)
+    assert type(model) is type(net) is type(source.skeleton())
+    assert_equal(model.state_dict(), net.state_dict())
+    assert why_not_fast(model.config) is why_not_fast(source.config) is None
+    assert opened(tmp_path, CriticSource, trust_remote_code=trust).is_supported
+
+
+@pytest.mark.parametrize(("model_type", "name"), [("deepseek_v3", None), ("kimi_k2", "Mine")])
+def test_trusted_code_still_runs(tmp_path, model_type, name):
+    published.with_own_code(tmp_path, published.build("deepseek_v3"), model_type, name)
+    with pytest.raises(ConfigError, match="The model's own code ran"):
+        opened(tmp_path, trust_remote_code=True).load(torch.float32, CPU)
