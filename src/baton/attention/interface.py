@@ -42,7 +42,7 @@ class LayerShape(NamedTuple):
     has_sinks: bool = False
 
 
-# From queries, keys, values and sinks. A head's sink is the score of one more key, whose value is 0.
+# From queries, keys, values and sinks. A head's sink is the score of a key whose value is 0.
 Attend = Callable[[Tensor, Tensor, Tensor, Scoring, Tensor | None], Tensor]
 
 

@@ -147,6 +147,7 @@ def _say_once(topic: str, message: str) -> None:
 def _cause(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
         package = str(error.name).partition(".")[0]
-        return f"{_PACKAGES.get(package, package)} is not installed. Install it, or set model.kernels=torch"
+        package = _PACKAGES.get(package, package)
+        return f"{package} is not installed. Install it, or set model.kernels=torch"
     last = (str(error).strip() or repr(error)).splitlines()[-1].rstrip(".")
     return last if isinstance(error, MismatchError) else f"it failed with {last}"

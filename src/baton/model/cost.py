@@ -1,7 +1,7 @@
 """The memory that a token takes in a pass and in the sampler's cache."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -63,7 +63,7 @@ class TokenCost:
         whole = _layers(config, size, 1, 1)
         cache = sum(each.cached for each in whole) * size or _WITHOUT_KEYS
         state = sum(each.state for each in whole)
-        return cls(cache, *(cost // sequence for cost in costs), state=state)
+        return replace(cls(cache, *(cost // sequence for cost in costs)), state=state)
 
     def least_cache(self, tokens: int) -> int:
         """The bytes of a sampler's cache that holds one sequence of so many tokens."""

@@ -97,8 +97,8 @@ def try_fast_path(policy: Any, layers: dict[LayerShape, None]) -> str | None:
     def attend(
         query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, sinks: Tensor | None
     ) -> Tensor:
-        shape = LayerShape(query.shape[1], *key.shape[1:], query.dtype, scoring, sinks is not None)
-        layers[shape] = None
+        (_, key_heads, size), has_sinks = key.shape, sinks is not None
+        layers[LayerShape(query.shape[1], key_heads, size, query.dtype, scoring, has_sinks)] = None
         return reference(query, key, value, scoring, sinks)
 
     def agrees(metadata: AttentionMetadata) -> bool:

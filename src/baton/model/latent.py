@@ -55,7 +55,7 @@ def absorbed(
 
 
 def _expansion(layer: Any) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-    """From the latent to each head's key and value, [heads, both, rank], and an adapter's factors."""
+    """From the latent to a head's key and value, [heads, both, rank], and an adapter's factors."""
     expands, heads = layer.kv_b_proj, (layer.num_heads, -1)
     weight = unwrapped(expands).weight.unflatten(0, heads)
     if unwrapped(expands) is expands:

@@ -44,7 +44,7 @@ class PagedForward:
         device, kernels = self._policy.device, self._kernels
         replays = self._replays and not spans and not self._graphs.failed
         size = _padded(len(rows)) if replays else len(rows)
-        # Each token's id, position and slot; and for a row, those of the table, its draw and state.
+        # Each token's id, position and slot; a row's place in the table, its draw and its state.
         parts = [_span_columns(span) for span in spans]
         decode = None
         if rows:

@@ -6,6 +6,7 @@ recurrence is a few matrix products (Yang et al., "Gated Delta Networks", 2024).
 
 from collections import defaultdict
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -127,7 +128,7 @@ def _by_head(inputs: ScanInputs) -> tuple[Tensor, Tensor]:
     return query.repeat_interleave(group, 1), key.repeat_interleave(group, 1)
 
 
-def _chunked(level: Level, state: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
+def _chunked(level: Level, state: Tensor, *parts: Any) -> tuple[Tensor, Tensor]:
     inputs, (size, counts, places) = ScanInputs(*parts), level.chunks
 
     def in_chunks(rows: Tensor) -> Tensor:
