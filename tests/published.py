@@ -199,7 +199,7 @@ def with_own_code(folder, net, model_type, name=None, has_own_tokenizer=False):
     edit_config(folder, model_type=model_type, auto_map=classes)
     if has_own_tokenizer:
         (folder / "tokenization.py").write_text(
-            "from transformers import TokenizersBackend\n\nclass Own(TokenizersBackend):\n    pass\n"
+            "from transformers import TokenizersBackend\nclass Own(TokenizersBackend): pass\n"
         )
         file = folder / "tokenizer_config.json"
         own = {"auto_map": {"AutoTokenizer": ["tokenization.Own", None]}, "tokenizer_class": "Own"}
