@@ -21,7 +21,6 @@ _NOT_PLAIN = (
     "alpha_pattern",
     "modules_to_save",
     "trainable_token_indices",
-    "target_parameters",
     "layer_replication",
     "alora_invocation_tokens",
 )
@@ -37,6 +36,7 @@ class Adapter:
     revision: str | None  # of a base on the Hub
     rank: int
     alpha: float  # it is scaled by alpha / rank
+    parameters: tuple[str, ...] = ()  # the ends of the names of the fused experts that it has
 
 
 def is_local(path: str) -> bool:
@@ -85,6 +85,7 @@ def read_adapter(key: str, path: str) -> Adapter | None:
         _check_plain(config, setting)
         base, rank = config["base_model_name_or_path"], operator.index(config["r"])
         alpha = float(config["lora_alpha"]) * (math.sqrt(rank) if config.get("use_rslora") else 1)
+        parameters = tuple(config.get("target_parameters") or ())
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(
             f"{setting}, but its {ADAPTER_CONFIG} cannot be read: {error!r}. Save it again."
@@ -94,7 +95,7 @@ def read_adapter(key: str, path: str) -> Adapter | None:
             f"{setting} for the model at {base}, which is not there. Put that back, or set "
             f"base_model_name_or_path in {file} to where it is now."
         )
-    return Adapter(file.parent, base, config.get("revision"), rank, alpha)
+    return Adapter(file.parent, base, config.get("revision"), rank, alpha, parameters)
 
 
 def _check_plain(config: dict[str, Any], setting: str) -> None:

@@ -92,7 +92,8 @@ class ModelConfig(Section):
     lora_alpha: Positive | None = None
     """The adapter is scaled by alpha / rank. Default: twice the rank."""
     lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
-    """Ends of the adapted layers' names, as in `[q_proj,v_proj]`. Default: all linear layers."""
+    """Ends of the adapted layers' names, as in `[q_proj,v_proj]`. `[all-linear,experts]` adds [a
+    mixture's experts](training.md#lora) to the default. Default: all linear layers."""
 
 
 class DataConfig(Section):

@@ -1,9 +1,15 @@
-"""LoRA through peft. The model keeps its class, and peft's layers replace its linear ones."""
+"""LoRA. The model keeps its class, and peft's layers replace its linear ones.
+
+Fused experts keep their factors themselves, as `lora_A[name]`, [experts, rank, inputs], and
+`lora_B[name]`, [experts, outputs, rank], which are split over ranks with their experts. peft's own
+wrapper would build every expert's whole weight in each pass. A "layer" here is a linear layer or
+one of the experts' 3-D weights, and goes by its name in the model without an adapter.
+"""
 
 import json
 import re
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,19 +23,52 @@ from baton.config import ModelConfig
 from baton.config.models import ADAPTER_WEIGHTS, BASE_HASH, Adapter
 from baton.errors import ConfigError, suggestion
 from baton.model.activations import replaced_forwards
+from baton.model.experts import is_experts, projections, router_paths, use_own_forward
 from baton.model.files import LoadedNames, ModelFiles, sample_hash
+from baton.model.towers import is_within, towers
 
+ALL_LINEAR, EXPERTS = "all-linear", "experts"  # in `model.lora_targets`
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_REFUSED_BY_PEFT = {"nemotron_h": ".out_proj"}  # which could then not load the adapter
 Factors = dict[str, dict[str, torch.Tensor]]  # A and B, by the layer's name
 
 
 def linear_layers(model: PreTrainedModel) -> dict[str, Any]:
-    """The layers that an adapter can have, by name. The LM head is never among them."""
+    """The linear layers that an adapter can have, by name. The LM head is never among them."""
     return {
         name: module
         for name, module in model.named_modules()
         if type(module) in (nn.Linear, Conv1D) and module is not model.get_output_embeddings()
     }
+
+
+def expert_layers(model: nn.Module) -> list[str]:
+    """The fused experts' weights that an adapter can have."""
+    found = ((path, module) for path, module in model.named_modules() if is_experts(path, module))
+    return [f"{path}.{name}" for path, module in found for name in projections(module)]
+
+
+def is_of_experts(layer: str) -> bool:
+    return layer.rpartition(".")[0].endswith(".experts") and layer.endswith("_proj")
+
+
+def weight_name(layer: str) -> str:
+    """In the model without an adapter."""
+    return layer if is_of_experts(layer) else f"{layer}.weight"
+
+
+def factor_name(layer: str, part: str) -> str:
+    """Of "A" or "B", in the model with the adapter."""
+    owner, _, name = layer.rpartition(".")
+    if is_of_experts(layer):
+        return f"{owner}.lora_{part}.{name}"
+    return f"{layer}.lora_{part}.default.weight"
+
+
+def is_transposed(model: nn.Module, layer: str) -> bool:
+    """Whether its weight has the inputs before the outputs."""
+    owner = model.get_submodule(weight_name(layer).rpartition(".")[0])
+    return isinstance(owner, Conv1D | nn.Embedding) or getattr(owner, "is_transposed", False)
 
 
 def shape_of(layer: Any) -> tuple[int, int]:
@@ -38,28 +77,55 @@ def shape_of(layer: Any) -> tuple[int, int]:
     return (columns, rows) if isinstance(layer, Conv1D) else (rows, columns)
 
 
+def layer_shape(model: nn.Module, layer: str) -> tuple[int, ...]:
+    """The same by name, after the number of experts if it has any."""
+    if not is_of_experts(layer):
+        return shape_of(model.get_submodule(layer))
+    weight = model.get_parameter(layer)
+    return tuple((weight.mT if is_transposed(model, layer) else weight).shape)
+
+
+def factor_shapes(shape: tuple[int, ...], rank: int) -> dict[str, tuple[int, ...]]:
+    *experts, rows, columns = shape
+    return {"A": (*experts, rank, columns), "B": (*experts, rows, rank)}
+
+
 def targets(model: PreTrainedModel, settings: ModelConfig) -> list[str]:
     """The names of the layers that a new adapter gets."""
-    linear = linear_layers(model)
-    if not linear:
+    linear, experts, apart = list(linear_layers(model)), expert_layers(model), towers(model)
+    refused = _REFUSED_BY_PEFT.get(model.config.model_type, ())
+    linear = [name for name in linear if not is_within(name, apart)]
+    routers = router_paths(model)
+    usual = [name for name in linear if not (is_within(name, routers) or name.endswith(refused))]
+    if not (usual or settings.lora_targets):
         raise ConfigError(
             f"model.lora_rank is set, but {type(model).__name__} has no plain linear layer for "
             "LoRA to adapt. Remove it."
         )
-    known = sorted({name.rpartition(".")[2] for name in linear})
-    for target in settings.lora_targets or ():
-        if not any(f".{name}".endswith(f".{target}") for name in linear):
+    chosen: set[str] = set()
+    for target in settings.lora_targets or [ALL_LINEAR]:
+        found = [name for name in linear if f".{name}".endswith(f".{target}")]
+        # A bare down_proj is that of the dense layers and the shared experts.
+        for name in experts if EXPERTS in target.split(".") else ():
+            found += [name] * any(
+                f".{each}".endswith(f".{target}") for each in (name, name.rpartition(".")[0])
+            )
+        if not (found := usual if target == ALL_LINEAR else found):
+            known = sorted({name.rpartition(".")[2] for name in linear})
+            known += sorted({name[name.rindex(EXPERTS) :] for name in experts})
+            known += [EXPERTS] * bool(experts) + [ALL_LINEAR]
             raise ConfigError(
                 f"model.lora_targets has {target}, which is no linear layer that LoRA can adapt."
                 f"{suggestion(target, known)} Choose from {', '.join(known)}, or remove the key "
-                "for all of them."
+                "for all linear layers."
             )
-    ends = tuple(f".{target}" for target in settings.lora_targets or known)
-    return [name for name in linear if f".{name}".endswith(ends)]
+        chosen.update(found)
+    return [name for name in (*linear, *experts) if name in chosen]
 
 
 def adapter_parameters(model: PreTrainedModel, layers: Iterable[str], rank: int) -> int:
-    return rank * sum(sum(shape_of(model.get_submodule(name))) for name in layers)
+    pairs = (factor_shapes(layer_shape(model, name), rank) for name in layers)
+    return sum(torch.Size(shape).numel() for pair in pairs for shape in pair.values())
 
 
 def new_alpha(settings: ModelConfig) -> float:
@@ -71,10 +137,12 @@ def add_adapter(model: PreTrainedModel, settings: ModelConfig, seed: int = 0) ->
     """Freeze the model and give it an adapter that changes nothing yet, alike in every process."""
     assert settings.lora_rank
     rank, alpha = settings.lora_rank, new_alpha(settings)
-    for name, layer in inject(model, targets(model, settings), rank, alpha, settings.path).items():
-        down = layer.lora_A.default.weight
+    layers = targets(model, settings)
+    inject(model, layers, rank, alpha, settings.path)
+    for name in layers:
+        down = model.get_parameter(factor_name(name, "A"))
         generator = torch.Generator().manual_seed(xxh64_intdigest(name.encode(), seed))
-        bound = down.shape[1] ** -0.5  # peft's own distribution
+        bound = down.shape[-1] ** -0.5  # peft's own distribution
         values = torch.empty(down.shape, device="cpu").uniform_(-bound, bound, generator=generator)
         down.detach().copy_(values)
 
@@ -82,34 +150,62 @@ def add_adapter(model: PreTrainedModel, settings: ModelConfig, seed: int = 0) ->
 def inject(
     model: PreTrainedModel, layers: list[str], rank: int, alpha: float, base: str
 ) -> dict[str, Any]:
-    """Put peft's layers in the place of those named, and return them."""
+    """Freeze the model, and give factors to the layers named. Returns the modules with any."""
     from peft import LoraConfig, inject_adapter_in_model  # it takes a second to import
 
+    linear = [name for name in layers if not is_of_experts(name)]
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
         lora_alpha=alpha,
-        target_modules=layers,
-        fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in layers),
+        target_modules=linear,
+        fan_in_fan_out=any(is_transposed(model, name) for name in linear),
     )
+    model.requires_grad_(False)
     try:
         with torch.random.fork_rng(devices=[]):
-            inject_adapter_in_model(config, model)
+            if linear:
+                inject_adapter_in_model(config, model)
     except ValueError as error:  # as for a layer that Mamba's kernels read directly
         raise ConfigError(
             f"peft cannot adapt all of these layers. Name others with model.lora_targets.\n{error}"
         ) from None
-    config.base_model_name_or_path = base
+    fused = list(filter(is_of_experts, layers))
+    for name in fused:
+        _adapt_experts(model, name, rank, alpha / rank)
+    config.base_model_name_or_path, config.target_parameters = base, fused or None
+    vars(model)["peft_config"] = {"default": config}
     return _adapted(model)
+
+
+def _adapt_experts(model: nn.Module, layer: str, rank: int, scale: float) -> None:
+    path, _, name = layer.rpartition(".")
+    experts: Any = model.get_submodule(path)
+    if not hasattr(experts, "lora_A"):
+        experts.lora_A, experts.lora_B = nn.ParameterDict(), nn.ParameterDict()
+    for part, shape in factor_shapes(layer_shape(model, layer), rank).items():
+        getattr(experts, f"lora_{part}")[name] = getattr(experts, name).new_zeros(shape)
+    experts.lora_scale = scale
+    use_own_forward(experts)
 
 
 def has_adapter(model: nn.Module) -> bool:
     return hasattr(model, "peft_config")
 
 
-def adapter_off(model: nn.Module) -> AbstractContextManager[None]:
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
     """Run the base model. peft's own switch would freeze the adapter, behind FSDP2's back."""
-    return replaced_forwards({layer: layer.base_layer for layer in _adapted(model).values()})
+    adapted = _adapted(model).values()
+    scales = {each: each.lora_scale for each in adapted if unwrapped(each) is each}
+    try:
+        for experts in scales:
+            experts.lora_scale = 0.0
+        with replaced_forwards({each: each.base_layer for each in adapted if each not in scales}):
+            yield
+    finally:
+        for experts, scale in scales.items():
+            experts.lora_scale = scale
 
 
 def unwrapped(layer: Any) -> Any:
@@ -128,9 +224,9 @@ def merged_weight(layer: Any) -> Tensor:
 
 
 def weight_change(down: Tensor, up: Tensor, scale: float, is_transposed: bool) -> Tensor:
-    """scale B A in float32, laid out as its layer's weight."""
+    """scale B A in float32, laid out as its layer's weight, which may be the experts'."""
     down, up = down.float(), up.float()
-    return (down.T @ up.T if is_transposed else up @ down).mul_(scale)
+    return (down.mT @ up.mT if is_transposed else up @ down).mul_(scale)
 
 
 def adapter_config(model: Any) -> bytes:
@@ -159,6 +255,7 @@ def read_factors(model: PreTrainedModel, adapter: Adapter, key: str) -> Factors:
     """Read a stored adapter's weights. `model` has no adapter yet, and may be a skeleton."""
     loaded, linear = LoadedNames(model), linear_layers(model)
     factors: Factors = {}
+    wrapped = {stored: layer for layer, stored in peft_names(_fused(model, adapter)).items()}
 
     def unfit(cause: str) -> ConfigError:
         return ConfigError(
@@ -168,24 +265,57 @@ def read_factors(model: PreTrainedModel, adapter: Adapter, key: str) -> Factors:
 
     for name, values in load_file(adapter.folder / ADAPTER_WEIGHTS).items():
         match = _FACTOR.fullmatch(name)
+        if match and (fused := wrapped.get(match[1])):
+            count = layer_shape(model, fused)[0]
+            if values.ndim != 2 or values.shape[match[2] == "B"] != count * adapter.rank:
+                raise unfit(f"{name} is not of {count} experts with rank {adapter.rank}")
+            factors.setdefault(fused, {})[match[2]] = _from_peft(match[2], values, count)
+            continue
         weight = loaded(f"{match[1]}.weight") if match else None
         layer = weight.name.removesuffix(".weight") if weight and not weight.part else None
         if not match or not layer or layer not in linear:
             raise unfit(f"{name} is of no linear layer of the language model")
         factors.setdefault(layer, {})[match[2]] = values
     for layer, pair in factors.items():
-        rows, columns = shape_of(linear[layer])
+        shape = layer_shape(model, layer)
         shapes = {part: tuple(values.shape) for part, values in pair.items()}
-        if shapes != {"A": (adapter.rank, columns), "B": (rows, adapter.rank)}:
-            raise unfit(f"{layer} has {rows} x {columns} weights, and factors of {shapes}")
+        if shapes != factor_shapes(shape, adapter.rank):
+            size = " x ".join(map(str, shape))
+            raise unfit(f"{layer} has {size} weights, and factors of {shapes}")
     if not factors:
         raise unfit("it holds no weights")
     return factors
 
 
+def _fused(model: nn.Module, adapter: Adapter) -> list[str]:
+    ends = tuple(f".{target}" for target in adapter.parameters)
+    return [name for name in expert_layers(model) if f".{name}".endswith(ends)]
+
+
+def peft_names(fused: Iterable[str]) -> dict[str, str]:
+    """Where peft stores these experts' factors. It wraps them for each weight, `down_proj` last."""
+    layers, names = set(fused), {}
+    for layer in layers:
+        path = layer.rpartition(".")[0]
+        is_inner = f"{path}.down_proj" in layers - {layer}
+        names[layer] = path + ".base_layer" * is_inner
+    return names
+
+
+def as_peft(part: str, values: Tensor) -> Tensor:
+    """The experts' factor as peft has it: [experts x rank, inputs] or [outputs, rank x experts]."""
+    return values.flatten(0, 1) if part == "A" else values.permute(1, 2, 0).flatten(1).contiguous()
+
+
+def _from_peft(part: str, values: Tensor, count: int) -> Tensor:
+    if part == "A":
+        return values.unflatten(0, (count, -1))
+    return values.unflatten(1, (-1, count)).permute(2, 0, 1)
+
+
 @torch.no_grad()
 def load_adapter(model: PreTrainedModel, adapter: Adapter, factors: Factors) -> None:
-    layers = inject(model, list(factors), adapter.rank, adapter.alpha, adapter.base)
+    inject(model, list(factors), adapter.rank, adapter.alpha, adapter.base)
     for name, pair in factors.items():
         for part, values in pair.items():
-            getattr(layers[name], f"lora_{part}").default.weight.copy_(values)
+            model.get_parameter(factor_name(name, part)).copy_(values)

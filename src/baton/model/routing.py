@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from baton.model.experts import is_experts
+
 ROUTE_DTYPE = torch.int16  # of stored choices of experts, where -1 is "not known"
-
-
-def is_experts(path: str, module: nn.Module) -> bool:
-    return path.endswith(".experts") and hasattr(module, "num_experts")
 
 
 def expert_count(model: nn.Module) -> int:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Self
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from baton.model import lora
 from baton.model.layers import separate_layers
 from baton.model.loading import CriticSource, ModelSource
 from baton.parallel.mesh import ParallelSizes
@@ -62,18 +63,19 @@ class Footprint:
     def of(cls, source: ModelSource, skeleton: PreTrainedModel) -> Self:
         # A split over one rank changes nothing, so this serves every layout.
         plan = ShardingPlan(skeleton, ParallelSizes(tensor=2, expert=2))
-        adapted = set(source.adapted_layers(skeleton))
+        adapted = {lora.weight_name(path): path for path in source.adapted_layers(skeleton)}
         layers = separate_layers(skeleton)
         places = {weight: n for n, layer in enumerate(layers) for weight in layer.parameters()}
         units: list[list[_Weight]] = [[] for _ in range(len(layers) + 1)]
         output, head = skeleton.get_output_embeddings(), []
         for name, tensor in skeleton.named_parameters():
-            path, unit = name.removesuffix(".weight"), units[places.get(tensor, -1)]
+            unit = units[places.get(tensor, -1)]
             use: Use = "trained" if source.trains_all else "frozen"
-            if path in adapted:
-                use, rank, (rows, columns) = "adapted", source.lora_rank, tensor.shape
-                for part, shape in (("lora_A", (rank, columns)), ("lora_B", (rows, rank))):
-                    unit.append(_Weight(shape, plan.split(f"{path}.{part}.weight"), "trained"))
+            if path := adapted.get(name):
+                use = "adapted"
+                shapes = lora.factor_shapes(lora.layer_shape(skeleton, path), source.lora_rank)
+                for part, shape in shapes.items():
+                    unit.append(_Weight(shape, plan.split(lora.factor_name(path, part)), "trained"))
             weight = _Weight(tuple(tensor.shape), plan.split(name), use)
             if tensor is getattr(output, "weight", None):
                 if not isinstance(source, CriticSource):

@@ -18,7 +18,8 @@ from transformers import PreTrainedModel
 
 from baton.model.architectures import why_not_fast
 from baton.model.configs import first_setting
-from baton.model.routing import expert_count, is_experts
+from baton.model.experts import is_experts
+from baton.model.routing import expert_count
 from baton.parallel.mesh import ParallelDims, ParallelSizes
 
 # A column layer's ranks each give a part of its output, and a row layer's each take a part of its

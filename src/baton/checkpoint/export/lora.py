@@ -8,16 +8,17 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from baton.checkpoint.export.source import ExportSource, LazyTensor
 from baton.config.models import ADAPTER_CONFIG
 from baton.errors import CheckpointError
+from baton.model import lora
 
 logger = logging.getLogger(__name__)
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\b(base_layer|modules_to_save\.default)\.")
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])\.default(?:\.weight)?")
+_OF_EXPERTS = re.compile(r"(.+\.experts)\.lora_([AB])\.(\w+_proj)")
 _ADAPTER = re.compile(r"\.lora_(embedding_)?[AB]\.|\.lora_magnitude_vector\b")
 
 
@@ -86,19 +87,41 @@ def changes(source: ExportSource, model: nn.Module) -> dict[str, LazyTensor]:
     """What the adapter adds to each weight of `model`."""
     factors: dict[str, dict[str, LazyTensor]] = {}
     for name in filter(_ADAPTER.search, source.weights):
-        if not (match := _FACTOR.fullmatch(_WRAPPERS.sub("", name))):
+        if match := _OF_EXPERTS.fullmatch(name):
+            factors.setdefault(f"{match[1]}.{match[3]}", {})[match[2]] = source.weights[name]
+        elif match := _FACTOR.fullmatch(_WRAPPERS.sub("", name)):
+            factors.setdefault(match[1], {})[match[2]] = source.weights[name]
+        else:
             raise _unsupported(source, name)
-        factors.setdefault(match[1], {})[match[2]] = source.weights[name]
-    modules, found = dict(model.named_modules()), {}
+    weights, found = dict(model.named_parameters(remove_duplicate=False)), {}
     for name, pair in factors.items():
         down, up = pair.get("A"), pair.get("B")
-        if not (down and up) or len(down.shape) != 2:
+        if not (down and up) or len(down.shape) != 2 + lora.is_of_experts(name):
             raise _unsupported(source, name)
-        is_transposed = isinstance(modules.get(name), nn.Embedding | Conv1D)
-        shape = torch.Size((up.shape[0], down.shape[1])[:: -1 if is_transposed else 1])
-        read = partial(_product, down, up, _scale(source, down.shape[0]), is_transposed)
-        found[f"{name}.weight"] = LazyTensor(torch.float32, shape, read)
+        is_transposed = lora.weight_name(name) in weights and lora.is_transposed(model, name)
+        sides = (up.shape[-2], down.shape[-1])[:: -1 if is_transposed else 1]
+        read = partial(_product, down, up, _scale(source, down.shape[-2]), is_transposed)
+        shape = torch.Size((*down.shape[:-2], *sides))
+        found[lora.weight_name(name)] = LazyTensor(torch.float32, shape, read)
     return found
+
+
+def peft_factors(source: ExportSource) -> dict[str, dict[str, LazyTensor]]:
+    """A and B for each layer of a run's adapter, in the form that peft stores."""
+    found: dict[str, dict[str, LazyTensor]] = {}
+    for name, weight in source.weights.items():
+        if match := _OF_EXPERTS.fullmatch(name):
+            shape = lora.as_peft(match[2], torch.empty(weight.shape, device="meta")).shape
+            stored = LazyTensor(weight.dtype, shape, partial(_as_peft, match[2], weight))
+            found.setdefault(f"{match[1]}.{match[3]}", {})[match[2]] = stored
+        else:
+            layer, _, rest = name.partition(".lora_")
+            found.setdefault(layer, {})[rest[0]] = weight
+    return found
+
+
+def _as_peft(part: str, weight: LazyTensor, dtype: torch.dtype) -> Tensor:
+    return lora.as_peft(part, weight.read(dtype))
 
 
 def _scale(source: ExportSource, rank: int) -> float:
@@ -117,7 +140,7 @@ def _product(
     down: LazyTensor, up: LazyTensor, scale: float, is_transposed: bool, dtype: torch.dtype
 ) -> Tensor:
     change = (up.read(torch.float32) @ down.read(torch.float32)).mul_(scale)
-    return (change.T if is_transposed else change).to(dtype)
+    return (change.mT if is_transposed else change).to(dtype)
 
 
 def _unsupported(source: ExportSource, name: str) -> CheckpointError:
