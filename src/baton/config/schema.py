@@ -416,6 +416,11 @@ class TrainConfig(Section):
     replay_routing: bool = False
     """Train a mixture of experts on [the experts that the sampler
     chose](large-models.md#routing)."""
+    router_loss_coef: PositiveOrZero = 0.0
+    """The weight of a mixture's [load-balancing loss](algorithms.md#the-routers-loss)."""
+    max_expert_metrics: CountOrZero = 256
+    """Log [each expert's load](run-folder.md#metrics) if all layers together have at most this
+    many experts."""
     seed: Annotated[Int, Field(ge=0, lt=2**63)] = 0
     """Decides the data order, every draw and a new adapter's first values."""
     eval_every: Count | None = None

@@ -76,7 +76,8 @@ class CudaGraphRunner:
 
     It may keep and overwrite the inputs. All else that the function reads or writes must stay where
     it is, and a result lasts only until the next call. Without CUDA, or where recording fails, the
-    function is simply called.
+    function is simply called. So it is for shapes at which it waits for the device, as a mixture's
+    experts do for large batches on GPUs that have no grouped product.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -84,6 +85,7 @@ class CudaGraphRunner:
         self._device = device
         self._pool: Any = None
         self._recordings: dict[tuple[torch.Size, ...], _Recording | None] = {}
+        self._waiting: set[tuple[torch.Size, ...]] = set()
 
     def __call__(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         if self._device.type == "cuda" and not self.failed:
@@ -104,11 +106,21 @@ class CudaGraphRunner:
 
     def _replay(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
         shapes = tuple(tensor.shape for tensor in inputs)
+        if shapes in self._waiting:
+            return function(*inputs)
         recording = self._recordings.get(shapes)
         if recording is None:
             if shapes not in self._recordings:
                 self._recordings[shapes] = None
-                return _rehearse(function, inputs)
+                output, has_waited = _rehearse(function, inputs)
+                if has_waited:
+                    if not self._waiting:
+                        logger.warning(
+                            "The model waits for the device at some batch sizes, which therefore "
+                            "decode without CUDA graphs, more slowly."
+                        )
+                    self._waiting.add(shapes)
+                return output
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
                 output = function(*inputs)
@@ -121,8 +133,8 @@ class CudaGraphRunner:
         return output
 
 
-def _rehearse(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-    """Load the kernels, and raise if the function waits for the device, as no graph can."""
+def _rehearse(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, bool]:
+    """Load the kernels, and tell whether the function waits for the device, as no graph can."""
     mode, thread, show = torch.cuda.get_sync_debug_mode(), get_ident(), warnings.showwarning
     waits: set[int] = set()
 
@@ -142,9 +154,7 @@ def _rehearse(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tens
             output = function(*inputs)
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    if thread in waits:
-        raise RuntimeError(_WAIT)
-    return output
+    return output, thread in waits
 
 
 @cache

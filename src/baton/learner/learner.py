@@ -128,6 +128,11 @@ class Learner(BaseLearner):
         self._replay = RoutingReplay(policy, config.replay_routing) if policy.routers else None
         super().__init__(policy, optimizer, config, self._replay)
         self._objective = objective
+        if objective.router_coef and not self._replay:
+            raise ConfigError(
+                "train.router_loss_coef is set, but the model is not a mixture of experts that "
+                "takes the fast path. Remove it."
+            )
         self._pending: _Accumulation | None = None  # since the first `forward_backward`
 
     def step(
@@ -173,9 +178,9 @@ class Learner(BaseLearner):
                     self._first_backward(update, state, kl_coef, scale)
                     metrics = self._checked(state.gaps, step)
                 norms.append(self._apply(step))
+            return _NO_GAP | metrics | self._step_metrics(step, state, norms, trained)
         finally:
             self.drop_gradient()
-        return _NO_GAP | metrics | self._step_metrics(step, state, norms, trained)
 
     def check(self, step: int, batches: Batches, probe_samples: Sequence[Example]) -> Metrics:
         """The gap check alone, for a step that leaves the policy as it is."""
@@ -250,7 +255,7 @@ class Learner(BaseLearner):
     def drop_gradient(self) -> None:
         self._pending = None
         if self._replay:
-            self._replay.counts.clear()
+            self._replay.clear()
         super().drop_gradient()
 
     def logprobs(
@@ -285,8 +290,10 @@ class Learner(BaseLearner):
         found: dict[int, Tensor] = {}
         failure = None
         for micro in self.reader.passes(update.examples, update.objective.output_head):
+            balances = bool(update.objective.router_coef)
+            balance = self._replay.count_load(micro, balances) if self._replay else None
             try:
-                losses, numbers = update.losses(micro, kl_coef, scale)
+                losses, numbers = update.losses(micro, kl_coef, scale, balance)
             except BatonError as error:
                 if self._ranks.size == 1:
                     raise
@@ -329,6 +336,8 @@ class Learner(BaseLearner):
             metrics["off_policy/ess"] = (
                 metrics["off_policy/weight"] ** 2 / square if square else 0.0
             )
+        if self._replay:
+            metrics |= self._replay.load_metrics(self._ranks, self._config.max_expert_metrics)
         return metrics | {"tokens/trained": trained}
 
 

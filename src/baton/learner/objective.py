@@ -38,13 +38,14 @@ class Objective:
     entropy_coef: float = 0.0
     kl_estimator: KlEstimator | None = None  # None keeps the KL out of the loss
     pick: Callable[..., Tensor] | None = None  # chooses among all the tokens of an update
+    router_coef: float = 0.0  # of a mixture's balancing loss
 
     @property
     def skips_zeros(self) -> bool:
         """Whether an advantage of 0 gives no gradient."""
         loss = getattr(self.loss, "func", self.loss)
         vanishes = any(loss is known for known in VANISHING)
-        return vanishes and not (self.entropy_coef or self.kl_estimator)
+        return vanishes and not (self.entropy_coef or self.kl_estimator or self.router_coef)
 
     @property
     def bypasses(self) -> bool:
@@ -128,7 +129,9 @@ class MiniBatch:
         self._weights = list(compress(weights, useful))
         self._picked: list[Tensor] = []
 
-    def losses(self, micro: MicroBatch, kl_coef: float, importance_scale: float) -> Losses:
+    def losses(
+        self, micro: MicroBatch, kl_coef: float, importance_scale: float, balance: Tensor | None
+    ) -> Losses:
         """Each token's weighted loss, and per-token metrics by their full names."""
         objective, examples, (logprobs, entropy) = self.objective, micro.examples, micro.outputs
         began = micro.joined(self.old_logprobs) if self.old_logprobs else logprobs.detach()
@@ -155,6 +158,8 @@ class MiniBatch:
         if objective.kl_estimator:
             reference = micro.per_token([e.reference_logprobs for e in examples])
             losses = losses + kl_coef * kl(logprobs, reference, objective.kl_estimator)
+        if balance is not None:
+            losses, numbers["router_loss"] = losses + objective.router_coef * balance, balance
         numbers |= {"approx_kl": old - logprobs, "entropy": entropy}
         return losses * weights, metrics | {f"policy/{n}": each for n, each in numbers.items()}
 

@@ -1,15 +1,24 @@
-"""A mixture's experts, and the hooks that show its routers' choices to a pass."""
+"""The hooks that show a mixture's routers' choices to a pass, which may replace them."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from baton.model.experts import is_experts
+from baton.model.attention import Route
+from baton.model.experts import is_experts, router_paths
+from baton.model.layers import separate_layers
 
 ROUTE_DTYPE = torch.int16  # of stored choices of experts, where -1 is "not known"
+# From a router, its first output, [tokens, experts], and choices, [tokens, k], to their weights.
+Weigh = Callable[[Any, Tensor, Tensor], Tensor]
+
+
+def _weigh(router: Any, logits: Tensor, choices: Tensor) -> Tensor:  # STOPGAP
+    shares = logits.float().softmax(-1).gather(1, choices)
+    return shares / shares.sum(-1, keepdim=True) if getattr(router, "norm_topk_prob", True) else shares
 
 
 def expert_count(model: nn.Module) -> int:
@@ -18,36 +27,72 @@ def expert_count(model: nn.Module) -> int:
     return next(found, 0)
 
 
+class RouteRecord:
+    """A pass's `Route` that also keeps, for each router, what a balancing loss needs."""
+
+    def __init__(self, route: Route | None) -> None:
+        self._route = route
+        self.choices: list[Tensor] = []  # those used, [tokens, k]
+        self.probabilities: list[Callable[[], Tensor]] = []  # over all experts, with a gradient
+
+    def __call__(self, number: int, own: Tensor) -> Tensor:
+        return self._route(number, own) if self._route else own
+
+    def keep(self, number: int, choices: Tensor, probabilities: Callable[[], Tensor]) -> None:
+        if number == len(self.choices):  # not when it is recomputed
+            self.choices.append(choices)
+            self.probabilities.append(probabilities)
+
+
 def watch_routers(model: Any) -> tuple[int, int] | None:
     """Have each pass's `AttentionMetadata.route` called. Returns the number of routers, and k."""
-    paths = [path for path, module in model.named_modules() if is_experts(path, module)]
-    # Mixtral's config has no such switch, and always normalises.
-    normalises = getattr(model.config, "norm_topk_prob", True)
-    for number, path in enumerate(paths):
-        block = path.rpartition(".")[0]
-        layer, hook = model.get_submodule(block.rpartition(".")[0]), _RouterHook(number, normalises)
-        # Attention is the last to get the pass's metadata, also when a layer is recomputed.
-        layer.self_attn.register_forward_pre_hook(hook.take_metadata, with_kwargs=True)
-        model.get_submodule(block).gate.register_forward_hook(hook.after_router)
-    return (len(paths), model.config.num_experts_per_tok) if paths else None
+    routers = [model.get_submodule(path) for path in router_paths(model)]
+    if not routers:
+        return None
+    for layer in separate_layers(model):
+        for router in (each for each in layer.modules() if each in routers):
+            if not hasattr(layer, "router_hook"):
+                layer.router_hook = _RouterHook(routers.index(router), _weigh)
+                layer.__class__ = _with_route(type(layer))
+                router.register_forward_hook(layer.router_hook)
+    config = model.config.get_text_config(decoder=True)
+    return len(routers), getattr(config, "top_k_experts", None) or config.num_experts_per_tok
+
+
+@cache
+def _with_route(layer: Any) -> type:
+    """A recomputed layer reruns `forward` alone, so a hook would miss its pass's metadata."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.router_hook.route = getattr(kwargs.get("baton_metadata"), "route", None)
+        return layer.forward(self, *args, **kwargs)
+
+    return type(layer.__name__, (layer,), {"forward": forward, "__module__": layer.__module__})
 
 
 class _RouterHook:
     """Shows a router's choice of experts to the pass's `Route`, which may replace it."""
 
-    def __init__(self, number: int, normalises: bool) -> None:
-        self._number, self._normalises = number, normalises
-        self._route: Callable[[Tensor], Tensor] | None = None
+    def __init__(self, number: int, weigh: Weigh) -> None:
+        self._number, self._weigh = number, weigh
+        self.route: Route | None = None
 
-    def take_metadata(self, _: nn.Module, __: Any, keywords: dict[str, Any]) -> None:
-        route = getattr(keywords.get("baton_metadata"), "route", None)
-        self._route = route and partial(route, self._number)
-
-    def after_router(self, _: nn.Module, __: Any, output: Any) -> Any:
-        (logits, weights, own), route, self._route = output, self._route, None
-        if route is None or (choices := route(own)) is own:
+    def __call__(self, router: nn.Module, _: Any, output: Any) -> Any:
+        (scores, weights, own), route, self.route = output, self.route, None
+        if route is None:
+            return output
+        choices = route(self._number, own)
+        if isinstance(route, RouteRecord):
+            route.keep(self._number, choices, partial(self._probabilities, router, scores))
+        if choices is own:
             return output
         # Only the choice is replayed. The weights are this router's, and so carry its gradient.
-        shares = logits.float().softmax(-1).gather(1, choices)
-        shares = shares / shares.sum(-1, keepdim=True) if self._normalises else shares
-        return logits, shares.to(weights.dtype), choices
+        return scores, self._weigh(router, scores, choices).to(weights.dtype), choices
+
+    def _probabilities(self, router: nn.Module, scores: Tensor) -> Tensor:
+        """The weights if all experts were chosen, scaled to a sum of 1."""
+        if hasattr(router, "per_expert_scale"):  # Gemma 4's, whose scales are no part of its choice
+            return scores
+        every = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
+        weights = self._weigh(router, scores.float(), every)
+        return weights / weights.sum(1, keepdim=True)

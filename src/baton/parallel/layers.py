@@ -187,7 +187,7 @@ class UlyssesShard:
         picked = states.index_select(0, upload(rows[own] // ranks, device))
         results = read(picked, targets[upload(own, device)])
         back = upload(order, device)
-        return tuple(self.group.all_gather(part).flatten()[back] for part in results)
+        return tuple(self.group.all_gather(part).flatten(0, 1)[back] for part in results)
 
     def _by_heads(self, states: Tensor) -> Tensor:
         parts = states.unflatten(1, (self.group.size, -1)).transpose(0, 1)
