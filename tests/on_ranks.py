@@ -105,15 +105,16 @@ def open_policy(path, ranks, dtype=torch.float32, **model):
 
 def train(
     size, path, steps, shard_size=None, dtype=torch.float32, aggregation="token-mean", optim=None,
-    parallel=DP_ONLY, **settings,
+    parallel=DP_ONLY, model=None, **settings,
 ):  # fmt: skip
     """`steps[step][update][rank]` holds examples."""
     ranks = ParallelDims(size, shard_size or size, get_device_name(), parallel)
-    policy = open_policy(path, ranks, dtype)
+    policy = open_policy(path, ranks, dtype, **(model or {}))
     config = OptimConfig(**{"max_grad_norm": None, **(optim or {})})
     optimizer = Optimizer(policy.model, config, 100, ranks=ranks, sharded=policy.spread)
     weights = partial(algorithms.response_weights, aggregation=aggregation, max_length=16)
-    learner = Learner(policy, optimizer, Objective(PPO, weights, 1.0), TrainConfig(**settings))
+    objective = Objective(PPO, weights, 1.0, router_coef=settings.get("router_loss_coef", 0.0))
+    learner = Learner(policy, optimizer, objective, TrainConfig(**settings))
     masters, gradients = optimizer.masters.items(), []
     optimizer.inner.register_step_pre_hook(
         lambda *_: gradients.append({n: whole(policy.whole_weight(n, w.grad)) for n, w in masters})

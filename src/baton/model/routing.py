@@ -1,5 +1,6 @@
 """The hooks that show a mixture's routers' choices to a pass, which may replace them."""
 
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -7,18 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from baton.model.architectures import architecture_of
 from baton.model.attention import Route
 from baton.model.experts import is_experts, router_paths
-from baton.model.layers import separate_layers
 
 ROUTE_DTYPE = torch.int16  # of stored choices of experts, where -1 is "not known"
+_LAYER = re.compile(r"^.*?\.\d+\b")
 # From a router, its first output, [tokens, experts], and choices, [tokens, k], to their weights.
 Weigh = Callable[[Any, Tensor, Tensor], Tensor]
-
-
-def _weigh(router: Any, logits: Tensor, choices: Tensor) -> Tensor:  # STOPGAP
-    shares = logits.float().softmax(-1).gather(1, choices)
-    return shares / shares.sum(-1, keepdim=True) if getattr(router, "norm_topk_prob", True) else shares
 
 
 def expert_count(model: nn.Module) -> int:
@@ -46,17 +43,16 @@ class RouteRecord:
 
 def watch_routers(model: Any) -> tuple[int, int] | None:
     """Have each pass's `AttentionMetadata.route` called. Returns the number of routers, and k."""
-    routers = [model.get_submodule(path) for path in router_paths(model)]
-    if not routers:
+    if not (paths := router_paths(model)):
         return None
-    for layer in separate_layers(model):
-        for router in (each for each in layer.modules() if each in routers):
-            if not hasattr(layer, "router_hook"):
-                layer.router_hook = _RouterHook(routers.index(router), _weigh)
-                layer.__class__ = _with_route(type(layer))
-                router.register_forward_hook(layer.router_hook)
+    for number, path in enumerate(paths):
+        layer = model.get_submodule(_LAYER.findall(path)[0])
+        if not hasattr(layer, "router_hook"):
+            layer.router_hook = _RouterHook(number, architecture_of(model.config).router)
+            layer.__class__ = _with_route(layer.__class__)
+            model.get_submodule(path).register_forward_hook(layer.router_hook)
     config = model.config.get_text_config(decoder=True)
-    return len(routers), getattr(config, "top_k_experts", None) or config.num_experts_per_tok
+    return len(paths), getattr(config, "top_k_experts", None) or config.num_experts_per_tok
 
 
 @cache

@@ -70,7 +70,7 @@ class Footprint:
         output, head = skeleton.get_output_embeddings(), []
         for name, tensor in skeleton.named_parameters():
             unit = units[places.get(tensor, -1)]
-            use: Use = "trained" if source.trains_all else "frozen"
+            use: Use = "trained" if source.trains_all and tensor.requires_grad else "frozen"
             if path := adapted.get(name):
                 use = "adapted"
                 shapes = lora.factor_shapes(lora.layer_shape(skeleton, path), source.lora_rank)

@@ -27,16 +27,18 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from baton.errors import ConfigError
-from baton.model.attention import IMPLEMENTATION, AttentionMetadata
+from baton.model.attention import AttentionMetadata
 from baton.model.cost import TokenCost
 from baton.model.elementwise import fuse_layers
-from baton.model.fast_path import last_states
+from baton.model.experts import router_paths
+from baton.model.fast_path import last_states, use_fast_mixers
 from baton.model.head import LMHead
 from baton.model.layers import separate_layers
 from baton.model.linear import use_fast_layers
 from baton.model.loading import ModelSource
 from baton.model.policy import Policy, ReadOutputs
 from baton.model.routing import watch_routers
+from baton.model.towers import is_within
 from baton.parallel.footprint import Footprint
 from baton.parallel.layers import UlyssesShard, first_token, split_experts, split_layers
 from baton.parallel.mesh import ParallelDims
@@ -59,15 +61,17 @@ class ShardedPolicy(Policy):
         self.spread = params = ShardedParams(ShardingPlan(skeleton, parallel), ranks)
         hollow, shards = load_shards(source, dtype, params.shard)
         names = {weight: name for name, weight in hollow.named_parameters()}
+        exact = _exact_routers(hollow, dtype)
 
         def stored(weight: Tensor) -> Tensor:  # one that stays as it is needs no float32 master
-            kind = torch.float32 if source.trains_all or weight.requires_grad else dtype
+            is_exact = source.trains_all or weight.requires_grad or is_within(names[weight], exact)
+            kind = torch.float32 if is_exact else dtype
             return torch.empty(
                 params.gathered_part(names[weight], weight).shape, dtype=kind, device="meta"
             )
 
         self.model = _rebuilt(hollow, device, stored)
-        _shard(self.model, shards, dtype, device, params)
+        _shard(self.model, shards, dtype, device, params, exact)
         self._whole = _rebuilt(hollow, device, lambda w: _unallocated(w, device))
         self._names = {weight: name for name, weight in self._whole.named_parameters()}
         # The whole copy answers for both, as a probe that fails would leave FSDP2 in mid-pass.
@@ -87,7 +91,7 @@ class ShardedPolicy(Policy):
                 "Remove cluster.tensor_parallel, sequence_parallel and expert_parallel."
             )
         if self.fast:
-            self.model.set_attn_implementation(IMPLEMENTATION)
+            use_fast_mixers(self.model)
             use_fast_layers(self.model, sparse=False)  # FSDP2 cannot reduce a sparse gradient
             fuse_layers(self.model, self.kernels)
             watch_routers(self.model)
@@ -216,21 +220,22 @@ def _shard(
     dtype: torch.dtype,
     device: torch.device,
     params: ShardedParams,
+    exact: list[str],
 ) -> None:
     if scalar := next((name for name, w in model.named_parameters() if not w.ndim), None):
         raise ConfigError(
             f"The model's weight {scalar} is a single number, which FSDP2 cannot shard. Set "
             "cluster.shard_size=1."
         )
-    precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    experts = _experts(model, params)
-    for unit in [*experts, *separate_layers(model), model]:
+    experts, routers = _experts(model, params), list(map(model.get_submodule, exact))
+    for unit in [*experts, *routers, *separate_layers(model), model]:
+        kind = torch.float32 if unit in routers else dtype
         mesh = params.ranks.mesh("expert" if unit in experts else "tensor")["dp_shard"]
         fully_shard(
             unit,
             mesh=mesh,
             shard_placement_fn=partial(_placement, mesh.size()),
-            mp_policy=precision,
+            mp_policy=MixedPrecisionPolicy(kind, torch.float32, cast_forward_inputs=False),
             reshard_after_forward=unit is not model,
         )
         # Each loss is already weighed against the whole update, so gradients are summed.
@@ -243,6 +248,16 @@ def _shard(
             model.get_buffer(name).copy_(buffer)
         for name, weight in model.named_parameters():
             local(weight).copy_(shards.pop(name))
+
+
+def _exact_routers(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
+    """Those that transformers keeps in float32. A unit of FSDP2 computes in one dtype."""
+    paths = router_paths(model) if dtype != torch.float32 else []
+    return [
+        path
+        for path in paths
+        if {weight.dtype for weight in model.get_submodule(path).parameters()} == {torch.float32}
+    ]
 
 
 def _placement(shards: int, weight: Tensor) -> Shard:
@@ -309,7 +324,8 @@ def _load(
         row = whole[tuple(size // 2 for size in whole.shape[:-1])].clone()
         stand_in = nn.Parameter(row.expand_as(whole).view_as(weight), weight.requires_grad)
         vars(stand_in).update(vars(weight))
-        shards[stand_in] = shard(path(module, name), whole).to(kept, copy=True)
+        kind = torch.promote_types(kept, weight.dtype)
+        shards[stand_in] = shard(path(module, name), whole).to(kind, copy=True)
         return stand_in
 
     # transformers' threads would read all tensors ahead.

@@ -16,10 +16,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
-from baton.model.architectures import why_not_fast
+from baton.model.architectures import architecture_of, why_not_fast
 from baton.model.configs import first_setting
 from baton.model.experts import is_experts
 from baton.model.routing import expert_count
+from baton.model.towers import is_within, towers
 from baton.parallel.mesh import ParallelDims, ParallelSizes
 
 # A column layer's ranks each give a part of its output, and a row layer's each take a part of its
@@ -32,6 +33,13 @@ _STYLES: dict[str, ParallelStyle | None] = {  # of transformers' plans
     "rowwise": "rows",
     "rowwise_split_input": "whole rows",
     "replicated_with_grad_allreduce": None,
+}
+# What transformers' plans leave out.
+_ADDED = {
+    "gpt_oss": {
+        f"layers.*.self_attn.{name}_proj": "rowwise" if name == "o" else "colwise"
+        for name in "qkvo"
+    }
 }
 _OWNER = re.compile(r"(.+?)(?:\.(base_layer|lora_A|lora_B)(?:\.default)?)?\.(\w+)")
 
@@ -54,9 +62,17 @@ class ShardingPlan:
         self._skeleton, self._parallel = skeleton, parallel
         self.styles: dict[str, ParallelStyle] = {}
         self._unknown: str | None = None
-        self._plan = dict(getattr(skeleton.config, "base_model_tp_plan", None) or {})
+        self._config = config = skeleton.config.get_text_config(decoder=True)
+        self._plan = dict(getattr(config, "base_model_tp_plan", None) or {})
+        self._plan |= _ADDED.get(config.model_type, {})
+        # Latent attention stays whole, as all of its heads come from one latent.
+        latent = architecture_of(skeleton.config).latent_attention
+        whole = [path for path, each in skeleton.named_modules() if type(each).__name__ == latent]
+        whole += towers(skeleton)
         ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
         for path, module in skeleton.named_modules():
+            if is_within(path, whole):
+                continue
             if is_experts(path, module):
                 if parallel.tensor * parallel.expert > 1:
                     self.styles[path] = "experts"
@@ -85,7 +101,10 @@ class ShardingPlan:
                     if part == "lora_B" or kind == "bias"
                     else WeightSplit(dim=1)
                 )
-        return WeightSplit(is_partial=name.startswith(self._split_blocks))
+        is_in_split_block = name.startswith(self._split_blocks)
+        if is_in_split_block and kind == "sinks":  # one for each head
+            return WeightSplit(dim=0)
+        return WeightSplit(is_partial=is_in_split_block)
 
     def why_not(self) -> str | None:
         """What rules these sizes out for this model."""
@@ -94,10 +113,15 @@ class ShardingPlan:
             return reason
         if tensor > 1 and (reason := self._why_not_tensor()):
             return reason
-        heads = first_setting(config, "num_attention_heads") or 1
+        heads = first_setting(self._config, "num_attention_heads") or 1
         shares = sequence * (tensor if self._splits_heads else 1)
         if heads % shares:
             return f"its {heads} attention heads do not divide among {shares} ranks"
+        if sequence > 1 and (shape_of := architecture_of(config).recurrent):
+            shape = shape_of(self._config)
+            for size, what in ((shape.heads, "heads"), (shape.channels, "channels")):
+                if size % sequence:
+                    return f"its {size} recurrent {what} do not divide among {sequence} ranks"
         if expert > 1 and (count := expert_count(self._skeleton)):
             if reason := why_not_fast(config):
                 return reason
@@ -107,17 +131,19 @@ class ShardingPlan:
 
     @property
     def _splits_heads(self) -> bool:
-        return any(block.endswith(("attn.", "attention.")) for block in self._split_blocks)
+        ends = "attn.", "attention.", "mixer."
+        return any(block.endswith(ends) for block in self._split_blocks)
 
     def _why_not_tensor(self) -> str | None:
-        config, size = self._skeleton.config, self._parallel.tensor
+        size = self._parallel.tensor
         if not self._plan:
             return "transformers has no plan of tensor parallelism for it"
         if self._unknown:
             return f"its plan has the style {self._unknown}, which baton does not know"
-        heads = first_setting(config, "num_key_value_heads", "num_attention_heads") or 1
-        if self._splits_heads and heads % size:
-            return f"its {heads} key-value heads do not divide among {size} ranks"
+        for config in getattr(self._config, "per_layer_config", None) or [self._config]:
+            heads = first_setting(config, "num_key_value_heads", "num_attention_heads") or 1
+            if self._splits_heads and heads % size:
+                return f"its {heads} key-value heads do not divide among {size} ranks"
         for name, weight in self._skeleton.named_parameters():
             split, style = self.split(name), self.styles.get(name.rpartition(".")[0])
             if style is None and split.is_partial and weight.ndim > 1:
@@ -128,7 +154,7 @@ class ShardingPlan:
         return None
 
     def _planned(self, path: str, module: nn.Module) -> ParallelStyle | None:
-        within = path.partition(".")[2]
+        within = path.partition(".")[2].removeprefix("language_model.")
         style = next((s for pattern, s in self._plan.items() if fnmatchcase(within, pattern)), None)
         if style is None or not isinstance(module, nn.Linear):
             return None
