@@ -145,6 +145,7 @@ def make_objective(config: Config) -> Objective:
         entropy_coef=algorithm.entropy_coef,
         kl_estimator=estimator,
         pick=picks[0] if picks else None,
+        router_coef=config.train.router_loss_coef,
     )
 
 

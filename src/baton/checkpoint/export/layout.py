@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from baton.checkpoint.export.source import CONFIG, GENERATION, ExportSource, Laz
 from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASH
 from baton.errors import CheckpointError
 from baton.model.files import LoadedName, LoadedNames
-from baton.model.lora import linear_layers
+from baton.model.lora import expert_layers, is_of_experts, linear_layers, peft_names
 
 logger = logging.getLogger(__name__)
 
@@ -157,15 +158,17 @@ def _adapter(
         )
     config = json.loads(source.files[ADAPTER_CONFIG])
     dtype = skeleton.DTYPES[dtype_name or "float32"]
-    layers = {name.partition(".lora_")[0] for name in source.weights}
-    renamed = _in_base_class(source, base, layers, trust) if base else {}
-    weights = {}
-    for name, weight in source.weights.items():
-        layer, _, rest = name.replace(".default.", ".").partition(".lora_")
+    factors = lora.peft_factors(source)
+    renamed = _in_base_class(source, base, set(factors), trust) if base else {}
+    layers = {*factors, *renamed.values()}
+    fused, weights = peft_names(filter(is_of_experts, layers)), {}
+    for layer, pair in factors.items():
         # AutoModelForCausalLM gives the language model alone. peft skips the other class's names.
-        for each in (layer, renamed.get(layer, layer)):
-            weights[f"base_model.model.{each}.lora_{rest}"] = weight.cast(dtype)
-    config["target_modules"] = sorted({*layers, *renamed.values()})
+        for each, part in product((layer, renamed.get(layer, layer)), pair):
+            name = f"base_model.model.{fused.get(each, each)}.lora_{part}.weight"
+            weights[name] = pair[part].cast(dtype)
+    config["target_modules"] = sorted(layers - fused.keys())
+    config["target_parameters"] = sorted(fused) or None
     of_model = (CONFIG, GENERATION, "modeling_", "configuration_")
     files = {name: data for name, data in source.files.items() if not name.startswith(of_model)}
     if base:
@@ -245,6 +248,7 @@ def _changes(
 ) -> dict[str, LazyTensor]:
     """In the files' form. Where a file joins layers, those without an adapter add zeros."""
     wanted = {f"{name}.weight": state[f"{name}.weight"].float() for name in linear_layers(model)}
+    wanted |= {name: state[name].float() for name in expert_layers(model) if name in changes}
     zeros = {name: _zeros(tensor.shape) for name, tensor in wanted.items()}
     saved = as_saved(source, model, wanted, zeros | changes)
     unchanged = {weight.read for weight in zeros.values()}
