@@ -24,10 +24,12 @@ class Rig:
 
     def __init__(
         self, model, fast=True, temperature=1.0, aggregation="token-mean", optim=None, loss=PPO,
-        falls_back=False, kernels="auto",
+        falls_back=False, kernels="auto", batched=True,
         **train,
     ):  # fmt: skip
-        self.policy = Policy(copy.deepcopy(model), fast=fast or falls_back, kernels=kernels)
+        self.policy = Policy(
+            copy.deepcopy(model), fast=fast or falls_back, batched=batched, kernels=kernels
+        )
         assert self.policy.fast == fast  # or a fault in the fast path would hide behind the probe
         config = OptimConfig(**{"max_grad_norm": None, **(optim or {})})
         self.optimizer = Optimizer(self.policy.model, config, steps=100)
@@ -116,14 +118,14 @@ def tree_size(sequences):
 
 
 def assert_exact(model, fast, **train):
-    """Gradients and sampled log-probabilities are those of the reference."""
+    """Gradients and sampled log-probabilities are those of the reference. Gives the policy."""
     examples = batch(model, temperature=0.7)
     rig = Rig(model, fast, temperature=0.7, falls_back=True, **train)
     requests = [request(e.prompt_ids, seed, temperature=1.3) for seed, e in enumerate(examples)]
-    requests = requests if fast else requests[:3]
     assert_sampled_from(model, requests, sample(rig.policy, requests))
     expected = reference.gradients(model, examples, temperature=0.7)
     reference.assert_same(rig.gradient(examples), expected)
+    return rig.policy
 
 
 def peak_bytes(work):

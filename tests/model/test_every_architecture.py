@@ -27,8 +27,22 @@ SMALL = {
     "depth": 1,
     "mamba_n_heads": 8,
     "mamba_d_head": 8,
-    "sliding_window": 6,
+    **dict.fromkeys(["sliding_window", "attention_window_size", "attention_chunk_size"], 6),
+    **dict.fromkeys(["window_size", "local_attention"], 6),
+    "floor_scale": 128,
     "is_decoder": True,
+}
+# What the sizes above leave inconsistent, or without the attention that every real hybrid has.
+OWN = {
+    "bamba": {"attn_layer_indices": [1]},
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 8},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
 }
 
 
@@ -46,9 +60,13 @@ def shrunk(default, small):
 def build(kind):
     """Not every config survives shrinking."""
     default = AutoConfig.for_model(kind)
-    for extra in ({}, {"num_key_value_heads": 4, "num_hidden_layers": 4}):
+    deeper = {"num_key_value_heads": 4, "num_hidden_layers": 4}
+    cause, uncached = None, []
+    for extra in ({}, deeper, {"num_hidden_layers": 4}):
         try:
-            config = AutoConfig.for_model(kind, **shrunk(default, SMALL | extra))
+            config = AutoConfig.for_model(
+                kind, **shrunk(default, SMALL | extra) | OWN.get(kind, {})
+            )
             with torch.device("meta"):
                 count = AutoModelForCausalLM.from_config(config).num_parameters()
             if count > 3e7:
@@ -56,9 +74,14 @@ def build(kind):
             torch.manual_seed(0)
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
             reference.gradients(model, parts.batch(model)[:2])
+            uncached.append(model)
+            with torch.no_grad():  # a hybrid may need more layers for one of them to attend
+                model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=True)
             return model
         except Exception as error:
             cause = error
+    if uncached:
+        return uncached[0]
     raise cause
 
 

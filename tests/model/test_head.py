@@ -3,8 +3,7 @@ import reference
 import torch
 from parts import peak_bytes
 
-from baton.learner.heads import LogProbs
-from baton.model.head import LMHead
+from baton.model.head import LMHead, OwnHead
 
 
 def inputs(rows, vocab, size=8):
@@ -46,7 +45,7 @@ def test_small_probabilities_count_in_a_large_vocabulary(offset):
     best = plain.amax(-1)
     expected = best, -(plain.exp() * plain).sum(-1), 1 - best.exp()
     torch.testing.assert_close(found, expected, atol=3e-6, rtol=0, check_dtype=False)
-    found = LogProbs(1.0).plain(logits, targets)
+    found = OwnHead(lambda given: given, 262_144).logprobs(logits, targets, 1.0)
     torch.testing.assert_close(found, expected[:2], atol=3e-6, rtol=0, check_dtype=False)
 
 

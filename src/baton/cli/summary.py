@@ -29,7 +29,7 @@ _HEADER = ("source", "prompts", "metric", "value", "95% interval")
 def summarise(loop: Loop[Any], placement: Placement) -> dict[str, str]:
     """The lines that a command starts with, by their labels."""
     plan, config = loop.plan, loop.plan.config
-    path = "plain" if why_not_fast(plan.source.config) else "fast"
+    path = "batched" if why_not_fast(plan.source.config) else "fast"
     facts = {
         "model": f"{config.model.path}: {plan.parameters / 1e6:,.1f}M parameters, "
         f"{placement.hardware}, {path} path"

@@ -4,30 +4,28 @@ Ranks that share a sharded model must all run the same passes. One with less wor
 runs fillers: passes over a token or two, whose gradient is zero.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import compress, zip_longest
 
 import torch
 from torch import Tensor
 
 from baton.config import TrainConfig
 from baton.device.hardware import free_bytes
-from baton.device.memory import upload
-from baton.learner.heads import OutputHead, Outputs
-from baton.learner.micro_batch import MicroBatch, backward_zeros, target_ids
-from baton.learner.packing import TokenBudget, units
+from baton.learner.heads import OutputHead
+from baton.learner.micro_batch import MicroBatch
+from baton.learner.packing import TokenBudget
+from baton.learner.padded_passes import PaddedPasses, length_of
 from baton.learner.routing import RoutingReplay
 from baton.learner.tree_passes import TreePasses
 from baton.model import Policy
-from baton.model.activations import full_recomputation
+from baton.model.batched_cost import batched_cost
 from baton.parallel.mesh import ParallelDims
 from baton.records import Example
 
 
 class ForwardRunner:
-    """Runs a model over examples, on the fast path or the plain one. All ranks call it together."""
+    """Runs a model over examples, on whichever path it takes. All ranks call it together."""
 
     def __init__(
         self,
@@ -38,7 +36,9 @@ class ForwardRunner:
         replay: RoutingReplay | None = None,
     ) -> None:
         self._policy, self._config, self._ranks = policy, config, ranks
-        self._tree_passes = TreePasses(policy, ranks, replay)
+        self._passes = (
+            TreePasses(policy, ranks, replay) if policy.fast else PaddedPasses(policy, ranks)
+        )
         self._reserved = gradient_bytes + policy.gathered_bytes
         self.measure_memory()
 
@@ -60,34 +60,12 @@ class ForwardRunner:
     def passes(self, examples: Sequence[Example], head: OutputHead) -> Iterator[MicroBatch]:
         """The forward passes. The caller runs each one's backward before it asks for the next."""
         policy = self._policy
-        longest = max((len(example.prompt_ids) for example in examples), default=0)
-        budget = TokenBudget.choose(self._config, policy.cost, policy.tuning, self._free, longest)
+        if policy.fast:
+            cost, held = policy.cost, max((len(e.prompt_ids) for e in examples), default=0)
+        else:  # no prompt is held for other micro-batches
+            longest = max(map(length_of, examples), default=0)
+            cost, held = batched_cost(policy.model.config, policy.dtype, longest), 0
+        budget = TokenBudget.choose(self._config, cost, policy.tuning, self._free, held)
         if not torch.is_grad_enabled():
             budget = replace(budget, recompute=False)
-        return (self._tree_passes if policy.fast else self._plain_passes)(examples, head, budget)
-
-    def _plain_passes(
-        self, examples: Sequence[Example], head: OutputHead, budget: TokenBudget
-    ) -> Iterator[MicroBatch]:
-        policy, runs = self._policy, units(examples)
-        counts = self._ranks.gather_in_replica(list(map(len, runs)))
-        for place, sizes in enumerate(zip_longest(*counts, fillvalue=0)):
-            indices = runs[place] if place < len(runs) else []
-            batch = [examples[index] for index in indices]
-            parts = [self._plain_pass(example, head, budget) for example in batch]
-            # Joined to the others by no element, a filler goes through their backward pass.
-            fillers = [policy.plain_logits(policy.probe()) for _ in range(max(sizes) - len(batch))]
-            nothing = [logits[:0, 0].float() for logits in fillers]
-            if batch:
-                outputs = (torch.cat([*each, *nothing]) for each in zip(*parts, strict=True))
-                yield MicroBatch(indices, batch, tuple(outputs))
-            else:
-                backward_zeros(torch.cat(nothing))
-
-    def _plain_pass(self, example: Example, head: OutputHead, budget: TokenBudget) -> Outputs:
-        policy, tokens = self._policy, example.prompt_ids + example.response_ids[:-1]
-        with full_recomputation(policy.model, math.ceil(budget.recomputed(len(tokens)))):
-            logits = policy.plain_logits(tokens)
-        rows = compress(range(len(example.prompt_ids) - 1, len(tokens)), example.response_mask)
-        logits = logits[upload(list(rows), policy.device)]
-        return head.plain(logits.float(), target_ids([example], policy.device))
+        return self._passes(examples, head, budget)

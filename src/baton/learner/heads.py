@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,9 +18,6 @@ class OutputHead(Protocol):
     def fast(self, policy: Policy, hidden: Tensor, targets: Tensor) -> Outputs:
         """From the last layer's states, [tokens, hidden]."""
 
-    def plain(self, logits: Tensor, targets: Tensor) -> Outputs:
-        """From the model's own logits, [tokens, vocabulary] in float32."""
-
 
 @dataclass(frozen=True, slots=True)
 class LogProbs:
@@ -31,16 +27,7 @@ class LogProbs:
     trains_entropy: bool = False
 
     def fast(self, policy: Policy, hidden: Tensor, targets: Tensor) -> Outputs:
-        return policy.head.logprobs(hidden, targets, self.temperature)
-
-    def plain(self, logits: Tensor, targets: Tensor) -> Outputs:
-        logprobs = (logits / self.temperature).log_softmax(-1)
-        every = logprobs if self.trains_entropy else logprobs.detach()
-        every = every.clamp(min=-1e4)  # a token that is ruled out would give 0 times infinity
-        probs = every.exp()
-        total = probs.detach().sum(-1)  # over 1 on a CPU, whose softmax loses small terms
-        chosen, entropy = logprobs.gather(1, targets[:, None]).squeeze(1), -(probs * every).sum(-1)
-        return chosen - total.log(), entropy / total + total.log()
+        return policy.chunked_head.logprobs(hidden, targets, self.temperature)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,15 +37,9 @@ class Energies:
     temperature: float
 
     def fast(self, policy: Policy, hidden: Tensor, targets: Tensor) -> Outputs:
-        head, temperature = policy.head, self.temperature
+        head, temperature = policy.chunked_head, self.temperature
         chosen = head.logprobs(hidden, targets, temperature)[0].exp()
         return ((1 - 2 * chosen + head.collisions(hidden, temperature)).clamp(min=0),)
-
-    def plain(self, logits: Tensor, targets: Tensor) -> Outputs:
-        errors = (logits / self.temperature).softmax(-1)
-        errors /= errors.sum(-1, keepdim=True).detach()
-        errors[torch.arange(len(targets), device=targets.device), targets] -= 1
-        return (errors.square_().sum(-1),)
 
 
 class Values:
@@ -68,6 +49,3 @@ class Values:
         head = value_head(policy.model)
         bias = None if head.bias is None else head.bias.float()
         return (F.linear(hidden.float(), head.weight.float(), bias).squeeze(1),)
-
-    def plain(self, logits: Tensor, targets: Tensor) -> Outputs:
-        return (logits.squeeze(1),)

@@ -1,10 +1,12 @@
 """The LM head. It works in chunks, so that no tokens-by-vocabulary tensor ever exists."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from baton.device.hardware import tuning
 from baton.model import elementwise
@@ -51,6 +53,47 @@ class LMHead:
         both = torch.cat(sums, dim=1)
         once, twice = self.group.all_gather(both).logsumexp(0) if self.group else both
         return (twice - 2 * once).exp()
+
+
+@dataclass(frozen=True, slots=True)
+class OwnHead:
+    """A head of any other form: the model's own code, run on chunks and again in backward."""
+
+    forward: Callable[[Tensor], Tensor]
+    width: int
+
+    def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        return self.forward(hidden).float() / temperature
+
+    def logprobs(
+        self, hidden: Tensor, targets: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        parts = [
+            checkpoint(self._chunk, hidden[rows], targets[rows], temperature, use_reentrant=False)
+            for rows in self._chunks(hidden)
+        ]
+        if not parts:
+            return (hidden.float().sum(-1),) * 2
+        chosen, entropy = map(torch.cat, zip(*parts, strict=True))
+        return chosen, entropy
+
+    def collisions(self, hidden: Tensor, temperature: float) -> Tensor:
+        chunks = (self.logits(hidden[rows], temperature) for rows in self._chunks(hidden))
+        sums = [(2 * logits).logsumexp(-1) - 2 * logits.logsumexp(-1) for logits in chunks]
+        return torch.cat(sums).exp()
+
+    def _chunks(self, hidden: Tensor) -> list[slice]:
+        """Autograd holds several tensors of a chunk's size, where `LMHead` has one."""
+        return _slices(len(hidden), self.width, tuning(hidden.device).head_chunk // 8)
+
+    def _chunk(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        logits = self.logits(hidden, temperature)
+        # A token that is ruled out would give 0 times infinity.
+        shifted = (logits - logits.detach().amax(-1, keepdim=True)).clamp(min=-1e30)
+        weights = shifted.exp()
+        total = weights.sum(-1)
+        chosen = shifted.gather(1, targets[:, None]).squeeze(1) - total.log()
+        return chosen, total.log() - (weights * shifted.clamp(min=-1e4)).sum(-1) / total
 
 
 def _slices(rows: int, width: int, elements: int) -> list[slice]:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,11 +17,13 @@ from baton.device.memory import upload
 from baton.errors import ConfigError
 from baton.model.architectures import NOT_CAUSAL, logit_transform, why_not_fast
 from baton.model.attention import AttentionMetadata
+from baton.model.batched_path import why_not_batched
 from baton.model.cost import TokenCost
 from baton.model.elementwise import fuse_layers, has_compiled_kernels
 from baton.model.fast_path import last_states, try_fast_path
-from baton.model.head import LMHead
+from baton.model.head import LMHead, OwnHead
 from baton.model.routing import watch_routers
+from baton.model.split import Split, find_split
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ ReadOutputs = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # from states and 
 
 
 class Policy:
-    """A model on the fast path where that is exact, or else run a sequence at a time."""
+    """A model on the first path that is exact for it: fast, batched, or plain."""
 
     is_sharded = False
     spread: Any = None  # a sharded one's `ShardedParams`
@@ -40,10 +42,11 @@ class Policy:
         model: PreTrainedModel,
         *,
         fast: bool = True,
+        batched: bool = True,
         key: str = "model.path",
         kernels: str = "auto",
     ) -> None:
-        """`model` may be a critic. Errors speak of the setting `key`."""
+        """`model` may be a critic. `fast` and `batched` allow paths. Errors speak of `key`."""
         self.model = model.eval()  # for good: dropout would make two passes differ
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
@@ -59,8 +62,16 @@ class Policy:
         if self.fast:
             self.kernels.trees  # noqa: B018  # they are checked now, and not within a step
             fuse_layers(model, self.kernels)
-        if reason:
-            logger.warning("Taking the plain path, which is exact but slow: %s.", reason)
+        self.split: Split | None = None if self.fast else find_split(self)
+        refusal = why_not_batched(self) if batched and not self.fast else None
+        self.path: Literal["fast", "batched", "plain"] = (
+            "fast" if self.fast else "batched" if batched and not refusal else "plain"
+        )
+        self.reason = refusal or reason  # why it is not on a faster path
+        if refusal:
+            logger.warning("Taking the plain path, one sequence at a time and slow: %s.", refusal)
+        elif reason:
+            logger.info("Taking the %s path: %s.", self.path, reason)
         self.cost = TokenCost.of(model.config, self.dtype, self.fast)
         self.routers = watch_routers(model) if self.fast else None
 
@@ -70,6 +81,13 @@ class Policy:
         transform = logit_transform(self.model.config)
         is_compiled = has_compiled_kernels(self.kernels)
         return LMHead(layer.weight, layer.bias, *transform, is_compiled=is_compiled)
+
+    @property
+    def chunked_head(self) -> LMHead | OwnHead:
+        """The head on any path. `head` is the fast path's."""
+        if not self.split:
+            return self.head
+        return self.split.head(self.model, has_compiled_kernels(self.kernels))
 
     def hidden(self, tokens: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         """The fast path: from ids and positions, [tokens], to last states, [tokens, hidden]."""
@@ -114,7 +132,7 @@ class Policy:
         """Forget any pass that an error has cut short."""
 
     def plain_logits(self, tokens: Sequence[int]) -> Tensor:
-        """The plain path: transformers' own logits for one sequence, [tokens, vocabulary]."""
+        """For probes: transformers' own logits for one short sequence, [tokens, vocabulary]."""
         return self._plain(self.model, tokens).logits.squeeze(0)
 
     def compared(self, tokens: Sequence[int]) -> Tensor:
@@ -135,10 +153,13 @@ class Policy:
 
     def agree(self, first: Tensor, second: Tensor) -> bool:
         """Whether two sets of logits differ by no more than rounding."""
+        return self.gap(first, second) < (1e-4 if self.dtype == torch.float32 else 0.25)
+
+    def gap(self, first: Tensor, second: Tensor) -> float:
+        """The mean difference between the log-probabilities that two sets of logits give."""
         gap = (first.float().log_softmax(-1) - second.float().log_softmax(-1)).abs()
         # Both sides may rule a token out, and the difference of two infinities is NaN.
-        gap = gap.masked_fill(first.isneginf() & second.isneginf(), 0)
-        return bool(gap.mean() < (1e-4 if self.dtype == torch.float32 else 0.25))
+        return gap.masked_fill(first.isneginf() & second.isneginf(), 0).mean().item()
 
     @torch.no_grad()
     def _check_causal(self, key: str) -> None:

@@ -12,8 +12,8 @@ from baton.controller.group import wait_for_driver
 from baton.device.memory import download, release_memory
 from baton.model import Policy
 from baton.records import Completion, Request, StopReason
+from baton.sampler.batched import BatchedRunner
 from baton.sampler.kv_cache import SequenceState
-from baton.sampler.plain import PlainRunner
 from baton.sampler.runners import PagedRunner
 from baton.sampler.sampling import check_finite, draw_tokens
 
@@ -39,7 +39,9 @@ class NativeSampler:
         """`weights_move` says that the weights are at other addresses after each sleep."""
         self._policy = policy
         self._runner = (
-            PagedRunner(policy, cache_bytes, weights_move) if policy.fast else PlainRunner(policy)
+            PagedRunner(policy, cache_bytes, weights_move)
+            if policy.fast
+            else BatchedRunner(policy, cache_bytes)
         )
         self._version: int | None = 0  # None while asleep
         self._arrived: list[SequenceState] = []  # since the last step

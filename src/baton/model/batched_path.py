@@ -1,0 +1,52 @@
+"""The batched path, where a pass is a batch of rows through the model's own forward, and its probe.
+
+Rows are padded on the right, with ordinary tokens and no mask. A causal model cannot see those,
+whatever it does with positions, windows or a recurrent state.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.device.memory import upload
+from baton.records import TokenIds
+
+_COPIES, _LENGTH = 6, 48  # of a row of one token, which overfills any expert that has a capacity
+
+
+def padded_states(policy: Any, sequences: Sequence[TokenIds]) -> Tensor:
+    """What the head reads, [sequences, tokens of the longest, hidden]."""
+    ids = np.full((len(sequences), max(map(len, sequences))), policy.probe()[0])
+    for row, sequence in zip(ids, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    return policy.split.states(policy.model, upload(ids, policy.device, torch.long))
+
+
+@torch.no_grad()
+def why_not_batched(policy: Any) -> str | None:
+    """None if each row of a batch has the logits that it has alone."""
+    if not policy.split.module:
+        return "its head cannot be run apart from its layers, so it holds a sequence's whole logits"
+    crowding, short = policy.probe()[:1] * _LENGTH, policy.probe(3, 11, 4, 9, 1)
+
+    def ending(states: Tensor, tokens: TokenIds) -> Tensor:
+        states = states[len(tokens) - len(short) : len(tokens)]
+        return states if policy.is_critic else policy.chunked_head.logits(states)
+
+    alone = [ending(padded_states(policy, [row])[0], row) for row in (crowding, short)]
+    try:
+        first, *_, last, padded = padded_states(policy, [*[crowding] * _COPIES, short])
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model's own code may raise anything
+        return f"a batch failed with {error!r}"
+    first, last = ending(first, crowding), ending(last, crowding)
+    # Equal rows of one batch are rounded alike, so even bfloat16 leaves little between them.
+    if not policy.agree(last, alone[0]) or policy.gap(first, last) > 0.02:
+        return "a sequence's logits depend on the others in its batch"
+    if not policy.agree(ending(padded, short), alone[1]):
+        return "a sequence's logits depend on the length of its batch"
+    return None
