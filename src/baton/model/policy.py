@@ -22,6 +22,7 @@ from baton.model.cost import TokenCost
 from baton.model.elementwise import fuse_layers, has_compiled_kernels
 from baton.model.fast_path import last_states, try_fast_path
 from baton.model.head import LMHead, OwnHead
+from baton.model.own_scans import speed_up_scans
 from baton.model.routing import watch_routers
 from baton.model.split import Split, find_split
 
@@ -62,6 +63,8 @@ class Policy:
         if self.fast:
             self.kernels.trees  # noqa: B018  # they are checked now, and not within a step
             fuse_layers(model, self.kernels)
+        else:
+            speed_up_scans(model, self.device)
         self.split: Split | None = None if self.fast else find_split(self)
         refusal = why_not_batched(self) if batched and not self.fast else None
         self.path: Literal["fast", "batched", "plain"] = (
