@@ -12,6 +12,7 @@ from liveness import is_running
 from baton.config import ModelConfig
 from baton.device.hardware import get_device
 from baton.engines import check_engine, hosted, open_engine, sharing
+from baton.model.handover import handed_over
 from baton.records import Request
 from baton.sampler.interface import EngineSettings
 
@@ -140,31 +141,32 @@ class Rig:
         if not ON_CPU and torch.accelerator.device_count() < ranks:
             pytest.skip(f"needs {ranks} accelerators")
         self.name, self.shape, self.version = name, shape, 0
+        self.dtype = changes.get("dtype", DTYPE)
         before = set(psutil.Process().children(recursive=True))
         given = settings(folder, shape, ranks, **changes)
         self.engine = asyncio.run(open_engine(name, given, adapter))
         self.processes = set(psutil.Process().children(recursive=True)) - before
         (self.host,) = self.processes.intersection(psutil.Process().children())
 
-    async def send(self, keep=lambda name: True):
+    async def send(self, keep=lambda name: True, net=None):
         """An update without its wake, in parts that split layers, from memory that is reused."""
         self.version += 1
-        self.net = model(self.shape, self.version)
+        self.net = net or model(self.shape, self.version)
         await self.engine.abort()
         await self.engine.sleep(update_follows=True)
         await self.engine.begin()
-        named = [(name, weight) for name, weight in self.net.named_parameters() if keep(name)]
+        named = [(name, weight) for name, weight in handed_over(self.net).items() if keep(name)]
         for start in range(0, len(named), 2):
             part = [
-                (name, weight.detach().to(get_device(), DTYPE, copy=True))
+                (name, weight.detach().to(get_device(), self.dtype, copy=True))
                 for name, weight in named[start : start + 2]
             ]
             await self.engine.load(part)
             for _, weight in part:
                 weight.fill_(torch.nan)
 
-    async def update(self):
-        await self.send()
+    async def update(self, net=None):
+        await self.send(net=net)
         await self.engine.wake(self.version)
 
     @torch.no_grad()

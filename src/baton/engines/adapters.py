@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from baton.errors import SyncError
 from baton.model import lora
+from baton.model.files import is_of_tower
+from baton.model.handover import expected_in
 from baton.model.loading import ModelSource
 
 Named = list[tuple[str, Tensor]]
@@ -29,7 +31,7 @@ class AdapterLayout:
         if not source.lora_rank:
             return None
         alpha = source.adapter.alpha if source.adapter else lora.new_alpha(source.settings)
-        layers = source.adapted_layers(skeleton)
+        layers = [layer for layer in source.adapted_layers(skeleton) if not is_of_tower(layer)]
         shapes = {layer: lora.shape_of(skeleton.get_submodule(layer)) for layer in layers}
         return cls(source.lora_rank, alpha, shapes)
 
@@ -44,21 +46,24 @@ class AdapterSplitter:
     The factors must come first. With `merges`, each is added to its weight as that passes.
     """
 
-    def __init__(self, skeleton: PreTrainedModel, layout: AdapterLayout, *, merges: bool) -> None:
+    def __init__(
+        self, skeleton: PreTrainedModel, layout: AdapterLayout, dtype: torch.dtype, *, merges: bool
+    ) -> None:
         self.merges = merges
         self.expected: dict[str, Tensor] = {}  # without memory, by the learner's names
-        self.base_names: dict[str, str] = {}  # the engine's, by the learner's
+        self._base_names: dict[str, str] = {}  # the engine's, by the learner's
         self._skeleton, self._layout = skeleton, layout
         self._places: dict[str, tuple[str, str]] = {}  # each factor's layer and part
         self._factors: lora.Factors = {}
-        for name, weight in skeleton.named_parameters():
+        for name, weight in expected_in(skeleton, dtype).items():
             layer, _, kind = name.rpartition(".")
             own = f"{layer}.base_layer.{kind}" if layer in layout.shapes else name
-            self.expected[own], self.base_names[own] = weight, name
+            self.expected[own], self._base_names[own] = weight, name
+        self.base_weights = {n for n, t in self.expected.items() if isinstance(t, nn.Parameter)}
         for layer in layout.shapes:
             for part, shape in layout.factor_shapes(layer).items():
                 own = f"{layer}.lora_{part}.default.weight"
-                self.expected[own] = torch.empty(shape, dtype=skeleton.dtype, device="meta")
+                self.expected[own] = torch.empty(shape, dtype=dtype, device="meta")
                 self._places[own] = layer, part
 
     def split(self, weights: Iterable[tuple[str, Tensor]]) -> Named:
@@ -69,10 +74,10 @@ class AdapterSplitter:
                 layer, part = self._places[own]
                 self._factors.setdefault(layer, {})[part] = tensor.clone()
                 continue
-            layer, _, kind = self.base_names[own].rpartition(".")
+            layer, _, kind = self._base_names[own].rpartition(".")
             if self.merges and kind == "weight" and layer in self._layout.shapes:
                 tensor = self._merged(layer, tensor)
-            base.append((self.base_names[own], tensor))
+            base.append((self._base_names[own], tensor))
         return base
 
     def take_factors(self) -> lora.Factors:

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
 from baton.engines.adapters import AdapterLayout
 from baton.engines.sharing import SharedTensors
 from baton.errors import ConfigError
+from baton.model.configs import first_setting
+from baton.model.routing import is_experts
 from baton.records import Request
 from baton.sampler.interface import EngineSettings
 
@@ -20,6 +22,7 @@ class Sampled(NamedTuple):
 
     token_ids: list[int]
     logprobs: list[float]
+    routes: bytes = b""  # as in a `Completion`
 
 
 class Abilities(NamedTuple):
@@ -69,21 +72,28 @@ class EngineLaunch:
     settings: EngineSettings
     token_bytes: int  # of the KV cache, over all ranks
     adapter: AdapterLayout | None = None  # with the layers named as in the model's files
+    routed_layers: tuple[int, ...] = ()  # the numbers of those with a router, if routes are wanted
 
     @classmethod
-    def of(cls, name: str, settings: EngineSettings, config: PreTrainedConfig) -> "EngineLaunch":
-        text = config.get_text_config(decoder=True)
-        heads, ranks = text.num_attention_heads, len(settings.devices)
+    def of(cls, name: str, settings: EngineSettings, skeleton: PreTrainedModel) -> "EngineLaunch":
+        text = skeleton.config.get_text_config(decoder=True)
+        heads, ranks = first_setting(text, "num_attention_heads") or 0, len(settings.devices)
         if heads % ranks:
             raise ConfigError(
                 f"rollout.tensor_parallel is {ranks}, but the model has {heads} attention heads. "
                 f"Set it to a divisor of {heads}."
             )
-        width = getattr(text, "head_dim", None) or text.hidden_size // heads
+        width = first_setting(text, "global_head_dim", "head_dim") or text.hidden_size // (
+            heads or 1
+        )
         # With more ranks than key heads, each rank holds a copy of one.
-        key_heads = max(getattr(text, "num_key_value_heads", None) or heads, ranks)
-        values = 2 * text.num_hidden_layers * key_heads * width
-        return cls(name, settings, values * settings.dtype.itemsize)
+        key_heads = max(first_setting(text, "num_key_value_heads") or heads, ranks)
+        values = 2 * key_heads * width
+        if latent := first_setting(text, "kv_lora_rank"):  # which each rank holds whole
+            values = (latent + text.qk_rope_head_dim) * ranks
+        token_bytes = text.num_hidden_layers * values * settings.dtype.itemsize
+        routed = _routed_layers(skeleton) if settings.wants_routes else ()
+        return cls(name, settings, token_bytes, routed_layers=routed)
 
     @property
     def dtype(self) -> str:
@@ -106,3 +116,8 @@ class EngineLaunch:
                 "from its own settings or needs for exact log-probabilities. Remove it."
             )
         return {**defaults, **self.settings.kwargs, **fixed}
+
+
+def _routed_layers(skeleton: PreTrainedModel) -> tuple[int, ...]:
+    paths = (path for path, module in skeleton.named_modules() if is_experts(path, module))
+    return tuple(int(next(filter(str.isdigit, path.split(".")))) for path in paths)

@@ -48,6 +48,7 @@ class RequestTable:
             part = await self._backend.generate(key, request)
             whole.token_ids.extend(part.token_ids)
             whole.logprobs.extend(part.logprobs)
+            whole = whole._replace(routes=whole.routes + part.routes[len(whole.routes) :])
             count = len(part.token_ids)
             if count and part.token_ids[-1] in request.stop_ids:
                 return whole, StopReason.STOP

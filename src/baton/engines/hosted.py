@@ -12,7 +12,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +27,7 @@ from baton.device.kernels import close_torch_cache
 from baton.engines.adapters import AdapterLayout
 from baton.engines.backend import Abilities, EngineLaunch
 from baton.engines.host import LOG
+from baton.engines.model_files import engine_folder
 from baton.engines.sharing import share, share_on_device
 from baton.engines.weights import WeightManifest
 from baton.errors import BatonError, ConfigError, EngineLostError, SyncError, TrainingError
@@ -81,16 +82,20 @@ class HostedEngine:
         self._keeps_base = False  # this update has brought none of the model's own weights so far
         self._lacks_adapter = False
         self._keys = map(str, itertools.count())
+        self._files = ExitStack()
 
     @classmethod
     async def start(
         cls, name: str, settings: EngineSettings, adapter: AdapterLayout | None = None
     ) -> Self:
         source = ModelSource.open(settings.model)
-        launch = EngineLaunch.of(name, settings, source.config)
-        engine = cls(name, settings, WeightManifest(source.skeleton()))
+        skeleton = source.skeleton()
+        launch = EngineLaunch.of(name, settings, skeleton)
+        engine = cls(name, settings, WeightManifest(skeleton, source.config))
         try:
-            await engine._start(launch, adapter)
+            path = engine._files.enter_context(engine_folder(source))
+            model = settings.model.model_copy(update={"path": path})
+            await engine._start(replace(launch, settings=replace(settings, model=model)), adapter)
             await engine.sleep(update_follows=True)
         except BaseException:
             engine.close()
@@ -120,8 +125,8 @@ class HostedEngine:
             with suppress(TrainingError):  # a dead engine has nothing left to abort
                 self._host.send("abort", key).cancel()
             raise
-        tokens, logprobs = sampled
-        return Completion(tuple(tokens), tuple(logprobs), (version,) * len(tokens), reason)
+        tokens, logprobs, routes = sampled
+        return Completion(tuple(tokens), tuple(logprobs), (version,) * len(tokens), reason, routes)
 
     async def abort(self) -> None:
         await self._host.call("abort")
@@ -149,7 +154,9 @@ class HostedEngine:
 
     async def load(self, weights: Sequence[tuple[str, Tensor]]) -> None:
         self._check_updating()
-        if weights and self._keeps_base:
+        if self._keeps_base:
+            if self._manifest.holds(weights):  # buffers come in every update, after any weights
+                return
             self._keeps_base = False
             self._manifest.begin()
         self._manifest.check(weights)
@@ -158,7 +165,7 @@ class HostedEngine:
             sharing = share_on_device(stored, self._device) if self._on_device else share(stored)
             with sharing as tensors:
                 await self._host.call("load", tensors)
-        self._manifest.note_loaded(name for name, _ in weights)
+        self._manifest.note_loaded(weights)
 
     async def load_adapter(self, factors: Factors) -> None:
         """The whole adapter, after any other weights."""
@@ -193,6 +200,7 @@ class HostedEngine:
 
     def close(self) -> None:
         self._host.close()
+        self._files.close()
 
     async def _start(self, launch: EngineLaunch, adapter: AdapterLayout | None) -> None:
         if adapter:

@@ -2,10 +2,13 @@
 
 import asyncio
 import os
-from typing import NamedTuple
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
 from vllm import CompletionOutput, EngineArgs, LLMEngine, SamplingParams
+from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
@@ -14,10 +17,15 @@ from vllm.v1.engine import FinishReason
 from baton.engines.backend import Abilities, EngineLaunch, Sampled
 from baton.engines.sharing import DeviceTensors, SharedTensors
 from baton.engines.vllm_lora import VllmAdapter, lora_arguments, why_not
+from baton.engines.vllm_routes import routes_of
 from baton.engines.vllm_sampling import processor_for
 from baton.engines.weights import refuse_missing
 from baton.errors import ConfigError, SyncError, TrainingError
 from baton.records import Request
+
+_USE = UsageContext.LLM_CLASS  # only for a known use does vLLM fit its batch limits to the device
+_BLOCK_TOKENS = 256  # the most that a hybrid's block is rounded up by
+_SPARE_STATES = 4  # a sequence holds two, its keys end in a part of a block, and vLLM keeps one
 
 
 def start(launch: EngineLaunch) -> "Vllm":
@@ -38,11 +46,14 @@ def start(launch: EngineLaunch) -> "Vllm":
         "logits_processors": None,  # until vLLM has chosen its model runner
         "logprobs_mode": "processed_logits",
     }
+    if launch.routed_layers:
+        fixed["enable_return_routed_experts"] = True
     defaults = {
         "max_model_len": settings.max_tokens,
         "enable_prefix_caching": True,
         "enforce_eager": on_cpu,
         "disable_log_stats": True,
+        "language_model_only": True,  # a tower then takes no memory
     }
     if on_cpu:
         defaults["block_size"] = 32  # with 128, short sequences would waste most of the cache
@@ -60,9 +71,9 @@ def start(launch: EngineLaunch) -> "Vllm":
         fault = "rollout.engine_kwargs.enable_lora is false"
     elif layout and not (fault := why_not(layout, arguments)):
         arguments = lora_arguments(layout) | arguments
-    # Only for a known use does vLLM fit its batch limits to the device. Ours is that of `LLM`.
-    use = UsageContext.LLM_CLASS
-    config = EngineArgs(**arguments).create_engine_config(use)
+    config = _config(arguments)
+    if config.model_config.is_hybrid and "kv_cache_memory_bytes" in defaults:
+        config = _config(arguments | _room_for_states(launch, config) | dict(settings.kwargs))
     if config.speculative_config:
         raise ConfigError(
             "rollout.engine_kwargs turns on speculative decoding, with which vLLM's draws and "
@@ -71,7 +82,7 @@ def start(launch: EngineLaunch) -> "Vllm":
     processor = processor_for(config)
     config.model_config.logits_processors = [f"{processor.__module__}:{processor.__name__}"]
     engine = LLMEngine.from_vllm_config(
-        config, use, disable_log_stats=arguments["disable_log_stats"]
+        config, _USE, disable_log_stats=arguments["disable_log_stats"]
     )
     adapter = VllmAdapter(engine, layout) if layout and not fault else None
     fault = adapter.fault() if adapter else fault
@@ -82,20 +93,58 @@ def start(launch: EngineLaunch) -> "Vllm":
         takes_adapter=bool(layout and not fault),
         adapter_fault=fault,
     )
-    return Vllm(engine, abilities, adapter if abilities.takes_adapter else None)
+    adapter = adapter if abilities.takes_adapter else None
+    return Vllm(engine, abilities, adapter, launch.routed_layers)
+
+
+def _config(arguments: dict[str, Any]) -> VllmConfig:
+    try:
+        return EngineArgs(**arguments).create_engine_config(_USE)
+    except ValueError as error:
+        if "AuxOutput" not in str(error):
+            raise
+        raise ConfigError(
+            "train.replay_routing is true, but vLLM tells its routing only with prefix caching and "
+            "its V2 model runner, which is the default on a GPU. Remove the key, or set "
+            f"rollout.engine=native.\n{error}"
+        ) from None
+
+
+def _room_for_states(launch: EngineLaunch, config: VllmConfig) -> dict[str, int]:
+    """A hybrid's blocks are each as large as a layer's state, however short a sequence is.
+
+    With CUDA graphs, vLLM also refuses to start with fewer blocks than `max_num_seqs`.
+    """
+    model = config.model_config
+    kind, _ = model.registry.resolve_model_cls(model.architectures, model_config=model)
+    shapes = kind.get_mamba_state_shape_from_config(config)
+    dtypes = kind.get_mamba_state_dtype_from_config(config)
+    layer = sum(prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True))
+    token = launch.token_bytes // launch.ranks
+    state = layer * model.get_total_num_hidden_layers() + _BLOCK_TOKENS * token
+    least = launch.settings.max_tokens * token + _SPARE_STATES * state
+    size = max(config.cache_config.kv_cache_memory_bytes, least)
+    sequences = min(config.scheduler_config.max_num_seqs, size // state)
+    return {"kv_cache_memory_bytes": size, "max_num_seqs": sequences}
 
 
 class _Generation(NamedTuple):
     result: asyncio.Future[Sampled]
     inner_id: str  # vLLM's own for the request
+    request: Request
 
 
 class Vllm:
     """The `EngineBackend` for vLLM."""
 
     def __init__(
-        self, engine: LLMEngine, abilities: Abilities, adapter: VllmAdapter | None
+        self,
+        engine: LLMEngine,
+        abilities: Abilities,
+        adapter: VllmAdapter | None,
+        routed_layers: Sequence[int],
     ) -> None:
+        self._routed_layers = routed_layers
         self.abilities, self._engine, self._adapter = abilities, engine, adapter
         self._options = processor_for(engine.vllm_config).options
         self._jobs: dict[str, _Generation] = {}
@@ -120,10 +169,11 @@ class Vllm:
         prompt = {"type": "token", "prompt_token_ids": list(request.prompt_ids)}
         lora = self._adapter and self._adapter.request
         inner_id = self._engine.add_request(key, prompt, params, lora_request=lora)
-        job = self._jobs[key] = _Generation(asyncio.get_running_loop().create_future(), inner_id)
+        result = asyncio.get_running_loop().create_future()
+        self._jobs[key] = _Generation(result, inner_id, request)
         if self._stepper is None or self._stepper.done():
             self._stepper = asyncio.create_task(self._step_all())
-        return await job.result
+        return await result
 
     async def abort(self, keys: list[str]) -> None:
         keys = [key for key in keys if key in self._jobs]
@@ -207,4 +257,8 @@ class Vllm:
         tokens, flat = list(output.token_ids), output.logprobs
         if flat.token_ids != tokens:
             raise TrainingError("vLLM gave log-probabilities of other tokens than it sampled.")
-        self._jobs.pop(key).result.set_result(Sampled(tokens, flat.logprobs))
+        request, routes = self._jobs[key].request, b""
+        if tokens and request.wants_routes and self._routed_layers:
+            passed = len(request.prompt_ids) + len(tokens) - 1
+            routes = routes_of(output.routed_experts, passed, self._routed_layers)
+        self._jobs.pop(key).result.set_result(Sampled(tokens, flat.logprobs, routes))

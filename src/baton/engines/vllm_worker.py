@@ -17,6 +17,7 @@ from vllm.platforms import current_platform
 
 from baton.device.memory import release_memory
 from baton.engines.sharing import DeviceTensors, SharedTensors, unpack
+from baton.engines.vllm_reload import DirectCopies, random_tensors
 from baton.errors import SyncError
 
 # On a CPU, these kernels keep a packed copy of each matrix. That of a tied head would go stale.
@@ -39,7 +40,7 @@ class Updates:
     def baton_begin(self) -> None:
         self.baton_finish()
         model = self.model_runner.get_model()
-        self._baton_missing = {_unwrapped(name) for name, _ in model.named_parameters()}
+        names = random_tensors(model)
         self._baton_reloading = True
         if current_platform.is_cpu():
             # There, experts are packed for their kernel only as it is built, and not on a reload.
@@ -48,21 +49,24 @@ class Updates:
                     layer.quant_method.moe_kernel = None
         with set_current_vllm_config(self.vllm_config):
             initialize_layerwise_reload(model)
+        # What vLLM derives from other weights, as for latent attention, is gone until the end.
+        self._baton_missing = set(map(_unwrapped, names & random_tensors(model)))
 
     def baton_load(self, tensors: SharedTensors | DeviceTensors) -> None:
         if isinstance(tensors, DeviceTensors):
             weights = unpack(_receive(tensors, self.device), tensors.entries)
         else:
             weights = tensors.open()
-        with set_current_vllm_config(self.vllm_config), torch.no_grad():
-            loaded = self.model_runner.get_model().load_weights(weights)
+        model = self.model_runner.get_model()
+        with set_current_vllm_config(self.vllm_config), torch.no_grad(), DirectCopies(model):
+            loaded = model.load_weights(weights)
         if loaded is None or self._baton_missing is None:  # some models do not tell
             self._baton_missing = None
         else:
             self._baton_missing -= set(map(_unwrapped, loaded))
 
     def baton_finish(self) -> list[str]:
-        """Return the names of the parameters that nothing was loaded into."""
+        """Return the names of the parameters and buffers that nothing was loaded into."""
         if self._baton_reloading:
             self._baton_reloading = False
             with set_current_vllm_config(self.vllm_config), torch.no_grad():

@@ -1,25 +1,34 @@
 """Weight updates for an engine: which tensors they must bring, and under which names."""
 
 from collections.abc import Collection, Iterable, Iterator
+from copy import deepcopy
 
-from torch import Tensor
-from transformers import PreTrainedModel
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from baton.errors import ConfigError, SyncError, suggestion
+from baton.model.handover import handed_over
 
 
 class WeightManifest:
     """The tensors that an update must bring, and their names in the model's files.
 
     Engines load those names. transformers renames some as it loads, and fuses a layer's experts.
+    Where it loads only the text model of a checkpoint, engines still build the class in `config`.
     """
 
-    def __init__(self, skeleton: PreTrainedModel) -> None:
+    def __init__(self, skeleton: PreTrainedModel, config: PreTrainedConfig | None = None) -> None:
         self._skeleton = skeleton
-        self._expected = dict(skeleton.named_parameters())
+        self._expected = handed_over(skeleton)
         self._missing = set(self._expected)
-        stored = revert_weight_conversion(skeleton, dict(self._expected))
+        self._buffers: dict[str, Tensor] = {}  # as last loaded
+        self._published = _published(skeleton, config or skeleton.config)
+        self._places = _places(skeleton, self._published, self._expected)
+        placed = {self._places[name]: tensor for name, tensor in self._expected.items()}
+        stored = revert_weight_conversion(self._published, placed)
         names = {id(tensor): name for name, tensor in stored.items()}
         self._renamed = {n: names[id(t)] for n, t in self._expected.items() if id(t) in names}
         try:
@@ -40,9 +49,9 @@ class WeightManifest:
         for name, tensor in weights:
             if name not in self._expected:
                 raise SyncError(
-                    f"The engine was sent {name}, which is no parameter of its "
+                    f"The engine was sent {name}, which is no parameter or buffer of its "
                     f"{type(self._skeleton).__name__}.{suggestion(name, self._expected)} Send the "
-                    "names of named_parameters(), without a wrapper's prefix."
+                    "names of state_dict(), without a wrapper's prefix."
                 )
             if tensor.shape != self._expected[name].shape:
                 raise SyncError(
@@ -52,8 +61,18 @@ class WeightManifest:
             if name not in self._missing:
                 raise SyncError(f"The engine was sent {name} twice in one update. Send it once.")
 
-    def note_loaded(self, names: Iterable[str]) -> None:
-        self._missing.difference_update(names)
+    def note_loaded(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in weights:
+            self._missing.discard(name)
+            if not isinstance(self._expected[name], nn.Parameter):
+                self._buffers[name] = tensor.to("cpu", copy=True)
+
+    def holds(self, weights: Iterable[tuple[str, Tensor]]) -> bool:
+        """Whether all of these are buffers that the engine has been given, with the same values."""
+        return all(
+            name in self._buffers and torch.equal(self._buffers[name], tensor.cpu())
+            for name, tensor in weights
+        )
 
     def check_whole(self) -> None:
         refuse_missing(self._missing)
@@ -68,12 +87,39 @@ class WeightManifest:
             if name in self._renamed:
                 yield self._renamed[name], tensor
             else:
-                yield from revert_weight_conversion(self._skeleton, {name: tensor}).items()
+                placed = {self._places[name]: tensor}
+                yield from revert_weight_conversion(self._published, placed).items()
+
+
+def _published(skeleton: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
+    """The checkpoint's own class, if `skeleton` is only its text model."""
+    kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    if kind is None or type(skeleton.config) is type(config):
+        return skeleton
+    with torch.device("meta"):
+        return kind._from_config(deepcopy(config))
+
+
+def _places(text: PreTrainedModel, whole: PreTrainedModel, names: Iterable[str]) -> dict[str, str]:
+    """The names in `whole` of the tensors of its text model."""
+    if whole is text:
+        return {name: name for name in names}
+    paths = {type(module): f"{path}." for path, module in whole.named_modules()}
+    old, new = "", paths.get(type(text))
+    if new is None:  # it holds the layers, and has the head as its own
+        old, new = f"{text.base_model_prefix}.", paths.get(type(text.base_model), "")
+    places = {n: new + n.removeprefix(old) if n.startswith(old) else n for n in names}
+    if lost := set(places.values()) - whole.state_dict().keys():
+        raise ConfigError(
+            f"An engine would build {type(whole).__name__}, which has no {min(lost)} for the "
+            f"{type(text).__name__} that is trained. Set rollout.engine=native."
+        )
+    return places
 
 
 def refuse_missing(names: Collection[str]) -> None:
     if names:
         raise SyncError(
-            f"{len(names)} of the engine's parameters were not loaded, such as "
+            f"{len(names)} of the engine's parameters and buffers were not loaded, such as "
             f"{', '.join(sorted(names)[:3])}. It serves nothing until an update brings them all."
         )

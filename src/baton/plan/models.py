@@ -162,10 +162,10 @@ def check_layout(config: Config, skeletons: Skeletons) -> None:
                 "train.replay_routing is true, but the model is not a mixture of experts that "
                 "takes the fast path. Remove it."
             )
-        if config.rollout.engine != "native":
+        if config.rollout.engine not in ("native", "vllm"):
             raise ConfigError(
-                "train.replay_routing is true, but only the native sampler tells its routing. "
-                "Remove it, or rollout.engine."
+                "train.replay_routing is true, but only the native sampler and vLLM tell their "
+                "routing. Remove it, or set rollout.engine to native or vllm."
             )
     key = "cluster.shard_size" if cluster.shard_size else "cluster.trainers"
     ranks = cluster.shard_size or cluster.trainers

@@ -35,6 +35,7 @@ class EngineSettings:
     colocated: bool  # a trainer has the device while the engine sleeps
     devices: Sequence[str]  # as in CUDA_VISIBLE_DEVICES, one for each rank of tensor parallelism
     kwargs: Mapping[str, Any] = field(default_factory=dict)  # the user's, for the engine itself
+    wants_routes: bool = False  # whether requests will ask for a mixture's choices of experts
 
 
 class InferenceEngine(Sampler, Protocol):
@@ -50,7 +51,7 @@ class InferenceEngine(Sampler, Protocol):
         """Have memory for the weights again. All of them are about to be loaded."""
 
     async def load(self, weights: Sequence[tuple[str, Tensor]]) -> None:
-        """Whole tensors, named as by transformers' `named_parameters`, valid until the return."""
+        """Whole tensors, named as in transformers' `state_dict`, valid until the return."""
 
     def close(self) -> None:
         """End the engine's processes."""

@@ -357,7 +357,8 @@ class Session:
         config, generation = self.config, self.plan.generation
         assert self._samplers and generation
         every = 0  # a replay needs every response's routes, and the metric only a few
-        if self.plan.algorithm and rollout.engine == "native" and expert_count(self.plan.skeleton):
+        tells = rollout.engine == "native" or config.train.replay_routing
+        if self.plan.algorithm and tells and expert_count(self.plan.skeleton):
             responses = self.plan.prompts_per_step * rollout.group_size
             every = 1 if config.train.replay_routing else max(responses // _COMPARED_ROUTES, 1)
         scorer, agents, seed = generation.scorer, generation.agents, config.train.seed

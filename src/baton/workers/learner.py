@@ -26,6 +26,7 @@ from baton.learner.heads import Energies, LogProbs, Values
 from baton.learner.packing import balance, cost_of, units
 from baton.model import ModelSource, Policy
 from baton.model.configs import attention_span
+from baton.model.handover import handed_over
 from baton.model.lora import adapter_off
 from baton.parallel.fsdp import ShardedPolicy
 from baton.parallel.mesh import DP_ONLY, ParallelDims, ParallelSizes
@@ -175,8 +176,7 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
     def weights_to_send(self) -> Mapping[str, Tensor]:
         self._offloader.fetch()
         self.policy.settle()
-        # An adapter goes first, so that a sampler can merge it into each weight as that comes.
-        own = sorted(self.policy.model.named_parameters(), key=lambda each: ".lora_" not in each[0])
+        own = handed_over(self.policy.model).items()
         return {name: self.policy.whole_weight(name, weight) for name, weight in own}
 
     async def sleep(self) -> None:
@@ -280,7 +280,7 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         policy.gather()  # it probes the model
         sampler = NativeSampler(policy.whole, settings.cache_bytes, weights_move=policy.is_sharded)
         policy.scatter()
-        return sampler, dict(policy.whole.model.named_parameters())
+        return sampler, handed_over(policy.whole.model)
 
 
 @contextmanager

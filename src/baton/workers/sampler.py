@@ -22,6 +22,7 @@ from baton.engines.adapters import AdapterLayout, AdapterSplitter
 from baton.engines.hosted import HostedEngine
 from baton.errors import EngineLostError, TrainingError
 from baton.model import ModelSource, Policy
+from baton.model.handover import expected_in, handed_over
 from baton.records import Completion, Request, StopReason
 from baton.sampler import NativeSampler
 from baton.sampler.interface import EngineSettings, InferenceEngine
@@ -148,7 +149,7 @@ class SamplerWorker(BaseWorker, WeightReceiver):
     def _sync_retains(self, frozen: Collection[str], *, asleep: bool) -> bool:
         """An engine's update brings all weights, or else the adapter alone."""
         splitter = self._splitter
-        return bool(splitter and not splitter.merges and splitter.base_names.keys() == {*frozen})
+        return bool(splitter and not splitter.merges and splitter.base_weights == {*frozen})
 
     async def _sleep_until_update(self) -> None:
         """A pool wakes its samplers by an update alone, so an engine need not keep its weights."""
@@ -159,14 +160,14 @@ class SamplerWorker(BaseWorker, WeightReceiver):
 
     async def _open(self, name: str, settings: EngineSettings) -> InferenceEngine:
         source = ModelSource.open(settings.model)
-        skeleton = source.skeleton().to(settings.dtype)
+        skeleton = source.skeleton()
         adapter = AdapterLayout.of(source, skeleton)
         base = settings.model.model_copy(update={"path": source.files.path, "lora_rank": None})
         engine = await open_engine(name, replace(settings, model=base), adapter)
-        self._weights = dict(skeleton.named_parameters())
+        self._weights = expected_in(skeleton, settings.dtype)
         if adapter:
             merges = not (isinstance(engine, HostedEngine) and engine.takes_adapter)
-            self._splitter = AdapterSplitter(skeleton, adapter, merges=merges)
+            self._splitter = AdapterSplitter(skeleton, adapter, settings.dtype, merges=merges)
             self._weights = self._splitter.expected
         return engine
 
@@ -174,7 +175,7 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         model = ModelSource.open(settings.model).load(settings.dtype, get_device())
         policy = Policy(model, kernels=settings.model.kernels)
         self._until_finished.enter_context(reusing_memory(policy.device))
-        return NativeSampler(policy, settings.cache_bytes), dict(policy.model.named_parameters())
+        return NativeSampler(policy, settings.cache_bytes), handed_over(policy.model)
 
 
 class EngineServer:

@@ -150,6 +150,7 @@ class WorkerSet:
             colocated=group is self.trainers,
             devices=(),
             kwargs=rollout.engine_kwargs,
+            wants_routes=plan.config.train.replay_routing,
         )
         timeout_s = plan.config.cluster.timeout_s
         await start_engines(

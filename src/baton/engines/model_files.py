@@ -1,0 +1,44 @@
+"""The folder that an engine builds its model from, where the checkpoint's own would mislead it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from baton.model.loading import ModelSource
+
+_CONFIG = "config.json"
+# vLLM would prefer these to the config: ModelOpt's quantization, and Mistral's own format.
+_RIVALS = {"hf_quant_config.json", "params.json"}
+_SMALL = (".json", ".py", ".jinja", ".model", ".txt")
+
+
+@contextmanager
+def engine_folder(source: ModelSource) -> Iterator[str]:
+    """The model's path, or else a folder without weights that describes the model as it is trained.
+
+    That model is never quantized, and may be of another type than the files name, as Kimi K2 is.
+    """
+    files = source.files
+    stored, config = (json.loads(files.get(_CONFIG).read_bytes()) for _ in range(2))
+    for part in (config, config.get("text_config") or {}):
+        part.pop("quantization_config", None)
+    if config.get("model_type") != (kind := type(source.config).model_type) and _is_own(source):
+        config["model_type"] = kind
+        config.pop("auto_map", None)
+    names = files.sizes().keys()
+    if config == stored and not names & _RIVALS:
+        yield files.path
+        return
+    with TemporaryDirectory(prefix="baton-engine-") as folder:
+        for name in names - {_CONFIG, *_RIVALS}:
+            if name.endswith(_SMALL) and "/" not in name and not name.endswith(".index.json"):
+                Path(folder, name).symlink_to(files.get(name).resolve())
+        Path(folder, _CONFIG).write_text(json.dumps(config))
+        yield folder
+
+
+def _is_own(source: ModelSource) -> bool:
+    """Whether transformers has the model's code."""
+    return type(source.config).__module__.startswith("transformers.")
