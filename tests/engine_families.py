@@ -42,8 +42,7 @@ CASES = {
     "deepseek_v3": (
         "deepseek_v3",
         FAMILIES["deepseek_v3"]
-        | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
-        | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+        | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
     ),
     "qwen3_5_moe": (
         "qwen3_5_moe",

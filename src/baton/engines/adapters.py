@@ -11,9 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from baton.errors import SyncError
 from baton.model import lora
-from baton.model.files import is_of_tower
 from baton.model.handover import expected_in
 from baton.model.loading import ModelSource
+from baton.model.towers import is_within, towers
 
 Named = list[tuple[str, Tensor]]
 
@@ -31,7 +31,8 @@ class AdapterLayout:
         if not source.lora_rank:
             return None
         alpha = source.adapter.alpha if source.adapter else lora.new_alpha(source.settings)
-        layers = [layer for layer in source.adapted_layers(skeleton) if not is_of_tower(layer)]
+        unreached = towers(skeleton)
+        layers = [n for n in source.adapted_layers(skeleton) if not is_within(n, unreached)]
         shapes = {layer: lora.shape_of(skeleton.get_submodule(layer)) for layer in layers}
         return cls(source.lora_rank, alpha, shapes)
 

@@ -12,6 +12,8 @@ _CONFIG = "config.json"
 # vLLM would prefer these to the config: ModelOpt's quantization, and Mistral's own format.
 _RIVALS = {"hf_quant_config.json", "params.json"}
 _SMALL = (".json", ".py", ".jinja", ".model", ".txt")
+# What transformers' code for a model type takes for granted, and engines read from the config.
+_IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
 
 
 @contextmanager
@@ -27,6 +29,7 @@ def engine_folder(source: ModelSource) -> Iterator[str]:
     if config.get("model_type") != (kind := type(source.config).model_type) and _is_own(source):
         config["model_type"] = kind
         config.pop("auto_map", None)
+    config = _IMPLIED.get(config.get("model_type"), {}) | config
     names = files.sizes().keys()
     if config == stored and not names & _RIVALS:
         yield files.path

@@ -1,12 +1,16 @@
 """SGLang's `Engine`, through its tokenizer manager, whose calls can be awaited."""
 
+from collections.abc import Iterable
+
 from sglang.srt.constants import GPU_MEMORY_ALL_TYPES, GPU_MEMORY_TYPE_WEIGHTS
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers import io_struct
 from sglang.srt.utils import MultiprocessingSerializer
+from torch import Tensor
 
 from baton.engines.backend import Abilities, EngineLaunch, Sampled
 from baton.engines.sharing import SharedTensors
+from baton.engines.weights import LatentPairs
 from baton.errors import ConfigError, SyncError
 from baton.records import Request
 
@@ -47,6 +51,7 @@ class Sglang:
         self._running: set[str] = set()
         self._released: list[str] = []
         self._updating = False
+        self._pairs = LatentPairs()
 
     async def generate(self, key: str, request: Request) -> Sampled:
         if request.temperature and request.top_k and request.top_p < 1:
@@ -92,14 +97,20 @@ class Sglang:
             self._released = tags
 
     async def begin(self) -> None:
+        self._pairs = LatentPairs()
         await self._take_back(GPU_MEMORY_TYPE_WEIGHTS)
         if not self._updating:
             _check(*await self._manager.begin_weight_update(io_struct.BeginWeightUpdateReqInput()))
             self._updating = True
 
     async def load(self, tensors: SharedTensors) -> None:
+        await self._load(self._pairs.whole(tensors.open()))
+
+    async def _load(self, given: Iterable[tuple[str, Tensor]]) -> None:
         # Serializing moves the copies into torch's shared memory, and sends only handles.
-        weights = [(name, tensor.clone()) for name, tensor in tensors.open()]
+        weights = [(name, tensor.clone()) for name, tensor in given]
+        if not weights:
+            return
         handles = [MultiprocessingSerializer.serialize(weights) for _ in range(self._ranks)]
         update = io_struct.UpdateWeightsFromTensorReqInput(
             serialized_named_tensors=handles, flush_cache=False
@@ -107,6 +118,7 @@ class Sglang:
         _check(*await self._manager.update_weights_from_tensor(update))
 
     async def finish(self) -> None:
+        await self._load(self._pairs.rest())
         self._updating = False
         _check(*await self._manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
 

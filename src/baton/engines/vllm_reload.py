@@ -11,9 +11,9 @@ from vllm.model_executor.model_loader.reload.layerwise import make_online_proces
 from vllm.model_executor.model_loader.reload.meta import CopyCounter
 from vllm.model_executor.model_loader.reload.utils import get_layer_tensors
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+from vllm.model_executor.models.interfaces import supports_multimodal
 
 from baton.errors import SyncError
-from baton.model.files import is_of_tower
 
 
 def random_tensors(model: nn.Module) -> set[str]:
@@ -26,7 +26,9 @@ def random_tensors(model: nn.Module) -> set[str]:
         # Attention sets its cache's scales by itself.
         if is_stored and not is_deferred_attention_layer(layer):
             names.add(name)
-    return {name for name in names if not is_of_tower(name)}
+    text = model.get_language_model() if supports_multimodal(model) else model
+    prefix = next(f"{path}." for path, layer in model.named_modules() if layer is text)
+    return names if text is model else {name for name in names if name.startswith(prefix)}
 
 
 class DirectCopies(TorchFunctionMode):

@@ -117,6 +117,30 @@ def _places(text: PreTrainedModel, whole: PreTrainedModel, names: Iterable[str])
     return places
 
 
+class LatentPairs:
+    """Holds each `q_a_proj` back for its `kv_a_proj_with_mqa`, which follows it in an update.
+
+    SGLang joins the two of a layer, and silently drops both unless they come in one call.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[str, Tensor] = {}
+
+    def whole(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in weights:
+            if ".q_a_proj." in name:
+                self._held[name] = tensor
+                continue
+            if (first := name.replace(".kv_a_proj_with_mqa.", ".q_a_proj.")) in self._held:
+                yield first, self._held.pop(first)
+            yield name, tensor
+
+    def rest(self) -> list[tuple[str, Tensor]]:
+        """Those of a model that has no such pairs."""
+        held, self._held = self._held, {}
+        return list(held.items())
+
+
 def refuse_missing(names: Collection[str]) -> None:
     if names:
         raise SyncError(

@@ -6,18 +6,24 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from baton.model.files import is_of_tower
+from baton.model.towers import is_within, towers
 
 
-def handed_over(model: nn.Module) -> dict[str, Tensor]:
+def handed_over(model: PreTrainedModel) -> dict[str, Tensor]:
     """Any adapter, the weights, and last the stored buffers, all without a tower's.
 
     In that order, a sampler can merge the adapter into each weight as it comes, and knows at the
     buffers whether the base has been left out.
     """
-    weights = sorted(model.named_parameters(), key=lambda each: ".lora_" not in each[0])
+    weights = list(model.named_parameters(remove_duplicate=False))
+    weights.sort(key=lambda each: ".lora_" not in each[0])
     buffers = [(name, each) for name, each in model.named_buffers() if _is_stored(model, name)]
-    return {name: tensor for name, tensor in (*weights, *buffers) if not is_of_tower(name)}
+    unreached = towers(model)
+    names: dict[Tensor, str] = {}  # a tied weight goes by its first name outside the towers
+    for name, tensor in (*weights, *buffers):
+        if not is_within(name, unreached):
+            names.setdefault(tensor, name)
+    return {name: tensor for tensor, name in names.items()}
 
 
 def expected_in(skeleton: PreTrainedModel, dtype: torch.dtype) -> dict[str, Tensor]:
