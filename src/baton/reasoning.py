@@ -1,9 +1,14 @@
 """Tell a model's reasoning from its reply. This is the only place that knows their marks."""
 
+import json
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-_FINAL = "<|channel|>final"
+# The keys under which a message holds its reasoning. Each template and server reads its own.
+THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_ANALYSIS, _FINAL = "<|channel|>analysis", "<|channel|>final"
 # What opens a thought, and what closes it.
 THOUGHTS = {
     "<think>": "</think>",
@@ -19,18 +24,26 @@ THOUGHTS = {
     "<|content_thinking|>": "<|content_text|>",
     "to=self<|message|>": "<|eom|>",
     # Harmony, in which only the final channel is the reply.
-    "<|channel|>analysis": _FINAL,
+    _ANALYSIS: _FINAL,
     "<|channel|>commentary": _FINAL,
 }
 _OPENERS = "|".join(map(re.escape, THOUGHTS))
 _MARK = re.compile("|".join((_OPENERS, *map(re.escape, THOUGHTS.values()))))
-_OPENER_AT_END = re.compile(rf"({_OPENERS})(?:thought|<\|message\|>)?\s*\Z")
+_OPENER_AT_END = re.compile(
+    rf"({_OPENERS})(?:thought|<\|message\|>|<seed:cot_budget_reflect>)?\s*\Z"
+)
 # What those formats put around a reply.
 _FRAME = re.compile(
     r"<\|(?:start|constrain)\|>[^<]*|<\|(?:message|end|return|end_message|(?:START|END)_RESPONSE"
     r"|(?:begin|end)_of_(?:solution|box))\|>"
 )
 _ANSWER_TAG = re.compile(r"<(/?)(?:final_)?answer>", re.IGNORECASE)
+# A harmony turn begins with a header, whose recipient may stand before or after its channel.
+_HARMONY = re.compile(
+    r"\s*(?:<\|start\|>assistant)?\s*(?:to=functions\.|(?:to=[^<]*)?<\|channel\|>)"
+)
+_HEADER_END = re.compile(r"<\|(?:message|end|call|return)\|>|(?=<\|start\|>)|\Z")
+_BODY_END = re.compile(r"<\|(?:end|call|return)\|>|(?=<\|(?:start|channel)\|>)|\Z")
 
 
 class ReplyText(NamedTuple):
@@ -40,11 +53,61 @@ class ReplyText(NamedTuple):
     is_whole: bool  # the model ended it, with the turn or with a closing tag
 
 
+class HarmonyPart(NamedTuple):
+    """One of the messages that make up a turn in gpt-oss's format."""
+
+    channel: str
+    recipient: str  # of a call, or ""
+    text: str
+
+
+def is_harmony(turn: str) -> bool:
+    return bool(_HARMONY.match(turn))
+
+
+def harmony_parts(turn: str) -> Iterator[HarmonyPart]:
+    """The parts of a turn, whole or not. Without a header, it goes on in the final channel."""
+    place = 0
+    while place < len(turn):
+        end = _HEADER_END.search(turn, place + turn.startswith("<|start|>", place))
+        assert end
+        header, has_body = turn[place : end.start()], end[0] == "<|message|>"
+        named = re.search(r"<\|channel\|>\s*(\w*)", header)
+        called = re.search(r"\bto=([^\s<]+)", header)
+        channel, recipient = named[1] if named else "", called[1] if called else ""
+        if not (place or has_body or header.startswith("<|start|>") or is_harmony(header)):
+            channel, recipient, start = "final", "", 0
+        elif not has_body and header.startswith(_ANALYSIS):  # the mark of a prompt's open thought
+            channel, recipient, start = "analysis", "", place + len(_ANALYSIS)
+        else:
+            start = end.end() if has_body else end.start()
+        place = start
+        if recipient and has_body:  # a string in the arguments may hold the marks themselves
+            with suppress(ValueError, RecursionError):
+                place = json.JSONDecoder().raw_decode(turn, start)[1]
+        end = _BODY_END.search(turn, place)
+        assert end
+        yield HarmonyPart(channel, recipient, turn[start : end.start()])
+        place = end.end()
+
+
+def harmony_fields(turn: str) -> dict[str, str]:
+    """A turn as a message's `content`, which is what a user would see, and `thinking`."""
+    said: dict[bool, list[str]] = {True: [], False: []}
+    for channel, recipient, text in harmony_parts(turn):
+        if text and not recipient:
+            said[channel in ("final", "commentary")].append(text.replace("<|message|>", ""))
+    thinking = {"thinking": "\n".join(said[False])} if said[False] else {}
+    return {"content": "\n".join(said[True])} | thinking
+
+
 def reply_of(turn: str, ended: bool = True) -> ReplyText:
     """The text of `turn` outside its thoughts, or of its last answer tags if it has any.
 
     `ended` is false for a turn that was cut off.
     """
+    if is_harmony(turn):
+        turn = "\n".join(part.text for part in harmony_parts(turn) if part[:2] == ("final", ""))
     text, start, tagged = _FRAME.sub("", _without_thoughts(turn)[0]), 0, ""
     is_open = False
     for tag in _ANSWER_TAG.finditer(text):
@@ -77,9 +140,12 @@ def leading_mark(text: str) -> str:
     return found[1] if found else ""
 
 
-def leading_thought(turn: str, prompt: str) -> str:
-    """The closed thought with which `turn` begins, marks included. Harmony's parts stay apart."""
-    closer = THOUGHTS.get(leading_mark(turn) or opened_by(prompt), _FINAL)
+def leading_thought(turn: str, opened: str) -> str:
+    """The closed thought with which `turn` begins, marks included. Harmony's parts stay apart.
+
+    `opened` is the mark of a thought that was open before it, or "".
+    """
+    closer = THOUGHTS.get(leading_mark(turn) or opened, _FINAL)
     return "".join(turn.partition(closer)[:2]) if closer != _FINAL and closer in turn else ""
 
 

@@ -31,6 +31,7 @@ with box(find) as toolbox:
 CALL = {"name": "find", "arguments": {"code": "750", "limit": 2}}
 JSON = '{"code": "750", "limit": 2}'
 XML = "<function=find>\n<parameter=code>\n750\n</parameter>\n<parameter=limit>\n2\n</parameter>\n</function>"  # noqa: E501
+DEEPSEEK = str.maketrans({"@": "\uff5ctool\u2581", "#": "\uff5c", "_": "\u2581"})
 WRITTEN = {
     "hermes": f'<tool_call>\n{{"name": "find", "arguments": {JSON}}}\n</tool_call>',
     "qwen3_coder": f"<tool_call>\n{XML}\n</tool_call>",
@@ -43,6 +44,13 @@ WRITTEN = {
     '<@parameter name="code" string="true">750</@parameter>\n'
     '<@parameter name="limit" string="false">2</@parameter>\n'
     "</@invoke>\n</@tool_calls>".replace("@", "\uff5cDSML\uff5c"),
+    "deepseek_v3": f"<@calls_begin#><@call_begin#>find<@sep#>{JSON}<@call_end#>".translate(
+        DEEPSEEK
+    ),
+    "kimi": "<|tool_calls_section_begin|><|tool_call_begin|>functions.find:0"
+    f"<|tool_call_argument_begin|>{JSON}<|tool_call_end|>",
+    "lfm2": "<|tool_call_start|>[find(code='750', limit=2)]<|tool_call_end|>",
+    "nemotron": f'<TOOLCALL>[{{"name": "find", "arguments": {JSON}}}]</TOOLCALL>',
     "gemma4": '<|tool_call>call:find{code:<|"|>750<|"|>,limit:2}<tool_call|>',
     "gpt-oss": f"<|channel|>commentary to=functions.find <|constrain|>json<|message|>{JSON}",
     "mistral": f"[TOOL_CALLS]find[ARGS]{JSON}",
@@ -92,7 +100,8 @@ def calls(*args, **kwargs):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_format(format):
-    call = {"id": "t1_0", "type": "function", "function": CALL}
+    ids = ["functions.find:0"] * 2 if format == "kimi" else ["t1_0", "t1_1"]
+    call = {"id": ids[0], "type": "function", "function": CALL}
     assert parse(format, WRITTEN[format]) == {
         "role": "assistant",
         "content": "",
@@ -103,7 +112,7 @@ def test_each_format(format):
     if format not in ("gpt-oss", "llama3_json"):
         message = parse(format, f"Let me see.\n{WRITTEN[format]}\n{WRITTEN[format]}")
         assert message["content"] == "Let me see."
-        assert message["tool_calls"] == [call, call | {"id": "t1_1"}]
+        assert message["tool_calls"] == [call, call | {"id": ids[1]}]
 
 
 @pytest.mark.parametrize(
@@ -178,6 +187,78 @@ def test_gpt_oss_channels_are_kept_apart():
     answer = parse("gpt-oss", f"{thought}<|channel|>final<|message|>4")
     assert answer == {"role": "assistant", "content": "4", "thinking": "Hm."}
     assert calls("gpt-oss", thought + WRITTEN["gpt-oss"]) == [CALL]
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("gpt-oss", f" to=functions.find<|channel|>commentary json<|message|>{JSON}"),
+        ("gpt-oss", f" to=functions.find<|channel|>commentary<|constrain|>json<|message|>{JSON}"),
+        ("gpt-oss", f"<|channel|>commentary to=functions.find<|message|>{JSON}"),
+        ("gpt-oss", f"<|channel|>analysis to=functions.find code<|message|>{JSON}<|end|>"),
+        ("mistral", f"[TOOL_CALLS]find[CALL_ID]abcdefgh1[ARGS]{JSON}"),
+        ("mistral", f"[TOOL_CALLS] [{json.dumps(CALL)}]"),
+        ("lfm2", f"<|tool_call_start|>[{json.dumps(CALL)}]<|tool_call_end|>"),
+        (
+            "deepseek_v3",
+            f"<@call_begin#>function<@sep#>find\n```json\n{JSON}\n```<@call_end#>".translate(
+                DEEPSEEK
+            ),
+        ),
+    ],
+)
+def test_other_spellings_of_a_call(format, text):
+    assert calls(format, text) == [CALL]
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("gpt-oss", f"{WRITTEN['gpt-oss']}<|end|><|start|>assistant{WRITTEN['gpt-oss']}"),
+        ("gpt-oss", f"{WRITTEN['gpt-oss']}<|end|><|start|>assistant<|channel|>final<|message|>4"),
+        ("gpt-oss", "<|channel|>commentary to=functions.find"),
+        ("gpt-oss", "<|channel|>analysis to=python code<|message|>print(1)"),
+        ("kimi", WRITTEN["kimi"].replace("functions.find:0", "call_0")),
+        ("kimi", WRITTEN["kimi"].replace("<|tool_call_begin|>", "")),
+        ("lfm2", WRITTEN["lfm2"].replace("code=", "")),
+        ("lfm2", WRITTEN["lfm2"].replace("2", "len('a')")),
+        ("lfm2", WRITTEN["lfm2"].replace("2", "two")),
+        ("nemotron", "<TOOLCALL>[]</TOOLCALL>"),
+    ],
+)
+def test_broken_call_is_noticed(format, text):
+    assert [call["name"] for call in calls(format, text)] == ["malformed_call"]
+
+
+def test_pythonic_calls_take_json_and_any_name():
+    text = '<|tool_call_start|>[a-b-c(x={"y": [true, null]}, z=False), d.e()]<|tool_call_end|>'
+    assert calls("lfm2", text) == [
+        {"name": "a-b-c", "arguments": {"x": {"y": [True, None]}, "z": False}},
+        {"name": "d.e", "arguments": {}},
+    ]
+
+
+def test_models_own_id_is_kept_only_where_its_template_takes_it():
+    def id_of(format, text):
+        return parse(format, text)["tool_calls"][0]["id"]
+
+    assert id_of("mistral", "[TOOL_CALLS]find[CALL_ID]abcdefgh1[ARGS]{}") == "abcdefgh1"
+    assert id_of("mistral", "[TOOL_CALLS]find[CALL_ID]short[ARGS]{}") == "t1_0"
+    assert id_of("hermes", '<tool_call>{"name": "find", "id": "abcdefgh1"}</tool_call>') == "t1_0"
+
+
+@pytest.mark.parametrize(
+    ("format", "mark"),
+    [
+        ("gpt-oss", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("kimi", "<|tool_call_end|>"),
+        ("nemotron", "</TOOLCALL>"),
+        ("deepseek_v3", "<@call_end#>".translate(DEEPSEEK)),
+    ],
+)
+def test_marks_in_json_belong_to_it_in_other_formats(format, mark):
+    [call] = calls(format, WRITTEN[format].replace("750", mark))
+    assert call["arguments"] == {"code": mark, "limit": 2}
 
 
 PIECES = sorted(
@@ -280,6 +361,7 @@ def test_users_format(tmp_path):
         ("glm4moe", "glm"),
         ("glm5", "glm"),
         ("deepseekv4_1_flash", "deepseek_v4"),
+        ("lfm2_v2", "lfm2"),
         ("gemma4", "gemma4"),
         ("gptoss", "gpt-oss"),
         ("mistral_medium_3_5", "mistral"),

@@ -13,7 +13,8 @@ from typing import Any, Protocol
 
 import xxhash
 
-from baton.chat.messages import Tools
+from baton.chat.harmony import in_fields
+from baton.chat.messages import Tools, thought_of
 from baton.chat.turns import Template
 from baton.config import RolloutConfig
 from baton.errors import AgentError
@@ -85,6 +86,7 @@ class _Branch:
     messages: list[Message] = field(default_factory=list)
     spans: list[tuple[Message, Span]] = field(default_factory=list)  # places in `response`
     turn: _TurnText | None = None  # the last
+    ends: set[int] = field(default_factory=set)  # the messages that the model closed, by place
 
     def add(self, given: TokenIds, turn: Completion, messages: list[Message]) -> None:
         """Append a turn after the `given` ids. The last of the new `messages` is the model's."""
@@ -96,6 +98,20 @@ class _Branch:
         self.mask += (0,) * count + (1,) * len(turn.token_ids)
         self.spans.append((messages[-1], (start, len(self.mask))))
         self.messages += messages
+
+    def whole_turns(self, new: list[Message]) -> list[Message]:
+        """Its messages and `new` ones, with those that are pieces of one turn joined."""
+        turns: list[Message] = []
+        for place, message in enumerate([*self.messages, *new]):
+            is_piece = turns and turns[-1]["role"] == message["role"] == "assistant"
+            if is_piece and place - 1 not in self.ends:
+                first = turns.pop()
+                content = first["content"] + message["content"]
+                thinking = thought_of(first) + thought_of(message)
+                turns.append(message | {"content": content, "thinking": thinking or None})
+            else:
+                turns.append(message)
+        return turns
 
     def is_extended_by(self, messages: Sequence[Message], tools: Tools) -> bool:
         pairs = zip(self.messages, messages, strict=False)
@@ -195,8 +211,8 @@ class Transcript:
         if self._turns == config.max_turns:
             self._stop_reason = StopReason.TURNS
             return None
-        branch, given = self._place(messages, tools)
-        if (left := self._left - len(given)) <= 0:
+        branch, given, cost = self._place(messages, tools)
+        if (left := self._left - cost) <= 0:
             self._stop_reason = StopReason.LENGTH
             return None
         context = (*branch.prompt_ids, *branch.response.token_ids, *given)
@@ -217,12 +233,18 @@ class Transcript:
         turn, text = await _sample_until(self.sampler, request, stop, own)
         ids, has_stopped = turn.token_ids, turn.stop_reason is StopReason.STOP
         spoken = ids[:-1] if has_stopped and ids[-1] in stop_ids else ids
+        before = own.open_thought + own.text
         text = own.add(spoken, text, turn.stop_reason is StopReason.LENGTH and len(ids) < left)
         message: Message = {"role": "assistant", "content": text}
-        if tools and self.parser:
+        if (parser := self.parser) and (tools or parser.has_channels):
             prefix = f"call{self._turns:04d}"  # Mistral wants nine letters and digits
-            message = self.parser.parse(
-                text, token_ids=ids, context_ids=context, schemas=tools, call_prefix=prefix
+            message = parser.parse(
+                text,
+                token_ids=ids,
+                context_ids=context,
+                schemas=tools or (),
+                call_prefix=prefix,
+                before=before,
             )
         if own is not branch.turn:
             self._texts.append(own)
@@ -230,19 +252,25 @@ class Transcript:
             self._branches.append(branch)
         branch.turn = own
         branch.add(given, turn, deepcopy([*messages[len(branch.messages) :], message]))
+        if ids[-1] in stop_ids:
+            branch.ends.add(len(branch.messages) - 1)
         has_ended = has_stopped and not message.get("tool_calls")
         self._last = LastTurn(own.open_thought + own.text, has_ended)
         self._left, self._stop_reason = left - len(ids), turn.stop_reason
         self._turns += 1
         return Reply(text, message, ids, turn.logprobs, turn.stop_reason, len(context))
 
-    def _place(self, messages: list[Message], tools: Tools) -> tuple[_Branch, TokenIds]:
-        """The sequence that the turn goes on, and the ids to add to it first."""
+    def _place(self, messages: list[Message], tools: Tools) -> tuple[_Branch, TokenIds, int]:
+        """The sequence that the turn goes on, the ids to add to it first, and what they count."""
         template, prompt = self.template, self.draw.prompt
         if extended := [each for each in self._branches if each.is_extended_by(messages, tools)]:
             branch = max(reversed(extended), key=lambda each: len(each.messages))
-            new = messages[len(branch.messages) :]
-            return branch, template.join(branch.messages, new, tools, branch.response.token_ids[-1])
+            new, last_id = messages[len(branch.messages) :], branch.response.token_ids[-1]
+            given = template.join(branch.messages, new, tools, last_id)
+            is_answered = any(message["role"] != "assistant" for message in new)
+            if is_answered and template.is_rewritten(branch.messages[-1], last_id):
+                return self._rewritten(branch, new, len(given))
+            return branch, given, len(given)
         is_rows = (messages, tools) == (template.messages(prompt), prompt.tools)
         start = prompt.token_ids if is_rows else template.start(messages, tools)
         if not self._branches and len(start) > self.prompt_room:
@@ -253,7 +281,19 @@ class Transcript:
         if not start:
             raise AgentError("The agent's messages give no tokens. Add one with some text.")
         prompt_ids, given = ((), start) if self._branches else (start, ())
-        return _Branch(deepcopy(tools), self._seed(), prompt_ids, len(start)), given
+        return _Branch(deepcopy(tools), self._seed(), prompt_ids, len(start)), given, len(given)
+
+    def _rewritten(
+        self, old: _Branch, new: list[Message], cost: int
+    ) -> tuple[_Branch, TokenIds, int]:
+        """A sequence that goes on from `old` as the template prints it. Only `new` counts."""
+        start = self.template.start(old.whole_turns(new), old.tools)
+        branch = _Branch(old.tools, self._seed(), (), len(start))
+        branch.messages, branch.ends = list(old.messages), set(old.ends)
+        # A template may print a turn at more length than it was sampled, and the sequence must fit.
+        assert self.config.max_response_tokens is not None
+        room = len(self._branches[0].prompt_ids) + self.config.max_response_tokens - len(start)
+        return branch, start, max(cost, self._left - room)
 
     def _turn_text(
         self, branch: _Branch, messages: list[Message], given: TokenIds, context: TokenIds
@@ -317,4 +357,4 @@ def _gist(message: Message) -> object:
     """What is left of a message when an agent has copied it by hand."""
     calls = [call.get("function", {}) for call in message.get("tool_calls") or ()]
     named = [(call.get("name"), call.get("arguments")) for call in calls]
-    return message["role"], message["content"].strip(), named
+    return message["role"], in_fields(message)["content"].strip(), named

@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from baton.errors import DataError
+from baton.reasoning import THOUGHT_FIELDS
 from baton.records import Message
 
 Tools = list[dict[str, Any]] | None  # JSON schemas
@@ -63,6 +64,23 @@ def as_messages(prompt: str | list[Message]) -> list[Message]:
 
 def text_of(message: Message) -> str:
     return message.get("content") or ""
+
+
+def thought_of(message: Message) -> str:
+    """The reasoning that it holds beside its content."""
+    texts = (message.get(name) for name in THOUGHT_FIELDS)
+    return next((text for text in texts if text and isinstance(text, str)), "")
+
+
+def in_every_spelling(message: Message) -> Message:
+    """With its reasoning under each key that a template may read, and without unused keys.
+
+    Templates ask only whether a key is there, and so would take an empty list for a call.
+    """
+    optional = ("tool_calls", *THOUGHT_FIELDS)
+    used = {k: v for k, v in message.items() if k not in optional or v not in (None, [])}
+    thought = thought_of(message)
+    return used | {name: thought for name in THOUGHT_FIELDS if thought and not used.get(name)}
 
 
 def is_trained(message: Message) -> bool:

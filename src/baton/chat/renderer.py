@@ -13,12 +13,14 @@ from typing import Any
 
 import jinja2
 
+from baton.chat import harmony
 from baton.chat.messages import (
     Content,
     Notes,
     as_messages,
     calls_of,
     check_calls_shown,
+    in_every_spelling,
     respelt_calls,
     text_of,
 )
@@ -26,11 +28,13 @@ from baton.config import DataConfig
 from baton.errors import ConfigError, DataError, suggestion
 from baton.reasoning import THOUGHTS, leading_mark
 from baton.records import Message, TokenIds
+from baton.support.template_date import CLOCK, DEFAULT_DATE, at_date
 from baton.support.text import decode_text
 
 # Marks stand for texts in a trial conversation, and survive any trimming and escaping.
 REPLY_MARK, PROBE_MARK = "qzreplyqz", "qzprobeqz"
 _NAME, _KEY, _USER, _SYSTEM = "qznameqz", "qzkeyqz", "userprobe", "systemprobe"
+_DATE = "current_date"  # the variable that sets a template's clock
 
 # Without `verbose`, the tokenizer warns of long prompts, which are dropped and counted anyway.
 _IDS_ONLY = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
@@ -54,6 +58,7 @@ class Renderer:
         if config.chat_template:
             tokenizer.chat_template = load_jinja(config.chat_template, "data.chat_template")
         self.is_raw = config.raw_text or not tokenizer.chat_template
+        self.has_channels = not self.is_raw and harmony.has_channels(tokenizer)
         # Only the leading special ids are wanted: a closing EOS would end the text.
         probe = tokenizer("a", return_special_tokens_mask=True)
         self._raw_start = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
@@ -118,9 +123,16 @@ class Renderer:
                 "tools have no effect, because the chat template does not read them. Set "
                 "data.chat_template to one that does.",
             )
-        return self.with_readable_calls(content, self.chat(content))
+        return self.readable(content, self.chat(content))
 
-    def with_readable_calls(self, content: Content, chat: list[Message]) -> list[Message]:
+    def readable(self, content: Content, chat: list[Message]) -> list[Message]:
+        """`chat` with its reasoning and its calls as the template reads them."""
+        chat = list(map(in_every_spelling, chat))
+        if self.has_channels:
+            chat = [harmony.for_template(content.origin, harmony.in_fields(m)) for m in chat]
+        return self._with_readable_calls(content, chat)
+
+    def _with_readable_calls(self, content: Content, chat: list[Message]) -> list[Message]:
         """`chat` with its calls in the first spelling that the template prints well.
 
         Arguments may be a mapping or JSON text, and the content beside them empty or null.
@@ -164,13 +176,16 @@ class Renderer:
                 "itself. Remove it."
             )
         tools = {"tools": content.tools} if content.tools else {}
+        variables = self.variables(content.template_kwargs) | tools
+        template = self._dated_template(variables, content.origin)
         try:
             return self.tokenizer.apply_chat_template(
                 chat,
                 add_generation_prompt=opens_turn and not continues,
                 continue_final_message=continues,
                 tokenize=False,
-                **self.variables(content.template_kwargs) | tools,
+                chat_template=template,
+                **variables,
             )
         except Exception as error:
             raise _template_failure(content.origin, error) from error
@@ -190,6 +205,17 @@ class Renderer:
         """`data.template_kwargs` under a row's `own`, with words for yes and no as booleans."""
         given = self._config.template_kwargs | dict(own)
         return {name: self._as_switch(name, value) for name, value in given.items()}
+
+    def _dated_template(self, variables: Mapping[str, Any], origin: str) -> str:
+        template = self.tokenizer.get_chat_template(tools=variables.get("tools"))
+        with suppress(ValueError):
+            return at_date(template, str(variables.get(_DATE, DEFAULT_DATE)))
+        if _DATE in _names_in(template):  # it prints the variable as it is
+            return at_date(template)
+        raise DataError(
+            f"{origin}: the chat template's variable {_DATE} is {variables[_DATE]!r:.60}, which is "
+            f"no date. Write it like {DEFAULT_DATE}."
+        )
 
     def _as_switch(self, name: str, value: Any) -> Any:
         """Jinja takes "no" for true. It stays text only where the template reads it as a word."""
@@ -259,7 +285,7 @@ class Renderer:
                     f"data.template_kwargs has {name}, which baton sets itself. Remove it."
                 )
             known = self._template_names(self._config.template_kwargs.get("tools"))
-            if name not in known:
+            if name not in known and not (name == _DATE and CLOCK in known):
                 log.warning(
                     f"data.template_kwargs.{name} has no effect, because the chat template does "
                     f"not read it.{suggestion(name, known)}"

@@ -7,18 +7,18 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from baton.chat import harmony
 from baton.chat.messages import Content, Notes, Tools, check_calls_shown, is_trained, text_of
 from baton.chat.renderer import PROBE_MARK, REPLY_MARK, Renderer
 from baton.config import DataConfig
 from baton.errors import AgentError, ConfigError, DataError
-from baton.reasoning import opened_by
+from baton.reasoning import THOUGHT_FIELDS, opened_by
 from baton.records import Message, Prompt, TokenIds
 
 if TYPE_CHECKING:  # reading data needs no torch
     from baton.model import ModelSource
 
 _EMPTY_BLOCK = re.compile(r"\s*<[^<>]+>\w*\s*<[^<>]+>\s*")
-_TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "thinking")
 _TAIL_TOKENS = 48  # enough for any mark, a byte a token
 
 
@@ -125,8 +125,12 @@ class TurnTokenizer:
                 "that from the content to the message's reasoning_content.",
             )
         shown = prompt[-100:] + reply  # a prompt may hold the reply's start, such as <think>
-        for field in _TEXT_FIELDS:
-            if isinstance(text := message.get(field), str) and not _holds(shown, text):
+        fields: dict[str, str] = {}  # each text once, under the row's own key
+        for field, text in message.items():
+            if field in ("content", *THOUGHT_FIELDS) and isinstance(text, str):
+                fields.setdefault(text, field)
+        for text, field in fields.items():
+            if not _holds(shown, text):
                 self._notes.add(
                     origin,
                     f"an assistant turn's {field} is not trained on as written, because the chat "
@@ -238,9 +242,18 @@ class Template:
             return self._renderer.tokenize([_plain(messages)])[0]
         content = self._content._replace(tools=tools)
         with _as_agent_error():
-            chat = self._renderer.with_readable_calls(content, list(messages))
+            chat = self._renderer.readable(content, list(messages))
             text = self._renderer.render(content, chat, opens_turn=True, continues=_is_open(chat))
         return self._renderer.tokenize([text])[0]
+
+    def is_rewritten(self, turn: Message, last_id: int) -> bool:
+        """Whether the model must not see its `turn` as it was sampled, once another follows.
+
+        In harmony, an answer then loses its reasoning and ends with another token.
+        """
+        if not (self._renderer.has_channels and last_id in self.source.stop_ids):
+            return False
+        return not (turn.get("tool_calls") and self.source.decode([last_id]) == harmony.CALL)
 
     def join(
         self, before: Sequence[Message], new: Sequence[Message], tools: Tools, last_id: int

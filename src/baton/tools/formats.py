@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from baton.reasoning import harmony_fields, harmony_parts
 from baton.records import Message
 from baton.tools.base import ToolSchema
 
@@ -17,8 +18,14 @@ from baton.tools.base import ToolSchema
 MALFORMED = "malformed_call"
 _MAX_DEPTH = 32  # templates and pydantic recurse into arguments
 _GEMMA_QUOTE = '<|"|>'
+_DEEPSEEK = "<\uff5ctool\u2581{}\uff5c>"
+_BEFORE_JSON = re.compile(
+    r"(?:[\w.:-]*(?:(?:\[CALL_ID\]\w*)?\[ARGS\]|<\|tool_call_argument_begin\|>"
+    rf"|{_DEEPSEEK.format('sep')}(?:[\w.-]+\s*```json)?))?\s*(?=\[?\{{)"
+)
+_JSON_WORDS = {"true": True, "false": False, "null": None}
 
-ToolCall = dict[str, Any]  # {"name": str, "arguments": dict}
+ToolCall = dict[str, Any]  # {"name": str, "arguments": dict}, and "id" if the model writes one
 Schemas = Sequence[ToolSchema]
 # Reads what stands between a call's marks, or raises ValueError with its reason.
 _Body = Callable[[str, Schemas], list[ToolCall]]
@@ -77,11 +84,69 @@ def _from_json(text: str) -> Any:
         raise ValueError("it is not valid JSON") from None
 
 
+def _named(name: str, arguments: str) -> ToolCall:
+    return {"name": name.strip(), "arguments": _from_json(arguments)}
+
+
+def _listed(body: str, schemas: Schemas) -> list[ToolCall]:
+    if not (isinstance(calls := _from_json(body), list) and calls):
+        raise ValueError("it is not a list of calls")
+    return calls
+
+
 def _mistral(body: str, schemas: Schemas) -> list[ToolCall]:
-    name, found, arguments = body.partition("[ARGS]")
+    """`name[ARGS]{}`, in some versions with an id between them, and in the first a JSON list."""
+    if body.lstrip().startswith("["):
+        return _listed(body, schemas)
+    head, found, arguments = body.partition("[ARGS]")
     if not found:
         raise ValueError("it has no [ARGS]")
-    return [{"name": name.strip(), "arguments": _from_json(arguments)}]
+    name, _, own_id = head.partition("[CALL_ID]")
+    return [_named(name, arguments) | {"id": own_id}]
+
+
+def _kimi(body: str, schemas: Schemas) -> list[ToolCall]:
+    """The id names the function, and a result is known by it."""
+    form = r"\s*((?:functions\.)?([^\s<]+):\d+)\s*<\|tool_call_argument_begin\|>(.*)"
+    if not (match := re.fullmatch(form, body, re.DOTALL)):
+        raise ValueError("it does not begin with an id like functions.name:0")
+    return [_named(match[2], match[3]) | {"id": match[1]}]
+
+
+def _deepseek(body: str, schemas: Schemas) -> list[ToolCall]:
+    """V3.1 has a mark between name and arguments. V3 and R1 have both after it, with a fence."""
+    name, found, arguments = body.partition(_DEEPSEEK.format("sep"))
+    if not found:
+        raise ValueError("it has no mark after the name")
+    fenced = re.fullmatch(r"([^\s`]+)\s*```json(.*)```\s*", arguments, re.DOTALL)
+    return [_named(fenced[1], fenced[2]) if fenced else _named(name, arguments)]
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_JSON_WORDS[node.id])
+
+
+def _pythonic(body: str, schemas: Schemas) -> list[ToolCall]:
+    """LFM2's `[name(key=value)]`, whose values are Python's literals or JSON."""
+    if re.match(r"\s*\[\s*\{", body):  # as it writes them when it is asked for JSON
+        return _listed(body, schemas)
+
+    def call(node: ast.expr) -> ToolCall:
+        match node:
+            case ast.BinOp(left, ast.Sub(), right):  # a name with a hyphen
+                rest = call(right)
+                return rest | {"name": f"{ast.unparse(left).replace(' ', '')}-{rest['name']}"}
+            case ast.Call(name, [], given) if all(each.arg for each in given):
+                values = {e.arg: ast.literal_eval(_JsonWords().visit(e.value)) for e in given}
+                return {"name": ast.unparse(name), "arguments": values}
+        raise ValueError
+
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        match ast.parse(body.strip(), mode="eval").body:
+            case ast.List(nodes) if nodes:
+                return list(map(call, nodes))
+    raise ValueError("it is not of the form [name(key=value)], with literals as values")
 
 
 def _gemma(body: str, schemas: Schemas) -> list[ToolCall]:
@@ -186,6 +251,8 @@ class _Delimited:
     start: str
     end: str | None  # None: a call runs to the next one
     body: _Body
+    frame: str = ""  # marks around all of a turn's calls
+    ids: str = "(?!)"  # the ids of the model's own that its template takes
 
     def __call__(self, text: str, schemas: Schemas) -> Message:
         start = re.compile(self.start)
@@ -199,22 +266,30 @@ class _Delimited:
             position = closing.end() if closing and is_closed else stop
             body = text[opening.end() : stop]
             if is_closed or self.end is None:
-                calls += _read(self.body, body, schemas)
+                calls += _read(self.body, body, schemas, self.ids)
             else:
                 calls.append(malformed(body, "its closing tag is missing"))
-        return {"content": "".join(outside) + text[position:], "tool_calls": calls}
+        content = "".join(outside) + text[position:]
+        if not calls and self.frame and (framed := re.search(self.frame, content)):
+            calls.append(malformed(content[framed.end() :], "its opening tag is missing"))
+            content = content[: framed.start()]
+        return {"content": re.sub(self.frame, "", content), "tool_calls": calls}
 
     def _past_json(self, text: str, position: int) -> int:
         """A string in the arguments may hold the marks themselves."""
-        if match := re.compile(r"(?:[\w.-]*\[ARGS\])?\s*(?=\{)").match(text, position):
+        if match := _BEFORE_JSON.match(text, position):
             with suppress(ValueError, RecursionError):
                 return json.JSONDecoder().raw_decode(text, match.end())[1]
         return position
 
 
-def _read(reader: _Body, body: str, schemas: Schemas) -> list[ToolCall]:
+def _read(reader: _Body, body: str, schemas: Schemas, ids: str = "(?!)") -> list[ToolCall]:
+    def own_id(call: Any) -> dict[str, str]:
+        given = call.get("id") if isinstance(call, dict) else None
+        return {"id": given} if isinstance(given, str) and re.fullmatch(ids, given) else {}
+
     try:
-        return [checked(call, body) for call in reader(body, schemas)]
+        return [checked(call, body) | own_id(call) for call in reader(body, schemas)]
     except ValueError as error:
         return [malformed(body, str(error))]
 
@@ -238,30 +313,19 @@ def _llama3_json(text: str, schemas: Schemas) -> Message:
 
 
 def _gpt_oss(text: str, schemas: Schemas) -> Message:
-    """gpt-oss's turn: several messages with channels, which its template refuses in `content`."""
-    thoughts, said, calls = [], [], []
-    for part in re.split(r"<\|(?:end|call|return)\|>", text):
-        header, found, body = part.partition("<|message|>")
-        if recipient := re.search(r"\bto=(?:functions\.)?([^\s<]+)", header if found else ""):
-            try:
-                calls.append(checked({"name": recipient[1], "arguments": _from_json(body)}, body))
-            except ValueError as error:
-                calls.append(malformed(body, str(error)))
-        elif "<|channel|>analysis" in header:
-            thoughts.append(body)
+    """Harmony. A call is a turn's last part, and its template names a result by that one call."""
+    parts, calls = list(harmony_parts(text)), []
+    if call := next((part for part in parts if part.recipient), None):
+        if any(part.text.strip() for part in parts[parts.index(call) + 1 :]):
+            calls = [malformed(call.text, "it does not end the turn")]
         else:
-            said.append(body if found else part)
-    if calls:  # beside a call, the template takes thoughts or content, not both
-        thoughts, said = thoughts + said, []
-    thinking, content = (
-        re.sub(r"<\|(channel|message)\|>", "", "\n".join(filter(None, texts)))
-        for texts in (thoughts, said)
-    )
-    return {"content": content, "tool_calls": calls} | ({"thinking": thinking} if thinking else {})
+            name = call.recipient.removeprefix("functions.")
+            calls = _read(lambda body, _: [_named(name, body)], call.text, schemas)
+    return {**harmony_fields(text), "tool_calls": calls}
 
 
 _DSML = r"\uff5cDSML\uff5c(?:tool_| )calls>"
-# The names are verl's, and vLLM's for the last two.
+# The names are verl's where it has the format.
 FORMATS: dict[str, Callable[[str, Schemas], Message]] = {
     "hermes": _Delimited("<tool_call>", "</tool_call>", lambda body, _: [_from_json(body)]),
     "qwen3_coder": _Delimited("<tool_call>", "</tool_call>", _functions),
@@ -269,8 +333,23 @@ FORMATS: dict[str, Callable[[str, Schemas], Message]] = {
     "seed": _Delimited("<seed:tool_call>", "</seed:tool_call>", _functions),
     "minimax": _Delimited("<minimax:tool_call>", "</minimax:tool_call>", _invokes),
     "deepseek_v4": _Delimited(f"<{_DSML}", f"</{_DSML}", _invokes),
+    "deepseek_v3": _Delimited(
+        _DEEPSEEK.format("call\u2581begin"),
+        _DEEPSEEK.format("call\u2581end"),
+        _deepseek,
+        frame=_DEEPSEEK.format("calls\u2581(?:begin|end)"),
+    ),
+    "kimi": _Delimited(
+        r"<\|tool_call_begin\|>",
+        r"<\|tool_call_end\|>",
+        _kimi,
+        frame=r"<\|tool_calls_section_(?:begin|end)\|>",
+        ids=r"[\w.:-]+",
+    ),
+    "lfm2": _Delimited(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", _pythonic),
+    "nemotron": _Delimited("<TOOLCALL>", "</TOOLCALL>", _listed),
     "gemma4": _Delimited(r"<\|tool_call>", r"<tool_call\|>", _gemma),
     "gpt-oss": _gpt_oss,
-    "mistral": _Delimited(r"\[TOOL_CALLS\]", None, _mistral),
+    "mistral": _Delimited(r"\[TOOL_CALLS\]", None, _mistral, ids="[a-zA-Z0-9]{9}"),
     "llama3_json": _llama3_json,
 }

@@ -4,12 +4,14 @@ import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
+from baton.chat.harmony import has_channels
 from baton.errors import AgentError, ConfigError, suggestion
-from baton.reasoning import leading_thought
+from baton.reasoning import harmony_fields, leading_thought, open_thought, opened_by
 from baton.records import Message
 from baton.support.callables import is_user_code, load_callable
 from baton.support.plugins import Parameters
@@ -39,6 +41,8 @@ class ToolParser:
 
     def _guessed(self) -> str:
         """The tokenizer's own format, or the one that reads a call which its template writes."""
+        if has_channels(self._tokenizer):  # a response_template may know only one of its headers
+            return "gpt-oss"
         template = getattr(self._tokenizer, "response_template", None)
         if isinstance(template, dict) and "tool_calls" in (template.get("fields") or {}):
             try:
@@ -54,13 +58,23 @@ class ToolParser:
             bare = turn.rpartition("<|end_header_id|>")[2].partition("<|eot_id|>")[0]
             bare = bare.rstrip().removesuffix(self._tokenizer.eos_token or "")
             for name, read in FORMATS.items():
-                if read(bare, [_SCHEMA]).get("tool_calls") == [_CALL]:
+                calls = read(bare, [_SCHEMA]).get("tool_calls", ())
+                if [checked(call, bare) for call in calls] == [_CALL]:
                     return name
             self._doubt = (
                 f"The chat template writes a tool call as {turn!r:.300}, which is no format that "
                 "baton reads. It looks for Hermes calls. Set tools.format to a function of yours."
             )
+        elif "<|tool_call_start|>" in self._tokenizer.get_added_vocab():
+            return "lfm2"  # whose first templates leave it to `content` to hold the calls
+        elif "tool\u2581call\u2581begin" in str(self._tokenizer.chat_template):
+            return "deepseek_v3"  # whose first writes them beside null, which transformers drops
         return "hermes"
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether even a turn without tools has to be read, to tell its content."""
+        return self.format == "gpt-oss"
 
     def parse(
         self,
@@ -70,24 +84,37 @@ class ToolParser:
         context_ids: Sequence[int],
         schemas: Schemas,
         call_prefix: str,
+        before: str = "",
     ) -> Message:
-        """The assistant's message. A call that cannot be read becomes one to `MALFORMED`."""
+        """The assistant's message. A call that cannot be read becomes one to `MALFORMED`.
+
+        `before` is the turn's earlier text, if `text` goes on from it.
+        """
         if self._doubt and schemas:
             logger.warning(self._doubt)
             self._doubt = None
         if self._read:
             given = (text, token_ids, context_ids, schemas, self._tokenizer)
             fields = self._by_others(self._read, dict(zip(_GIVEN, given, strict=True)))
+        elif self.has_channels:
+            fields = FORMATS[self.format](before + text, schemas)
+            for name, earlier in harmony_fields(before).items():
+                fields[name] = fields.get(name, "").removeprefix(earlier)
         else:
             # A call in the reasoning is only being considered.
-            thought = leading_thought(text, self._tail(context_ids))
+            opened = open_thought(before) or opened_by(self._tail(context_ids))
+            thought = leading_thought(text, opened)
             fields = FORMATS[self.format](text[len(thought) :], schemas)
             fields["content"] = thought + fields["content"]
         message = {"role": "assistant", **fields, "content": fields.get("content") or ""}
         if calls := message.pop("tool_calls", None):
             message["content"] = message["content"].rstrip()
             message["tool_calls"] = [
-                {"id": f"{call_prefix}{n}", "type": "function", "function": checked(call, text)}
+                {
+                    "id": (not self._read and call.get("id")) or f"{call_prefix}{n}",
+                    "type": "function",
+                    "function": checked(call, text),
+                }
                 for n, call in enumerate(calls if isinstance(calls, list | tuple) else [calls])
             ]
         return message
@@ -129,18 +156,23 @@ class ToolParser:
 
 def _written_call(tokenizer: Any) -> str | None:
     """How the template writes the probe, from the question on. None if it writes no calls."""
-    for arguments in (_CALL["arguments"], json.dumps(_CALL["arguments"])):
+    # Mistral's takes only the first id, and Kimi's prints the second in place of the name.
+    ids, given = ("probe0001", f"functions.{_CALL['name']}:0"), _CALL["arguments"]
+    written = None
+    for call_id, arguments in product(ids, (given, json.dumps(given))):
         function = _CALL | {"arguments": arguments}
-        call = {"id": "probe0001", "type": "function", "function": function}
+        call = {"id": call_id, "type": "function", "function": function}
         messages = [
             {"role": "user", "content": _QUESTION},
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
         with suppress(Exception):  # a template is the model's own program, and may refuse this
             whole = tokenizer.apply_chat_template(messages, tools=[_SCHEMA], tokenize=False)
-            turn = whole.rpartition(_QUESTION)[2]
-            return turn if "Oslo" in turn else None
-    return None
+            if "Oslo" in (turn := whole.rpartition(_QUESTION)[2]):
+                if "baton_probe" in turn:
+                    return turn
+                written = turn
+    return written
 
 
 def _loaded(name: str) -> Callable[..., Any]:

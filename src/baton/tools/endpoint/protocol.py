@@ -13,7 +13,9 @@ from typing import Annotated, Any, NamedTuple
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
+from baton.chat.messages import thought_of
 from baton.errors import AgentError
+from baton.reasoning import THOUGHT_FIELDS
 from baton.records import Message, Reply, StopReason
 
 Json = dict[str, Any]
@@ -157,7 +159,9 @@ def _from_openai(sent: dict[str, Any], where: str) -> Message:
 
 def _to_openai(message: Message) -> dict[str, Any]:
     """The assistant's message as a response holds it."""
-    sent = dict(message)
+    sent = {k: v for k, v in message.items() if k not in THOUGHT_FIELDS}
+    if thought := thought_of(message):  # as vLLM and SGLang name it
+        sent |= {"reasoning": thought, "reasoning_content": thought}
     if calls := sent.pop("tool_calls", None):
         sent["content"] = sent["content"] or None
         sent["tool_calls"] = [{**call, "function": _as_text(call["function"])} for call in calls]
