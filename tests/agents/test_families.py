@@ -1,8 +1,12 @@
 """Under each family's template, an episode's tokens are those that the template would print."""
 
+from itertools import compress
+
 import pytest
 from chat_models import ChatModel, from_trl
 
+from baton.config import DataConfig
+from baton.data import load_conversations
 from baton.support.template_date import at_date
 
 
@@ -154,3 +158,29 @@ def test_episode_with_a_thought_a_call_and_a_second_question(tmp_path, name):
     if thought:
         cut = len(model.tokenizer.encode(thought.partition("9")[0] + "9", add_special_tokens=False))
         assert model.play(turns, settings | {"rollout.max_response_tokens": cut}).reply == ""
+
+
+HEADERS = (
+    "{% for m in messages %}{{ {'user': '<|user|>', 'tool': '<|observation|>'}.get(m.role, "
+    "'<|assistant|>') }}{{ m.content }}{{ (m.tool_calls or []) | map('tojson') | join }}"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+@pytest.mark.parametrize("name", ["own", pytest.param("glm4moe", marks=pytest.mark.slow)])
+def test_sft_ends_a_turn_with_the_next_header_where_that_stops_sampling(tmp_path, name, caplog):
+    stops = ["</s>", "<|user|>", "<|observation|>"]
+    model = ChatModel(tmp_path, HEADERS if name == "own" else from_trl(name), stops)
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 3}}}
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "3"},
+        {"role": "assistant", "content": "3"},
+    ]
+    given = DataConfig(), model.tokenizer, model.stop_ids, None, "data.train"
+    [row], _ = load_conversations([{"messages": messages}], *given)
+    [rollout] = row.rollouts()
+    trained = compress(rollout.response_ids, rollout.response_mask)
+    assert model.text(t for t in trained if t in model.stop_ids) == "<|observation|><|user|>"
+    assert not (rollout.restarts or caplog.records)

@@ -41,6 +41,7 @@ class TurnTokenizer:
         self._renderer, self._notes, self._stop_ids = renderer, renderer.notes, stop_ids
         eos = renderer.tokenizer.eos_token_id
         self._eos = min(stop_ids) if eos is None else eos
+        self._stops = [text for token in stop_ids if (text := self._text([token]))]
 
     def last_first(self, content: Content) -> Iterator[TurnIds]:
         """The trained turns. The last comes first, so that a row that is too long costs one."""
@@ -74,7 +75,18 @@ class TurnTokenizer:
         if not (whole.startswith(prompt) and _holds(reply, text_of(message))):
             reply = self._by_marks(content, chat, prompt, whole)
         self._check_shown(content.origin, message, prompt, reply)
+        if not any(stop in reply for stop in self._stops):
+            reply += self._next_header(content, "tool" if message.get("tool_calls") else "user")
         return prompt, reply
+
+    def _next_header(self, content: Content, role: str) -> str:
+        """The stop token with which the next message begins, or "". GLM's turns end so."""
+        said = (("user", PROBE_MARK), ("assistant", REPLY_MARK), (role, PROBE_MARK))
+        chat = [{"role": speaker, "content": text} for speaker, text in said]
+        with suppress(DataError):
+            rest = self._renderer.text_after(REPLY_MARK, content, chat) or ""
+            return next((stop for stop in self._stops if rest.startswith(stop)), "")
+        return ""
 
     def _by_marks(self, content: Content, chat: list[Message], prompt: str, whole: str) -> str:
         """For a template that drops part of the reply, or whose prompt does not begin `whole`."""

@@ -13,15 +13,14 @@ from typing import Annotated, Any, NamedTuple
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from baton.chat.messages import thought_of
 from baton.errors import AgentError
-from baton.reasoning import THOUGHT_FIELDS
 from baton.records import Message, Reply, StopReason
 
 Json = dict[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool")
 _SDK_FIELDS = ("annotations", "parsed")  # what the client's own classes add to a reply
+_FOR_THINKING = ("reasoning", "reasoning_content")  # where clients look for it
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"} | {
     f"{kind}_penalty" for kind in ("frequency", "presence", "repetition")
 }
@@ -140,6 +139,9 @@ def read_request(body: bytes) -> ChatRequest:
 def _from_openai(sent: dict[str, Any], where: str) -> Message:
     """Normalise a client's message. `where` names it in errors."""
     message = {k: v for k, v in sent.items() if v is not None and k not in _SDK_FIELDS}
+    for name in _FOR_THINKING:
+        if message.get(name) == message.get("thinking"):
+            message.pop(name, None)
     role = message["role"] = "system" if sent.get("role") == "developer" else sent.get("role")
     if role == "function" or "function_call" in message:
         raise AgentError(f"{where} is a legacy function call. Use tool_calls and the role tool.")
@@ -159,9 +161,9 @@ def _from_openai(sent: dict[str, Any], where: str) -> Message:
 
 def _to_openai(message: Message) -> dict[str, Any]:
     """The assistant's message as a response holds it."""
-    sent = {k: v for k, v in message.items() if k not in THOUGHT_FIELDS}
-    if thought := thought_of(message):  # as vLLM and SGLang name it
-        sent |= {"reasoning": thought, "reasoning_content": thought}
+    sent = dict(message)
+    if thought := message.get("thinking"):
+        sent = dict.fromkeys(_FOR_THINKING, thought) | sent
     if calls := sent.pop("tool_calls", None):
         sent["content"] = sent["content"] or None
         sent["tool_calls"] = [{**call, "function": _as_text(call["function"])} for call in calls]
