@@ -90,6 +90,7 @@ class ModelSource:
         for holder in holders:
             ids = getattr(holder, "eos_token_id", None)
             stop_ids.update([ids] if isinstance(ids, int) else ids or [])
+        stop_ids = _with_turn_ends(stop_ids, tokenizer)
         token_count = max(tokenizer.get_vocab().values()) + 1
         stops, files = frozenset(stop_ids), ModelFiles(path, commit)
         if adapter:
@@ -295,3 +296,13 @@ class CriticSource(ModelSource):
         """Whether a critic can be built. A model's own code names no class for its layers."""
         known = auto_class(self.config)._model_mapping
         return not _has_own_code(self.config) and type(self.config) in known
+
+
+def _with_turn_ends(stop_ids: set[int], tokenizer: Any) -> set[int]:
+    """A checkpoint may list too few, and its model would then write its tools' results itself."""
+    template, added = str(tokenizer.chat_template), tokenizer.get_added_vocab()
+    marks = ("<|return|>", "<|call|>", "<|observation|>", "<|tool_response>")
+    ends = {added[mark] for mark in marks if mark in template and mark in added}
+    # In harmony it ends only a part of a turn, such as the analysis.
+    inner = {added.get("<|end|>")} if added.get("<|return|>") in ends else set()
+    return {token for token in stop_ids | ends if token not in inner}

@@ -6,10 +6,12 @@ A function gets the arguments that it names, in baton's, verl's or TRL's form.
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from baton.errors import RewardError, suggestion
+from baton.reasoning import harmony_fields, is_harmony
 from baton.records import Message, Prompt, Rollout
 from baton.rewards.calls import LOGGERS, Arguments, is_batch
 from baton.support.plugins import Parameters
@@ -143,7 +145,18 @@ def _missing(name: str, prompt: Prompt, known: list[str]) -> RewardError:
 
 def response_messages(rollout: Rollout) -> list[Message]:
     """The messages after the prompt."""
+    if not rollout.messages and is_harmony(turn := rollout.last_turn.text):
+        return [{"role": "assistant", **harmony_fields(turn)}]
     return list(rollout.messages) or [{"role": "assistant", "content": rollout.response}]
+
+
+def without_analysis(rollout: Rollout) -> Rollout:
+    """For a reader that does not know harmony's channels, and would take all for the answer."""
+    if not is_harmony(rollout.last_turn.text):
+        return rollout
+    messages = [{k: v for k, v in m.items() if k != "thinking"} for m in response_messages(rollout)]
+    said = (m["content"] for m in messages if m["role"] == "assistant" and m["content"])
+    return replace(rollout, response="\n".join(said), messages=tuple(messages))
 
 
 def as_chat(prompt: Prompt, messages: Sequence[Message]) -> list[Message]:

@@ -13,7 +13,14 @@ from baton.config.schema import RewardModelConfig
 from baton.errors import ConfigError, RewardError, suggestion
 from baton.records import Message, Prompt, Rollout, Score, StopReason
 from baton.rewards.classifier import ClassifierInput, ClassifierSource
-from baton.rewards.inputs import as_chat, as_text, escape_tokens, response_messages
+from baton.rewards.inputs import (
+    as_chat,
+    as_text,
+    escape_tokens,
+    response_messages,
+    without_analysis,
+)
+from baton.support.template_date import at_date
 
 logger = logging.getLogger(__name__)
 
@@ -147,6 +154,7 @@ class RolloutEncoder:
 
     def encode(self, rollout: Rollout, *, is_raw: bool) -> tuple[ClassifierInput, bool]:
         """The row, and whether it lost its start. `is_raw`: the policy continues plain text."""
+        rollout = without_analysis(rollout)
         if self.form == "chat":
             return self._chat(
                 rollout.prompt, escape_tokens(response_messages(rollout), self._special)
@@ -181,7 +189,10 @@ class RolloutEncoder:
     def _chat(self, prompt: Prompt, messages: list[Message]) -> tuple[ClassifierInput, bool]:
         tokenizer = self._tokenizer
         try:
-            text = tokenizer.apply_chat_template(as_chat(prompt, messages), tokenize=False)
+            template = at_date(tokenizer.get_chat_template())
+            text = tokenizer.apply_chat_template(
+                as_chat(prompt, messages), chat_template=template, tokenize=False
+            )
         except Exception as error:  # a template is a program, and may raise anything
             raise RewardError(
                 f"The chat template of reward_model.path fails on {prompt.origin}, with "

@@ -25,6 +25,7 @@ from baton.rewards.scorer import Scorer
 from baton.run.resume import Start
 from baton.run.settings import UPGRADE_ADVICE, has_usual_answer, is_earlier
 from baton.support.aio import run_sync
+from baton.support.template_date import at_date
 
 Line = Mapping[str, Any]  # of a file in rollouts/
 
@@ -89,6 +90,7 @@ def _of_prompts(loop: Loop[Any]) -> Iterator[str]:
                 add_generation_prompt=not is_prefill,
                 continue_final_message=is_prefill,
                 tokenize=False,
+                chat_template=at_date(tokenizer.get_chat_template(tools=prompt.tools or None)),
                 **config.template_kwargs | ({"tools": prompt.tools} if prompt.tools else {}),
             )
             return encoder.tokenize([text]) == [prompt.token_ids]
