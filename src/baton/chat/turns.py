@@ -7,18 +7,18 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from baton.chat import harmony
 from baton.chat.messages import Content, Notes, Tools, check_calls_shown, is_trained, text_of
 from baton.chat.renderer import PROBE_MARK, REPLY_MARK, Renderer
 from baton.config import DataConfig
 from baton.errors import AgentError, ConfigError, DataError
-from baton.reasoning import opened_by
+from baton.reasoning import THOUGHT_FIELDS, opened_by
 from baton.records import Message, Prompt, TokenIds
 
 if TYPE_CHECKING:  # reading data needs no torch
     from baton.model import ModelSource
 
 _EMPTY_BLOCK = re.compile(r"\s*<[^<>]+>\w*\s*<[^<>]+>\s*")
-_TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "thinking")
 _TAIL_TOKENS = 48  # enough for any mark, a byte a token
 
 
@@ -41,6 +41,7 @@ class TurnTokenizer:
         self._renderer, self._notes, self._stop_ids = renderer, renderer.notes, stop_ids
         eos = renderer.tokenizer.eos_token_id
         self._eos = min(stop_ids) if eos is None else eos
+        self._stops = [text for token in stop_ids if (text := self._text([token]))]
 
     def last_first(self, content: Content) -> Iterator[TurnIds]:
         """The trained turns. The last comes first, so that a row that is too long costs one."""
@@ -74,7 +75,18 @@ class TurnTokenizer:
         if not (whole.startswith(prompt) and _holds(reply, text_of(message))):
             reply = self._by_marks(content, chat, prompt, whole)
         self._check_shown(content.origin, message, prompt, reply)
+        if not any(stop in reply for stop in self._stops):
+            reply += self._next_header(content, "tool" if message.get("tool_calls") else "user")
         return prompt, reply
+
+    def _next_header(self, content: Content, role: str) -> str:
+        """The stop token with which the next message begins, or "". GLM's turns end so."""
+        said = (("user", PROBE_MARK), ("assistant", REPLY_MARK), (role, PROBE_MARK))
+        chat = [{"role": speaker, "content": text} for speaker, text in said]
+        with suppress(DataError):
+            rest = self._renderer.text_after(REPLY_MARK, content, chat) or ""
+            return next((stop for stop in self._stops if rest.startswith(stop)), "")
+        return ""
 
     def _by_marks(self, content: Content, chat: list[Message], prompt: str, whole: str) -> str:
         """For a template that drops part of the reply, or whose prompt does not begin `whole`."""
@@ -125,8 +137,12 @@ class TurnTokenizer:
                 "that from the content to the message's reasoning_content.",
             )
         shown = prompt[-100:] + reply  # a prompt may hold the reply's start, such as <think>
-        for field in _TEXT_FIELDS:
-            if isinstance(text := message.get(field), str) and not _holds(shown, text):
+        fields: dict[str, str] = {}  # each text once, under the row's own key
+        for field, text in message.items():
+            if field in ("content", *THOUGHT_FIELDS) and isinstance(text, str):
+                fields.setdefault(text, field)
+        for text, field in fields.items():
+            if not _holds(shown, text):
                 self._notes.add(
                     origin,
                     f"an assistant turn's {field} is not trained on as written, because the chat "
@@ -238,9 +254,18 @@ class Template:
             return self._renderer.tokenize([_plain(messages)])[0]
         content = self._content._replace(tools=tools)
         with _as_agent_error():
-            chat = self._renderer.with_readable_calls(content, list(messages))
+            chat = self._renderer.readable(content, list(messages))
             text = self._renderer.render(content, chat, opens_turn=True, continues=_is_open(chat))
         return self._renderer.tokenize([text])[0]
+
+    def is_rewritten(self, turn: Message, last_id: int) -> bool:
+        """Whether the model must not see its `turn` as it was sampled, once another follows.
+
+        In harmony, an answer then loses its reasoning and ends with another token.
+        """
+        if not (self._renderer.has_channels and last_id in self.source.stop_ids):
+            return False
+        return not (turn.get("tool_calls") and self.source.decode([last_id]) == harmony.CALL)
 
     def join(
         self, before: Sequence[Message], new: Sequence[Message], tools: Tools, last_id: int

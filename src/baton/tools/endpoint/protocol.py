@@ -20,6 +20,7 @@ Json = dict[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool")
 _SDK_FIELDS = ("annotations", "parsed")  # what the client's own classes add to a reply
+_FOR_THINKING = ("reasoning", "reasoning_content")  # where clients look for it
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"} | {
     f"{kind}_penalty" for kind in ("frequency", "presence", "repetition")
 }
@@ -138,6 +139,9 @@ def read_request(body: bytes) -> ChatRequest:
 def _from_openai(sent: dict[str, Any], where: str) -> Message:
     """Normalise a client's message. `where` names it in errors."""
     message = {k: v for k, v in sent.items() if v is not None and k not in _SDK_FIELDS}
+    for name in _FOR_THINKING:
+        if message.get(name) == message.get("thinking"):
+            message.pop(name, None)
     role = message["role"] = "system" if sent.get("role") == "developer" else sent.get("role")
     if role == "function" or "function_call" in message:
         raise AgentError(f"{where} is a legacy function call. Use tool_calls and the role tool.")
@@ -158,6 +162,8 @@ def _from_openai(sent: dict[str, Any], where: str) -> Message:
 def _to_openai(message: Message) -> dict[str, Any]:
     """The assistant's message as a response holds it."""
     sent = dict(message)
+    if thought := message.get("thinking"):
+        sent = dict.fromkeys(_FOR_THINKING, thought) | sent
     if calls := sent.pop("tool_calls", None):
         sent["content"] = sent["content"] or None
         sent["tool_calls"] = [{**call, "function": _as_text(call["function"])} for call in calls]
