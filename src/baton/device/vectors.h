@@ -1,5 +1,7 @@
 // Vectors of float32 as wide as the processor's, for the C kernels.
 
+#pragma once
+
 #include <math.h>
 #include <stdint.h>
 #include <string.h>

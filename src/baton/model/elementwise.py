@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from baton.attention import Kernels
 from baton.device.kernels import call_compiled, compiled, has_fused_norm
 from baton.model.architectures import architecture_of
+from baton.model.linear import Linear
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +30,14 @@ def is_silu(activation: nn.Module) -> bool:
 
 
 def fuse_layers(model: Any, kernels: Kernels) -> None:
-    """Change how the model's norms and feed-forward blocks compute. Their weights stay put."""
+    """Change how the model's norms, products and feed-forward blocks compute. Weights stay put."""
     is_compiled = model.dtype == torch.float32 and has_compiled_kernels(kernels)
     architecture, fuses_norms = architecture_of(model.config), has_fused_norm(kernels.device)
     for module in model.modules():
         name = type(module).__name__
-        if name in architecture.norms and (is_compiled or fuses_norms):
+        if isinstance(module, Linear):
+            module.is_compiled = is_compiled
+        elif name in architecture.norms and (is_compiled or fuses_norms):
             if hasattr(module, "weight"):
                 norm = _offset_normalised if architecture.norms[name] else _normalised
                 module.__class__ = _with_forward(module.__class__, norm)

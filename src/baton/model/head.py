@@ -25,11 +25,11 @@ class LMHead:
     # `group`, a `Collectives`, have the rest.
     group: Any = None
     first: int = 0
-    is_compiled: bool = False  # whether `elementwise.c` makes the softmax
+    is_compiled: bool = False  # whether C kernels make the product and the softmax
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """Float32 logits over the temperature, from [tokens, hidden]. Not differentiable."""
-        logits = product(hidden, self.weight, self.bias).float()
+        logits = product(hidden, self.weight, self.bias, self.is_compiled).float()
         factor = self.scale / temperature
         if self.softcap is not None:
             logits.mul_(self.scale / self.softcap).tanh_()

@@ -1,6 +1,7 @@
 """The fast path's linear layer and its matrix products."""
 
-from functools import reduce
+from functools import cache, reduce
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,16 +9,41 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton.device.hardware import tuning
-from baton.device.kernels import onednn_linear, prefers_onednn
+from baton.device.kernels import call_compiled, compiled, onednn_linear, prefers_onednn
 
 _LONG_SUM = 2**14
+_COMPILED_ROWS = range(1, 65)  # more pay for the packed copy of the weight that libraries make
+_COMPILED_WEIGHT = 2**16  # below this many numbers, the call costs more than it saves
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+@cache
+def _library() -> Any:
+    return compiled(Path(__file__).with_name("linear.c"))
+
+
+def _compiled_product(inputs: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    output = inputs.new_empty(*inputs.shape[:-1], len(weight))
+    layer = weight, 0 if bias is None else bias.contiguous(), *weight.shape
+    call_compiled(_library(), "linear", *layer, inputs.contiguous(), rows, output)
+    return output
+
+
+def product(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, is_compiled: bool = False
+) -> Tensor:
     """`F.linear`, by the library and in the order that are faster for this many rows."""
+    rows = inputs.numel() // inputs.shape[-1]
+    if (
+        is_compiled
+        and rows in _COMPILED_ROWS
+        and weight.numel() >= _COMPILED_WEIGHT
+        and inputs.dtype == weight.dtype == torch.float32
+        and weight.is_contiguous()
+        and _library()
+    ):
+        return _compiled_product(inputs, weight, bias, rows)
     if prefers_onednn(inputs, weight):
         return onednn_linear(inputs, weight, bias)
-    rows = inputs.numel() // inputs.shape[-1]
     if rows not in tuning(inputs.device).transposed_rows:
         return F.linear(inputs, weight, bias)
     flat = inputs.reshape(rows, -1)
@@ -87,13 +113,15 @@ class _Product(torch.autograd.Function):
 class Linear(nn.Linear):
     """`nn.Linear` on the products above, whose backward adds to the gradient in place."""
 
+    is_compiled = False  # whether `linear.c` may be used
+
     def forward(self, input: Tensor) -> Tensor:
         return self.product(input, self.bias)
 
     def product(self, input: Tensor, bias: Tensor | None) -> Tensor:
         if torch.is_grad_enabled():
             return _Product.apply(input, self.weight, bias)
-        return product(input, self.weight, bias)
+        return product(input, self.weight, bias, self.is_compiled)
 
 
 def use_fast_layers(model: nn.Module, *, sparse: bool = True) -> None:

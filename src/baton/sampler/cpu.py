@@ -118,12 +118,7 @@ class FusedForward:
         return base.norm(states[0])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        head = self._policy.model.get_output_embeddings()
-        logits, held = hidden.new_empty(len(hidden), len(head.weight)), len(self._held)
-        linear, panels = np.array(self._linear(head)), self._panels(hidden)
-        call_compiled(self._library, "run_head", linear, panels, len(hidden), logits)
-        del self._held[held:]
-        return logits
+        return self._policy.head.logits(hidden)
 
     def _run(self, tokens: np.ndarray, *parts: Tensor) -> Tensor:
         assert self._layers is not None

@@ -50,8 +50,8 @@ class PagedForward:
         if rows:
             self._update_table(cache, rows)
             columns = np.array([
-                (token, at, own.path[at], own.table_row, queued_row, own.state, own.group, own.shared)
-                for own, at, token, queued_row in rows
+                (token, at, own.path[at], own.table_row, draw, own.state, own.group, own.shared)
+                for own, at, token, draw in rows
             ]).T  # fmt: skip
             described = DecodeRows(columns[3], columns[1], columns[6], columns[7])
             decode = kernels.decode(described, size, kernels.layers)

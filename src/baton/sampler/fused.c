@@ -1,64 +1,15 @@
 // The layers of Llama and its kin for sampling on a CPU, in float32. cpu.py calls this.
-//
-// Each lane of a vector is one token, and a *panel* is a vector for each feature. A product
-// broadcasts one weight at a time, so it streams the learner's own weights with no packed copy, and
-// a token's arithmetic does not depend on the others in its pass.
+// Its states lie in the panels of linear.c.
 
 #include "../attention/paged.c"
+#include "../model/linear.c"
 
-#define BLOCK 8  // rows of a weight that are multiplied together
-
-typedef struct { const float *weight, *bias; Int outputs, inputs; } Linear;
 typedef struct { const float *weight; double epsilon; } Norm;
 typedef struct {
     Linear query, key, value, out, gate, up, down;
     Norm first, second, query_norm, key_norm;  // the last two may have no weight
     Cache cache;
 } Layer;
-typedef enum { SET, ADD, GATE, TO_ROWS } Store;
-
-// So many rows from `first` on, times so many panels. Both counts are constants once inlined.
-INLINE void multiply(const Linear *w, Int first, const Vec *x, Vec sums[][3], int rows, int panels) {
-    const Int inputs = w->inputs;
-    const float *row[BLOCK];
-    Vec sum[BLOCK][3] = {0};
-    UNROLLED for (int r = 0; r < rows; r++) row[r] = w->weight + MIN(first + r, w->outputs - 1) * inputs;
-    for (Int k = 0; k < inputs; k++) {
-        __builtin_prefetch(row[0] + BLOCK * inputs + k * rows, 0, 2);  // the next block
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int p = 0; p < panels; p++) sum[r][p] += row[r][k] * x[p * inputs + k];
-    }
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int p = 0; p < panels; p++) sums[r][p] = sum[r][p];
-}
-
-// Each thread takes the same rows of any two weights of one shape. None waits for the others.
-static void product(const Linear *w, const Vec *x, Vec *y, Int tokens, Store store) {
-    const Int panels = (tokens + LANES - 1) / LANES, outputs = w->outputs;
-    const int rows = LANES == 16 ? BLOCK : BLOCK / 2;  // that the registers hold for 3 panels
-#pragma omp for schedule(static) nowait
-    for (Int first = 0; first < outputs; first += BLOCK)
-        for (Int start = 0, count; start < panels; start += count) {
-            count = panels - start == 4 ? 2 : MIN(panels - start, 3);
-            const Vec *own = x + start * w->inputs;
-            Vec sums[BLOCK][3];
-            if (count == 1) multiply(w, first, own, sums, BLOCK, 1);
-            for (int r = 0; count > 1 && r < BLOCK; r += rows)
-                if (count == 2) multiply(w, first + r, own, sums + r, rows, 2);
-                else multiply(w, first + r, own, sums + r, rows, 3);
-            for (Int p = start; p < start + count; p++)
-                for (Int n = first; n < MIN(first + BLOCK, outputs); n++) {
-                    Vec sum = sums[n - first][p - start] + (w->bias ? w->bias[n] : 0.0f);
-                    Vec *to = y + p * outputs + n;
-                    if (store == SET) *to = sum;
-                    else if (store == ADD) *to += sum;
-                    else if (store == GATE) *to = sum * *to / (1.0f + exponential(-*to));
-                    else
-                        for (Int t = p * LANES; t < MIN(p * LANES + LANES, tokens); t++)
-                            ((float *)y)[t * outputs + n] = sum[t % LANES];
-                }
-        }
-}
 
 static void normalise(const Norm *norm, const Vec *x, Vec *y, Int size) {
     Vec factor = {0};
@@ -131,10 +82,4 @@ void run_layers(const Layer *layers, Int depth, const Token *tokens, Int count, 
         product(&layer->down, inner, hidden, count, ADD);
 #pragma omp barrier
     }
-}
-
-// From panels to a row for each token.
-void run_head(const Linear *head, const Vec *hidden, Int count, float *logits, Int threads) {
-#pragma omp parallel num_threads(threads)
-    product(head, hidden, (Vec *)logits, count, TO_ROWS);
 }
