@@ -5,13 +5,16 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 from floor import floor_seconds, measure
+from hybrid import save_qwen3_5
 from workloads import WORKLOADS
 
 SEARCH = [[f"--micro-batch={size}"] for size in (1, 2, 4, 8, 16)] + [["--continuous-batching"]]
+HYBRID, HYBRID_WORKLOADS = "qwen3_5", ["reasoning", "long-prompt"]
 
 
 def run(script: str, *options: str, python: str = sys.executable) -> dict:
@@ -37,10 +40,10 @@ def show(name: str, result: dict, timed: int) -> None:
     )
 
 
-def compare(workload: str, args: argparse.Namespace) -> None:
+def compare(workload: str, model: str | None, args: argparse.Namespace) -> None:
     work = WORKLOADS[workload]
     timed = (args.steps or work.steps) - 1
-    model, dtype = args.model or work.model, args.dtype or work.dtype
+    model, dtype = model or work.model, args.dtype or work.dtype
     common = [workload, f"--steps={timed + 1}", f"--model={model}", f"--dtype={dtype}"]
     print(f"\n{workload:<38} tokens/s   s/step  generate   update  peak GiB  start s", flush=True)
     ours = run("baton_run.py", *common)
@@ -88,19 +91,26 @@ def compare(workload: str, args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     on_cpu = [name for name in WORKLOADS if not name.startswith("gpu")]
-    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=on_cpu)
+    parser.add_argument("--workload", nargs="+", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, help="the first is not timed")
     parser.add_argument("--search", action="store_true", help="find TRL's fastest settings here")
     parser.add_argument("--alone", action="store_true", help="beside the floor, without TRL")
     parser.add_argument("--scale", type=int, default=1, help="also run N times the prompts a step")
     parser.add_argument("--vllm", metavar="PYTHON", help="also sample with this Python's vLLM")
-    parser.add_argument("--model", help="in place of the workloads' own")
+    parser.add_argument("--model", help=f"in place of the workloads' own. {HYBRID} is a random one")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="likewise")
     args = parser.parse_args()
     if args.steps is not None and args.steps < 2:
         parser.error("--steps must be 2 or more, because the first step is not timed")
-    for workload in args.workload:
-        compare(workload, args)
+    if args.model != HYBRID:
+        for workload in args.workload or on_cpu:
+            compare(workload, args.model, args)
+    if args.model == HYBRID or not (args.model or args.workload):
+        print("\nA random Qwen3.5:")
+        with tempfile.TemporaryDirectory() as folder:
+            save_qwen3_5(folder)
+            for workload in args.workload or HYBRID_WORKLOADS:
+                compare(workload, folder, args)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,8 @@ def floor_seconds(
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     head, body = model.lm_head.weight.numel(), model.model.num_parameters(exclude_embeddings=True)
-    width = attention * config.num_hidden_layers * config.head_dim
+    recurrent = getattr(config, "layer_types", []).count("linear_attention")
+    width = attention * (config.num_hidden_layers - recurrent) * config.head_dim
     pair, key = 4 * width * config.num_attention_heads, 2 * width * config.num_key_value_heads
     optimizer = 7 * 4 * (body + head) / machine.bytes
     generate = update = 0.0

@@ -13,9 +13,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from baton.attention import DecodeRows, LayerShape, Run, Scoring, triton_plans
+from baton.attention.recurrent.interface import ScanInputs
+from baton.attention.recurrent.triton_steps import TritonSteps
 
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32"}
-TYPES |= {int: "i32", float: "fp32"}
+TYPES |= {torch.int64: "*i64", int: "i32", float: "fp32"}
 
 
 def compile_launch(kernel, grid, *arguments, **named):
@@ -40,10 +42,17 @@ capability, dtype, device = int(sys.argv[1]), getattr(torch, sys.argv[2]), torch
 triton_plans.launch = compile_launch
 for size in map(int, sys.argv[3:]):
     scoring = Scoring(0.1, 4096, 50.0 if size == 256 else None)  # as Gemma 2 has
-    query, key = (torch.zeros(1, heads, size, dtype=dtype) for heads in (8, 2))
+    heads = (128, 1) if size == 576 else (8, 2)  # DeepSeek-V3's latent
+    query, key = (torch.zeros(1, count, size, dtype=dtype) for count in heads)
+    sinks = torch.zeros(8) if size == 64 else None  # as gpt-oss has
     tree = triton_plans.TritonTree([Run(np.arange(1), 1)], device)
-    tree.backward(query, (query, key, key, *tree.forward(query, key, key, scoring)), scoring)
+    results = tree.forward(query, key, key, scoring)
+    if size != 576:  # which only the sampler has
+        tree.backward(query, (query, key, key, *results), scoring)
     rows = DecodeRows(*np.zeros((4, 1), int))
-    decode = triton_plans.TritonDecode(rows, 1, [LayerShape(8, 2, size, dtype, scoring)])
+    decode = triton_plans.TritonDecode(rows, 1, [LayerShape(*heads, size, dtype, scoring)])
     table = torch.zeros(1, 16, dtype=torch.int32)
-    decode(table, list(map(torch.from_numpy, decode.arrays)), query, key, key, scoring)
+    decode(table, list(map(torch.from_numpy, decode.arrays)), query, key, key, scoring, sinks)
+    if size == 128:
+        inputs = ScanInputs(key, key, query, torch.zeros(1, 8), query[..., 0])
+        TritonSteps(torch.tensor([0])).scan(torch.zeros(1, 8, size, size), inputs)

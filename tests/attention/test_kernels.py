@@ -19,7 +19,7 @@ SCORINGS = [Scoring(0.3), Scoring(0.5, 7), Scoring(0.3, 40, 1.5)]
 HEADS = [(2, 2, 8), (6, 2, 20), (3, 1, 64)]
 
 
-def plain(runs, query, key, value, scoring):
+def plain(runs, query, key, value, scoring, sinks=None):
     """One query at a time, in float64."""
     group, outputs = query.shape[1] // key.shape[1], []
     seen = [p[max(n - (scoring.window or n), 0) : n] for p, c in runs for n in ends(p, c)]
@@ -28,7 +28,8 @@ def plain(runs, query, key, value, scoring):
         scores = (keys * own).sum(-1) * scoring.scale
         if scoring.softcap:
             scores = (scores / scoring.softcap).tanh() * scoring.softcap
-        outputs.append((scores.softmax(0)[..., None] * values).sum(0))
+        scores = scores if sinks is None else torch.cat([scores, sinks[None]])
+        outputs.append((scores.softmax(0)[: len(values), :, None] * values).sum(0))
     return torch.stack(outputs)
 
 
@@ -42,12 +43,21 @@ def states(queries, keys, heads, dtype=torch.float32, device=CPU):
     return [torch.randn(*shape, heads[2]).to(device, dtype) for shape in shapes]
 
 
+def sinks_of(heads, device):
+    """Layers with a window get these, from one that takes nothing to one that takes all."""
+    return torch.linspace(-3, 6, heads[0], device=device)
+
+
 def tree_errors(kind, runs, heads, scoring, dtype=torch.float32, device=CPU):
-    """Of the output and the three gradients, each beside its size."""
+    """Of the output and the gradients, each beside its size."""
     keys = 1 + max(path.max() for path, _ in runs)
     *inputs, grad = states(sum(count for _, count in runs), keys, heads, dtype, device)
     own, exact = ([t.to(d, copy=True).requires_grad_() for t in inputs] for d in (dtype, float))
-    found, expected = kind(runs, device)(*own, scoring), plain(runs, *exact, scoring)
+    if scoring.window:
+        own.append(sinks_of(heads, device).requires_grad_())
+        exact.append(sinks_of(heads, device).double().requires_grad_())
+    found = kind(runs, device)(*own[:3], scoring, *own[3:])
+    expected = plain(runs, *exact[:3], scoring, *exact[3:])
     found.backward(grad), expected.backward(grad.double())
     pairs = [(found, expected), *((a.grad, b.grad) for a, b in zip(own, exact, strict=True))]
     return [((a - b).norm() / (b.norm() + 1)).item() for a, b in pairs]
@@ -96,10 +106,12 @@ def flash_on_cpu():
     def forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
         assert (max_q, max_k, dropout) == (cu_q.diff().max(), cu_k.diff().max(), 0)
         plan, scoring = attend(q, k, v, cu_q, cu_k, causal, *options.values())
-        return *plan.forward(q, k, v, scoring), *(torch.empty(0) for _ in range(3))
+        output, lse = plan.forward(q, k, v, scoring)
+        return output, lse.flatten(1).T.contiguous(), *(torch.empty(0) for _ in range(3))
 
     def backward(grad, q, k, v, out, lse, cu_q, cu_k, _, __, ___, causal, *state, **options):
         plan, scoring = attend(q, k, v, cu_q, cu_k, causal, *options.values())
+        lse = lse.T[..., None].contiguous()
         return plan.backward(grad, (q, k, v, out, lse), scoring)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
@@ -146,11 +158,14 @@ def decode_error(kind, groups, heads, scoring, dtype=torch.float32, device=CPU):
     query, keys, values, _ = states(size, 20_000, heads, dtype, device)
     unused = np.setdiff1d(np.arange(20_000), np.concatenate(paths))
     keys[unused] = values[unused] = torch.nan
-    plan = kind(DecodeRows(*np.array(rows).T), size, [LayerShape(*heads, dtype, scoring)])
+    sinks = sinks_of(heads, device) if scoring.window else None
+    layer = LayerShape(*heads, dtype, scoring, has_sinks=sinks is not None)
+    plan = kind(DecodeRows(*np.array(rows).T), size, [layer])
     arrays = [torch.from_numpy(array).to(device) for array in plan.arrays]
-    found = plan(table.to(device), arrays, query, keys, values, scoring)
+    found = plan(table.to(device), arrays, query, keys, values, scoring, sinks)
     assert not found[len(rows) :].any()
-    expected = plain([Run(path, 1) for path in paths], query[: len(rows)], keys, values, scoring)
+    runs = [Run(path, 1) for path in paths]
+    expected = plain(runs, query[: len(rows)], keys, values, scoring, sinks)
     return (found[: len(rows)] - expected).abs().max().item()
 
 
@@ -172,6 +187,7 @@ def test_decoding_equals_plain_attention(kind, dtype, tolerance, groups, heads, 
 @given(GROUPS, st.sampled_from(HEADS), st.sampled_from(SCORINGS))
 @example(CROWD, HEADS[2], SCORINGS[0])
 @example(CROWD[1:], HEADS[1], SCORINGS[2])
+@example([(9, [1, 40]), (3, [2])], (40, 1, 20), SCORINGS[1])  # as a latent has
 def test_triton_decoding_equals_plain_attention(groups, heads, scoring):
     assert decode_error(triton_plans.TritonDecode, groups, heads, scoring) < 1e-5
 
@@ -194,7 +210,7 @@ def test_triton_decoding_reads_each_key_once_within_fixed_shapes(groups, own):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
-@pytest.mark.parametrize("heads", [(6, 2, 64), (8, 2, 128), (2, 1, 256), (2, 2, 80)])
+@pytest.mark.parametrize("heads", [(6, 2, 64), (8, 2, 128), (2, 1, 256), (2, 2, 80), (32, 1, 576)])
 @pytest.mark.parametrize("scoring", [Scoring(0.1), Scoring(0.1, 40), Scoring(0.1, 40, 1.5)])
 def test_accelerator_kernels_equal_plain_attention(dtype, tolerance, heads, scoring):
     case = heads, scoring, dtype, get_device()

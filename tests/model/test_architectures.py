@@ -1,23 +1,26 @@
 """Each architecture is served exactly by the fast path, or falls back and is exact there."""
 
 import logging
+from copy import deepcopy
 
 import parts
 import pytest
 import reference
 import tiny
 import torch
+from published import MODELS
 from tiny import FAST
+from transformers import AutoConfig
 
 from baton import BatonError
 from baton.config import ModelConfig
 from baton.device.hardware import get_device
-from baton.model import ModelSource, Policy, architectures
-from baton.model.architectures import FAST_MODEL_TYPES
+from baton.model import ModelSource, Policy
+from baton.model.architectures import FAST_MODEL_TYPES, Architecture
 from baton.model.configs import context_tokens
 from baton.records import Example
 
-PLAIN = [
+BATCHED = [
     ("bloom", {}),  # ALiBi
     ("gemma3_text", {"attn_logit_softcapping": 0.4}),
     (
@@ -30,7 +33,9 @@ PLAIN = [
 
 
 def test_every_fast_architecture_is_tested():
-    assert {kind for kind, _ in FAST} == FAST_MODEL_TYPES
+    wrappers = [AutoConfig.for_model(kind, **deepcopy(own)) for kind, own in MODELS.values()]
+    tested = {each.model_type for outer in wrappers for each in (outer, outer.get_text_config())}
+    assert {kind for kind, _ in FAST} | tested >= set(FAST_MODEL_TYPES)
 
 
 @pytest.mark.parametrize(("kind", "settings"), FAST)
@@ -43,14 +48,15 @@ def test_fast_path_equals_transformers(kind, settings, train, tune, monkeypatch)
     parts.assert_exact(tiny.model(kind, **settings), fast=True, **train)
 
 
-@pytest.mark.parametrize(("kind", "settings"), PLAIN)
-def test_other_architectures_fall_back_with_one_line(kind, settings, caplog):
+@pytest.mark.parametrize(("kind", "settings"), BATCHED)
+def test_other_architectures_take_the_batched_path_and_say_why(kind, settings, caplog):
+    caplog.set_level(logging.INFO, "baton")
     parts.assert_exact(tiny.model(kind, **settings), fast=False, recompute=kind == "opt")
-    assert caplog.text.count("Taking the plain path") == 1
+    assert caplog.text.count("Taking the batched path: ") == 1
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "settings"), FAST + PLAIN)
+@pytest.mark.parametrize(("kind", "settings"), FAST + BATCHED)
 @pytest.mark.parametrize("train", [{}, {"micro_batch_tokens": 24, "recompute": True}], ids=str)
 def test_accelerator_equals_transformers(kind, settings, train):
     model = tiny.model(kind, **settings).to(get_device())
@@ -76,15 +82,19 @@ def test_accelerator_agrees_across_many_tiles(train, dtype, tolerance):
 
 
 def test_listed_architecture_that_disagrees_falls_back(monkeypatch, caplog):
-    monkeypatch.setattr(architectures, "FAST_MODEL_TYPES", {"lfm2"})
+    caplog.set_level(logging.INFO, "baton")
+    monkeypatch.setitem(FAST_MODEL_TYPES, "lfm2", Architecture())
     parts.assert_exact(tiny.model("lfm2", layer_types=["conv", "full_attention"]), fast=False)
     assert "gave other logits" in caplog.text
 
 
-def test_attention_refuses_an_argument_that_it_would_ignore(monkeypatch, caplog):
-    monkeypatch.setattr(architectures, "FAST_MODEL_TYPES", {"gpt_oss"})
-    assert not Policy(tiny.model("gpt_oss", **dict(PLAIN)["gpt_oss"])).fast
-    assert "does not implement s_aux" in caplog.text
+def test_attention_refuses_an_argument_that_it_would_ignore():
+    model = tiny.model()
+    model.model.layers[1].self_attn.register_forward_pre_hook(
+        lambda _, args, given: (args, given | {"far_bias": 1}), with_kwargs=True
+    )
+    policy = Policy(model)
+    assert not policy.fast and "does not implement far_bias" in policy.reason
 
 
 def test_fast_path_is_taken_quietly(caplog):

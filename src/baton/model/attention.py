@@ -55,6 +55,7 @@ def _attention(
         raise TypeError(f"baton's attention does not implement {', '.join(sorted(refused))}")
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    window = None if window is None else int(window)
     sinks, ulysses = None if s_aux is None else s_aux.float(), baton_metadata.ulysses
     size, layer = value.shape[-1], getattr(module, "key_layer", id(module))
 
@@ -75,12 +76,18 @@ def _attention(
     return output[None], None
 
 
+class _Window(int):
+    def __getitem__(self, _: Any) -> "_Window":
+        """Gemma 4 slices its masks, to all their rows, for the layers that share keys."""
+        return self
+
+
 def _window(*, local_size: int | None = None, **_: Any) -> int | None:
     """The sliding window, which stands in for a model's mask and so reaches each layer with it.
 
     The mask is what transformers obeys. The `sliding_window` argument can disagree with it.
     """
-    return local_size
+    return None if local_size is None else _Window(local_size)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
