@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from baton.attention.interface import NO_WINDOW, DecodePlan, DecodeRows, LayerSh
 from baton.device.kernels import call_compiled, compiled, float_word
 
 
+@cache
 def library() -> ctypes.CDLL | None:
     return compiled(Path(__file__).with_name("paged.c"))
 

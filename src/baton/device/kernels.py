@@ -190,11 +190,13 @@ def _warn_of_compiler(cause: str) -> None:
 
 def call_compiled(library: Any, name: str, *arguments: int | np.ndarray | Tensor) -> None:
     """Call a function of 64-bit words: numbers, addresses, and last the number of threads."""
-    words = (
-        each if isinstance(each, int) else torch.as_tensor(each, device="cpu").data_ptr()
-        for each in (*arguments, torch.get_num_threads())
-    )
-    getattr(library, name)(*map(ctypes.c_int64, words))
+    getattr(library, name)(*map(_word, (*arguments, torch.get_num_threads())))
+
+
+def _word(value: int | np.ndarray | Tensor) -> ctypes.c_int64:
+    if isinstance(value, Tensor):
+        return ctypes.c_int64(value.data_ptr())
+    return ctypes.c_int64(value if isinstance(value, int) else value.ctypes.data)
 
 
 def float_word(number: float) -> int:

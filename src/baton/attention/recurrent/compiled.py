@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from baton.device.kernels import call_compiled, compiled
 Parts = Sequence[Tensor | None]
 
 
+@cache
 def library() -> ctypes.CDLL | None:
     return compiled(Path(__file__).with_name("compiled.c"))
 
