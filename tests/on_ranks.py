@@ -13,7 +13,7 @@ import injection
 import pytest
 import torch
 import torch.distributed as dist
-from parts import PPO, peak_bytes
+from parts import PPO, peak_bytes, sample
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._redistribute import _gen_transform_infos
@@ -105,9 +105,9 @@ def open_policy(path, ranks, dtype=torch.float32, **model):
 
 def train(
     size, path, steps, shard_size=None, dtype=torch.float32, aggregation="token-mean", optim=None,
-    parallel=DP_ONLY, model=None, **settings,
+    parallel=DP_ONLY, model=None, requests=(), **settings,
 ):  # fmt: skip
-    """`steps[step][update][rank]` holds examples."""
+    """`steps[step][update][rank]` holds examples. `requests` are sampled after the last."""
     ranks = ParallelDims(size, shard_size or size, get_device_name(), parallel)
     policy = open_policy(path, ranks, dtype, **(model or {}))
     config = OptimConfig(**{"max_grad_norm": None, **(optim or {})})
@@ -126,6 +126,7 @@ def train(
     policy.gather()
     return {
         "fast": policy.fast,
+        "sampled": sample(policy.whole, requests) if requests else [],
         "metrics": metrics,
         "gradients": gradients,
         "weights": {n: whole(policy.whole_weight(n, w)) for n, w in masters},

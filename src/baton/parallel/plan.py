@@ -7,6 +7,7 @@ checkpoint or a hand-over, needs the whole weight, as a DTensor over both.
 
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
@@ -14,11 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from baton.model.architectures import architecture_of, why_not_fast
 from baton.model.configs import first_setting
 from baton.model.experts import is_experts
+from baton.model.pretrained import auto_class
 from baton.model.routing import expert_count
 from baton.model.towers import is_within, towers
 from baton.parallel.mesh import ParallelDims, ParallelSizes
@@ -161,6 +163,17 @@ class ShardingPlan:
         if style not in _STYLES:
             self._unknown = style
         return _STYLES.get(style)
+
+
+def why_not_split(config: PreTrainedConfig, ranks: int = 2) -> dict[str, str | None]:
+    """For tensor, sequence and expert parallelism, what rules out so many ranks, if anything."""
+    with torch.device("meta"):
+        skeleton = auto_class(config).from_config(deepcopy(config))
+    reasons = {
+        axis: ShardingPlan(skeleton, ParallelSizes(**{axis: ranks})).why_not()
+        for axis in ParallelSizes._fields
+    }
+    return reasons if expert_count(skeleton) else reasons | {"expert": "it has no experts"}
 
 
 def part_of(tensor: Tensor, dim: int, index: int, count: int) -> Tensor:
