@@ -24,6 +24,7 @@ GRPO = "algorithm.adv_estimator=grpo R.n=4 "
 TOOLS = "R.multi_turn.tool_config_path=tools.yaml "
 CORRECT = "algorithm.rollout_correction."
 OVERLONG = "+reward_model.reward_kwargs.overlong_buffer_cfg={enable:true,len:128,penalty_factor:2} "
+MOE = "+A.megatron.override_transformer_config.moe_"
 TEACHER = "distillation={enabled:true,teacher_models:{teacher_model:{model_path:big}}} "
 
 
@@ -157,6 +158,18 @@ CASES = {
     "A.megatron.router_replay.mode=R3 R.enable_rollout_routing_replay=True R.name=hf": {
         "train.replay_routing": True
     },
+    "A.veomni.router_replay.mode=R3 R.name=vllm": {"train.replay_routing": True},
+    f"{MOE}aux_loss_coeff=0.01": {"train.router_loss_coef": 0.01},
+    f"{MOE}aux_loss_coeff=0.01 {MOE}router_load_balancing_type=none": {"train.router_loss_coef": 0},
+    "model.path=m +engine.override_transformer_config.moe_aux_loss_coeff=0.1": {
+        "train.router_loss_coef": 0.1
+    },
+    "M.lora_rank=8 M.target_parameters=[mlp.experts.down_proj]": {
+        "model.lora_targets": ["all-linear", "mlp.experts.down_proj"]
+    },
+    "M.lora_rank=8 M.target_modules=[] M.target_parameters=[experts.up_proj]": {
+        "model.lora_targets": ["experts.up_proj"]
+    },
     "R.enable_rollout_routing_replay=True R.name=vllm": {"train.replay_routing": False},
     "A.megatron.dist_checkpointing_path=/unused data.image_key=images": {"critic.path": None},
     "M.lora_rank=32 M.target_modules=[q_proj]": {
@@ -288,7 +301,11 @@ def test_translation(command):
         ("critic.model.lora_rank=8", "trains all its weights"),
         (GRPO + "trainer.critic_warmup=5", "without a critic"),
         ("A.megatron.router_replay.mode=R2", "baton has disabled, R3"),
-        ("A.veomni.router_replay.mode=R3 R.name=vllm", "own sampler"),
+        ("A.veomni.router_replay.mode=R3 R.name=sglang", "own sampler and vLLM"),
+        (f"{MOE}z_loss_coeff=0.001", "no other loss"),
+        (f"{MOE}router_load_balancing_type=sinkhorn", "baton has none, aux_loss"),
+        (f"{MOE}router_load_balancing_type=seq_aux_loss", "moe_aux_loss_coeff too"),
+        ("M.lora_rank=8 M.target_parameters=[mlp.gate.weight]", "the experts' weights"),
         ("A.megatron={use_dist_checkpointing:true,dist_checkpointing_path:/sft}", "starts from"),
         ("A.megatron.tensor_model_parallel_size=0", "whole number from 1"),
         (GRPO + "A.policy_loss.loss_mode=gspo A.use_kl_loss=true", "Set seq-mean-token-mean"),

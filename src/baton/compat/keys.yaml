@@ -75,6 +75,7 @@ translated:
     lora_rank: 0
     lora_alpha: 16
     target_modules: all-linear
+    target_parameters: null
     lora.rank: 0
     lora.alpha: 32
   actor_rollout_ref.ref.model: {path: null}
@@ -110,6 +111,9 @@ translated:
     "{ulysses_sequence,ulysses,tensor,pipeline,context,expert}_parallel_size": 1
     "{tp,pp,cp,ep}{,_size}": 1
     fsdp_size: -1
+  actor_rollout_ref.actor.{megatron,mindspeed}.override_transformer_config:
+    moe_aux_loss_coeff: 0
+    moe_router_load_balancing_type: null
   $trained.{megatron,mindspeed}: {use_dist_checkpointing: false, dist_checkpointing_path: null}
   "{actor_rollout_ref.actor,critic}.optim":
     optimizer: AdamW
@@ -336,10 +340,12 @@ not_needed:
     trainer: >-
       max_critic_ckpt_to_keep del_local_ckpt_after_load rollout_data_dir validation_data_dir
     reward: reward_kwargs.overlong_buffer_cfg.log
+  baton logs the load on a mixture's experts in every step:
+    actor_rollout_ref.rollout: moe_load_balance_metrics_interval
   baton has no profiler or tracer:
     $trained: profiler.* profile.*
     actor_rollout_ref: profiler.*
-    actor_rollout_ref.rollout: profiler.* trace.* prometheus.* moe_load_balance_metrics_interval
+    actor_rollout_ref.rollout: profiler.* trace.* prometheus.*
     trainer: profile_{steps,interval,continuous_steps} {controller,worker}_nsight_options.* npu_profile.*
     "": global_profiler.* profiler.* skip.*
 
@@ -353,7 +359,7 @@ unsupported:
   baton replays the sampler's routing, for the policy alone:
     $trained: {router_replay.mode: [disabled], "router_replay.{record,replay}_file": []}
     $engine: {router_replay.mode: [disabled]}
-  baton has no loss or bias for a router:
+  baton has the actor's moe_aux_loss_coeff, and no other loss or bias for a router:
     $engine.override_transformer_config:
       "{moe_aux,moe_z,dsa_indexer}_loss_coeff": [0]
       moe_router_bias_update_rate: [0]
@@ -372,7 +378,6 @@ unsupported:
     actor_rollout_ref.model:
       "{lora_,lora.}adapter_path": []
       "{lora.,}exclude_modules": [[]]
-      target_parameters: [[]]
       lora.type: [lora]
       lora.dropout: [0]
       lora.target_modules: [[linear_qkv, linear_proj, linear_fc1, linear_fc2]]

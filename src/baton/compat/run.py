@@ -39,16 +39,26 @@ def model(given: VerlArgs) -> Keys:
     }
     for prefix in (f"{MODEL}.lora_", f"{MODEL}.lora."):  # FSDP's and Megatron's
         if rank := given.count(f"{prefix}rank", least=0):
-            targets = given[f"{MODEL}.target_modules"]
-            if targets not in ("all-linear", None) and not isinstance(targets, list):
-                given.refuse(f"{MODEL}.target_modules", "give all-linear or a list of names")
             return keys | {
                 "model.lora_rank": rank,
                 "model.lora_alpha": given.number(f"{prefix}alpha"),
-                "model.lora_targets": targets if isinstance(targets, list) else None,
+                "model.lora_targets": _lora_targets(given),
             }
-    given.turn_off(f"{MODEL}.lora.", f"{MODEL}.exclude_modules", f"{MODEL}.target_parameters")
+    given.turn_off(f"{MODEL}.lora.", f"{MODEL}.exclude_modules")
     return keys
+
+
+def _lora_targets(given: VerlArgs) -> list[str] | None:
+    layers, weights = (given[f"{MODEL}.target_{kind}"] for kind in ("modules", "parameters"))
+    if layers not in ("all-linear", None) and not isinstance(layers, list):
+        given.refuse(f"{MODEL}.target_modules", "give all-linear or a list of names")
+    layers = layers if isinstance(layers, list) else None
+    if weights and not (isinstance(weights, list) and all("experts." in str(w) for w in weights)):
+        reason = "give a list of the experts' weights, such as [mlp.experts.down_proj]"
+        given.refuse(f"{MODEL}.target_parameters", reason)
+    elif weights:
+        return [*(["all-linear"] if layers is None else layers), *weights]
+    return layers
 
 
 def own_files(given: VerlArgs, section: str, *paths: Any) -> None:
@@ -194,10 +204,28 @@ def routing(given: VerlArgs) -> Keys:
     if not given.choice(key, {"disabled": False, "R3": True, None: False}):
         return {}
     given.flag(f"{ROLLOUT}.enable_rollout_routing_replay")  # the sampler's half of R3
-    if sampler_name(given) != "native":
-        reason = f"only baton's own sampler tells its routing. Set {ROLLOUT}.name=hf, or disabled"
-        given.refuse(key, reason)
+    if sampler_name(given) not in ("native", "vllm"):
+        reason = f"only baton's own sampler and vLLM tell their routing. Set {ROLLOUT}.name"
+        given.refuse(key, f"{reason} to hf or vllm, or this to disabled")
     return {"train.replay_routing": True}
+
+
+def router_loss(given: VerlArgs) -> Keys:
+    """Megatron's kinds of the loss differ in the tokens over which they even out the load."""
+    kinds = dict.fromkeys(("aux_loss", "seq_aux_loss", "global_aux_loss"), True)
+    for engine in ("megatron", "mindspeed"):
+        prefix = f"{ACTOR}.{engine}.override_transformer_config.moe_"
+        kind, key = f"{prefix}router_load_balancing_type", f"{prefix}aux_loss_coeff"
+        is_on = given.choice(kind, {None: None, "none": False, **kinds})
+        if is_on and key not in given:
+            given.refuse(kind, "give its moe_aux_loss_coeff too")
+        if is_on is not False and (coef := given.number(key)):
+            given.notes.append(
+                "The routers' loss evens out the load over each response's trained tokens, so it "
+                "does not depend on micro-batches. Megatron's also counts the prompts."
+            )
+            return {"train.router_loss_coef": coef}
+    return {}
 
 
 def agent(given: VerlArgs) -> Keys:

@@ -12,7 +12,7 @@ from baton.config import Command, Config, load_config, yaml_io
 from baton.config.commands import why_unused
 
 _OF_ANY_RUN = (
-    *(run.model, run.data, run.validation, method.optimizer),
+    *(run.model, run.data, run.validation, method.optimizer, run.router_loss),
     *(run.cluster, run.layout, run.checkpoints, run.trackers),
 )
 _OF_RL = (
@@ -40,6 +40,8 @@ _VERL_NAMES = {
     "rollout.tensor_parallel": f"{ROLLOUT}.tensor_model_parallel_size",
     "cluster.trainers": "trainer.nnodes x trainer.n_gpus_per_node",
     "train.replay_routing": f"{ACTOR}.megatron.router_replay.mode=R3",
+    "train.router_loss_coef": f"{ACTOR}.megatron.override_transformer_config.moe_aux_loss_coeff",
+    "model.lora_targets": f"{MODEL}.target_modules with target_parameters",
     "optim.lr": f"{ACTOR}.optim.lr",
     "optim.max_grad_norm": f"{ACTOR}.optim.clip_grad",
     "algorithm.clip_low": f"{ACTOR}.clip_ratio_low",

@@ -417,7 +417,7 @@ class TrainConfig(Section):
     """Train a mixture of experts on [the experts that the sampler
     chose](large-models.md#routing)."""
     router_loss_coef: PositiveOrZero = 0.0
-    """The weight of a mixture's [load-balancing loss](algorithms.md#the-routers-loss)."""
+    """The weight of a mixture's [load-balancing loss](large-models.md#the-routers-loss)."""
     max_expert_metrics: CountOrZero = 256
     """Log [each expert's load](run-folder.md#metrics) if all layers together have at most this
     many experts."""

@@ -87,8 +87,9 @@ class ShardedPolicy(Policy):
         )
         if not self.fast and (params.plan.styles or self._sequence):
             raise ConfigError(
-                f"The model at {source.key} takes the plain path, which only FSDP2 can spread. "
-                "Remove cluster.tensor_parallel, sequence_parallel and expert_parallel."
+                f"The model at {source.key} takes the {self.path} path, which only FSDP2 can "
+                f"spread: {self.reason}. Remove cluster.tensor_parallel, sequence_parallel and "
+                "expert_parallel."
             )
         if self.fast:
             use_fast_mixers(self.model)

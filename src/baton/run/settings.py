@@ -231,7 +231,8 @@ def _of_rows(
 
 def _shown(before: Mapping[str, Any], now: Settings) -> dict[str, str]:
     """A line for each key whose value differs."""
-    before = {**dict.fromkeys(_LORA), **redact(before)}  # absent, it had none
+    # Absent, it had none.
+    before = {**dict.fromkeys(_LORA), "train.router_loss_coef": 0.0, **redact(before)}
     return {
         key: f"{key} was {_show(before[key])} and is now {_show(value)}"
         for key, value in now.items()
