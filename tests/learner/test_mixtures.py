@@ -86,11 +86,13 @@ def test_load_is_of_one_step_and_lists_few_experts():
     assert not any(name.startswith(("expert_load", "policy/router")) for name in rig.metrics)
 
 
-def test_balancing_loss_is_refused_off_the_fast_path():
+def test_balancing_loss_and_replay_are_refused_off_the_fast_path():
     rig = Rig(mixtures.model("mixtral"), fast=False)
     objective = replace(rig.learner._objective, router_coef=COEF)
     with pytest.raises(ConfigError, match="router_loss_coef"):
         Learner(rig.policy, rig.optimizer, objective, TrainConfig())
+    with pytest.raises(ConfigError, match="replay_routing"):
+        Rig(mixtures.model("mixtral"), fast=False, replay_routing=True)
 
 
 @pytest.mark.slow

@@ -128,10 +128,12 @@ class Learner(BaseLearner):
         self._replay = RoutingReplay(policy, config.replay_routing) if policy.routers else None
         super().__init__(policy, optimizer, config, self._replay)
         self._objective = objective
-        if objective.router_coef and not self._replay:
+        if (objective.router_coef or config.replay_routing) and not self._replay:
+            key = "router_loss_coef" if objective.router_coef else "replay_routing"
+            cause = f": {policy.reason}" if policy.reason else ""
             raise ConfigError(
-                "train.router_loss_coef is set, but the model is not a mixture of experts that "
-                "takes the fast path. Remove it."
+                f"train.{key} is set, but the model is not a mixture of experts that takes the "
+                f"fast path{cause}. Remove it."
             )
         self._pending: _Accumulation | None = None  # since the first `forward_backward`
 
