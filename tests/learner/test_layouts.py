@@ -1,5 +1,6 @@
 """Every fast family on two ranks, in each layout: equal to transformers, or refused."""
 
+import full_updates
 import on_ranks
 import parts
 import published
@@ -115,3 +116,38 @@ def test_step_and_sampling_equal_transformers(on, tmp_path, name, axis, has_adap
         assert result["fast"] and metrics["logprob_gap/max"] < 1e-4
         reference.assert_same(in_pefts_form(found, model) if has_adapter else found, expected)
         parts.assert_sampled_from(model, requests, result["sampled"])
+
+
+# What is new to a layout: a recurrence, sinks, a latent, shared keys, and a tower.
+AWKWARD = ["qwen3_5_moe", "gemma4_moe"]
+AWKWARD += [n for n in TEXT if n.startswith(("qwen3_next", "nemotron", "lfm2", "gpt_oss", "deep"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", ["sequence", "tensor"])
+@pytest.mark.parametrize("name", AWKWARD)
+def test_critic_and_teacher_take_the_layout(on, tmp_path, name, axis):
+    model = build(name)
+    path = tiny.save(tmp_path, model)
+    settings = {"path": path, "companions": dict.fromkeys(["critic", "teacher"], path)}
+    settings |= {"readings": ["logprobs", "teacher", "values"], "tokens": 24}
+    settings |= {"examples": full_updates.batch(model)[:4]}
+    found = on(2, full_updates.two_steps, job={"parallel": ParallelSizes(**{axis: 2})}, **settings)
+    expected = full_updates.two_steps(1, **settings)
+    assert all(found[1]["fast"])
+    torch.testing.assert_close(found[1]["read"], expected["read"], atol=1e-4, rtol=0)
+    for ours, theirs in zip(found[1]["gradients"], expected["gradients"], strict=True):
+        reference.assert_same(ours[1], theirs[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", AWKWARD)
+def test_bfloat16_on_two_ranks_is_as_on_one(on, tmp_path, name):
+    """Sequence ranks round as one rank does, so they choose the same experts."""
+    model = build(name)
+    batch = [e._replace(sampler_logprobs=()) for e in parts.batch(model)]
+    settings = {"path": tiny.save(tmp_path, model), "dtype": torch.bfloat16, "steps": [[[batch]]]}
+    found = on(2, on_ranks.train, parallel=ParallelSizes(sequence=2), **settings)[1]
+    assert found["fast"]
+    expected = on_ranks.train(1, **settings)
+    reference.assert_same(found["gradients"][0], expected["gradients"][0], 0.05)

@@ -3,7 +3,6 @@
 import copy
 from dataclasses import replace
 
-import families
 import mixtures
 import on_ranks
 import parts
@@ -150,18 +149,3 @@ def test_router_stays_in_float32_on_two_ranks(on, tmp_path, lora):
     assert found["metrics"][0]["routing/idle_experts"] < 0.3
     own = found["sampler"]["model.layers.1.mlp.gate.weight"]
     torch.testing.assert_close(own, router, atol=0 if lora else 1e-4, rtol=0)
-
-
-WRAPPED = [kind for kind, settings in families.FAMILIES.items() if "vision_config" in settings]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("parallel", [TENSOR, SEQUENCE], ids=str)
-@pytest.mark.parametrize("kind", WRAPPED)
-def test_language_model_beside_a_tower_is_split(on, tmp_path, kind, parallel):
-    path = tiny.save(tmp_path, families.build(kind))
-    model = ModelSource.open(ModelConfig(path=path)).load(torch.float32, torch.device("cpu"))
-    plan, batch = ShardingPlan(model, parallel), parts.batch(model.eval())[:4]
-    assert not plan.why_not() and ("columns" in plan.styles.values()) == (parallel == TENSOR)
-    result = train(on, path, parallel, batch, micro_batch_tokens=24)
-    reference.assert_same(result["gradients"][0], reference.gradients(model, batch))

@@ -189,7 +189,8 @@ def _slow(cases, quick):
 @pytest.mark.parametrize(("kind", "settings"), _slow(tiny.FAST, {"gemma2", "phi3"}))
 def test_each_fast_architecture_is_exact_or_refused(on, tmp_path, kind, settings):
     model = tiny.model(kind, **settings)
-    is_refused = kind in ("gpt2", "cohere") or settings.get("num_key_value_heads") == 1
+    heads = settings.get("num_global_key_value_heads") or settings.get("num_key_value_heads")
+    is_refused = kind in ("gpt2", "cohere") or heads == 1
     assert bool(ShardingPlan(model, TENSOR).why_not()) == is_refused
     size, parallel = (2, SEQUENCE) if is_refused else (4, ParallelSizes(2, 2, 1))
     batch = parts.batch(model)

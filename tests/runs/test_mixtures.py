@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import mixtures
+import published
 import pytest
 import reference
 import routed
@@ -83,11 +84,12 @@ def test_run_whose_adapter_has_the_routers_goes_on_with_them(run, tmp_path, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", mixtures.SETTINGS)
+@pytest.mark.parametrize("kind", [*mixtures.SETTINGS, "qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe"])
 def test_sampler_tells_the_experts_that_the_learner_would_choose(run, tmp_path, kind):
-    settings = {"model.path": tiny.save(tmp_path, mixtures.model(kind))}
+    model = mixtures.model(kind) if kind in mixtures.SETTINGS else published.build(kind)
+    settings = {"model.path": tiny.save(tmp_path, model)}
     settings |= {"train.replay_routing": True, "train.router_loss_coef": 0.01}
-    routers = routed.choices(mixtures.model(kind), [5]).shape[1]
+    routers = routed.choices(model, [5]).shape[1]
     for line in run(settings | {"train.micro_batch_tokens": 24}).metrics:
         assert line["routing/tokens_differ"] == 0 and line["logprob_gap/max"] < 1e-4
         assert line["policy/router_loss"] > 0.9 * routers and line["routing/load_max"] >= 1
@@ -128,3 +130,16 @@ def test_dry_run_refuses(tmp_path, kind, setting, cause):
     given += "cluster.runtime=ray cluster.trainers=8 cluster.device_gb=80 reward.workers=0"
     result = CliRunner().invoke(app, ["train", "--dry-run", *given.split()])
     assert result.exit_code == 2 and cause in " ".join(result.output.split()), result.output
+
+
+@pytest.mark.slow
+def test_adapter_on_split_experts_resumes_on_one_rank(run, tmp_path):
+    settings = EXPERTS | {"model.path": tiny.save(tmp_path / "base", mixtures.model("qwen3_next"))}
+    settings |= {"optim.name": "sgd", "train.replay_routing": True, "train.router_loss_coef": 0.1}
+    expected = load_file(run(settings).path / ADAPTER)
+    settings |= {"output_dir": tmp_path / "resumed"}
+    split = {"cluster.runtime": "ray", "cluster.trainers": 2, "cluster.expert_parallel": 2}
+    run(settings | split | {"train.steps": 2})
+    found = load_file(run(settings).path / ADAPTER)
+    assert all(each.any() for name, each in found.items() if "experts" in name)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)

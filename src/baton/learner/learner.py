@@ -291,9 +291,10 @@ class Learner(BaseLearner):
         """Add the update's gradient to the optimizer's, and return its log-probabilities."""
         found: dict[int, Tensor] = {}
         failure = None
+        if self._replay:
+            self._replay.balances = bool(update.objective.router_coef)
         for micro in self.reader.passes(update.examples, update.objective.output_head):
-            balances = bool(update.objective.router_coef)
-            balance = self._replay.count_load(micro, balances) if self._replay else None
+            balance = self._replay.count_load(micro) if self._replay else None
             try:
                 losses, numbers = update.losses(micro, kl_coef, scale, balance)
             except BatonError as error:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from baton.attention import KeyPath
 from baton.device.memory import upload
@@ -27,6 +28,7 @@ class RoutingReplay:
         assert policy.routers is not None
         self._policy, self._shape, self._replays = policy, policy.routers, replays
         self.counts: list[Tensor] = []  # of each pass: tokens known, tokens and choices that differ
+        self.balances = False  # whether passes keep their routers' scores, for the loss
         self._is_counting = False
         self._experts = expert_count(policy.whole.model)
         self._last: tuple[RouteRecord, int, list[KeyPath]] | None = None  # pass with a gradient
@@ -37,7 +39,7 @@ class RoutingReplay:
         route = self._compared(tokens, paths) if self._replays or self._is_counting else None
         if not torch.is_grad_enabled():
             return route
-        self._last = RouteRecord(route), tokens, [nodes for nodes, _, _ in paths]
+        self._last = RouteRecord(route, self.balances), tokens, [nodes for nodes, _, _ in paths]
         return self._last[0]
 
     def _compared(self, tokens: int, paths: Sequence[tuple[KeyPath, bytes, int]]) -> Route:
@@ -62,7 +64,7 @@ class RoutingReplay:
 
         return route
 
-    def count_load(self, micro: MicroBatch, with_loss: bool) -> Tensor | None:
+    def count_load(self, micro: MicroBatch) -> Tensor | None:
         """Count the choices that the last pass, which gave `micro`, made for its trained tokens.
 
         Returns each token's term of the balancing loss. Over a sequence, their mean is the sum
@@ -85,15 +87,21 @@ class RoutingReplay:
         counts = places.new_zeros(len(lengths) * routers * experts)
         counts = counts.index_add_(0, places, torch.ones_like(places)).view(len(lengths), -1)
         self._load = counts.sum(0) + (0 if self._load is None else self._load)
-        if not with_loss:
+        if not self.balances:
             return None
         shares = counts * (experts / k) / upload(lengths, policy.device)[:, None]
-        probabilities = torch.cat([of_router() for of_router in record.probabilities], 1)
+        shares = shares.view(-1, routers, experts)
 
-        def terms(own: Tensor, owners: Tensor) -> tuple[Tensor]:
-            return ((own * shares[owners]).sum(1),)
+        def term(router: int, own: Tensor, owners: Tensor) -> Tensor:
+            return (record.probabilities[router]()[own] * shares[owners, router]).sum(1)
 
-        return policy.read(terms, probabilities, tokens, rows, owners)[0]
+        def terms(*inputs: Tensor) -> tuple[Tensor]:
+            # Made again in backward, or several copies of [tokens, routers, experts] would stay.
+            each = [checkpoint(term, n, *inputs, use_reentrant=False) for n in range(routers)]
+            return (torch.stack(each).sum(0),)
+
+        own = torch.arange(len(record.choices[0]), device=policy.device)
+        return policy.read(terms, own, tokens, rows, owners)[0]
 
     def load_metrics(self, ranks: ParallelDims, most_listed: int) -> Metrics:
         """How trained tokens were spread since the last call. All ranks must call this together."""

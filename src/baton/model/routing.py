@@ -27,8 +27,8 @@ def expert_count(model: nn.Module) -> int:
 class RouteRecord:
     """A pass's `Route` that also keeps, for each router, what a balancing loss needs."""
 
-    def __init__(self, route: Route | None) -> None:
-        self._route = route
+    def __init__(self, route: Route | None, balances: bool) -> None:
+        self._route, self._balances = route, balances
         self.choices: list[Tensor] = []  # those used, [tokens, k]
         self.probabilities: list[Callable[[], Tensor]] = []  # over all experts, with a gradient
 
@@ -38,7 +38,8 @@ class RouteRecord:
     def keep(self, number: int, choices: Tensor, probabilities: Callable[[], Tensor]) -> None:
         if number == len(self.choices):  # not when it is recomputed
             self.choices.append(choices)
-            self.probabilities.append(probabilities)
+            if self._balances:
+                self.probabilities.append(probabilities)
 
 
 def watch_routers(model: Any) -> tuple[int, int] | None:
