@@ -139,7 +139,7 @@ def test_adapter_on_split_experts_resumes_on_one_rank(run, tmp_path):
     expected = load_file(run(settings).path / ADAPTER)
     settings |= {"output_dir": tmp_path / "resumed"}
     split = {"cluster.runtime": "ray", "cluster.trainers": 2, "cluster.expert_parallel": 2}
-    run(settings | split | {"train.steps": 2})
+    run(settings | split | {"cluster.address": "local", "train.steps": 2})
     found = load_file(run(settings).path / ADAPTER)
     assert all(each.any() for name, each in found.items() if "experts" in name)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
