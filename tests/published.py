@@ -4,6 +4,7 @@ import json
 import re
 
 import families
+import pytest
 import tiny
 import torch
 from families import EXPERTS, FAMILIES, GROUPED, QWEN3_5, QWEN_IDS, TEXT
@@ -60,8 +61,20 @@ BLOCK = 32
 _E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
-def build(name):
-    net = families.build(*MODELS[name]).eval()
+def cases(names, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+def build(name, sharp=False):
+    """In a `sharp` one, windows are short, and attention, positions and soft caps all matter."""
+    kind, settings = MODELS[name]
+    if sharp:
+        awkward = {"initializer_range": 0.1}
+        if kind.startswith(("gemma", "mistral")):
+            awkward |= {"sliding_window": 5, "final_logit_softcapping": 1.5}
+        text = settings["text_config"] | awkward
+        settings = settings | {"text_config": text, "initializer_range": 0.1}
+    net = families.build(kind, settings).eval()
     for key, tensor in net.state_dict().items():
         if key.endswith(("e_score_correction_bias", "layer_scalar")):  # or a lost one would pass
             tensor += 0.1 * torch.rand_like(tensor)

@@ -1,7 +1,9 @@
 """Published checkpoints load as they are published."""
 
+import parts
 import published
 import pytest
+import reference
 import tiny
 import torch
 import transformers
@@ -11,10 +13,10 @@ from safetensors.torch import save_file
 from baton.config import ModelConfig, OptimConfig
 from baton.errors import ConfigError
 from baton.learner import Optimizer
-from baton.model import ModelSource
+from baton.model import ModelSource, Policy
 from baton.model.architectures import why_not_fast
 from baton.model.loading import CriticSource
-from baton.model.towers import is_within, towers
+from baton.model.towers import freeze_towers, is_within, towers
 from baton.parallel.fsdp import load_shards
 from baton.rewards.classifier import ClassifierSource
 
@@ -43,6 +45,31 @@ def test_all_but_the_towers_is_trained(tmp_path, name, kind):
             )
     assert_equal(model.get_decoder().state_dict(), net.get_decoder().state_dict())
     assert source.skeleton().base_model.state_dict().keys() == model.base_model.state_dict().keys()
+
+
+@pytest.mark.parametrize("name", published.cases(WITH_TOWERS, "gemma4_moe", "qwen3_5"))
+def test_text_takes_the_fast_path_past_the_towers_and_equals_transformers(name):
+    net, is_fast = published.build(name, sharp=True), name != "llava_next"
+    freeze_towers(net)
+    for path, module in net.named_modules():
+        if is_within(path, towers(net)):
+            module.register_forward_pre_hook(lambda *_: pytest.fail("A tower has run."))
+    parts.assert_exact(net, fast=is_fast)
+
+    # A policy can sample the tokens that stand for images and sounds.
+    rows = [([5, 266, 264, 264, 267, 9], [7, 265, 270, 264, 8], 1.0), ([5], [266, 264, 3], -1.0)]
+    examples, rig = [parts.example(net, *row) for row in rows], parts.Rig(net, is_fast)
+    requests = [parts.request(each.prompt_ids + each.response_ids) for each in examples]
+    parts.assert_sampled_from(net, requests, parts.sample(rig.policy, requests))
+    reference.assert_same(rig.gradient(examples), reference.gradients(net, examples))
+    assert not any(map(OF_TOWER.search, rig.optimizer.state_dict()))
+
+
+@pytest.mark.parametrize("name", published.cases(WITH_TOWERS, "qwen2_vl"))
+def test_critic_takes_the_fast_path_too(tmp_path, name):
+    source = opened(tiny.save(tmp_path, published.build(name, sharp=True)), CriticSource)
+    policy = Policy(source.load(torch.float32, CPU))
+    assert policy.is_critic and policy.fast == (name != "llava_next"), policy.reason
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
@@ -117,7 +144,7 @@ def test_class_of_transformers_runs_in_place_of_published_code(tmp_path, family,
     model = source.load(torch.float32, CPU)
     assert type(model) is type(net) is type(source.skeleton())
     assert_equal(model.state_dict(), net.state_dict())
-    assert why_not_fast(model.config) is why_not_fast(source.config) is None
+    assert why_not_fast(source.config) is None and Policy(model).fast
     assert opened(tmp_path, CriticSource, trust_remote_code=trust).is_supported
 
 

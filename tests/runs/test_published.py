@@ -5,22 +5,22 @@ import pytest
 import reference
 import tiny
 import torch
-from published import MODELS, OF_TOWER, QUANTIZED, build, config_of, tensors
+from peft import PeftModel
+from published import MODELS, OF_TOWER, QUANTIZED, build, cases, config_of, tensors
 from safetensors.torch import load_file
 
 from baton.checkpoint.export.folder import export_model
+from baton.config import ModelConfig
+from baton.model.loading import CriticSource, ModelSource, value_head
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
+CPU = torch.device("cpu")
 SHORT = {"train.steps": 1, "train.prompts_per_step": 1, "rollout.max_response_tokens": 4}
 CHECKED = SHORT | {"data.val": [{"prompt": "Check."}], "train.eval_at_start": False}
 LORA = {"model.lora_rank": 2, "optim.lr": 0.03}
 HALF = {"model.dtype": "bfloat16"}
 TWO_RANKS = {"cluster": {"runtime": "ray", "address": "local", "trainers": 2, "shard_size": 2}}
-
-
-def cases(names, *quick):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def exported(result, out, dtype=None, trust=False, **options):
@@ -38,14 +38,71 @@ def of_towers(named):
     return found
 
 
-def gap(kind, folder, result):
+def gap(kind, folder, result, **options):
     """From the folder in plain transformers to the policy as it sampled after training."""
-    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    options |= {"dtype": torch.float32, "output_loading_info": True}
+    model, report = kind.from_pretrained(folder, **options)
     assert not report["missing_keys"]
-    (line,) = result.lines("validation/step_1.jsonl")
+    return gap_of(model, result)
+
+
+def gap_of(model, result):
+    (line,) = result.lines(f"validation/step_{result.saved_steps[-1]}.jsonl")
     with torch.no_grad():
         found = reference.logprobs(model, line["prompt_ids"], line["response_ids"])
     return (found - torch.tensor(line["logprobs"])).abs().max()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("name", MODELS)
+def test_export_is_its_base_trained(run, tmp_path, caplog, name, method):
+    net, base = build(name), tmp_path / "base"
+    tiny.save(base, net)
+    (base / "preprocessor_config.json").write_text("{}")
+    settings = CHECKED | method | {"model.path": base, "train.steps": 2, "checkpoint.every": 1}
+    result = run(settings)
+    assert ("Taking the" in caplog.text) == (name == "llava_next")
+    assert all(line["logprob_gap/max"] < 1e-4 for line in result.metrics)
+
+    model, before, after = result.path / "model", tensors(base), result.weights
+    files = {path.name for path in base.iterdir()}
+    assert {path.name for path in model.iterdir()} == files | ({"adapter"} if method else set())
+    for file in files - {"model.safetensors", "generation_config.json"}:
+        assert (model / file).read_bytes() == (base / file).read_bytes()
+    assert {n: t.shape for n, t in after.items()} == {n: t.shape for n, t in before.items()}
+    assert all(after[n].equal(before[n]) for n in before if OF_TOWER.search(n))
+    assert gap(type(net), model, result) < 1e-4 < gap_of(net, result) / 100
+
+    (shard,) = result.path.glob("checkpoints/global_step_2/*/shard_0.safetensors")
+    stored = load_file(shard)
+    assert not any(OF_TOWER.search(n) for n in stored if method or not n.startswith("model/"))
+    if method:
+        adapted = PeftModel.from_pretrained(type(net).from_pretrained(base), model / "adapter")
+        assert gap_of(adapted.get_base_model(), result) < 1e-4
+    else:
+        loaded = ModelSource.open(ModelConfig(path=str(model))).load(torch.float32, CPU)
+        for key, weight in loaded.named_parameters():
+            names = (key, *["lm_head.weight"] * key.endswith("embed_tokens.weight"))
+            assert weight.equal(next(stored[f"model/{n}"] for n in names if f"model/{n}" in stored))
+    assert_equal(tensors(exported(result, tmp_path / "again")), after)
+    resumed = run(settings | {"checkpoint.resume": result.path / "checkpoints/global_step_1"})
+    assert_equal(resumed.weights, after)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n, (_, sizes) in MODELS.items() if "text_config" in sizes])
+def test_critic_with_towers_is_trained_exported_and_read_again(run, tmp_path, caplog, name):
+    settings = SHORT | {"model.path": tiny.save(tmp_path / "base", build(name)), "recipe": "ppo"}
+    settings |= {"train.updates_per_step": 1, "algorithm.kl_coef": 0.1}
+    result = run(settings)
+    assert ("Taking the" in caplog.text) == (name == "llava_next")
+    critic = exported(result, tmp_path / "critic", critic=True)
+    loaded = CriticSource.open(ModelConfig(path=str(critic))).load(torch.float32, CPU)
+    (shard,) = result.path.glob("checkpoints/global_step_1/*/shard_0.safetensors")
+    stored = load_file(shard)
+    assert value_head(loaded).weight.any()
+    assert all(weight.equal(stored[f"critic/{key}"]) for key, weight in loaded.named_parameters())
 
 
 @pytest.mark.parametrize("name", cases(MODELS, "glm4_moe"))
@@ -107,7 +164,7 @@ def test_kimi_is_exported_with_its_own_config_and_code(run, tmp_path):
         for name in ("config.json", "modeling.py", "tokenization.py", "tokenizer_config.json"):
             assert (model / name).read_bytes() == (base / name).read_bytes()
         assert tensors(model).keys() == tensors(base).keys()
-        assert gap(type(net), model, result) < 1e-4
+        assert gap(type(net), model, result, config=net.config) < 1e-4
 
 
 @pytest.mark.cluster

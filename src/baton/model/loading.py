@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from transformers import (
     AutoModelForImageTextToText,
     AutoModelForTokenClassification,
-    AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -36,6 +35,7 @@ from baton.model.pretrained import (
     has_own_code,
     has_towers,
     read_config,
+    read_tokenizer,
 )
 from baton.model.quantized import Quantization
 from baton.model.towers import freeze_towers
@@ -77,9 +77,9 @@ class ModelSource:
             files = ModelFiles(path, commit)
             config, packing = read_config(files, settings.trust_remote_code, key)
         with _reading("tokenizer", key, path):
-            options: Any = {"trust_remote_code": settings.trust_remote_code, "revision": commit}
             has_own = adapter and (adapter.folder / "tokenizer_config.json").exists()
-            tokenizer = AutoTokenizer.from_pretrained(settings.path if has_own else path, **options)
+            place = settings.path if has_own else path
+            tokenizer = read_tokenizer(place, settings.trust_remote_code, commit)
             if not tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("It has no vocabulary; save the tokenizer beside the model.")
         # The generation config gives its end-of-sequence ids and nothing else.

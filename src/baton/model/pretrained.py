@@ -9,6 +9,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -46,6 +47,13 @@ def read_config(
     if not (quantization := Quantization.of(packing)):
         raise _refusal(key, files, f"by {packing.get('quant_method', 'an unknown method')}")
     return config, quantization
+
+
+def read_tokenizer(path: str, trust_remote_code: bool, commit: str | None = None) -> Any:
+    """Never mistral-common's, which has no chat template and wins wherever vLLM is installed."""
+    return AutoTokenizer.from_pretrained(
+        path, revision=commit, trust_remote_code=trust_remote_code, mistral_format=False
+    )
 
 
 def _refusal(key: str, files: ModelFiles, how: str) -> ConfigError:

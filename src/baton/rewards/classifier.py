@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from transformers import (
     AutoModelForSequenceClassification,
-    AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -22,7 +21,7 @@ from baton.device.kernels import attention_kernels
 from baton.device.memory import is_out_of_memory
 from baton.errors import ConfigError
 from baton.model.files import ModelFiles, commit_of
-from baton.model.pretrained import from_pretrained, read_config
+from baton.model.pretrained import from_pretrained, read_config, read_tokenizer
 from baton.model.quantized import Quantization
 from baton.records import TokenIds
 
@@ -59,9 +58,7 @@ class ClassifierSource:
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with self._reading("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(
-                self.path, trust_remote_code=self.trust_remote_code
-            )
+            tokenizer = read_tokenizer(self.path, self.trust_remote_code)
             if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
                 raise ValueError("It has no vocabulary; save the tokenizer beside the model.")
         return tokenizer

@@ -15,7 +15,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from baton.checkpoint.export.source import (
     BASE,
@@ -32,6 +31,7 @@ from baton.config.models import ADAPTER_CONFIG
 from baton.errors import CheckpointError, ConfigError
 from baton.model import ModelSource
 from baton.model.files import ModelFiles, commit_of, fingerprint, sample_hash
+from baton.model.pretrained import read_tokenizer
 from baton.model.quantized import Header, Packed, Quantization, header_of, without_quantization
 
 logger = logging.getLogger(__name__)
@@ -208,10 +208,8 @@ def _has_other_tokenizer(model: ModelSource) -> bool:
     """An adapter can bring its own."""
     if not model.adapter:
         return False
-    trust, own = model.settings.trust_remote_code, model.tokenizer
-    base = AutoTokenizer.from_pretrained(
-        model.files.path, revision=model.files.commit, trust_remote_code=trust
-    )
+    files, own = model.files, model.tokenizer
+    base = read_tokenizer(files.path, model.settings.trust_remote_code, files.commit)
     return (own.get_vocab(), own.special_tokens_map) != (base.get_vocab(), base.special_tokens_map)
 
 
