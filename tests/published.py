@@ -65,7 +65,7 @@ def cases(names, *quick):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-def build(name, sharp=False):
+def build(name, sharp=False, tied=False):
     """In a `sharp` one, windows are short, and attention, positions and soft caps all matter."""
     kind, settings = MODELS[name]
     if sharp:
@@ -74,6 +74,9 @@ def build(name, sharp=False):
             awkward |= {"sliding_window": 5, "final_logit_softcapping": 1.5}
         text = settings["text_config"] | awkward
         settings = settings | {"text_config": text, "initializer_range": 0.1}
+    if tied:
+        text = settings["text_config"] | {"tie_word_embeddings": True}
+        settings = settings | {"text_config": text, "tie_word_embeddings": True}
     net = families.build(kind, settings).eval()
     for key, tensor in net.state_dict().items():
         if key.endswith(("e_score_correction_bias", "layer_scalar")):  # or a lost one would pass
@@ -91,6 +94,25 @@ def config_of(folder):
 
 def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config_of(folder) | changes))
+
+
+OTHER_LAYOUTS = [name for name in MODELS if re.match("qwen(.*_vl|3_5)|gemma3$|mistral3", name)]
+
+
+def in_other_layout(folder, name):
+    """With tied embeddings, and either Qwen2-VL's flat config or the names that memory has."""
+    net = build(name, tied=True)
+    tiny.save(folder, net)
+    if name.startswith("qwen2"):
+        config = config_of(folder)
+        text = config.pop("text_config")
+        rope = text.pop("rope_parameters")
+        text["rope_theta"] = rope["rope_theta"]
+        text["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+        (folder / "config.json").write_text(json.dumps(text | config))
+    else:
+        net.save_pretrained(folder, save_original_format=False)
+    return net
 
 
 def in_bfloat16(folder, net):

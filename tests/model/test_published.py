@@ -8,7 +8,7 @@ import tiny
 import torch
 import transformers
 from published import OF_TOWER, QUANTIZED, edit_config, twins
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from baton.config import ModelConfig, OptimConfig
 from baton.errors import ConfigError
@@ -120,6 +120,16 @@ def test_other_quantizations_are_refused(tmp_path, settings):
         opened(tmp_path).load(torch.float32, CPU)
 
 
+def test_fp8_model_with_four_bit_experts_is_refused(tmp_path):
+    """As DeepSeek-V4 is published."""
+    published.quantize(tmp_path, "deepseek_v3", tiny.model())
+    file, name = tmp_path / "model-00001-of-00002.safetensors", "model.layers.0.mlp.w1"
+    more = {f"{name}.weight": torch.ones(8, 16).char(), f"{name}.scale": torch.ones(8, 1)}
+    save_file(load_file(file) | more, file)
+    with pytest.raises(ConfigError, match=rf"as is {name}.weight.*cannot unpack"):
+        opened(tmp_path).load(torch.float32, CPU)
+
+
 def test_weight_without_its_scales_is_refused(tmp_path):
     published.quantize(tmp_path, "deepseek_v3", tiny.model())
     save_file({}, tmp_path / "model-00002-of-00002.safetensors")
@@ -132,6 +142,7 @@ def test_weight_without_its_scales_is_refused(tmp_path):
     [
         ("deepseek_v3", "kimi_k2", True),
         ("deepseek_v3", "kimi_k2", False),
+        ("deepseek_v3", "deepseek_v3", True),
         ("deepseek_v3", "deepseek_v3", False),
         ("nemotron_h", "nemotron_h", False),
     ],
@@ -148,8 +159,8 @@ def test_class_of_transformers_runs_in_place_of_published_code(tmp_path, family,
     assert opened(tmp_path, CriticSource, trust_remote_code=trust).is_supported
 
 
-@pytest.mark.parametrize(("model_type", "name"), [("deepseek_v3", None), ("kimi_k2", "Mine")])
+@pytest.mark.parametrize(("model_type", "name"), [("llama", None), ("deepseek_v3", "Mine")])
 def test_trusted_code_still_runs(tmp_path, model_type, name):
-    published.with_own_code(tmp_path, published.build("deepseek_v3"), model_type, name)
+    published.with_own_code(tmp_path, tiny.model(), model_type, name)
     with pytest.raises(ConfigError, match="The model's own code ran"):
         opened(tmp_path, trust_remote_code=True).load(torch.float32, CPU)

@@ -6,10 +6,11 @@ from chat_models import HARMONY, ChatModel
 
 from baton.config import ModelConfig
 from baton.model import ModelSource
-from baton.rewards.inputs import as_text, response_messages
+from baton.rewards.inputs import as_text, response_messages, without_analysis
 from baton.rewards.model import RolloutEncoder
 
-TURN = "<|channel|>analysis<|message|>9?<|end|><|start|>assistant<|channel|>final<|message|>7<|return|>"
+THINK = "<|channel|>analysis<|message|>9?<|end|><|start|>assistant"
+TURN = f"{THINK}<|channel|>final<|message|>7<|return|>"
 WITH_THOUGHTS = (
     "{{ strftime_now('%Y') }}{% for m in messages %}{{ m.thinking }}{{ m.content }};{% endfor %}"
 )
@@ -43,3 +44,15 @@ def test_judges_reward_models_and_verls_functions_read_the_answer(model, agent, 
     for form, text in (("chat", f"2026Hi;{answer};"), ("joined", f"Hi\n\n{answer}")):
         row, _ = RolloutEncoder(form, tokenizer, tiny.model().config).encode(rollout, is_raw=False)
         assert tokenizer.decode(row.ids) == text
+
+
+def test_earlier_analysis_stays_hidden_after_a_turn_without_a_header(model):
+    def add(a: int) -> int:
+        return a
+
+    seen, call = [], ' to=functions.add<|channel|>commentary<|message|>{"a": 3}<|call|>'
+    verls = {"reward.function": lambda solution_str: seen.append(solution_str) or 1}
+    settings = verls | {"tools.use": add, "verl.reward_manager": "naive"}
+    rollout = model.play([THINK, call, "7<|return|>"], settings)
+    assert seen == ["3\n7"]
+    assert without_analysis(rollout).response == "7"

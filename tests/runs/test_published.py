@@ -105,6 +105,18 @@ def test_critic_with_towers_is_trained_exported_and_read_again(run, tmp_path, ca
     assert all(weight.equal(stored[f"critic/{key}"]) for key, weight in loaded.named_parameters())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("name", published.OTHER_LAYOUTS)
+def test_export_keeps_layouts_that_transformers_would_not_write(run, tmp_path, name, method):
+    base = tmp_path / "base"
+    net = published.in_other_layout(base, name)
+    result = run(CHECKED | method | {"model.path": base})
+    assert result.weights.keys() == tensors(base).keys()
+    assert config_of(result.path / "model") == config_of(base)
+    assert gap(type(net), result.path / "model", result) < 1e-4 < gap_of(net, result) / 100
+
+
 @pytest.mark.parametrize("name", cases(MODELS, "glm4_moe"))
 def test_bfloat16_run_that_moves_nothing_gives_its_base_back(run, tmp_path, name):
     base = published.in_bfloat16(tmp_path / "base", build(name))
@@ -155,12 +167,32 @@ def test_towers_have_no_state_and_outlast_bfloat16_and_resuming(run, tmp_path):
     assert again.metrics[0]["critic/loss"] != result.metrics[0]["critic/loss"]
 
 
+@pytest.mark.parametrize("method", cases([{}, LORA], LORA), ids=["full", "lora"])
+def test_run_that_gave_towers_moments_or_adapters_goes_on(run, tmp_path, monkeypatch, method):
+    base = tmp_path / "base"
+    settings = SHORT | method | {"model.path": tiny.save(base, build("gemma3"))}
+    settings |= {"optim.weight_decay": 0.5, "optim.max_grad_norm": None}
+    with monkeypatch.context() as patches:  # as the first release did
+        for module in ("model.towers", "model.lora", "model.handover"):
+            patches.setattr(f"baton.{module}.towers", lambda _: [])
+        path = run(settings).path
+    (shard,) = path.glob("checkpoints/global_step_1/*/shard_0.safetensors")
+    assert any(name.startswith("optimizer/") for name in of_towers(load_file(shard)))
+    resumed = run(settings | {"output_dir": path, "train.steps": 2})
+    assert_equal(resumed.weights, run(settings | {"train.steps": 2}).weights)
+    assert_equal(of_towers(resumed.weights), of_towers(tensors(base)))
+
+
 @pytest.mark.slow
-def test_kimi_is_exported_with_its_own_config_and_code(run, tmp_path):
+@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("model_type", ["kimi_k2", "deepseek_v3"])
+def test_export_keeps_the_bases_own_config_and_code(run, tmp_path, capsys, model_type, method):
     net = build("deepseek_v3")
-    base = published.with_own_code(tmp_path / "base", net, "kimi_k2", has_own_tokenizer=True)
-    result = run(CHECKED | {"model.path": base, "model.trust_remote_code": True})
-    for model in (result.path / "model", exported(result, tmp_path / "again")):
+    base = published.with_own_code(tmp_path / "base", net, model_type, has_own_tokenizer=True)
+    result = run(CHECKED | method | {"model.path": base, "model.trust_remote_code": True})
+    assert capsys.readouterr().out.count("runs in place of that of") == 1
+    again = [exported(result, tmp_path / str(trust), trust=trust) for trust in (False, True)]
+    for model in (result.path / "model", *again):
         for name in ("config.json", "modeling.py", "tokenization.py", "tokenizer_config.json"):
             assert (model / name).read_bytes() == (base / name).read_bytes()
         assert tensors(model).keys() == tensors(base).keys()
@@ -168,11 +200,11 @@ def test_kimi_is_exported_with_its_own_config_and_code(run, tmp_path):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("name", ["mistral3", "gemma4_moe", "qwen3_5"])
+@pytest.mark.parametrize("name", ["mistral3", "gemma4_moe", "qwen3_5", "qwen3_vl_moe", "gemma3"])
 def test_two_ranks_train_as_one_does(run, tmp_path, name):
-    base = tmp_path / "base"
+    base, method = tmp_path / "base", LORA if name in ("qwen3_vl_moe", "gemma3") else {}
     published.quantize(base, name) if name in QUANTIZED else tiny.save(base, build(name))
-    settings = SHORT | {"model.path": base, "recipe": "ppo", "optim.name": "sgd"}
+    settings = SHORT | method | {"model.path": base, "recipe": "ppo", "optim.name": "sgd"}
     settings |= {"train.prompts_per_step": 2, "train.updates_per_step": 1}
     one, two = (run(settings | more) for more in ({}, TWO_RANKS))
     found = tensors(two.path / "model")

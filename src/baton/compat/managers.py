@@ -9,9 +9,8 @@ from baton.compat.scorers import BUILT_IN, ByPosition, WithLists, scorer_for
 from baton.config import Config
 from baton.errors import RewardError
 from baton.model import ModelSource
-from baton.reasoning import is_harmony
 from baton.records import Prompt, Rollout, Score
-from baton.rewards.inputs import response_messages
+from baton.rewards.inputs import has_channels, response_messages
 from baton.rewards.scorer import PartlyScored, Scorer
 from baton.support.callables import split_name
 
@@ -66,7 +65,7 @@ class _Manager(Scorer):
         source, prompt = self._source, rollout.prompt
         ids = [token for token in rollout.response_ids if token < source.token_count]
         text = source.tokenizer.decode(ids, skip_special_tokens=True)
-        if is_harmony(rollout.last_turn.text):  # whose analysis would pass for the answer
+        if has_channels(rollout):  # whose analysis would pass for the answer
             text = "\n".join(m["content"] for m in response_messages(rollout) if m["content"])
         info = prompt.columns.get("extra_info") or {}
         info = {**info, "rollout_reward_scores": {}} if isinstance(info, Mapping) else info

@@ -1,5 +1,7 @@
 """A published checkpoint as transformers should see it: whose code runs, and unpacked weights."""
 
+import logging
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,11 +20,25 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from baton.errors import ConfigError
 from baton.model.files import ModelFiles
-from baton.model.quantized import SUPPORTED, Quantization, header_of, is_scale, without_quantization
+from baton.model.quantized import (
+    NARROW,
+    SUPPORTED,
+    Quantization,
+    UnknownPacking,
+    header_of,
+    is_scale,
+    without_quantization,
+)
 
-# A model type and class that transformers has under another type. Kimi K2's own code is for
-# inference only, and its tokenizer needs trust_remote_code, so that setting does not choose it.
-_ALIASES = {("kimi_k2", "DeepseekV3ForCausalLM"): "deepseek_v3"}
+logger = logging.getLogger(__name__)
+
+# By model type and class, transformers' type for it. DeepSeek's own code gives the experts no
+# gradient. trust_remote_code does not choose it, as Kimi's and Moonlight's tokenizers need that.
+_ALIASES = {
+    ("deepseek_v2", "DeepseekV2ForCausalLM"): "deepseek_v2",
+    ("deepseek_v3", "DeepseekV3ForCausalLM"): "deepseek_v3",
+    ("kimi_k2", "DeepseekV3ForCausalLM"): "deepseek_v3",
+}
 
 
 def read_config(
@@ -35,6 +51,8 @@ def read_config(
     if alias := _ALIASES.get((settings.get("model_type", ""), name)):
         config = CONFIG_MAPPING[alias].from_dict(settings | {"model_type": alias})
         config.name_or_path = files.path
+        if own and trust_remote_code:
+            _note_unused_code(files.path, name)
     else:
         config = AutoConfig.from_pretrained(
             files.path, revision=files.commit, trust_remote_code=trust_remote_code
@@ -47,6 +65,12 @@ def read_config(
     if not (quantization := Quantization.of(packing)):
         raise _refusal(key, files, f"by {packing.get('quant_method', 'an unknown method')}")
     return config, quantization
+
+
+@cache  # for it to be said once
+def _note_unused_code(path: str, name: str) -> None:
+    text = "transformers' %s runs in place of that of %s. To run yours, give it another name."
+    logger.info(text, name, path)
 
 
 def read_tokenizer(path: str, trust_remote_code: bool, commit: str | None = None) -> Any:
@@ -105,7 +129,10 @@ def from_pretrained(
     if GENERATION_CONFIG_NAME in files.sizes():
         folder = files.get(GENERATION_CONFIG_NAME).parent
         options["generation_config"] = GenerationConfig.from_pretrained(folder)
-    state = quantization.state_dict(files.safetensors())
+    try:
+        state = quantization.state_dict(files.safetensors())
+    except UnknownPacking as error:
+        raise _refusal(key, files, f"in part (as is {error})") from None
     model, report = kind.from_pretrained(None, config=config, state_dict=state, **options)
     model.name_or_path = model.config.name_or_path = files.path
     return model, set(report["missing_keys"])
@@ -114,4 +141,4 @@ def from_pretrained(
 def _has_bytes_for_weights(files: ModelFiles) -> bool:
     """transformers would take them for the weights themselves, and drop their scales."""
     headers = (header_of(safe_open(path, "pt")) for path in files.safetensors())
-    return any(code.startswith(("F8", "I8", "U8")) for h in headers for code, _ in h.values())
+    return any(code.startswith(NARROW) for h in headers for code, _ in h.values())

@@ -16,8 +16,13 @@ from torch import Tensor
 
 Header = dict[str, tuple[str, list[int]]]  # for each tensor, safetensors' dtype and the shape
 SUPPORTED = "FP8 (quant_method fp8, or compressed-tensors with FP8 weights) and MXFP4"
+NARROW = ("F4", "F6", "F8", "I8", "U8")  # how the dtypes of packed weights begin
 _SCALE_ENDS = ("_scale_inv", "_scale")
 _OF_ACTIVATIONS = re.compile(r"[._](activation|input|output|q|k|v|kv|prob)_scale$")
+
+
+class UnknownPacking(ValueError):
+    """The tensor that it names belongs to a weight that is neither FP8 nor MXFP4."""
 
 
 class Packed(NamedTuple):
@@ -71,11 +76,11 @@ class Quantization:
                 names += [re.sub("weight$", "scale", name)] if name.endswith(".weight") else []
                 found[name] = Packed(name, _scales_of(name, names, header), shape)
         used = {part for each in found.values() for part in (each.values, each.scales)}
-        for name, (_, shape) in header.items():
+        for name, (code, shape) in header.items():
             if name in used or _OF_ACTIVATIONS.search(name):
                 continue
-            if is_scale(name):
-                raise ValueError(f"{name} scales a weight that is neither FP8 nor MXFP4.")
+            if is_scale(name) or (code.startswith(NARROW) and len(shape) > 1):
+                raise UnknownPacking(name)
             found[name] = Packed(name, None, shape)
         return found
 

@@ -150,9 +150,14 @@ def response_messages(rollout: Rollout) -> list[Message]:
     return list(rollout.messages) or [{"role": "assistant", "content": rollout.response}]
 
 
+def has_channels(rollout: Rollout) -> bool:
+    """Whether it is in harmony. Its last turn may be too short to show that."""
+    return is_harmony(rollout.last_turn.text) or is_harmony(rollout.response)
+
+
 def without_analysis(rollout: Rollout) -> Rollout:
     """For a reader that does not know harmony's channels, and would take all for the answer."""
-    if not is_harmony(rollout.last_turn.text):
+    if not has_channels(rollout):
         return rollout
     messages = [{k: v for k, v in m.items() if k != "thinking"} for m in response_messages(rollout)]
     said = (m["content"] for m in messages if m["role"] == "assistant" and m["content"])

@@ -20,8 +20,8 @@ from baton.checkpoint.export.source import CONFIG, GENERATION, ExportSource, Laz
 from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASH
 from baton.errors import CheckpointError
 from baton.model.files import LoadedName, LoadedNames
-from baton.model.towers import is_within, towers
 from baton.model.lora import expert_layers, is_of_experts, linear_layers, peft_names
+from baton.model.towers import is_within, towers
 
 logger = logging.getLogger(__name__)
 
