@@ -29,11 +29,13 @@ _HEADER = ("source", "prompts", "metric", "value", "95% interval")
 def summarise(loop: Loop[Any], placement: Placement) -> dict[str, str]:
     """The lines that a command starts with, by their labels."""
     plan, config = loop.plan, loop.plan.config
-    path = "batched" if why_not_fast(plan.source.config) else "fast"
+    reason = why_not_fast(plan.source.config)
     facts = {
         "model": f"{config.model.path}: {plan.parameters / 1e6:,.1f}M parameters, "
-        f"{placement.hardware}, {path} path"
+        f"{placement.hardware}, {'batched' if reason else 'fast'} path"
     }
+    if reason:
+        facts["path"] = f"batched, as {reason}; one sequence at a time if its probe fails"
     if config.cluster.runtime != "local":
         facts["ranks"] = _cluster(plan, placement)
     if config.rollout.engine != "native" or config.rollout.max_lag or not config.cluster.colocate:

@@ -19,7 +19,6 @@ from baton.learner.padded_passes import PaddedPasses, length_of
 from baton.learner.routing import RoutingReplay
 from baton.learner.tree_passes import TreePasses
 from baton.model import Policy
-from baton.model.batched_cost import batched_cost
 from baton.parallel.mesh import ParallelDims
 from baton.records import Example
 
@@ -64,7 +63,7 @@ class ForwardRunner:
             cost, held = policy.cost, max((len(e.prompt_ids) for e in examples), default=0)
         else:  # no prompt is held for other micro-batches
             longest = max(map(length_of, examples), default=0)
-            cost, held = batched_cost(policy.model.config, policy.dtype, longest), 0
+            cost, held = policy.batched_cost(longest), 0
         budget = TokenBudget.choose(self._config, cost, policy.tuning, self._free, held)
         if not torch.is_grad_enabled():
             budget = replace(budget, recompute=False)

@@ -45,19 +45,17 @@ class TokenCost:
         layers = _layers(config, size, tensor, sequence)
         hidden = size * _hidden(config)
         kept, working = sum(each.kept for each in layers), max(each.working for each in layers)
-        logits = 0
         if not fast:
             kept += sum(each.remade for each in layers)
-            logits = 3 * 4 * (first_setting(config, "vocab_size") or 0)
         # A prompt's keys are copied in float32, get a gradient, and join each micro-batch's own.
         shared = sum(each.keys for each in layers) * (4 + size + (4 if size < 4 else 0))
-        inputs = (len(layers) + 2) * hidden + logits  # with the last norm's input and output
+        inputs = (len(layers) + 2) * hidden  # with the last norm's input and output
         costs = (
-            kept + working + 2 * hidden + logits,
+            kept + working + 2 * hidden,
             # Half of what backward works with is otherwise recomputed selectively, and here kept.
             inputs + max(each.kept + each.remade + each.working // 2 for each in layers),
             inputs,
-            working + logits,
+            working,
             shared if fast else 0,
         )
         whole = _layers(config, size, 1, 1)
@@ -68,6 +66,10 @@ class TokenCost:
     def least_cache(self, tokens: int) -> int:
         """The bytes of a sampler's cache that holds one sequence of so many tokens."""
         return (tokens + 1) * self.cache + (FIRST_SLOT + ADMISSION_STATES) * self.state
+
+    def full_cache(self, tokens: int, sequences: int) -> int:
+        """The same for many at once. Beside its own states, each has room for a snapshot's."""
+        return (tokens - 1) * self.cache + 2 * sequences * self.state + self.least_cache(0)
 
     @property
     def state_tokens(self) -> int:

@@ -17,6 +17,7 @@ from baton.device.memory import upload
 from baton.errors import ConfigError
 from baton.model.architectures import NOT_CAUSAL, logit_transform, why_not_fast
 from baton.model.attention import AttentionMetadata
+from baton.model.batched_cost import BatchedCost
 from baton.model.batched_path import why_not_batched
 from baton.model.cost import TokenCost
 from baton.model.elementwise import fuse_layers, has_compiled_kernels
@@ -76,6 +77,7 @@ class Policy:
         elif reason:
             logger.info("Taking the %s path: %s.", self.path, reason)
         self.cost = TokenCost.of(model.config, self.dtype, self.fast)
+        self.batched_cost = BatchedCost(model, self.dtype)  # of passes off the fast path
         self.routers = watch_routers(model) if self.fast else None
 
     @property

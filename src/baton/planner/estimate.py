@@ -1,22 +1,27 @@
 """The tensors that a rank holds in each phase of a step, estimated before any weight is read."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 from baton.config import Config
 from baton.device.hardware import Hardware, tuning
 from baton.learner.packing import TokenBudget
 from baton.model.architectures import why_not_fast
+from baton.model.batched_cost import BatchedCost
 from baton.model.configs import first_setting
 from baton.model.cost import TokenCost
 from baton.parallel.footprint import Footprint
-from baton.parallel.mesh import DP_ONLY
+from baton.parallel.mesh import DP_ONLY, ParallelSizes
 from baton.plan import Plan
 from baton.plan.models import parallel_of
 from baton.rewards.classifier import ClassifierSource
 from baton.sampler.cpu import may_fuse
 from baton.sync.config import SyncBackend
+
+
+_batched_cost = lru_cache(maxsize=4)(BatchedCost)  # a search asks for each model many times
 
 
 class UpdateMemory(NamedTuple):
@@ -86,8 +91,9 @@ class MemoryEstimator:
         """`cache_bytes` is what one sampler asks for, over all its devices."""
         resting, update = self.resting(config, shard_size), UpdateMemory()
         if self.plan.algorithm:
-            models = self.plan.aux.footprints.values()
-            updates = (self._update(config, shard_size, model, resting) for model in models)
+            updates = (
+                self._update(config, shard_size, role, resting) for role in self.plan.aux.footprints
+            )
             update = max(updates, key=lambda each: each.total)
         if not self.plan.generation:
             return MemoryEstimate(update, 0, SamplingMemory())
@@ -106,13 +112,38 @@ class MemoryEstimator:
             total += kept["trained"] * each + (kept["frozen"] + kept["adapted"]) * size
         return total
 
-    def _update(
-        self, config: Config, shard_size: int, model: Footprint, resting: int
-    ) -> UpdateMemory:
+    @property
+    def sequence(self) -> int:
+        """The most tokens in one."""
+        return self.prompt + (self.plan.max_response_tokens if self.plan.generation else 0)
+
+    def cost(self, role: str, length: int, parallel: ParallelSizes = DP_ONLY) -> TokenCost:
+        """Of one of the models, on its path, in sequences of this length."""
+        aux, dtype = self.plan.aux, self.hardware.dtype
+        if not why_not_fast(model := aux.footprints[role].config):
+            return TokenCost.of(model, dtype, True, parallel)
+        skeletons = dict(zip(aux.footprints, aux.skeletons.values(), strict=True))
+        return _batched_cost(skeletons[role], dtype)(length)
+
+    def sampling_cost(self, config: Config) -> TokenCost:
+        """An engine takes what the fast path does, but for what the model's own cache holds."""
+        model, parallel = self._policy.config, DP_ONLY._replace(tensor=config.rollout.tensor_parallel)
+        own = self.cost("policy", self.prompt, parallel)
+        if config.rollout.engine == "native":
+            return own
+        usual = TokenCost.of(model, self.hardware.dtype, True, parallel)
+        return replace(usual, cache=own.cache, state=own.state)
+
+    def is_paged(self, config: Config) -> bool:
+        """Whether the sampler's sequences share their prompts, and need no padding."""
+        return config.rollout.engine != "native" or not why_not_fast(self._policy.config)
+
+    def _update(self, config: Config, shard_size: int, role: str, resting: int) -> UpdateMemory:
         """The passes through one of the models."""
+        model = self.plan.aux.footprints[role]
         device, dtype, parallel = self.hardware.device, self.hardware.dtype, parallel_of(config)
         sizes, is_fast = tuning(device), why_not_fast(model.config) is None
-        cost = TokenCost.of(model.config, dtype, is_fast, parallel)
+        cost = self.cost(role, self.sequence, parallel)
         passing = model.passing(dtype, parallel, shard_size, device)
         gradients = 4 * model.kept(parallel, shard_size)["trained"]
         state = resting + gradients
@@ -120,32 +151,38 @@ class MemoryEstimator:
             state += self._offloaded(config, shard_size, resting)
         free = self.hardware.free - state - (passing.most if shard_size > 1 else 0)
         budget = TokenBudget.choose(config.train, cost, sizes, free, self.prompt)
-        tokens, held, trained = self._micro_batch(config, budget.tokens if is_fast else 0)
+        tokens, held, trained = self._micro_batch(config, budget, is_fast)
         share = budget.recomputed(tokens) if gradients else 0
-        share = share if is_fast else math.ceil(share)
         most = int(share * cost.recomputed + (1 - share) * cost.activations)
         at_head = int(share * cost.inputs + (1 - share) * (cost.activations - cost.reading))
         if not gradients:
             most, at_head = cost.reading, 0
         logits = trained * text_setting(model, "vocab_size") / parallel.model_parallel
-        head = sizes.head_bytes(logits) if is_fast and model.has_head else 0
+        head = sizes.head_bytes(logits) if model.has_head else 0
+        # Off the fast path, a weight's gradient is made whole before it is added.
+        fresh = 0 if is_fast or shard_size > 1 else min(model.largest * dtype.itemsize, gradients)
         moments = (
             (passing.at_head, tokens * at_head + held * cost.shared + head),
             (passing.in_layers, tokens * most + held * cost.shared),
-            (passing.at_end, held * (at_head + cost.shared)),
+            (passing.at_end, held * (at_head + cost.shared) + fresh),
         )
         return UpdateMemory(state, *max(moments, key=sum), tokens, share > 0)
 
-    def _micro_batch(self, config: Config, budget: int) -> tuple[int, int, int]:
+    def _micro_batch(self, config: Config, sized: TokenBudget, is_fast: bool) -> tuple[int, int, int]:
         """Its tokens, those of prompts that stay for the next one, and those that are trained."""
         response, group = self.plan.max_response_tokens, config.rollout.group_size
+        budget, states = sized.tokens, sized.cost.state_tokens if is_fast else 0
         teams = config.cluster.trainers // parallel_of(config).model_parallel
         prompts = self.plan.prompts_per_step // config.train.updates_per_step
         if not self.plan.generation:  # whole rows, of which any token may be trained
-            row = self.prompt * self.plan.workload.sequences_per_row
+            row = (self.prompt + states) * self.plan.workload.sequences_per_row
             tokens = max(min(math.ceil(prompts / teams), budget // row), 1) * row
             return tokens, 0, tokens
         responses = math.ceil(prompts * group / teams)
+        if not is_fast:  # each has its own copy of its prompt
+            rows = max(min(responses, budget // self.sequence), 1)
+            return rows * self.sequence, 0, rows * response
+        response += states
         stems = math.ceil(responses / group) * self.prompt
         if (tokens := stems + responses * response) <= budget or responses == 1:
             return tokens, 0, tokens - stems
@@ -153,7 +190,7 @@ class MemoryEstimator:
         trained = max(
             min(budget - held, math.ceil(held / self.prompt) * group * response), response
         )
-        return held + trained, held if budget else 0, trained
+        return held + trained, held, trained
 
     def _hand_over(self, config: Config, shard_size: int, resting: int) -> int:
         """A trainer's, whose state is on its device whether it is offloaded or not."""
@@ -185,25 +222,28 @@ class MemoryEstimator:
             resting -= self._offloaded(config, shard_size, resting)
         if is_in_place and config.model.lora_rank and may_fuse(model, device, dtype):
             weights += self._whole  # at most: the adapted ones are merged into a copy
-        is_batched = not is_native or why_not_fast(model) is None
-        cost = TokenCost.of(model, dtype, is_batched, DP_ONLY._replace(tensor=ranks))
-        sequence = self.prompt + self.plan.max_response_tokens
+        cost, sequence = self.sampling_cost(config), self.sequence
         heads = text_setting(self._policy, "num_key_value_heads", "num_attention_heads")
-        one = sequence * cost.cache // min(ranks, heads)  # further ranks repeat a head
-        if not is_batched:  # the plain path takes one sequence at a time, whatever room there is
-            return SamplingMemory(resting, weights, one, self.prompt * cost.reading, math.inf)
+        # Further ranks repeat a head, and all heads share a latent.
+        parts = 1 if text_setting(self._policy, "kv_lora_rank") > 1 else min(ranks, heads)
+        one = sequence * cost.cache // parts + cost.state // ranks
         cache = asked // ranks
         if is_native or rollout.cache_mb is None:
             cache = min(cache, int((free - resting - weights) * sizes.memory_share))
-        cache = max(cache, one)
+        is_paged = self.is_paged(config)
+        cache = max(cache, cost.least_cache(sequence - 1) if is_native and is_paged else one)
         # One pass fills in prompts, or gives each response a row of logits to draw from.
         # More run at once than would fit at their full length.
         rows = min(math.ceil(asked / ranks / one), sizes.decode_rows)
-        working = max(
-            min(rows * self.prompt, cache // one * sequence, sizes.micro_batch_tokens)
-            * cost.reading,
-            3 * 4 * rows * text_setting(self._policy, "vocab_size"),
-        )
+        filled = min(rows * self.prompt, cache // one * sequence, sizes.micro_batch_tokens)
+        working = 3 * 4 * rows * text_setting(self._policy, "vocab_size")
+        if not is_paged:
+            filled = max(filled // rollout.group_size, self.prompt)  # a prompt is filled in whole
+            # To grow, a layer's cache is copied. Attention may repeat its keys for every head.
+            queries = text_setting(self._policy, "num_attention_heads")
+            layers = text_setting(self._policy, "num_hidden_layers", "decoder_layers")
+            working += cache * (1 + queries // heads) // layers
+        working = max(filled * cost.reading, working)
         return SamplingMemory(resting, weights, cache, working, cache / one)
 
     def _offloaded(self, config: Config, shard_size: int, resting: int) -> int:

@@ -10,7 +10,6 @@ from baton.algorithms.losses import LOSSES
 from baton.config import Config
 from baton.device.hardware import Hardware, tuning
 from baton.errors import ClusterError, ConfigError
-from baton.model.cost import TokenCost
 from baton.plan import Plan
 from baton.plan.models import parallel_of
 from baton.planner.estimate import MemoryEstimate, MemoryEstimator
@@ -78,16 +77,8 @@ def place(plan: Plan, ranks: Sequence[Hardware], nodes: Sequence[object]) -> Pla
                 "same kind of device and build of torch, or set model.dtype. `baton doctor` "
                 "compares them."
             )
-    cost = TokenCost.of(plan.source.config, hardware.dtype, fast=True)
-    cache = _cache_bytes(plan, cost, tuning(hardware.device).decode_rows)
-    needed = (plan.workload.longest_prompt + plan.max_response_tokens) * cost.cache
-    if plan.generation and cache < needed:
-        raise ConfigError(
-            f"rollout.cache_mb is {plan.config.rollout.cache_mb:g}, too little for the longest "
-            f"prompt with its response. Set it to {math.ceil(needed / 2**20)} or more, or remove "
-            "it."
-        )
     config, estimator = plan.config, MemoryEstimator.of(plan, hardware)
+    cache = _cache_bytes(estimator) if plan.generation else 0
     shard_size, counts = shard_size_of(estimator, config, nodes), Counter(nodes)
     estimate = estimator.estimate(config, shard_size, cache)
     if plan.generation and config.rollout.engine != "native":
@@ -117,25 +108,40 @@ def shard_size_of(estimator: MemoryEstimator, config: Config, nodes: Sequence[ob
     return len(nodes) if within.update.state > free / 2 or within.peak > free else size
 
 
-def _cache_bytes(plan: Plan, cost: TokenCost, most_rows: int) -> int:
+def _cache_bytes(estimator: MemoryEstimator) -> int:
     """The user's budget, or else what a sampler's share of the steps under way needs."""
+    plan, most_rows = estimator.plan, tuning(estimator.hardware.device).decode_rows
     rollout, ranks = plan.config.rollout, plan.samplers
+    cost, is_paged = estimator.sampling_cost(plan.config), estimator.is_paged(plan.config)
     if rollout.cache_mb is not None:
+        tokens = estimator.sequence
+        needed = cost.least_cache(tokens - 1) if is_paged else tokens * cost.cache + cost.state
+        if rollout.cache_mb * 2**20 < needed:
+            raise ConfigError(
+                f"rollout.cache_mb is {rollout.cache_mb:g}, too little for the longest prompt with "
+                f"its response. Set it to {math.ceil(needed / 2**20)} or more, or remove it."
+            )
         return int(rollout.cache_mb * 2**20)
     prompt, response = plan.workload.prompt_room, plan.max_response_tokens
+
+    def room(rows: int, prompts: int) -> int:
+        if is_paged:
+            return cost.full_cache(prompts * prompt + rows * response, rows)
+        return rows * ((prompt + response) * cost.cache + cost.state)
+
     # Shares are even in cost, so one with short prompts has more rows.
     share = 1 if ranks == 1 else 1.5 / ranks
     responses = plan.prompts_per_step * rollout.group_size * (rollout.max_lag + 1)
-    if plan.workload.has_turns:  # an episode stays cached while it waits
+    if plan.workload.has_turns and is_paged:  # an episode stays cached while it waits
         most_rows = responses
     rows = min(math.ceil(responses * share), most_rows)
-    training = (math.ceil(rows / rollout.group_size) + 1) * prompt + rows * response
+    training = room(rows, math.ceil(rows / rollout.group_size) + 1)
     samples = plan.config.eval.samples
     rows = min(math.ceil(plan.workload.val_prompts * samples * share), most_rows)
-    validation = math.ceil(rows / samples) * prompt + rows * response
+    validation = room(rows, math.ceil(rows / samples))
     # Validation shares few prompts. It may use the room that the gradients have left.
     gradients = 4 * plan.parameters // ranks
-    return max(training * cost.cache, min(validation * cost.cache, gradients))
+    return max(training, min(validation, gradients))
 
 
 def could_overlap(plan: Plan) -> bool:

@@ -23,6 +23,7 @@ _PADDING = 4  # micro-batches' worth of cached tokens, which cost about what a f
 class BatchedRunner:
     """Advances all running sequences, in one pass for each cohort. Mostly there is one.
 
+    Cohorts that cannot be padded wait instead, until the shorter ones have caught up with them.
     A single sequence is always admitted, whatever the budget. The plain path takes no other.
     """
 
@@ -38,7 +39,7 @@ class BatchedRunner:
         elif is_batched and not decoding.has_rows:
             logger.warning("The model's own cache has no rows, so it samples one at a time.")
         elif is_batched and not decoding.padded_width:
-            logger.info("The model's own cache cannot be padded, so each length has its own pass.")
+            logger.info("The model's own cache cannot be padded, so longer prompts wait their turn.")
         self.reset()
 
     def _room(self) -> int:
@@ -80,13 +81,16 @@ class BatchedRunner:
                 self._cohorts[cohort] = [members[row] for row in rows]
             else:
                 del self._cohorts[cohort]
+        rigid = [each.width for each in self._cohorts if each.width >= self.decoding.padded_width]
         for cohort, members in self._cohorts.items():
-            seqs += members
-            logits.append(cohort.advance([seq.tokens[-1] for seq in members]))
-        if unfilled := [seq for seq, cohort in self._running.items() if not cohort]:
-            for members, first in self._fill(unfilled):
+            if not rigid or cohort.width <= min(rigid):
                 seqs += members
-                logits.append(first)
+                logits.append(cohort.advance([seq.tokens[-1] for seq in members]))
+        unfilled = [seq for seq, cohort in self._running.items() if not cohort]
+        for members, first in self._fill(unfilled):
+            seqs += members
+            logits.append(first)
+        if unfilled or len({cohort.width for cohort in self._cohorts}) < len(self._cohorts):
             self._join()
         return seqs, logits[0] if len(logits) == 1 else torch.cat(logits)
 

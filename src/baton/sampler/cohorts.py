@@ -5,14 +5,15 @@ and only the finished caches are joined. A recurrent state is then exact as it i
 on their left, which the model must mask, and it must take its positions as they are given.
 """
 
-import inspect
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from baton.device.memory import upload
 from baton.model import Policy
@@ -38,6 +39,7 @@ class Decoding:
     has_rows: bool = True  # that can be selected and joined
     takes_positions: bool = False
     takes_mask: bool = True
+    given_as: str = ""  # the argument for a new cache, if the model returns none of its own
     layout: Layout = NO_LAYOUT
     padded_width: int = 0  # the most tokens in a cache whose rows have uneven lengths
     token_bytes: int = 0
@@ -62,6 +64,8 @@ class Cohort:
         """A cohort of contexts of one length, and the logits that follow them."""
         ids = upload(contexts, policy.device)
         cohort = cls(policy, decoding, *ids.shape)
+        if decoding.given_as:
+            cohort.cache = {decoding.given_as: DynamicCache(config=policy.model.config)}
         return cohort, cohort._pass(input_ids=ids, attention_mask=torch.ones_like(ids))
 
     @property
@@ -108,7 +112,7 @@ class Cohort:
         output = policy.split.with_last_logits(
             policy.model, use_cache=has_cache, **inputs, **self.cache
         )
-        if has_cache:  # an old name may linger beside a new
+        if has_cache and not self._decoding.given_as:  # an old name may linger beside a new
             name = next(name for name in _CACHE_NAMES if name in output)
             self.cache = {name: output[name]}
         return output.logits[:, -1].float()
@@ -117,11 +121,10 @@ class Cohort:
 @torch.no_grad()
 def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     """The most that the model's cache can do and still give the logits of a whole pass."""
-    probe, parameters = _Probe(policy), inspect.signature(policy.model.forward).parameters
+    probe = _Probe(policy)
     ways = [
-        Decoding(True, takes_positions=positions, takes_mask=mask)
-        for mask in (True, False)
-        for positions in ([True, False] if "position_ids" in parameters else [False])
+        Decoding(True, takes_positions=positions, takes_mask=mask, given_as=name)
+        for name, mask, positions in product(("", *_CACHE_NAMES[:2]), (True, False), (True, False))
         if policy.model.config.model_type not in INEXACT_CACHES
     ]
     if not (decoding := next((way for way in ways if _holds(probe.alone, way)), None)):
@@ -180,8 +183,11 @@ class _Probe:
     def in_rows(self, decoding: Decoding) -> bool:
         """The other cohort comes in between, which shows any state that the layers keep."""
         cohort = self.filled(decoding, _LENGTHS[1], 0, 1)
-        cohort.join([self.filled(decoding, _LENGTHS[1], 0)])
-        cohort.select([1, 2, 0, 1])
+        late = self.filled(decoding, _LENGTHS[1] - 1)
+        late.select([0, 0, 0])
+        late.advance([self._rows[0][late.width]] * 3)
+        cohort.join([late])
+        cohort.select([1, 3, 0, 1])
         self.filled(decoding, 2, 0, 0, 0, 0)
         return self._is_exact(cohort, [1, 0, 0, 1])
 
