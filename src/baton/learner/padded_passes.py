@@ -13,7 +13,6 @@ from baton.learner.packing import TokenBudget, units
 from baton.model import Policy
 from baton.model.activations import full_recomputation
 from baton.model.batched_path import padded_states
-from baton.model.own_scans import speed_up_scans
 from baton.parallel.mesh import ParallelDims
 from baton.records import Example
 
@@ -23,7 +22,7 @@ _PADDING = 1 / 8  # of the budget: about what a further pass costs
 class PaddedPasses:
     def __init__(self, policy: Policy, ranks: ParallelDims) -> None:
         self._policy, self._ranks = policy, ranks
-        speed_up_scans(policy.model, policy.device)  # a sharded model is not the one probed
+        policy.speed_up()  # a sharded model is not the one probed
 
     def __call__(
         self, examples: Sequence[Example], head: OutputHead, budget: TokenBudget

@@ -16,6 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from baton.attention import Kernels
 from baton.model.configs import first_setting
 from baton.model.cost import TokenCost
 from baton.model.hollow import TOKENS, Tally, hollow_model
@@ -39,8 +40,9 @@ class _Counts(NamedTuple):
 class BatchedCost:
     """Gives the `TokenCost` for the longest sequence of a pass. Only the model's shapes matter."""
 
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels) -> None:
         self._kind, self._config, self._dtype = type(model), deepcopy(model.config), dtype
+        self._kernels = kernels
         self._counts: dict[bool, _Counts | None] = {}
 
     def __call__(self, length: int) -> TokenCost:
@@ -67,9 +69,9 @@ class BatchedCost:
             try:
                 config = _narrowed(self._config) if is_windowed else self._config
                 with torch.random.fork_rng([]), torch.inference_mode(False):
-                    self._counts[is_windowed] = _count(
-                        hollow_model(self._kind, config, self._dtype)
-                    )
+                    model = hollow_model(self._kind, config, self._dtype)
+                    speed_up_scans(model, self._kernels)
+                    self._counts[is_windowed] = _count(model)
             except Exception as error:  # a model's own code may raise anything
                 logger.info(
                     "The model does not run without weights, so its memory is taken to be that of "
@@ -91,7 +93,6 @@ def _narrowed(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def _count(model: PreTrainedModel) -> _Counts:
-    speed_up_scans(model, torch.device("cpu"))
     if head := model.get_output_embeddings():  # it works in chunks, and is counted apart
         head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :0])
     with (

@@ -4,7 +4,9 @@ Rows are padded on the right, with ordinary tokens and no mask. A causal model c
 whatever it does with positions, windows or a recurrent state.
 """
 
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,10 @@ import torch
 from torch import Tensor
 
 from baton.device.memory import upload
+from baton.model.own_scans import speed_up_scans
 from baton.records import TokenIds
+
+logger = logging.getLogger(__name__)
 
 _COPIES, _LENGTH = 6, 48  # of a row of one token, which overfills any expert that has a capacity
 
@@ -23,6 +28,21 @@ def padded_states(policy: Any, sequences: Sequence[TokenIds]) -> Tensor:
     for row, sequence in zip(ids, sequences, strict=True):
         row[: len(sequence)] = sequence
     return policy.split.states(policy.model, upload(ids, policy.device, torch.long))
+
+
+@torch.no_grad()
+def try_own_scans(policy: Any) -> bool:
+    """Speed up the model's recurrent layers, unless that changes its logits."""
+    tokens = policy.probe(*range(3, 60, 3))
+    expected = policy.compared(tokens)
+    with speed_up_scans(policy.model, policy.kernels) as undo:
+        # Another version of transformers may call its functions in other ways.
+        with suppress(TypeError, ValueError, IndexError, RuntimeError):
+            if policy.agree(policy.compared(tokens), expected):
+                undo.pop_all()
+                return True
+    logger.info("The model's recurrent layers stay as transformers has them, which is slower.")
+    return False
 
 
 @torch.no_grad()

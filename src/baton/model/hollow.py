@@ -70,8 +70,8 @@ class Tally(TorchDispatchMode):
         else:
             output = args[place].new_zeros(*args[place].shape[:-1], args[place + 1].shape[-1])
         for tensor in tree_leaves(output):
-            if isinstance(tensor, Tensor) and (key := _key(tensor)) not in known:
-                known.add(key)
+            key = _key(tensor) if isinstance(tensor, Tensor) else None
+            if key and key not in known and key not in self._sizes:
                 self._add(key, tensor)
         self.moments.append(self.alive)
         return output

@@ -18,11 +18,12 @@ from baton.errors import ConfigError
 from baton.model.architectures import NOT_CAUSAL, logit_transform, why_not_fast
 from baton.model.attention import AttentionMetadata
 from baton.model.batched_cost import BatchedCost
-from baton.model.batched_path import why_not_batched
+from baton.model.batched_path import try_own_scans, why_not_batched
 from baton.model.cost import TokenCost
 from baton.model.elementwise import fuse_layers, has_compiled_kernels
 from baton.model.fast_path import last_states, try_fast_path
 from baton.model.head import LMHead, OwnHead
+from baton.model.linear import use_fast_layers
 from baton.model.own_scans import speed_up_scans
 from baton.model.routing import watch_routers
 from baton.model.split import Split, find_split
@@ -64,8 +65,7 @@ class Policy:
         if self.fast:
             self.kernels.trees  # noqa: B018  # they are checked now, and not within a step
             fuse_layers(model, self.kernels)
-        else:
-            speed_up_scans(model, self.device)
+        self._has_own_scans = not self.fast and try_own_scans(self)
         self.split: Split | None = None if self.fast else find_split(self)
         refusal = why_not_batched(self) if batched and not self.fast else None
         self.path: Literal["fast", "batched", "plain"] = (
@@ -76,9 +76,17 @@ class Policy:
             logger.warning("Taking the plain path, one sequence at a time and slow: %s.", refusal)
         elif reason:
             logger.info("Taking the %s path: %s.", self.path, reason)
+        self.speed_up()
         self.cost = TokenCost.of(model.config, self.dtype, self.fast)
-        self.batched_cost = BatchedCost(model, self.dtype)  # of passes off the fast path
+        self.batched_cost = BatchedCost(model, self.dtype, self.kernels)  # off the fast path
         self.routers = watch_routers(model) if self.fast else None
+
+    def speed_up(self) -> None:
+        """Give a model off the fast path the faster layers that suit it. It may be called again."""
+        if self._has_own_scans:
+            speed_up_scans(self.model, self.kernels)
+        if self.path == "batched":
+            use_fast_layers(self.model, sparse=False)
 
     @property
     def head(self) -> LMHead:

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from baton.device.kernels import attention_kernels
 from baton.model.activations import replaced_forwards
 from baton.model.head import LMHead, OwnHead
+from baton.model.linear import Linear
 from baton.model.loading import value_head
 
 logger = logging.getLogger(__name__)
@@ -136,7 +137,7 @@ def _inputs(ids: Tensor) -> dict[str, Any]:
 def _at_linear_layer(model: Any, names: dict[nn.Module, str], ids: Tensor) -> Split | None:
     """Put logits of all sizes in the layer's place, and see what the model makes of them."""
     layer = model.get_output_embeddings()
-    if type(layer) is not nn.Linear:
+    if type(layer) not in (nn.Linear, Linear):
         return None
     shape = torch.linspace(1, -1, len(layer.weight), device=ids.device)
     given = torch.tensor(_MAGNITUDES, device=ids.device)[:, None] * shape

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, Self
 
+from baton.attention import Kernels
 from baton.config import Config
 from baton.device.hardware import Hardware, tuning
 from baton.learner.packing import TokenBudget
@@ -123,7 +124,8 @@ class MemoryEstimator:
         if not why_not_fast(model := aux.footprints[role].config):
             return TokenCost.of(model, dtype, True, parallel)
         skeletons = dict(zip(aux.footprints, aux.skeletons.values(), strict=True))
-        return _batched_cost(skeletons[role], dtype)(length)
+        kernels = Kernels(self.plan.config.model.kernels, self.hardware.device, ())
+        return _batched_cost(skeletons[role], dtype, kernels)(length)
 
     def sampling_cost(self, config: Config) -> TokenCost:
         """An engine takes what the fast path does, but for what the model's own cache holds."""

@@ -8,11 +8,11 @@ on their left, which the model must mask, and it must take its positions as they
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import product, zip_longest
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicCache
 
 from baton.device.memory import upload
@@ -40,6 +40,7 @@ class Decoding:
     takes_positions: bool = False
     takes_mask: bool = True
     given_as: str = ""  # the argument for a new cache, if the model returns none of its own
+    in_layers: tuple[tuple[nn.Module, str], ...] = ()  # attributes that are part of the cache
     layout: Layout = NO_LAYOUT
     padded_width: int = 0  # the most tokens in a cache whose rows have uneven lengths
     token_bytes: int = 0
@@ -109,21 +110,26 @@ class Cohort:
     def _pass(self, **inputs: Tensor) -> Tensor:
         policy, has_cache = self._policy, self._decoding.has_cache
         assert policy.split
+        places = self._decoding.in_layers
+        for (layer, name), state in zip_longest(places, self.cache.pop("in_layers", ())):
+            setattr(layer, name, state)
         output = policy.split.with_last_logits(
             policy.model, use_cache=has_cache, **inputs, **self.cache
         )
         if has_cache and not self._decoding.given_as:  # an old name may linger beside a new
             name = next(name for name in _CACHE_NAMES if name in output)
             self.cache = {name: output[name]}
+        if places:
+            self.cache["in_layers"] = [getattr(layer, name) for layer, name in places]
         return output.logits[:, -1].float()
 
 
 @torch.no_grad()
 def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     """The most that the model's cache can do and still give the logits of a whole pass."""
-    probe = _Probe(policy)
+    probe, kept = _Probe(policy), _states_in_layers(policy)
     ways = [
-        Decoding(True, takes_positions=positions, takes_mask=mask, given_as=name)
+        Decoding(True, takes_positions=positions, takes_mask=mask, given_as=name, in_layers=kept)
         for name, mask, positions in product(("", *_CACHE_NAMES[:2]), (True, False), (True, False))
         if policy.model.config.model_type not in INEXACT_CACHES
     ]
@@ -152,6 +158,12 @@ def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     while widest > _LENGTHS[1] + _STEPS and not _holds(probe.far_padded, padded, widest):
         widest //= 4
     return replace(padded, padded_width=widest) if widest > _LENGTHS[1] + _STEPS else decoding
+
+
+def _states_in_layers(policy: Policy) -> tuple[tuple[nn.Module, str], ...]:
+    """RecurrentGemma's layers keep their own."""
+    names = ("conv1d_state", "recurrent_states")
+    return tuple((each, n) for each in policy.model.modules() for n in names if n in vars(each))
 
 
 def _holds(check: Callable[..., bool], *arguments: Any) -> bool:
