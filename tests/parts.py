@@ -128,6 +128,33 @@ def assert_exact(model, fast, **train):
     return rig.policy
 
 
+def long_batch(model):
+    """Longer than any probe, and very uneven. Two of its prompts are worth sharing."""
+    rng = random.Random(1)
+
+    def ids(count):
+        return [rng.randrange(4, 100) for _ in range(count)]
+
+    shapes = {1: [3], 5: [45], 37: [1, 1, 1, 1], 70: [9], 83: [12, 1, 5, 7]}
+    prompts = {length: ids(length) for length in shapes}
+    return [
+        example(model, prompts[length], ids(count), rng.uniform(-2, 2))
+        for length, counts in shapes.items()
+        for count in counts
+    ]
+
+
+def assert_exact_at_length(model, **settings):
+    """Off the fast path, with rows that end early, after an update."""
+    examples, rig = long_batch(model), Rig(model, False, falls_back=True, **settings)
+    reference.assert_same(rig.gradient(examples), reference.gradients(model, examples))
+    model = copy.deepcopy(model)
+    model.load_state_dict(rig.policy.model.state_dict())
+    requests = [request(e.prompt_ids, n, 50 - 6 * n) for n, e in enumerate(examples[:8])]
+    assert_sampled_from(model, requests, sample(rig.policy, requests, 2**20))
+    return rig.policy
+
+
 def peak_bytes(work):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
         work()

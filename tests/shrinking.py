@@ -26,11 +26,12 @@ def sizes(hidden, inner, expert, layers, window):
         "kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim": head,
         "hidden_size_per_layer_input laurel_rank adapter_rank router_hidden_size": head,
         "rotary_dim mamba_d_state state_size": head // 2,
-        "index_head_dim": 2 * head,
+        "index_head_dim indexer_head_dim": 2 * head,
+        "index_topk indexer_budget": max(window, 40),
         "mamba_n_heads": 8,
         "unpadded_vocab_size vocab_size_per_layer_input": tiny.VOCAB,
         "sliding_window attention_window_size attention_chunk_size": window,
-        "window_size local_attention": window,
+        "window_size local_attention block_size keep_window_size": window,
         "floor_scale": 2 * window + 32,
         "is_decoder": True,
     }
@@ -38,6 +39,7 @@ def sizes(hidden, inner, expert, layers, window):
 
 
 TINY = sizes(32, 48, 48, 2, 6)
+WIDE_WINDOWS = sizes(32, 48, 48, 2, 40)  # which no probe fills
 
 
 def _own(kind, small):

@@ -19,15 +19,20 @@ from baton.records import TokenIds
 
 logger = logging.getLogger(__name__)
 
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # among a model's arguments
 _COPIES, _LENGTH = 6, 48  # of a row of one token, which overfills any expert that has a capacity
 
 
 def padded_states(policy: Any, sequences: Sequence[TokenIds]) -> Tensor:
     """What the head reads, [sequences, tokens of the longest, hidden]."""
-    ids = np.full((len(sequences), max(map(len, sequences))), policy.probe()[0])
+    return policy.split.states(policy.model, padded_ids(policy, sequences))
+
+
+def padded_ids(policy: Any, sequences: Sequence[TokenIds], least: int = 1) -> Tensor:
+    ids = np.full((len(sequences), max(least, *map(len, sequences))), policy.probe()[0])
     for row, sequence in zip(ids, sequences, strict=True):
         row[: len(sequence)] = sequence
-    return policy.split.states(policy.model, upload(ids, policy.device, torch.long))
+    return upload(ids, policy.device, torch.long)
 
 
 @torch.no_grad()

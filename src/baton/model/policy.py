@@ -19,6 +19,7 @@ from baton.model.architectures import NOT_CAUSAL, logit_transform, why_not_fast
 from baton.model.attention import AttentionMetadata
 from baton.model.batched_cost import BatchedCost
 from baton.model.batched_path import try_own_scans, why_not_batched
+from baton.model.branching import find_branching
 from baton.model.cost import TokenCost
 from baton.model.elementwise import fuse_layers, has_compiled_kernels
 from baton.model.fast_path import last_states, try_fast_path
@@ -77,6 +78,7 @@ class Policy:
         elif reason:
             logger.info("Taking the %s path: %s.", self.path, reason)
         self.speed_up()
+        self.branching = find_branching(self) if self.path == "batched" else None
         self.cost = TokenCost.of(model.config, self.dtype, self.fast)
         self.batched_cost = BatchedCost(model, self.dtype, self.kernels)  # off the fast path
         self.routers = watch_routers(model) if self.fast else None

@@ -42,7 +42,7 @@ class Split:
     transform: Transform | None = None  # after that linear layer
     output: type = tuple  # of the body
 
-    def states(self, model: PreTrainedModel, ids: Tensor) -> Tensor:
+    def states(self, model: PreTrainedModel, ids: Tensor, **inputs: Any) -> Tensor:
         """What the head reads, [rows, tokens, hidden], from ids that need no mask."""
         with self._intercepted(model, slice(1)) as found, attention_kernels():
 
@@ -51,8 +51,7 @@ class Split:
 
             # As the model's output, since FSDP2 begins its backward pass where that has a gradient.
             with model.register_forward_hook(give_states, prepend=True):
-                # Without a mask, some models would guess one from the padding id.
-                return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+                return model(**_inputs(ids) | inputs)
 
     def with_last_logits(self, model: PreTrainedModel, **inputs: Any) -> Any:
         """The model's output, in which only the last position need have logits."""
@@ -131,6 +130,7 @@ def find_split(policy: Any) -> Split:
 
 
 def _inputs(ids: Tensor) -> dict[str, Any]:
+    """Without a mask, some models would guess one from the padding id."""
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
 
 

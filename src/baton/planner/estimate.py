@@ -181,9 +181,9 @@ class MemoryEstimator:
             tokens = max(min(math.ceil(prompts / teams), budget // row), 1) * row
             return tokens, 0, tokens
         responses = math.ceil(prompts * group / teams)
-        if not is_fast:  # each has its own copy of its prompt
-            rows = max(min(responses, budget // self.sequence), 1)
-            return rows * self.sequence, 0, rows * response
+        if not is_fast:  # at worst, each has its own copy of its prompt
+            tokens = min(responses * self.sequence, max(budget, self.sequence))
+            return tokens, 0, min(responses * response, tokens)
         response += states
         stems = math.ceil(responses / group) * self.prompt
         if (tokens := stems + responses * response) <= budget or responses == 1:

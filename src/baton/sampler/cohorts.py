@@ -18,6 +18,7 @@ from transformers import DynamicCache
 from baton.device.memory import upload
 from baton.model import Policy
 from baton.model.architectures import INEXACT_CACHES
+from baton.model.batched_path import CACHE_NAMES
 from baton.model.configs import context_tokens, first_setting
 from baton.records import TokenIds
 from baton.sampler import own_cache
@@ -25,7 +26,6 @@ from baton.sampler.own_cache import NO_LAYOUT, Cache, Layout
 
 logger = logging.getLogger(__name__)
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _LENGTHS = (1, 21)  # of the probe's prompts
 _STEPS = 3
 _WIDEST = 2**17
@@ -117,7 +117,7 @@ class Cohort:
             policy.model, use_cache=has_cache, **inputs, **self.cache
         )
         if has_cache and not self._decoding.given_as:  # an old name may linger beside a new
-            name = next(name for name in _CACHE_NAMES if name in output)
+            name = next(name for name in CACHE_NAMES if name in output)
             self.cache = {name: output[name]}
         if places:
             self.cache["in_layers"] = [getattr(layer, name) for layer, name in places]
@@ -130,7 +130,7 @@ def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     probe, kept = _Probe(policy), _states_in_layers(policy)
     ways = [
         Decoding(True, takes_positions=positions, takes_mask=mask, given_as=name, in_layers=kept)
-        for name, mask, positions in product(("", *_CACHE_NAMES[:2]), (True, False), (True, False))
+        for name, mask, positions in product(("", *CACHE_NAMES[:2]), (True, False), (True, False))
         if policy.model.config.model_type not in INEXACT_CACHES
     ]
     if not (decoding := next((way for way in ways if _holds(probe.alone, way)), None)):

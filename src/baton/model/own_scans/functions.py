@@ -222,7 +222,8 @@ def delta(
     if g.ndim == 3:
         output, state = _scan(parts, initial_state, output_final_state)
     else:
-        output, state = checkpoint(_delta_by_channel, initial_state, *parts, use_reentrant=False)
+        initial = None if initial_state is None else initial_state.clone()  # a cache overwrites it
+        output, state = checkpoint(_delta_by_channel, initial, *parts, use_reentrant=False)
     return output.to(query.dtype), state if output_final_state else None
 
 
