@@ -145,7 +145,7 @@ def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     if not (layout := own_cache.layout_of(short, long, _LENGTHS)):
         return decoding
     padded = replace(decoding, layout=layout)
-    if not _holds(probe.uneven, padded):
+    if not (_holds(probe.uneven, padded) and _holds(probe.reads_all, padded)):
         return decoding
     config = policy.model.config.get_text_config(decoder=True)
     widest = min(
@@ -210,6 +210,18 @@ class _Probe:
             return False
         cohort.select([2, 0])
         return self._is_exact(cohort, [1, 0])
+
+    def reads_all(self, decoding: Decoding) -> bool:
+        """Of a part that the logits do not depend on yet, no short probe can prove the padding.
+
+        Sparse attention has such keys, by which it chooses tokens once there are thousands.
+        """
+        for paths in own_cache.kinds_of(decoding.layout):
+            cohort = self.filled(decoding, _LENGTHS[1])
+            own_cache.spoil(cohort.cache, paths)
+            if not cohort.advance(self._rows[0][-1:]).isnan().any():
+                return False
+        return True
 
     def far_padded(self, decoding: Decoding, width: int) -> bool:
         """Much padding shows cheaply what a model does only at length, if it counts columns."""

@@ -80,6 +80,21 @@ def layout_of(short: Cache, long: Cache, lengths: tuple[int, int]) -> Layout | N
     return Layout(axes, frozenset(counters))
 
 
+def kinds_of(layout: Layout) -> list[list[Path]]:
+    """The tensors with an entry for each token, together where only their numbers differ."""
+    kinds: dict[Path, list[Path]] = {}
+    for path in layout.axes:
+        kinds.setdefault(tuple(key for key in path if isinstance(key, str)), []).append(path)
+    return list(kinds.values())
+
+
+def spoil(cache: Cache, paths: list[Path]) -> None:
+    """Fill these tensors with NaN, which shows in all that is computed from them."""
+    for path, holder, key in _leaves(cache):
+        if path in paths and holder[key].is_floating_point():
+            holder[key] = torch.full_like(holder[key], torch.nan)
+
+
 def outline(cache: Cache, rows: int, layout: Layout) -> dict[Path, Any]:
     """What must be equal in two caches, for them to be joined once they have the same width."""
     found: dict[Path, Any] = {}
