@@ -91,7 +91,7 @@ def request(prompt, seed=0, max_tokens=10, temperature=1.0, top_p=1.0, top_k=Non
 
 def sample(policy, requests, cache_tokens=4096):
     async def run():
-        sampler = NativeSampler(policy, cache_tokens * policy.cost.cache)
+        sampler = NativeSampler(policy, policy.cost.full_cache(cache_tokens, 16))
         return await asyncio.gather(*map(sampler.generate, requests))
 
     return asyncio.run(run())

@@ -14,7 +14,7 @@ from baton.model.configs import first_setting
 
 # The states that a sequence needs to start: its own, its context's, and where that leaves the tree.
 ADMISSION_STATES = 3
-_KEPT_BY_ACTIVATION = {"silu": 2, "gelu_new": 5}  # tensors of a feed-forward block's inner width
+_KEPT_BY_ACTIVATION = {"silu": 2, "gelu_new": 5, "relu2": 2}  # tensors of a block's inner width
 _SHARED_EXPERTS = "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"
 _WITHOUT_KEYS = 1024  # bytes for the books on a cached token, where no layer attends
 
@@ -103,7 +103,7 @@ def _layers(config: PreTrainedConfig, size: int, tensor: int, sequence: int) -> 
             block = _attention(family, own, size, tensor, sequence)
             blocks.append(block if owners[number] == number else block._replace(cached=0))
         if not (family.has_single_blocks and blocks):
-            blocks.append(_feed_forward(own, size, tensor))
+            blocks.append(_feed_forward(own, size, tensor, _is_dense(config, number, kind)))
         total = _Cost(*map(sum, zip(*blocks, strict=True)))
         normed = len(blocks) * hidden * (2 if family.norms_outputs else 1)
         layers.append(
@@ -159,22 +159,31 @@ def _recurrent(family: Architecture, config: PreTrainedConfig, size: int) -> _Co
     return _Cost(kept, inner * size, working, state=shape.state_bytes)
 
 
-def _feed_forward(config: PreTrainedConfig, size: int, tensor: int) -> _Cost:
+def _is_dense(config: PreTrainedConfig, number: int, kind: str) -> bool:
+    """Whether a layer has no experts, even in a mixture."""
+    if kinds := getattr(config, "mlp_layer_types", None):
+        return kinds[number] == "dense"
+    first = first_setting(config, "first_k_dense_replace") or 0
+    return kind == "mlp" or number < first or number in (getattr(config, "mlp_only_layers", 0) or ())
+
+
+def _feed_forward(config: PreTrainedConfig, size: int, tensor: int, is_dense: bool) -> _Cost:
     hidden, kept, copies = _hidden(config), 0, 0
     inner = first_setting(config, "intermediate_size") or 4 * hidden
     dense = inner // _ranks_in(config, "mlp", tensor)
-    if chosen := first_setting(config, "num_experts_per_tok", "top_k_experts"):
+    if chosen := not is_dense and first_setting(config, "num_experts_per_tok", "top_k_experts"):
         # Each choice has the token's state, and its output before and after it is unsorted.
         inner = first_setting(config, "moe_intermediate_size") or inner
         shared = first_setting(config, *_SHARED_EXPERTS) or 0
         shared = shared or inner * (first_setting(config, "n_shared_experts") or 0)
         shared += dense if getattr(config, "enable_moe_block", False) else 0
-        inner, copies = chosen * inner // tensor + shared, chosen * hidden // tensor
+        read = first_setting(config, "moe_latent_size") or hidden
+        inner, copies = chosen * inner // tensor + shared, chosen * read // tensor
         experts = first_setting(config, "num_experts", "num_local_experts") or chosen
         kept = (3 * copies + hidden) * size + 4 * experts  # with the router's input and shares
     else:
         inner = dense
-    names = ("hidden_activation", "hidden_act", "activation_function")
+    names = ("mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function")
     activation = next(filter(None, (getattr(config, name, None) for name in names)), "")
     tensors = architecture_of(config).activation_copies or _KEPT_BY_ACTIVATION.get(
         str(activation), 3

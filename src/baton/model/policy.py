@@ -24,7 +24,7 @@ from baton.model.cost import TokenCost
 from baton.model.elementwise import fuse_layers, has_compiled_kernels
 from baton.model.fast_path import last_states, try_fast_path
 from baton.model.head import LMHead, OwnHead
-from baton.model.linear import use_fast_layers
+from baton.model.linear import Linear, use_fast_layers
 from baton.model.own_scans import speed_up_scans
 from baton.model.routing import watch_routers
 from baton.model.split import Split, find_split
@@ -89,6 +89,10 @@ class Policy:
             speed_up_scans(self.model, self.kernels)
         if self.path == "batched":
             use_fast_layers(self.model, sparse=False)
+            is_compiled = self.dtype == torch.float32 and has_compiled_kernels(self.kernels)
+            for layer in self.model.modules():
+                if isinstance(layer, Linear):
+                    layer.is_compiled = is_compiled
 
     @property
     def head(self) -> LMHead:
