@@ -91,7 +91,7 @@ def request(prompt, seed=0, max_tokens=10, temperature=1.0, top_p=1.0, top_k=Non
 
 def sample(policy, requests, cache_tokens=4096):
     async def run():
-        sampler = NativeSampler(policy, cache_tokens * policy.cost.cache)
+        sampler = NativeSampler(policy, policy.cost.full_cache(cache_tokens, 16))
         return await asyncio.gather(*map(sampler.generate, requests))
 
     return asyncio.run(run())
@@ -125,6 +125,33 @@ def assert_exact(model, fast, **train):
     assert_sampled_from(model, requests, sample(rig.policy, requests))
     expected = reference.gradients(model, examples, temperature=0.7)
     reference.assert_same(rig.gradient(examples), expected)
+    return rig.policy
+
+
+def long_batch(model):
+    """Longer than any probe, and very uneven. Two of its prompts are worth sharing."""
+    rng = random.Random(1)
+
+    def ids(count):
+        return [rng.randrange(4, 100) for _ in range(count)]
+
+    shapes = {1: [3], 5: [45], 37: [1, 1, 1, 1], 70: [9], 83: [12, 1, 5, 7]}
+    prompts = {length: ids(length) for length in shapes}
+    return [
+        example(model, prompts[length], ids(count), rng.uniform(-2, 2))
+        for length, counts in shapes.items()
+        for count in counts
+    ]
+
+
+def assert_exact_at_length(model, **settings):
+    """Off the fast path, with rows that end early, after an update."""
+    examples, rig = long_batch(model), Rig(model, False, falls_back=True, **settings)
+    reference.assert_same(rig.gradient(examples), reference.gradients(model, examples))
+    model = copy.deepcopy(model)
+    model.load_state_dict(rig.policy.model.state_dict())
+    requests = [request(e.prompt_ids, n, 50 - 6 * n) for n, e in enumerate(examples[:8])]
+    assert_sampled_from(model, requests, sample(rig.policy, requests, 2**20))
     return rig.policy
 
 

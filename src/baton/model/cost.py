@@ -14,7 +14,7 @@ from baton.model.configs import first_setting
 
 # The states that a sequence needs to start: its own, its context's, and where that leaves the tree.
 ADMISSION_STATES = 3
-_KEPT_BY_ACTIVATION = {"silu": 2, "gelu_new": 5}  # tensors of a feed-forward block's inner width
+_KEPT_BY_ACTIVATION = {"silu": 2, "gelu_new": 5, "relu2": 2}  # tensors of a block's inner width
 _SHARED_EXPERTS = "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"
 _WITHOUT_KEYS = 1024  # bytes for the books on a cached token, where no layer attends
 
@@ -45,19 +45,17 @@ class TokenCost:
         layers = _layers(config, size, tensor, sequence)
         hidden = size * _hidden(config)
         kept, working = sum(each.kept for each in layers), max(each.working for each in layers)
-        logits = 0
         if not fast:
             kept += sum(each.remade for each in layers)
-            logits = 3 * 4 * (first_setting(config, "vocab_size") or 0)
         # A prompt's keys are copied in float32, get a gradient, and join each micro-batch's own.
         shared = sum(each.keys for each in layers) * (4 + size + (4 if size < 4 else 0))
-        inputs = (len(layers) + 2) * hidden + logits  # with the last norm's input and output
+        inputs = (len(layers) + 2) * hidden  # with the last norm's input and output
         costs = (
-            kept + working + 2 * hidden + logits,
+            kept + working + 2 * hidden,
             # Half of what backward works with is otherwise recomputed selectively, and here kept.
             inputs + max(each.kept + each.remade + each.working // 2 for each in layers),
             inputs,
-            working + logits,
+            working,
             shared if fast else 0,
         )
         whole = _layers(config, size, 1, 1)
@@ -68,6 +66,10 @@ class TokenCost:
     def least_cache(self, tokens: int) -> int:
         """The bytes of a sampler's cache that holds one sequence of so many tokens."""
         return (tokens + 1) * self.cache + (FIRST_SLOT + ADMISSION_STATES) * self.state
+
+    def full_cache(self, tokens: int, sequences: int) -> int:
+        """The same for many at once. Beside its own states, each has room for a snapshot's."""
+        return (tokens - 1) * self.cache + 2 * sequences * self.state + self.least_cache(0)
 
     @property
     def state_tokens(self) -> int:
@@ -101,7 +103,7 @@ def _layers(config: PreTrainedConfig, size: int, tensor: int, sequence: int) -> 
             block = _attention(family, own, size, tensor, sequence)
             blocks.append(block if owners[number] == number else block._replace(cached=0))
         if not (family.has_single_blocks and blocks):
-            blocks.append(_feed_forward(own, size, tensor))
+            blocks.append(_feed_forward(own, size, tensor, _is_dense(config, number, kind)))
         total = _Cost(*map(sum, zip(*blocks, strict=True)))
         normed = len(blocks) * hidden * (2 if family.norms_outputs else 1)
         layers.append(
@@ -157,22 +159,31 @@ def _recurrent(family: Architecture, config: PreTrainedConfig, size: int) -> _Co
     return _Cost(kept, inner * size, working, state=shape.state_bytes)
 
 
-def _feed_forward(config: PreTrainedConfig, size: int, tensor: int) -> _Cost:
+def _is_dense(config: PreTrainedConfig, number: int, kind: str) -> bool:
+    """Whether a layer has no experts, even in a mixture."""
+    if kinds := getattr(config, "mlp_layer_types", None):
+        return kinds[number] == "dense"
+    first = first_setting(config, "first_k_dense_replace") or 0
+    return kind == "mlp" or number < first or number in (getattr(config, "mlp_only_layers", 0) or ())
+
+
+def _feed_forward(config: PreTrainedConfig, size: int, tensor: int, is_dense: bool) -> _Cost:
     hidden, kept, copies = _hidden(config), 0, 0
     inner = first_setting(config, "intermediate_size") or 4 * hidden
     dense = inner // _ranks_in(config, "mlp", tensor)
-    if chosen := first_setting(config, "num_experts_per_tok", "top_k_experts"):
+    if chosen := not is_dense and first_setting(config, "num_experts_per_tok", "top_k_experts"):
         # Each choice has the token's state, and its output before and after it is unsorted.
         inner = first_setting(config, "moe_intermediate_size") or inner
         shared = first_setting(config, *_SHARED_EXPERTS) or 0
         shared = shared or inner * (first_setting(config, "n_shared_experts") or 0)
         shared += dense if getattr(config, "enable_moe_block", False) else 0
-        inner, copies = chosen * inner // tensor + shared, chosen * hidden // tensor
+        read = first_setting(config, "moe_latent_size") or hidden
+        inner, copies = chosen * inner // tensor + shared, chosen * read // tensor
         experts = first_setting(config, "num_experts", "num_local_experts") or chosen
         kept = (3 * copies + hidden) * size + 4 * experts  # with the router's input and shares
     else:
         inner = dense
-    names = ("hidden_activation", "hidden_act", "activation_function")
+    names = ("mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function")
     activation = next(filter(None, (getattr(config, name, None) for name in names)), "")
     tensors = architecture_of(config).activation_copies or _KEPT_BY_ACTIVATION.get(
         str(activation), 3

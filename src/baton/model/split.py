@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from baton.device.kernels import attention_kernels
 from baton.model.activations import replaced_forwards
 from baton.model.head import LMHead, OwnHead
+from baton.model.linear import Linear
 from baton.model.loading import value_head
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class Split:
     transform: Transform | None = None  # after that linear layer
     output: type = tuple  # of the body
 
-    def states(self, model: PreTrainedModel, ids: Tensor) -> Tensor:
+    def states(self, model: PreTrainedModel, ids: Tensor, **inputs: Any) -> Tensor:
         """What the head reads, [rows, tokens, hidden], from ids that need no mask."""
         with self._intercepted(model, slice(1)) as found, attention_kernels():
 
@@ -50,8 +51,7 @@ class Split:
 
             # As the model's output, since FSDP2 begins its backward pass where that has a gradient.
             with model.register_forward_hook(give_states, prepend=True):
-                # Without a mask, some models would guess one from the padding id.
-                return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+                return model(**_inputs(ids) | inputs)
 
     def with_last_logits(self, model: PreTrainedModel, **inputs: Any) -> Any:
         """The model's output, in which only the last position need have logits."""
@@ -130,13 +130,14 @@ def find_split(policy: Any) -> Split:
 
 
 def _inputs(ids: Tensor) -> dict[str, Any]:
+    """Without a mask, some models would guess one from the padding id."""
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
 
 
 def _at_linear_layer(model: Any, names: dict[nn.Module, str], ids: Tensor) -> Split | None:
     """Put logits of all sizes in the layer's place, and see what the model makes of them."""
     layer = model.get_output_embeddings()
-    if type(layer) is not nn.Linear:
+    if type(layer) not in (nn.Linear, Linear):
         return None
     shape = torch.linspace(1, -1, len(layer.weight), device=ids.device)
     given = torch.tensor(_MAGNITUDES, device=ids.device)[:, None] * shape

@@ -5,18 +5,20 @@ and only the finished caches are joined. A recurrent state is then exact as it i
 on their left, which the model must mask, and it must take its positions as they are given.
 """
 
-import inspect
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product, zip_longest
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import DynamicCache
 
 from baton.device.memory import upload
 from baton.model import Policy
 from baton.model.architectures import INEXACT_CACHES
+from baton.model.batched_path import CACHE_NAMES
 from baton.model.configs import context_tokens, first_setting
 from baton.records import TokenIds
 from baton.sampler import own_cache
@@ -24,7 +26,6 @@ from baton.sampler.own_cache import NO_LAYOUT, Cache, Layout
 
 logger = logging.getLogger(__name__)
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _LENGTHS = (1, 21)  # of the probe's prompts
 _STEPS = 3
 _WIDEST = 2**17
@@ -38,6 +39,8 @@ class Decoding:
     has_rows: bool = True  # that can be selected and joined
     takes_positions: bool = False
     takes_mask: bool = True
+    given_as: str = ""  # the argument for a new cache, if the model returns none of its own
+    in_layers: tuple[tuple[nn.Module, str], ...] = ()  # attributes that are part of the cache
     layout: Layout = NO_LAYOUT
     padded_width: int = 0  # the most tokens in a cache whose rows have uneven lengths
     token_bytes: int = 0
@@ -62,6 +65,8 @@ class Cohort:
         """A cohort of contexts of one length, and the logits that follow them."""
         ids = upload(contexts, policy.device)
         cohort = cls(policy, decoding, *ids.shape)
+        if decoding.given_as:
+            cohort.cache = {decoding.given_as: DynamicCache(config=policy.model.config)}
         return cohort, cohort._pass(input_ids=ids, attention_mask=torch.ones_like(ids))
 
     @property
@@ -105,23 +110,27 @@ class Cohort:
     def _pass(self, **inputs: Tensor) -> Tensor:
         policy, has_cache = self._policy, self._decoding.has_cache
         assert policy.split
+        places = self._decoding.in_layers
+        for (layer, name), state in zip_longest(places, self.cache.pop("in_layers", ())):
+            setattr(layer, name, state)
         output = policy.split.with_last_logits(
             policy.model, use_cache=has_cache, **inputs, **self.cache
         )
-        if has_cache:  # an old name may linger beside a new
-            name = next(name for name in _CACHE_NAMES if name in output)
+        if has_cache and not self._decoding.given_as:  # an old name may linger beside a new
+            name = next(name for name in CACHE_NAMES if name in output)
             self.cache = {name: output[name]}
+        if places:
+            self.cache["in_layers"] = [getattr(layer, name) for layer, name in places]
         return output.logits[:, -1].float()
 
 
 @torch.no_grad()
 def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     """The most that the model's cache can do and still give the logits of a whole pass."""
-    probe, parameters = _Probe(policy), inspect.signature(policy.model.forward).parameters
+    probe, kept = _Probe(policy), _states_in_layers(policy)
     ways = [
-        Decoding(True, takes_positions=positions, takes_mask=mask)
-        for mask in (True, False)
-        for positions in ([True, False] if "position_ids" in parameters else [False])
+        Decoding(True, takes_positions=positions, takes_mask=mask, given_as=name, in_layers=kept)
+        for name, mask, positions in product(("", *CACHE_NAMES[:2]), (True, False), (True, False))
         if policy.model.config.model_type not in INEXACT_CACHES
     ]
     if not (decoding := next((way for way in ways if _holds(probe.alone, way)), None)):
@@ -136,7 +145,7 @@ def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     if not (layout := own_cache.layout_of(short, long, _LENGTHS)):
         return decoding
     padded = replace(decoding, layout=layout)
-    if not _holds(probe.uneven, padded):
+    if not (_holds(probe.uneven, padded) and _holds(probe.reads_all, padded)):
         return decoding
     config = policy.model.config.get_text_config(decoder=True)
     widest = min(
@@ -149,6 +158,12 @@ def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     while widest > _LENGTHS[1] + _STEPS and not _holds(probe.far_padded, padded, widest):
         widest //= 4
     return replace(padded, padded_width=widest) if widest > _LENGTHS[1] + _STEPS else decoding
+
+
+def _states_in_layers(policy: Policy) -> tuple[tuple[nn.Module, str], ...]:
+    """RecurrentGemma's layers keep their own."""
+    names = ("conv1d_state", "recurrent_states")
+    return tuple((each, n) for each in policy.model.modules() for n in names if n in vars(each))
 
 
 def _holds(check: Callable[..., bool], *arguments: Any) -> bool:
@@ -180,8 +195,11 @@ class _Probe:
     def in_rows(self, decoding: Decoding) -> bool:
         """The other cohort comes in between, which shows any state that the layers keep."""
         cohort = self.filled(decoding, _LENGTHS[1], 0, 1)
-        cohort.join([self.filled(decoding, _LENGTHS[1], 0)])
-        cohort.select([1, 2, 0, 1])
+        late = self.filled(decoding, _LENGTHS[1] - 1)
+        late.select([0, 0, 0])
+        late.advance([self._rows[0][late.width]] * 3)
+        cohort.join([late])
+        cohort.select([1, 3, 0, 1])
         self.filled(decoding, 2, 0, 0, 0, 0)
         return self._is_exact(cohort, [1, 0, 0, 1])
 
@@ -192,6 +210,18 @@ class _Probe:
             return False
         cohort.select([2, 0])
         return self._is_exact(cohort, [1, 0])
+
+    def reads_all(self, decoding: Decoding) -> bool:
+        """Of a part that the logits do not depend on yet, no short probe can prove the padding.
+
+        Sparse attention has such keys, by which it chooses tokens once there are thousands.
+        """
+        for paths in own_cache.kinds_of(decoding.layout):
+            cohort = self.filled(decoding, _LENGTHS[1])
+            own_cache.spoil(cohort.cache, paths)
+            if not cohort.advance(self._rows[0][-1:]).isnan().any():
+                return False
+        return True
 
     def far_padded(self, decoding: Decoding, width: int) -> bool:
         """Much padding shows cheaply what a model does only at length, if it counts columns."""
