@@ -3,6 +3,7 @@
 import asyncio
 from copy import deepcopy
 
+import mixtures
 import pytest
 import tiny
 import torch
@@ -12,13 +13,14 @@ from baton.config import ModelConfig
 from baton.engines.adapters import AdapterLayout, AdapterSplitter
 from baton.errors import SyncError
 from baton.model import lora
+from baton.model.handover import handed_over
 
 RANK, ALPHA = 3, 7.0
 
 
 def layout_of(base, targets=None):
     layers = lora.targets(base, ModelConfig(path="base", lora_rank=RANK, lora_targets=targets))
-    return AdapterLayout(RANK, ALPHA, {n: lora.shape_of(base.get_submodule(n)) for n in layers})
+    return AdapterLayout(RANK, ALPHA, {n: lora.layer_shape(base, n) for n in layers})
 
 
 def adapted(base, layout, seed, size=0.05):
@@ -32,13 +34,12 @@ def adapted(base, layout, seed, size=0.05):
 
 
 def sent_by(net):
-    named = [(name, weight.detach()) for name, weight in net.named_parameters()]
-    return sorted(named, key=lambda each: ".lora_" not in each[0])
+    return [(name, weight.detach()) for name, weight in handed_over(net).items()]
 
 
 async def update(rig, layout, net, *, with_base, dtype=DTYPE):
     rig.net, rig.version = net, rig.version + 1
-    splitter = AdapterSplitter(net_without(net), layout, merges=not rig.engine.takes_adapter)
+    splitter = AdapterSplitter(net_without(net), layout, dtype, merges=not rig.engine.takes_adapter)
     base = splitter.split((name, weight.to(dtype)) for name, weight in sent_by(net))
     await rig.engine.sleep(update_follows=True)
     await rig.engine.begin()
@@ -54,17 +55,19 @@ def net_without(net):
         return type(net)(net.config)
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "gpt2"])  # with biases, and with transposed weights
+# With biases, with transposed weights, and with experts in each of their layouts.
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "glm4_moe", "gpt_oss", "nemotron_h"])
 def test_merged_weights_compute_what_the_adapter_does(kind):
-    base = tiny.model(kind, **({"head_dim": ...} if kind == "gpt2" else {})).eval()
-    layout, ids = layout_of(base), torch.arange(10, 30)[None]
-    net, splitter = adapted(base, layout, 0), AdapterSplitter(base, layout, merges=True)
+    base = tiny.model(kind, **mixtures.SETTINGS.get(kind, {"head_dim": ...}))
+    layout = layout_of(base, ["all-linear", "experts"] if kind in mixtures.SETTINGS else None)
+    net, ids = adapted(base, layout, 0), torch.arange(10, 30)[None]
+    splitter = AdapterSplitter(base, layout, torch.float32, merges=True)
     shapes = {name: weight.shape for name, weight in sent_by(net)}
     assert {name: weight.shape for name, weight in splitter.expected.items()} == shapes
     assert not torch.allclose(base(ids).logits, net(ids).logits, atol=1e-3)
     for name, weight in sent_by(net):
         for own, merged in splitter.split([(name, bucket := weight.clone())]):
-            base.get_parameter(own).data.copy_(merged)
+            base.state_dict()[own].copy_(merged)
         bucket.fill_(torch.nan)
     torch.testing.assert_close(base(ids).logits, net(ids).logits, atol=1e-5, rtol=0)
     with pytest.raises(SyncError, match="before its adapter"):  # and not merged with the last one

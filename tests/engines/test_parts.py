@@ -88,7 +88,7 @@ def test_update_must_bring_each_tensor_once():
     manifest, (first, *rest) = WeightManifest(net), net.named_parameters()
     with pytest.raises(SyncError, match=r"lm_head\.weight, which is no parameter"):
         manifest.check([("lm_head.weight", first[1])])
-    manifest.note_loaded(name for name, _ in rest)
+    manifest.note_loaded(rest)
     with pytest.raises(SyncError, match="twice"):
         manifest.check(rest)
     with pytest.raises(SyncError, match=first[0]):
@@ -106,7 +106,8 @@ class Counter:
         while last < 0 and self.aborts < 2:
             await asyncio.sleep(0.01)
         count = min(5 - last % 5, asked.max_tokens) if last > 0 else 0
-        return Sampled(list(range(last + 1, last + 1 + count)), [asked.sampled] * count)
+        routes = bytes([asked.sampled] * (len(asked.prompt_ids) + count - 1))
+        return Sampled(list(range(last + 1, last + 1 + count)), [asked.sampled] * count, routes)
 
     async def abort(self, keys):
         self.aborts += 1
@@ -114,7 +115,8 @@ class Counter:
 
 def test_response_goes_on_past_an_end_id_that_was_not_asked_for():
     sampled, reason = asyncio.run(RequestTable(Counter()).generate("a", request([3], max_tokens=8)))
-    assert (sampled, reason) == ((list(range(4, 12)), [0, 0, 2, 2, 2, 2, 2, 7]), StopReason.LENGTH)
+    assert sampled == (list(range(4, 12)), [0, 0, 2, 2, 2, 2, 2, 7], bytes([0] * 2 + [2] * 5 + [7]))
+    assert reason == StopReason.LENGTH
     with pytest.raises(TrainingError, match="gave up"):
         asyncio.run(RequestTable(Counter()).generate("a", request([0])))
 
@@ -127,4 +129,4 @@ def test_lost_abort_is_sent_again():
         await requests.abort()
         return flying.result()
 
-    assert asyncio.run(run()) == (([], []), StopReason.ABORT)
+    assert asyncio.run(run()) == (([], [], b""), StopReason.ABORT)

@@ -7,7 +7,6 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from baton.errors import SyncError
 from baton.model import lora
@@ -24,7 +23,7 @@ class AdapterLayout:
 
     rank: int
     alpha: float
-    shapes: Mapping[str, tuple[int, int]]  # each adapted layer's outputs and inputs, by its name
+    shapes: Mapping[str, tuple[int, ...]]  # each adapted layer's `layer_shape`, by its name
 
     @classmethod
     def of(cls, source: ModelSource, skeleton: PreTrainedModel) -> Self | None:
@@ -33,12 +32,11 @@ class AdapterLayout:
         alpha = source.adapter.alpha if source.adapter else lora.new_alpha(source.settings)
         unreached = towers(skeleton)
         layers = [n for n in source.adapted_layers(skeleton) if not is_within(n, unreached)]
-        shapes = {layer: lora.shape_of(skeleton.get_submodule(layer)) for layer in layers}
+        shapes = {layer: lora.layer_shape(skeleton, layer) for layer in layers}
         return cls(source.lora_rank, alpha, shapes)
 
-    def factor_shapes(self, layer: str) -> dict[str, tuple[int, int]]:
-        rows, columns = self.shapes[layer]
-        return {"A": (self.rank, columns), "B": (rows, self.rank)}
+    def factor_shapes(self, layer: str) -> dict[str, tuple[int, ...]]:
+        return lora.factor_shapes(self.shapes[layer], self.rank)
 
 
 class AdapterSplitter:
@@ -55,6 +53,7 @@ class AdapterSplitter:
         self._base_names: dict[str, str] = {}  # the engine's, by the learner's
         self._skeleton, self._layout = skeleton, layout
         self._places: dict[str, tuple[str, str]] = {}  # each factor's layer and part
+        self._adapted = {lora.weight_name(layer): layer for layer in layout.shapes}
         self._factors: lora.Factors = {}
         for name, weight in expected_in(skeleton, dtype).items():
             layer, _, kind = name.rpartition(".")
@@ -63,7 +62,7 @@ class AdapterSplitter:
         self.base_weights = {n for n, t in self.expected.items() if isinstance(t, nn.Parameter)}
         for layer in layout.shapes:
             for part, shape in layout.factor_shapes(layer).items():
-                own = f"{layer}.lora_{part}.default.weight"
+                own = lora.factor_name(layer, part)
                 self.expected[own] = torch.empty(shape, dtype=dtype, device="meta")
                 self._places[own] = layer, part
 
@@ -75,10 +74,10 @@ class AdapterSplitter:
                 layer, part = self._places[own]
                 self._factors.setdefault(layer, {})[part] = tensor.clone()
                 continue
-            layer, _, kind = self._base_names[own].rpartition(".")
-            if self.merges and kind == "weight" and layer in self._layout.shapes:
-                tensor = self._merged(layer, tensor)
-            base.append((self._base_names[own], tensor))
+            name = self._base_names[own]
+            if self.merges and name in self._adapted:
+                tensor = self._merged(self._adapted[name], tensor)
+            base.append((name, tensor))
         return base
 
     def take_factors(self) -> lora.Factors:
@@ -89,8 +88,15 @@ class AdapterSplitter:
     def _merged(self, layer: str, weight: Tensor) -> Tensor:
         pair = self._factors.pop(layer, {})
         if len(pair) < 2:
-            raise SyncError(f"{layer}.weight came before its adapter. Send the adapter first.")
+            raise SyncError(
+                f"The weight of {layer} came before its adapter. Send the adapter first."
+            )
         scale = self._layout.alpha / self._layout.rank
-        is_transposed = isinstance(self._skeleton.get_submodule(layer), Conv1D)
-        change = lora.weight_change(pair["A"], pair["B"], scale, is_transposed)
-        return change.add_(weight).to(weight.dtype)
+        is_transposed, merged = lora.is_transposed(self._skeleton, layer), torch.empty_like(weight)
+        # One expert at a time, as all of a layer's may not fit in float32.
+        stacks = (
+            each.view(-1, *each.shape[-2:]) for each in (merged, weight, pair["A"], pair["B"])
+        )
+        for into, own, down, up in zip(*stacks, strict=True):
+            into.copy_(lora.weight_change(down, up, scale, is_transposed).add_(own))
+        return merged

@@ -203,15 +203,18 @@ class HostedEngine:
         self._files.close()
 
     async def _start(self, launch: EngineLaunch, adapter: AdapterLayout | None) -> None:
+        why = None
         if adapter:
             stored = {self._manifest.stored_layer(n) or "": s for n, s in adapter.shapes.items()}
-            if "" not in stored:
+            if "" in stored:
+                why = "it adapts fused experts, or weights that the model's files hold in parts"
+            else:
                 launch = replace(launch, adapter=replace(adapter, shapes=stored))
         self._abilities = await self._host.call("start", launch, timeout_s=_START_TIMEOUT_S)
         if self._abilities.takes_adapter:
             self._adapter = adapter
         elif adapter and self._settings.dtype != torch.float32:
-            why = self._abilities.adapter_fault
+            why = why or self._abilities.adapter_fault
             self.notices.append(
                 f"{launch.name} does not take the LoRA adapter{f': {why}' if why else ''}. It "
                 f"samples from merged weights in {launch.dtype}, which lose the smallest changes."
