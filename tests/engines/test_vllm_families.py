@@ -7,8 +7,6 @@ import pytest
 import torch
 from engine_rig import DTYPE, Rig, request
 
-from baton.model.handover import handed_over
-
 pytestmark = pytest.mark.vllm
 
 

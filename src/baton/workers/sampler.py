@@ -19,6 +19,7 @@ from baton.device.hardware import get_device
 from baton.device.memory import reusing_memory
 from baton.engines import open_engine
 from baton.engines.adapters import AdapterLayout, AdapterSplitter
+from baton.engines.buffers import BufferRouter
 from baton.engines.hosted import HostedEngine
 from baton.errors import EngineLostError, TrainingError
 from baton.model import ModelSource, Policy
@@ -83,6 +84,7 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         self._engine: InferenceEngine | None = None
         self._weights: Mapping[str, Tensor] = {}
         self._splitter: AdapterSplitter | None = None  # for an engine, if there is an adapter
+        self._loader: HostedEngine | BufferRouter | None = None  # for an engine
 
     @register(Dispatch.ONE_TO_ALL)
     def visible_device(self) -> str:
@@ -107,7 +109,7 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         self._server = EngineServer(
             self._engine, math.inf if spec.engine == "native" else spec.timeout_s
         )
-        return self._engine.notices if isinstance(self._engine, HostedEngine) else []
+        return self._loader.notices if self._loader else []
 
     async def generate(self, batch: int, requests: dict[int, Request]) -> dict[int, Completion]:
         with explaining_memory():
@@ -134,10 +136,10 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         return self._weights
 
     async def load_weights(self, weights: Sequence[tuple[str, Tensor]]) -> None:
-        assert self._engine is not None
+        assert self._loader
         with explaining_memory():
             if weights := self._splitter.split(weights) if self._splitter else weights:
-                await self._engine.load(weights)
+                await self._loader.load(weights)
 
     async def after_weights(self, version: int) -> None:
         if self._splitter and not self._splitter.merges:
@@ -165,8 +167,10 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         base = settings.model.model_copy(update={"path": source.files.path, "lora_rank": None})
         engine = await open_engine(name, replace(settings, model=base), adapter)
         self._weights = expected_in(skeleton, settings.dtype)
+        hosted = engine if isinstance(engine, HostedEngine) else None
+        self._loader = hosted or BufferRouter(engine, self._weights)
         if adapter:
-            merges = not (isinstance(engine, HostedEngine) and engine.takes_adapter)
+            merges = not (hosted and hosted.takes_adapter)
             self._splitter = AdapterSplitter(skeleton, adapter, settings.dtype, merges=merges)
             self._weights = self._splitter.expected
         return engine
