@@ -27,7 +27,6 @@ CASES = {
         "gemma3_text",
         "qwen3_5",
         "qwen3_next",
-        "lfm2",
         "gpt_oss",
         "glm4_moe",
         "gemma3",
@@ -37,6 +36,7 @@ CASES = {
         "mistral3",
     ]
 } | {
+    "lfm2": ("lfm2", FAMILIES["lfm2"] | {"conv_dim": 128, "block_dim": 128}),  # as published
     "seed_oss": ("seed_oss", TEXT),
     # vLLM's kernels know only the published sizes of the latent.
     "deepseek_v3": (
@@ -96,5 +96,5 @@ def trained(settings, seed, dtype=torch.float32):
     generator = torch.Generator().manual_seed(seed)
     for tensor in net.state_dict().values():
         noise = torch.randn(tensor.shape, generator=generator)
-        tensor.copy_((tensor + noise * (0.2 if tensor.ndim == 1 else 0.04)).to(dtype))
+        tensor.copy_((tensor + noise * (0.2 if tensor.ndim == 1 else 0.08)).to(dtype))
     return net

@@ -1,6 +1,7 @@
 """A running inference engine beside the transformers model that it must agree with."""
 
 import asyncio
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import psutil
@@ -12,7 +13,7 @@ from liveness import is_running
 from baton.config import ModelConfig
 from baton.device.hardware import get_device
 from baton.engines import check_engine, hosted, open_engine, sharing
-from baton.model.handover import handed_over
+from baton.model.handover import expected_in, handed_over
 from baton.records import Request
 from baton.sampler.interface import EngineSettings
 
@@ -55,6 +56,46 @@ if "baton.engines.host" in sys.orig_argv:
 
     CpuPlatform.check_and_update_config = staticmethod(keep_async_scheduling)
 """
+
+
+# vLLM imports the image processors of a model with a tower, though text never calls them.
+# PyPI's torchvision needs CUDA.
+HOLLOW_TORCHVISION = """
+import enum, sys
+from importlib.machinery import ModuleSpec
+from unittest.mock import MagicMock
+
+class Finder:
+    def find_spec(name, *_):
+        if name.startswith("torchvision."):
+            return ModuleSpec(name, Finder, is_package=True)
+
+    def create_module(spec):
+        modes = enum.Enum("InterpolationMode", "NEAREST NEAREST_EXACT BILINEAR BICUBIC BOX HAMMING LANCZOS")
+        return MagicMock(__path__=[], __spec__=spec, InterpolationMode=modes)
+
+    def exec_module(module):
+        pass
+
+sys.meta_path.append(Finder)
+__version__ = "0.28.0"
+"""
+
+
+def with_torchvision(patch, folder):
+    """Let an engine's processes import it."""
+    if not find_spec("torchvision"):
+        (package := folder / "hollow/torchvision").mkdir(parents=True)
+        (package / "__init__.py").write_text(HOLLOW_TORCHVISION)
+        (record := package.with_name("torchvision-0.28.0.dist-info")).mkdir()
+        (record / "METADATA").write_text("Name: torchvision\nVersion: 0.28.0\n")
+        own = hosted.environment
+
+        def environment(*args):
+            found = own(*args)
+            return found | {"PYTHONPATH": f"{found['PYTHONPATH']}:{package.parent}"}
+
+        patch.setattr(hosted, "environment", environment)
 
 
 def as_on_a_gpu(patch, folder):
@@ -156,9 +197,10 @@ class Rig:
         await self.engine.sleep(update_follows=True)
         await self.engine.begin()
         named = [(name, weight) for name, weight in handed_over(self.net).items() if keep(name)]
+        expected = expected_in(self.net, self.dtype)
         for start in range(0, len(named), 2):
             part = [
-                (name, weight.detach().to(get_device(), self.dtype, copy=True))
+                (name, weight.detach().to(get_device(), expected[name].dtype, copy=True))
                 for name, weight in named[start : start + 2]
             ]
             await self.engine.load(part)

@@ -1,21 +1,29 @@
 """What the adapters share, which needs no engine."""
 
 import asyncio
+import json
 import sys
+from pathlib import Path
 
+import engine_families
+import published
 import pytest
 import torch
 from engine_rig import model, request, settings
 from safetensors.torch import load_file
 
 from baton import engines
+from baton.config import ModelConfig
 from baton.engines import check_engine, open_engine
 from baton.engines.backend import Sampled
 from baton.engines.host import RequestTable
 from baton.engines.hosted import environment
+from baton.engines.model_files import engine_folder
 from baton.engines.sharing import share
-from baton.engines.weights import WeightManifest
+from baton.engines.weights import LatentPairs, WeightManifest
 from baton.errors import ConfigError, SyncError, TrainingError
+from baton.model import ModelSource
+from baton.model.handover import handed_over
 from baton.records import StopReason
 
 OWN = """
@@ -81,6 +89,50 @@ def test_engines_get_what_the_models_files_hold(shape, tmp_path):
         manifest = WeightManifest(type(net)(net.config))
     stored = dict(manifest.as_stored(net.named_parameters()))
     torch.testing.assert_close(stored, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        name if name in ("qwen3_5", "glm4_moe") else pytest.param(name, marks=pytest.mark.slow)
+        for name in engine_families.CASES
+    ],
+)
+def test_engines_get_the_published_names_and_buffers_without_the_tower(case, tmp_path):
+    source = ModelSource.open(engine_families.save(tmp_path, case))
+    manifest = WeightManifest(source.skeleton(), source.config)
+    sent = handed_over(source.load(torch.float32, torch.device("cpu"))).items()
+    stored = {
+        n: t for n, t in published.tensors(tmp_path).items() if not published.OF_TOWER.search(n)
+    }
+    torch.testing.assert_close(dict(manifest.as_stored(sent)), stored, rtol=0, atol=0)
+    *rest, (last, _) = sent
+    manifest.note_loaded(rest)
+    with pytest.raises(SyncError, match=last):  # a buffer, if it has any
+        manifest.check_whole()
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_vl_moe"])
+def test_engine_builds_a_quantized_checkpoint_unquantized(kind, tmp_path):
+    published.quantize(tmp_path, kind)
+    (tmp_path / "hf_quant_config.json").write_text("{}")
+    with engine_folder(ModelSource.open(ModelConfig(path=str(tmp_path)))) as folder:
+        config = Path(folder, "config.json").read_text()
+        names = [path.name for path in Path(folder).iterdir()]
+    assert "quant" not in config
+    assert json.loads(config)["architectures"] == published.config_of(tmp_path)["architectures"]
+    assert "tokenizer.json" in names
+    assert not [name for name in names if "quant" in name or "safetensors" in name]
+
+
+def test_latent_projections_of_a_layer_stay_in_one_call():
+    pairs, names = (
+        LatentPairs(),
+        ["0.q_a_proj.w", "0.norm", "0.kv_a_proj_with_mqa.w", "1.q_a_proj.w"],
+    )
+    calls = [[name for name, _ in pairs.whole([(each, None)])] for each in names]
+    assert calls == [[], [names[1]], [names[0], names[2]], []]
+    assert pairs.rest() == [(names[3], None)]
 
 
 def test_update_must_bring_each_tensor_once():

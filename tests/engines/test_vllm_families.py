@@ -5,19 +5,29 @@ import asyncio
 import engine_families as published
 import pytest
 import torch
-from engine_rig import DTYPE, Rig, request
+from engine_rig import DTYPE, Rig, request, with_torchvision
 
 pytestmark = pytest.mark.vllm
 
 
 @pytest.mark.parametrize("case", published.CASES)
-def test_vllm_samples_from_each_hand_over(case, tmp_path):
-    import os
-
-    dtype = getattr(torch, os.environ.get("DT", "float32"))
-    settings = published.save(tmp_path, case)
+def test_vllm_samples_from_each_hand_over(case, tmp_path, monkeypatch):
+    with_torchvision(monkeypatch, tmp_path)
+    dtype = torch.bfloat16 if case.startswith(("qwen3_5", "qwen3_next")) else DTYPE
+    settings = published.save(tmp_path / "model", case)
+    kwargs = (
+        {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
+        if "deep" in case
+        else {}
+    )
     rig = Rig(
-        "vllm", tmp_path / "unused", model=settings, dtype=dtype, max_tokens=700, cache_bytes=0
+        "vllm",
+        tmp_path / "unused",
+        model=settings,
+        dtype=dtype,
+        max_tokens=700,
+        cache_bytes=0,
+        kwargs=kwargs,
     )
     asked = [request([10 + i % 200 for i in range(length)]) for length in (600, 600, 7)]
 

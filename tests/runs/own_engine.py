@@ -37,3 +37,15 @@ class Engine:
             Path(self._fuse).touch()
             raise EngineLostError("The engine's process ended.")
         await self._sampler.wake(version)
+
+
+class WholeEngine(Engine):
+    """It has no stored buffers either."""
+
+    async def begin(self):
+        for tensor in self._model.state_dict().values():
+            tensor.fill_(torch.nan)
+
+    async def load_buffers(self, buffers):
+        for name, values in buffers:
+            self._model.get_buffer(name).copy_(values)
