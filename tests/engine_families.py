@@ -1,92 +1,59 @@
-"""Tiny checkpoints of current families, and what a trainer hands an engine of them."""
-
-import json
-from pathlib import Path
+"""Tiny checkpoints of current families, in sizes that vLLM's kernels take."""
 
 import families
+import published
 import tiny
 import torch
-from families import FAMILIES, GROUPED, TEXT
 
 from baton.config import ModelConfig
 from baton.model import ModelSource
 
-_QWEN, _GEMMA = FAMILIES["qwen3_5"], FAMILIES["gemma4"]
-_MAMBA = {
-    "mamba_num_heads": 8,
-    "mamba_head_dim": 32,
-    "ssm_state_size": 16,
-    "n_groups": 2,
-    "chunk_size": 16,
-}
-_NEMOTRON = {key: size for key, size in TEXT.items() if key != "num_hidden_layers"} | _MAMBA
+
+def _with(name, **changes):
+    kind, settings = published.MODELS[name]
+    if "text_config" in settings:
+        return kind, settings | {"text_config": settings["text_config"] | changes}
+    return kind, settings | changes
+
+
+_DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+_MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 16}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "global_head_dim": 64, "num_global_key_value_heads": 1}
+_KEYS_AS_VALUES |= {"hidden_size_per_layer_input": 0}
+_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+_SHARED = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 # By name: the model type, and its settings.
 CASES = {
-    kind: (kind, FAMILIES[kind])
-    for kind in [
-        "gemma3_text",
-        "qwen3_5",
-        "qwen3_next",
-        "gpt_oss",
-        "glm4_moe",
+    name: _with(name)
+    for name in [
         "gemma3",
-        "gemma4",
-        "qwen2_5_vl",
-        "qwen3_vl",
+        "glm4_moe",
+        "gpt_oss",
         "mistral3",
+        "qwen2_5_vl",
+        "qwen3_vl_moe",
+        "seed_oss",
     ]
 } | {
-    "lfm2": ("lfm2", FAMILIES["lfm2"] | {"conv_dim": 128, "block_dim": 128}),  # as published
-    "seed_oss": ("seed_oss", TEXT),
-    # vLLM's kernels know only the published sizes of the latent.
-    "deepseek_v3": (
-        "deepseek_v3",
-        FAMILIES["deepseek_v3"]
-        | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
-    ),
-    "qwen3_5_moe": (
-        "qwen3_5_moe",
-        _QWEN
-        | {
-            "text_config": _QWEN["text_config"]
-            | families.EXPERTS
-            | {"num_experts": 4, "shared_expert_intermediate_size": 64}
-        },
-    ),
-    "gemma4_moe": (
-        "gemma4",
-        _GEMMA
-        | {
-            "text_config": _GEMMA["text_config"]
-            | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
-            | {"moe_intermediate_size": 64, "attention_k_eq_v": True, "global_head_dim": 64}
-            | {"num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
-        },
-    ),
-    "gemma4_shared": (
-        "gemma4",
-        _GEMMA
-        | {
-            "text_config": _GEMMA["text_config"]
-            | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
-            | {"layer_types": ["sliding_attention", "full_attention"] * 2}
-        },
-    ),
-    "nemotron_h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M*-M"}),
-    "nemotron_h_moe": (
-        "nemotron_h",
-        _NEMOTRON
-        | GROUPED
-        | {"hybrid_override_pattern": "ME*E", "moe_shared_expert_intermediate_size": 64},
-    ),
+    "deepseek_v3": _with("deepseek_v3", **_LATENT),
+    "gemma4": _with("gemma4", use_double_wide_mlp=True, **_SHARED),
+    "gemma4_moe": _with("gemma4", moe_intermediate_size=64, **_EXPERTS, **_KEYS_AS_VALUES),
+    "lfm2": _with(
+        "lfm2", conv_dim=128, block_dim=128
+    ),  # as published, though transformers needs none
+    "nemotron_h": _with("nemotron_h", hybrid_override_pattern="M*-M", **_MAMBA),
+    "nemotron_h_moe": _with("nemotron_h", **_MAMBA),
+    "qwen3_5": _with("qwen3_5", **_DELTA),
+    "qwen3_5_moe": _with("qwen3_5_moe", **_DELTA),
+    "qwen3_next": _with("qwen3_next", **_DELTA),
 }
 
 
-def save(folder, case, **config):
-    """A checkpoint in its published class. `config` goes into its config.json as it is."""
-    tiny.save(folder, families.build(*CASES[case]))
-    file = Path(folder, "config.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | config))
+def save(folder, case, *, quantized=False):
+    """A checkpoint in its published class."""
+    net = families.build(*CASES[case])
+    published.quantize(folder, case, net) if quantized else tiny.save(folder, net)
     return ModelConfig(path=str(folder))
 
 

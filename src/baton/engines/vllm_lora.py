@@ -43,6 +43,8 @@ def why_not(layout: AdapterLayout, arguments: dict[str, Any]) -> str | None:
     if arguments["dtype"] == "float32" and not current_platform.is_cpu():
         return "its LoRA kernels do not take float32"
     config = EngineArgs(**arguments).create_model_config()
+    if getattr(config.hf_text_config, "attention_k_eq_v", False) and "k_proj" in _kinds(layout):
+        return "it adapts k_proj, which also gives this model's values"
     if config.is_moe and current_platform.is_cpu():
         return "beside LoRA layers, its experts run on a GPU only"
     model, name = config.registry.resolve_model_cls(config.architectures, model_config=config)

@@ -9,6 +9,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.model_loader.reload import (
     finalize_layerwise_reload,
     initialize_layerwise_reload,
@@ -23,6 +24,8 @@ from baton.errors import SyncError
 # On a CPU, these kernels keep a packed copy of each matrix. That of a tied head would go stale.
 _custom_ops._supports_onednn = False
 layer_utils._CPU_SGL_GEMM_MAX_WEIGHT_BYTES = 0
+# That kernel silently misreads queries with an axis for heads, as DeepSeek's and LFM2's have.
+RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
 
 
 class Updates:
