@@ -156,17 +156,17 @@ def spelt(parallel: ParallelSizes) -> str:
 
 def check_layout(config: Config, skeletons: Skeletons) -> None:
     policy, cluster, parallel = next(iter(skeletons.values())), config.cluster, parallel_of(config)
-    if config.train.replay_routing:
-        if not expert_count(policy) or why_not_fast(policy.config):
+    for key in ("train.replay_routing", "train.router_loss_coef"):
+        if config.get(key) and (not expert_count(policy) or why_not_fast(policy.config)):
             raise ConfigError(
-                "train.replay_routing is true, but the model is not a mixture of experts that "
-                "takes the fast path. Remove it."
+                f"{key} is {str(config.get(key)).lower()}, but the model is not a mixture of "
+                "experts that takes the fast path. Remove it."
             )
-        if config.rollout.engine not in ("native", "vllm"):
-            raise ConfigError(
-                "train.replay_routing is true, but only the native sampler and vLLM tell their "
-                "routing. Remove it, or set rollout.engine to native or vllm."
-            )
+    if config.train.replay_routing and config.rollout.engine not in ("native", "vllm"):
+        raise ConfigError(
+            "train.replay_routing is true, but only the native sampler and vLLM tell their "
+            "routing. Remove it, or set rollout.engine to native or vllm."
+        )
     key = "cluster.shard_size" if cluster.shard_size else "cluster.trainers"
     ranks = cluster.shard_size or cluster.trainers
     reason = _why_not(skeletons, parallel)

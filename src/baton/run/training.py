@@ -19,6 +19,7 @@ from baton.errors import (
 from baton.loops.loop import RunContext, StoppedError, TrainingLoop
 from baton.planner.placement import Placement
 from baton.run import upgrade
+from baton.run.adapted_routers import as_stored
 from baton.run.folders import checkpoint_dir, has_whole_epochs
 from baton.run.model_folder import replacing_model
 from baton.run.resume import Resume, Start
@@ -83,7 +84,9 @@ class TrainingRun:
                 return
         self._config = config_copy(config)
         try:
-            supervise(loop.plan, self.signals, self._attempt, self._before_restart)
+            supervise(
+                as_stored(loop.plan, start), self.signals, self._attempt, self._before_restart
+            )
         except RunFolderError as error:  # before the first step or after the last, so none is lost
             raise TrainingError(
                 f"{error} Once that is mended, the same command goes on."
