@@ -8,6 +8,7 @@ RCLONE := $(VENV)/rclone/bin/rclone
 .PHONY: install browser demo test test-slow test-cluster test-vllm lint format docs
 .PHONY: bench bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel
 .PHONY: bench-overlap bench-report bench-shapes bench-limits bench-gpu bench-dpo
+.PHONY: bench-families bench-head
 
 install: $(VENV)/.installed
 
@@ -37,8 +38,9 @@ format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-docs: $(VENV)/.installed
+docs: $(VENV)/.installed-dev
 	$(BIN)/python scripts/config_reference.py
+	$(BIN)/python scripts/model_table.py
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/compare.py $(ARGS)
@@ -46,10 +48,13 @@ bench: $(VENV)/.installed-bench
 bench-dpo: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/dpo.py $(ARGS)
 
+bench-head: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/head_memory.py $(ARGS)
+
 bench-gpu: $(VENV)/.installed-dev $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
-bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel bench-overlap bench-report bench-shapes bench-limits: bench-%: $(VENV)/.installed-dev
+bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel bench-overlap bench-report bench-shapes bench-limits bench-families: bench-%: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt

@@ -48,6 +48,7 @@ MAMBA |= {"chunk_size": 8, "num_hidden_layers": ...}
 GEMMA4 = {"vocab_size_per_layer_input": VOCAB, "global_head_dim": 16, **MIXED}
 GEMMA4 |= {"hidden_size_per_layer_input": 8, "final_logit_softcapping": 1.5}
 FAST = [
+    ("cohere", {}),
     ("cohere", {"logit_scale": 0.3, "use_qk_norm": True}),
     ("deepseek_v3", {**LATENT, "first_k_dense_replace": 1}),
     (

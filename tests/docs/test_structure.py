@@ -1,7 +1,10 @@
-"""What docs/architecture.md says of the code, where import-linter cannot hold it."""
+"""What the docs say of the code's structure, where import-linter cannot hold it."""
 
 import ast
 import re
+import runpy
+
+from baton.model.architectures import FAST_MODEL_TYPES
 
 from .pages import ROOT
 
@@ -19,3 +22,10 @@ def test_only_a_workers_client_names_its_methods():
         if any(isinstance(getattr(each, "value", None), str) for each in node.args[:2])
     }
     assert {"workers", "sync"} <= naming <= {"workers", "sync", "controller", "engines"}
+
+
+def test_table_of_families_is_current_and_whole():
+    script = runpy.run_path(str(ROOT / "scripts/model_table.py"))
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert page == script["page"](), "docs/models.md is stale. Run `make docs`."
+    assert [kind for kind in FAST_MODEL_TYPES if f"`{kind.removesuffix('_text')}" not in page] == []

@@ -96,7 +96,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None)
         ctx.weight = weight  # saved-tensor hooks would give back a copy that has no `.grad`
-        return _linear(inputs, weight, bias)
+        return _linear(inputs, weight, bias).detach()  # or no model could change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
