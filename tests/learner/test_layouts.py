@@ -158,3 +158,13 @@ def test_bfloat16_on_two_ranks_is_as_on_one(on, tmp_path, name):
     assert found["fast"]
     expected = on_ranks.train(1, **settings)
     reference.assert_same(found["gradients"][0], expected["gradients"][0], 0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n in TEXT if n.startswith(("qwen3_next", "nemotron"))])
+def test_more_sequence_ranks_than_a_recurrence_has_key_heads(on, tmp_path, name):
+    model = build(name)
+    batch, path = parts.batch(model), tiny.save(tmp_path, model)
+    settings = {"path": path, "steps": [[[batch]]], "parallel": ParallelSizes(sequence=4), **SMALL}
+    (found,) = on(4, on_ranks.train, **settings)[3]["gradients"]
+    reference.assert_same(found, reference.gradients(model, batch))

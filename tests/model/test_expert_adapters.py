@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 
 from baton.config import ModelConfig
 from baton.errors import ConfigError
-from baton.model import ModelSource, lora
+from baton.model import ModelSource, experts, lora
 
 TOKENS = [9, 8, 7], range(10, 30)
 
@@ -92,3 +92,16 @@ def test_targets(kind, targets, has, lacks):
 def test_unknown_target_is_refused(model, target, advice):
     with pytest.raises(ConfigError, match=f"has {target}.*{advice}"):
         lora.targets(model, ModelConfig(path="m", lora_rank=2, lora_targets=[target]))
+
+
+@torch.no_grad()
+def test_few_rows_on_an_accelerator_take_a_product_that_gives_the_same():
+    class Elsewhere(torch.Tensor):
+        is_cpu = False
+
+    wanted, rows, weight = torch.tensor([0, 2, 2, 5]), torch.randn(4, 8), torch.randn(6, 8, 16)
+    grouped, batched = (experts._product_for(w, 6) for w in (wanted, wanted.as_subclass(Elsewhere)))
+    assert type(grouped) is not type(batched)
+    expected = torch.stack([row @ weight[n] for row, n in zip(rows, wanted, strict=True)])
+    for product in (grouped, batched):
+        torch.testing.assert_close(product(rows, weight).as_subclass(torch.Tensor), expected)

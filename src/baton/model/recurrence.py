@@ -31,26 +31,16 @@ class Recurrence:
         if not (shard := self._ulysses):
             return self._convolve(id(layer), inputs, own)
         own = Convolution(own_heads(shard, own.weight), own_heads(shard, own.bias), has_silu)
-        parts = inputs.unflatten(1, (shard.group.size, -1))
-        nothing = parts[..., :1].detach()  # for attention's keys and values
+        parts = inputs.unflatten(1, (shard.group.size, -1))  # one "head" for each rank
         return shard.attend(
-            lambda part, *_: self._convolve(id(layer), part[:, 0], own)[:, None],
-            parts,
-            nothing,
-            nothing,
+            lambda part: self._convolve(id(layer), part[:, 0], own)[:, None], parts
         ).flatten(1)
 
     def scan(self, layer: nn.Module, inputs: ScanInputs) -> Tensor:
         if not self._ulysses:
             return self._scan(id(layer), inputs)
-        size, dtype = inputs.value.shape[2], inputs.value.dtype
-
-        def scan(packed: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            value, (decay, *beta) = packed[..., :size].to(dtype), packed[..., size:].unbind(2)
-            return self._scan(id(layer), ScanInputs(query, key, value, decay, *beta))
-
-        parts = [torch.atleast_3d(part).float() for part in inputs[2:] if part is not None]
-        return self._ulysses.attend(scan, torch.cat(parts, 2), inputs.query, inputs.key)
+        given = [part for part in inputs if part is not None]
+        return self._ulysses.attend(lambda *own: self._scan(id(layer), ScanInputs(*own)), *given)
 
     def _convolve(self, layer: int, inputs: Tensor, weights: Convolution) -> Tensor:
         channels, taps = weights.weight.shape

@@ -161,14 +161,13 @@ class UlyssesShard:
         """This rank's part of `rows`, [tokens, ...], padded to the length of every other's."""
         return self._padded(rows, padding)[self.group.rank :: self.group.size]
 
-    def attend(
-        self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor
-    ) -> Tensor:
-        """Run `attend` on this rank's heads. Inputs and output are [own tokens, heads, size]."""
+    def attend(self, attend: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Run `attend` on this rank's heads. Inputs and output are [own tokens, heads, size].
+
+        The ranks divide the output's heads. An input may have fewer, as grouped keys do.
+        """
         ranks = self.group.size
-        if (repeats := ranks // math.gcd(key.shape[1], ranks)) > 1:
-            key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
-        output = attend(*map(self._by_heads, (query, key, value)))
+        output = attend(*map(self._by_heads, inputs))
         output = self._padded(output, 0).unflatten(0, (-1, ranks)).transpose(0, 1)
         return self.group.all_to_all(output).transpose(0, 1).flatten(1, 2)
 
@@ -190,6 +189,8 @@ class UlyssesShard:
         return tuple(self.group.all_gather(part).flatten(0, 1)[back] for part in results)
 
     def _by_heads(self, states: Tensor) -> Tensor:
+        if (repeats := self.group.size // math.gcd(states.shape[1], self.group.size)) > 1:
+            states = states.repeat_interleave(repeats, dim=1)
         parts = states.unflatten(1, (self.group.size, -1)).transpose(0, 1)
         return self.group.all_to_all(parts).transpose(0, 1).flatten(0, 1)[: self.tokens]
 
