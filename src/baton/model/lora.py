@@ -29,7 +29,10 @@ from baton.model.towers import is_within, towers
 
 ALL_LINEAR, EXPERTS = "all-linear", "experts"  # in `model.lora_targets`
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-_REFUSED_BY_PEFT = {"nemotron_h": ".out_proj"}  # which could then not load the adapter
+# peft could then not load the adapter.
+_REFUSED_BY_PEFT = dict.fromkeys(
+    ["falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"], ".out_proj"
+)
 Factors = dict[str, dict[str, torch.Tensor]]  # A and B, by the layer's name
 
 
@@ -38,7 +41,8 @@ def linear_layers(model: PreTrainedModel) -> dict[str, Any]:
     return {
         name: module
         for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Conv1D) and module is not model.get_output_embeddings()
+        if type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+        if module is not model.get_output_embeddings()
     }
 
 
