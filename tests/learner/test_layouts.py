@@ -37,7 +37,8 @@ def is_refused(name, axis):
         is_dense = settings.get("rope_interleave") is False  # it has only its first, dense layers
         return is_dense or not sizes & settings.get("text_config", settings).keys()
     heads = settings.get("num_global_key_value_heads") or settings.get("num_key_value_heads")
-    return axis == "tensor" and (kind in ("gpt2", "cohere") or heads == 1)
+    norms_each_head = kind == "cohere" and settings.get("use_qk_norm", False)
+    return axis == "tensor" and (kind == "gpt2" or norms_each_head or heads == 1)
 
 
 def cases():

@@ -190,7 +190,8 @@ def _slow(cases, quick):
 def test_each_fast_architecture_is_exact_or_refused(on, tmp_path, kind, settings):
     model = tiny.model(kind, **settings)
     heads = settings.get("num_global_key_value_heads") or settings.get("num_key_value_heads")
-    is_refused = kind in ("gpt2", "cohere") or heads == 1
+    norms_each_head = kind == "cohere" and settings.get("use_qk_norm", False)
+    is_refused = kind == "gpt2" or norms_each_head or heads == 1
     assert bool(ShardingPlan(model, TENSOR).why_not()) == is_refused
     size, parallel = (2, SEQUENCE) if is_refused else (4, ParallelSizes(2, 2, 1))
     batch = parts.batch(model)
