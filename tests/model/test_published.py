@@ -130,6 +130,18 @@ def test_fp8_model_with_four_bit_experts_is_refused(tmp_path):
         opened(tmp_path).load(torch.float32, CPU)
 
 
+@pytest.mark.parametrize(
+    ("block", "cause"),
+    [([64, 64], "do not fit"), (None, "do not fit"), (["32", "32"], "not two"), (32, "not two")],
+)
+def test_block_size_is_never_guessed(tmp_path, block, cause):
+    published.quantize(tmp_path, "deepseek_v3", tiny.model())
+    settings = QUANTIZED["deepseek_v3"][1] | {"weight_block_size": block}
+    edit_config(tmp_path, quantization_config=settings)
+    with pytest.raises(ConfigError, match=cause):
+        opened(tmp_path).load(torch.float32, CPU)
+
+
 def test_weight_without_its_scales_is_refused(tmp_path):
     published.quantize(tmp_path, "deepseek_v3", tiny.model())
     save_file({}, tmp_path / "model-00002-of-00002.safetensors")

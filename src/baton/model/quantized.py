@@ -45,11 +45,20 @@ class Quantization:
     method: str  # the config's quant_method
     block: list[int] | None = None  # the rows and columns that share a scale, if it says
 
+    def __post_init__(self) -> None:
+        match self.block:
+            case None:
+                return
+            case [int(rows), int(columns)] if rows > 0 and columns > 0:
+                return
+        raise ValueError(f"Its quantization_config has blocks of {self.block}, not two integers.")
+
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self | None:
         """From a `quantization_config`. None, if baton cannot unpack such weights."""
         if (method := settings.get("quant_method")) in ("fp8", "mxfp4"):
-            return cls(method, settings.get("weight_block_size"))
+            usual = [128, 128] if method == "fp8" else None  # as in transformers
+            return cls(method, settings.get("weight_block_size", usual))
         weights = [g.get("weights") or {} for g in (settings.get("config_groups") or {}).values()]
         kinds = {(w.get("type"), w.get("num_bits"), w.get("symmetric", True)) for w in weights}
         blocks = {tuple(w.get("block_structure") or ()) for w in weights} - {()}
@@ -101,6 +110,11 @@ class Quantization:
         if self.block and grid == (-(-rows // sizes[0]), -(-columns // sizes[1])):
             short = (0, -columns % sizes[1], 0, -rows % sizes[0])
             values = torch.nn.functional.pad(values.float(), short)
+        elif grid[0] != rows and grid not in ((1, 1), (1, columns)):
+            raise ValueError(
+                f"The {list(grid)} scales of {packed.values}, which is {[rows, columns]}, do not "
+                f"fit the block size in its quantization_config, {self.block}."
+            )
         whole = Fp8Dequantize(None)._dequantize_one(values, scales, packed.dtype)
         return whole[..., :rows, :columns].contiguous()
 
