@@ -213,3 +213,21 @@ def test_two_ranks_train_as_one_does(run, tmp_path, name):
     assert two.metrics[0]["critic/grad_norm"] == pytest.approx(
         one.metrics[0]["critic/grad_norm"], rel=1e-3
     )
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("name", "axis"),
+    [
+        ("gemma3", "tensor"),
+        ("qwen2_5_vl", "tensor"),
+        ("qwen3_vl", "sequence"),
+        ("qwen3_vl_moe", "expert"),
+    ],
+)
+def test_language_model_beside_a_tower_is_split(run, tmp_path, name, axis):
+    settings = SHORT | {"model.path": tiny.save(tmp_path / "base", build(name))}
+    settings |= {"optim.name": "sgd", "train.prompts_per_step": 2}
+    split = {"cluster": TWO_RANKS["cluster"] | {f"{axis}_parallel": 2}}
+    one, two = (run(settings | more) for more in ({}, split))
+    torch.testing.assert_close(two.weights, one.weights, atol=1e-5, rtol=0)
