@@ -153,7 +153,7 @@ def model(kind="llama", seed=0, **settings):
         if weight.ndim == 1:  # biases start at 0 and norms at 1, where a lost one would not show
             weight.data += 0.1 * torch.randn_like(weight)
     for name, weight in (*net.named_parameters(), *net.named_buffers()):
-        if name.endswith("A_log"):  # or most states would forget within a token
+        if name.endswith("A_log") and weight.ndim == 1:  # or states forget within a token
             weight.data = torch.linspace(-4, 0, len(weight))
         elif name.endswith(("e_score_correction_bias", "layer_scalar", "proj_bias")):
             weight.data += 0.1 * torch.randn_like(weight)

@@ -139,6 +139,7 @@ REFUSED = {
     "cluster.sequence_parallel": 2,
     "cluster.expert_parallel": 2,
     "train.replay_routing": True,  # with a dense model
+    "train.router_loss_coef": 0.1,  # the same
     "data.agent_key": "absent",
 }
 # These have tests of their own.
@@ -171,6 +172,7 @@ OTHERS = {
     "cluster.device_gb",
     "cluster.devices_per_node",
     "data.max_row_tokens",
+    "train.max_expert_metrics",
     "rollout.agent_timeout_s",
     "verl.reward_manager",
     "verl.overlong_after",
