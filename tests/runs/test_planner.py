@@ -1,20 +1,26 @@
 """What a dry run says of memory, and that it is true."""
 
+import asyncio
 import json
 import re
 import shlex
 from pathlib import Path
 
+import families
 import injection
 import parts
 import pytest
+import shrinking
 import tiny
 import torch
 from injection import advice, place, plan_of, preview
 from transformers import AutoConfig
 
 import baton
+from baton.cli.summary import summarise
 from baton.errors import ConfigError
+from baton.model import Policy
+from baton.sampler import NativeSampler
 
 GIB = 2**30
 QWEN = {"vocab_size": 151936, "num_attention_heads": 64, "head_dim": 128}
@@ -151,7 +157,7 @@ def test_model_that_also_sees_images_is_planned_by_its_text_part(large, hub):
     tiny.tokenizer().save_pretrained(hub / "Qwen/sees")
     plan = large("sees", 16, {"rollout.max_response_tokens": 256})
     placement = preview(plan)
-    # It takes the plain path, whose cache holds one sequence.
+    # The weights leave no room for more than the least cache, which holds one sequence.
     assert placement.estimate.sampling.cache == (1024 + 256) * 64 * 2 * 8 * 128 * 2
     assert advice(plan, placement)["rollout.tensor_parallel"] > 1
 
@@ -203,10 +209,13 @@ EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 
 
 
 def estimated_and_measured(call, base, folder, kind, settings):
-    path = tiny.save(folder, tiny.model(kind, **SMALL, **(EXPERTS if "moe" in kind else {})))
+    if isinstance(model := kind, str):
+        model = tiny.model(kind, **SMALL, **(EXPERTS if "moe" in kind else {}))
+    path = tiny.save(folder, model)
     own = {"model.path": path, "data.train": rows(2, 96), "rollout.max_response_tokens": 64}
     plan = plan_of(base | own | {"train.max_logprob_gap": 1e9} | settings)
-    responses = [(tuple(range(n, n + 64)), n - 9.5) for n in range(8, 12)]
+    tokens = range(plan.plan.max_response_tokens)
+    responses = [(tuple(n + at % 200 for at in tokens), n - 9.5) for n in range(8, 12)]
     load = injection.update_on_rank(plan, responses)
 
     def peak(size):
@@ -232,6 +241,102 @@ def test_estimate_is_near_the_measured_peak(base, tmp_path, on_cpu, kind, settin
     )
     print("RATIO", estimated / measured)
     assert estimated == pytest.approx(measured, rel=0.2)
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
+def sized(kind):
+    if kind == "nemotron_h":
+        mamba = {"mamba_num_heads": 8, "mamba_head_dim": 24, "ssm_state_size": 16, "n_groups": 2}
+        mamba |= {"num_hidden_layers": ..., "hybrid_override_pattern": "M-ME*-"}
+        return tiny.model(kind, **SMALL | tiny.GROUPED | mamba, moe_shared_expert_intermediate_size=64)
+    if kind in families.FAMILIES:
+        return families.build(kind)
+    return shrinking.build(kind, shrinking.sizes(128, 384, 64, 4, window=100))
+
+
+RECOMPUTED, LONG = {"train.recompute": True}, {"rollout.max_response_tokens": 900}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen3_5", {}),
+        ("granitemoehybrid", {}),
+        *(slow(kind, {}) for kind in families.FAMILIES if kind != "qwen3_5"),
+        *(slow(kind, {}) for kind in ("nemotron_h", "olmo", "olmoe", "jamba", "deepseek_v2")),
+        *(slow(kind, RECOMPUTED) for kind in ("qwen3_5", "deepseek_v3", "olmo", "kimi_linear")),
+        *(slow(kind, LONG) for kind in ("qwen3_5", "deepseek_v3", "cohere2", "bloom")),
+        slow("olmo", {"model.dtype": "bfloat16"}),
+        slow("olmo", {"model.lora_rank": 4}),
+    ],
+)
+def test_estimate_holds_for_each_kind_of_layer(base, tmp_path, on_cpu, kind, settings):
+    """At length, BLOOM keeps a score for each pair of tokens, and Cohere 2's window a mask."""
+    estimated, measured = estimated_and_measured(
+        lambda size, peak: [peak(size)], base, tmp_path, sized(kind), settings
+    )
+    print("RATIO", estimated / measured)
+    assert 0.9 < estimated / measured < 1.4
+
+
+def test_estimate_bounds_the_plain_path(base, tmp_path, on_cpu, monkeypatch):
+    monkeypatch.setattr("baton.model.policy.why_not_batched", lambda _: "a test says so")
+    estimated, measured = estimated_and_measured(
+        lambda size, peak: [peak(size)], base, tmp_path, tiny.model("stablelm"), {}
+    )
+    assert estimated > measured
+
+
+@pytest.mark.parametrize(
+    "kind", ["qwen3_5", "granitemoehybrid", *map(slow, ["lfm2", "deepseek_v3", "olmo", "mamba2"])]
+)
+def test_planned_cache_holds_a_whole_step(base, tmp_path, on_cpu, kind):
+    """Every response runs at once and none is paused, within the estimate."""
+    model, own = sized(kind), {"data.train": rows(4, 40), "train.prompts_per_step": 4}
+    own |= {"model.path": tiny.save(tmp_path, model), "rollout.max_response_tokens": 24}
+    loop = plan_of(base | own)
+    placement, policy = preview(loop), Policy(model)
+    sampler = NativeSampler(policy, placement.cache_bytes)
+    requests = [parts.request(p.token_ids, seed, 24) for p in loop.train for seed in range(4)]
+
+    async def step():
+        await sampler.generate(parts.request([5], max_tokens=2))  # it checks its kernels
+        await sampler.wake(1)
+        return await asyncio.gather(*map(sampler.generate, requests))
+
+    asyncio.run(step())
+    passes = parts.count_tokens(policy)
+    measured, estimate = parts.peak_bytes(lambda: asyncio.run(step())), placement.estimate.sampling
+    assert passes[-23:] == [16] * 23
+    print("RATIO", (estimate.cache + estimate.working) / measured)
+    assert measured < 1.1 * (estimate.cache + estimate.working)
+
+
+def test_least_cache_of_a_hybrid_is_named_and_is_enough(base, run, tmp_path):
+    wide = {"linear_key_head_dim": 256, "linear_value_head_dim": 256}
+    own = {"model.path": tiny.save(tmp_path, tiny.model("qwen3_5_text", **tiny.DELTA | wide))}
+    with pytest.raises(ConfigError, match="Set it to 6 or more"):
+        preview(plan_of(base | own | {"rollout.cache_mb": 5}))
+    small = {"rollout.cache_mb": 6, "train.steps": 1, "rollout.max_response_tokens": 3}
+    assert run(own | small).metrics[0]["logprob_gap/max"] < 1e-4
+
+
+def test_dry_run_names_the_path_and_counts_a_large_model_without_its_weights(large, hub):
+    sizes = {k: v for k, v in (QWEN | LARGE[DENSE]).items() if k != "model_type"}
+    AutoConfig.for_model("helium", **sizes | {"hidden_size": 8192}).save_pretrained(hub / "Qwen/new")
+    tiny.tokenizer().save_pretrained(hub / "Qwen/new")
+    loop = large("new", 64, {"rollout.max_response_tokens": 256})
+    placement = preview(loop)
+    facts = summarise(loop, placement)
+    assert facts["model"].endswith("batched path")
+    assert "does not cover the helium architecture" in facts["path"]
+    rows = 1.5 * 64 * 4 / 64  # a sampler's share of the responses, each with its own prompt
+    assert placement.cache_bytes == rows * (1024 + 256) * 64 * 2 * 8 * 128 * 2
+    dense = large(DENSE, 64)
+    assert summarise(dense, preview(dense))["model"].endswith("fast path")
 
 
 @pytest.mark.cluster

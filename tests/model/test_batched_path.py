@@ -1,0 +1,172 @@
+"""The batched path equals transformers, and its probes refuse what would not."""
+
+import asyncio
+import copy
+import inspect
+from functools import cache
+
+import on_ranks
+import parts
+import pytest
+import reference
+import shrinking
+import tiny
+import torch
+from parts import Rig, assert_sampled_from, count_tokens, request, sample
+from transformers import AutoModelForCausalLM
+
+from baton.model import Policy, own_scans
+from baton.model.own_scans import functions
+from baton.sampler import NativeSampler
+from baton.sampler.cohorts import probe_decoding
+
+AWKWARD = [
+    "cohere2",  # windows
+    "llama4_text",  # chunks, and queries that grow with the column
+    "bart",  # positions by column
+    "granitemoehybrid",
+    "jamba",
+    "deepseek_v32",  # chooses tokens by keys that a short sequence never reads
+]
+
+
+def slow(*kinds):
+    return [pytest.param(kind, marks=pytest.mark.slow) for kind in kinds]
+
+
+@cache
+def model_of(kind):
+    return shrinking.build(kind, shrinking.WIDE_WINDOWS)
+
+
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_long_uneven_batches_are_exact(kind):
+    policy = parts.assert_exact_at_length(model_of(kind), micro_batch_tokens=300)
+    assert policy.path == "batched"
+    assert bool(probe_decoding(policy, 2**20).padded_width) == (kind not in ("bart", "deepseek_v32"))
+
+
+@pytest.mark.parametrize("kind", ["mamba2", *slow("cohere2", "bloom", "bart", "recurrent_gemma")])
+def test_draws_survive_a_full_cache_and_new_weights(kind, tune):
+    model = model_of(kind)
+    policy = Policy(copy.deepcopy(model))
+    asked = [request(range(4, 6 + 7 * (n % 3)), n, 100 - 15 * n) for n in range(5)]
+    roomy = sample(policy, asked, 2**20)
+    # Two of them at their full length, or for a model without keys two rows.
+    sampler = NativeSampler(policy, probe_decoding(policy, 2**20).bytes_of(2, 100))
+
+    async def twice():
+        first = await asyncio.gather(*map(sampler.generate, asked))
+        await sampler.sleep()
+        await sampler.load([(n, 1.1 * w) for n, w in model.named_parameters()])
+        await sampler.wake(1)
+        return first, await asyncio.gather(*map(sampler.generate, asked[3:]))
+
+    passes = count_tokens(policy)
+    first, second = asyncio.run(twice())
+    assert passes.count(5) < 10
+    assert [each.token_ids for each in first] == [each.token_ids for each in roomy]
+    assert_sampled_from(model, asked, first)
+    assert_sampled_from(policy.model, asked[3:], second)
+    assert second[0].logprobs != first[3].logprobs
+
+
+def test_paused_row_is_filled_in_again():
+    model = model_of("cohere2")
+    policy, asked = Policy(copy.deepcopy(model)), [request([5, 6], n, 90) for n in range(2)]
+    sampler = NativeSampler(policy, probe_decoding(policy, 2**20).bytes_of(2, 70))
+
+    async def both():
+        return await asyncio.gather(*map(sampler.generate, asked))
+
+    passes = count_tokens(policy)
+    assert_sampled_from(model, asked, asyncio.run(both()))
+    assert max(passes) == 71
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("cohere2", [4, 4, 3, 3, 2]), ("bart", [2, 2, 3, 3, 3, 2, 1])]
+)
+def test_rows_decode_together_and_leave_when_they_end(kind, expected):
+    """Where padding is not exact, the longer prompt waits for the shorter."""
+    policy = Policy(copy.deepcopy(model_of(kind)))
+    sampler = NativeSampler(policy, 2**20)
+    shapes = [(7, 3), (7, 6), (9, 5), (9, 6)]
+    asked = [request(range(4, 4 + size), n, most) for n, (size, most) in enumerate(shapes)]
+
+    async def together():
+        await asyncio.gather(*map(sampler.generate, asked))
+
+    passes = count_tokens(policy)
+    asyncio.run(together())
+    assert passes == [7, 9, *expected]
+
+
+@pytest.mark.parametrize(("recompute", "copies"), [(False, 1), (True, 6)])
+def test_long_prompt_is_trained_once_unless_layers_rerun(recompute, copies):
+    model = model_of("cohere2")
+    examples = [parts.example(model, range(4, 104), [n, 9, n], n - 6.5) for n in range(4, 10)]
+    rig = Rig(model, False, recompute=recompute)
+    passes = count_tokens(rig.policy)
+    reference.assert_same(rig.gradient(examples), reference.gradients(model, examples))
+    assert sum(passes) == 100 * copies + 6 * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_prompts_are_not_shared_through_a_cache_that_loses_a_state_or_a_gradient(dtype):
+    model = tiny.model("olmo", initializer_range=0.002).to(dtype)  # too little for a gap to show
+    assert Policy(copy.deepcopy(model)).branching
+    model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *call: call[2].detach())
+    assert not Policy(model).branching
+    # transformers starts Mamba-1's scan from zeros, whatever the cache has.
+    assert not Policy(tiny.model("mamba", initializer_range=0.002).to(dtype)).branching
+
+
+def with_capacity(_, __, output):
+    """Like experts that drop the tokens for which they have no room."""
+    order = torch.arange(output[..., 0].numel()).view(*output.shape[:2], 1)
+    return output * (order < 200)
+
+
+def test_model_whose_rows_affect_each_other_takes_the_plain_path(caplog):
+    model = tiny.model("olmo")
+    model.model.layers[0].mlp.register_forward_hook(with_capacity)
+    assert parts.assert_exact_at_length(model).path == "plain"
+    assert "depend on the others in its batch" in caplog.text
+
+
+@pytest.mark.parametrize("kernels", ["auto", *slow("torch")])
+@pytest.mark.parametrize("kind", ["mamba", "kimi_linear", *slow("zamba2", "olmo_hybrid", "lfm2_moe")])
+def test_own_scans_replace_transformers_in_this_model_alone(kind, kernels, monkeypatch):
+    model, callers = model_of(kind), []
+    monkeypatch.setattr(functions, "_caller", lambda: callers.append(1) or functions.CALLER.get())
+    policy = parts.assert_exact_at_length(model, kernels=kernels)
+    assert policy._has_own_scans
+    assert probe_decoding(policy, 2**20).padded_width
+    if callers:
+        callers.clear()
+        reference.logprobs(model, [5, 6], [7])
+        assert not callers
+    else:  # another version of transformers has other names
+        assert not own_scans.REPLACEMENTS.keys() & vars(inspect.getmodule(model)).keys()
+
+
+def test_own_scan_that_gives_other_logits_is_not_used(monkeypatch):
+    scan = functions.selective_scan
+    monkeypatch.setattr(functions, "selective_scan", lambda s, *a, **k: scan(9 * s, *a, **k))
+    model = copy.deepcopy(model_of("mamba"))
+    model.backbone.layers[0].mixer.x_proj.weight.data *= 4
+    assert not parts.assert_exact(model, fast=False)._has_own_scans
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("kind", [*AWKWARD, "olmoe", "mamba2", "kimi_linear", "deepseek_v2", "ergo"])
+def test_two_ranks_with_other_passes_are_exact(on, tmp_path, kind, recompute):
+    """One shares its prompts, and the other has none to share."""
+    path = tiny.save(tmp_path, model_of(kind))
+    model = AutoModelForCausalLM.from_pretrained(path).eval()
+    batch = parts.long_batch(model)
+    steps, settings = [[[batch[:2], batch[2:]]]], {"micro_batch_tokens": 300, "recompute": recompute}
+    for result in on(2, on_ranks.train, path=path, steps=steps, **settings):
+        reference.assert_same(result["gradients"][0], reference.gradients(model, batch))

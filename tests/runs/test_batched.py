@@ -1,0 +1,61 @@
+"""Whole runs on the batched path, against transformers alone."""
+
+import zlib
+
+import pytest
+import reference
+import shrinking
+import tiny
+import torch
+from plain_update import SGD, assert_update_is_plain
+from transformers import AutoModelForCausalLM
+
+OTHERS = ["cohere2", "llama4_text", "bloom", "bart", "olmoe", "jamba", "kimi_linear"]
+KINDS = ["falcon_h1", *(pytest.param(kind, marks=pytest.mark.slow) for kind in OTHERS)]
+UNEVEN = {"data.train": [{"prompt": "Say it. " * n} for n in (1, 3, 20)]}
+UNEVEN |= {"train.prompts_per_step": 3, "rollout.max_response_tokens": 60}
+RANKS = {"cluster.runtime": "ray", "cluster.trainers": 2}
+
+
+async def three_turns(chat):
+    for turn in range(3):
+        reply = await chat.generate(max_tokens=3 + turn)
+        chat.add({"role": "user", "content": "no" * (1 + zlib.crc32(reply.text.encode()) % 3)})
+
+
+def saved(folder, kind):
+    return tiny.save(folder, shrinking.build(kind, shrinking.WIDE_WINDOWS))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_update_with_several_turns_is_plain(run, tmp_path, kind):
+    path = saved(tmp_path, kind)
+    result = run(SGD | UNEVEN | {"model.path": path, "rollout.agent": three_turns})
+    assert_update_is_plain(result, path)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("kind", ["falcon_h1", "cohere2"])
+def test_update_on_two_ranks_is_plain(run, tmp_path, kind):
+    path = saved(tmp_path, kind)
+    result = run(SGD | UNEVEN | RANKS | {"model.path": path, "rollout.agent": three_turns})
+    assert_update_is_plain(result, path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["falcon_h1", *OTHERS])
+def test_lora_and_a_critic_train_what_is_exported(run, tmp_path, kind):
+    path = saved(tmp_path, kind)
+    settings = {"model.path": path, "model.lora_rank": 4, "algorithm.kl_coef": 0.1}
+    settings |= {"data.val": [{"prompt": "Check."}] * 2, "rollout.max_response_tokens": 8}
+    result = run(UNEVEN | settings | ({} if kind == "bart" else {"algorithm.advantage": "gae"}))
+    assert max(line.get("logprob_gap/max", 0) for line in result.metrics) < 1e-4
+
+    @torch.no_grad()
+    def gap(folder):
+        model, line = AutoModelForCausalLM.from_pretrained(folder), lines[0]
+        found = reference.logprobs(model, line["prompt_ids"], line["response_ids"])
+        return (found - torch.tensor(line["logprobs"])).abs().max()
+
+    lines = result.lines("validation/step_2.jsonl")
+    assert gap(result.path / "model") < 1e-4 < 0.01 < gap(path)
