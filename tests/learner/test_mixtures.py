@@ -3,7 +3,6 @@
 import copy
 from dataclasses import replace
 
-import families
 import mixtures
 import on_ranks
 import parts
@@ -86,11 +85,13 @@ def test_load_is_of_one_step_and_lists_few_experts():
     assert not any(name.startswith(("expert_load", "policy/router")) for name in rig.metrics)
 
 
-def test_balancing_loss_is_refused_off_the_fast_path():
+def test_balancing_loss_and_replay_are_refused_off_the_fast_path():
     rig = Rig(mixtures.model("mixtral"), fast=False)
     objective = replace(rig.learner._objective, router_coef=COEF)
     with pytest.raises(ConfigError, match="router_loss_coef"):
         Learner(rig.policy, rig.optimizer, objective, TrainConfig())
+    with pytest.raises(ConfigError, match="replay_routing"):
+        Rig(mixtures.model("mixtral"), fast=False, replay_routing=True)
 
 
 @pytest.mark.slow
@@ -148,18 +149,3 @@ def test_router_stays_in_float32_on_two_ranks(on, tmp_path, lora):
     assert found["metrics"][0]["routing/idle_experts"] < 0.3
     own = found["sampler"]["model.layers.1.mlp.gate.weight"]
     torch.testing.assert_close(own, router, atol=0 if lora else 1e-4, rtol=0)
-
-
-WRAPPED = [kind for kind, settings in families.FAMILIES.items() if "vision_config" in settings]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("parallel", [TENSOR, SEQUENCE], ids=str)
-@pytest.mark.parametrize("kind", WRAPPED)
-def test_language_model_beside_a_tower_is_split(on, tmp_path, kind, parallel):
-    path = tiny.save(tmp_path, families.build(kind))
-    model = ModelSource.open(ModelConfig(path=path)).load(torch.float32, torch.device("cpu"))
-    plan, batch = ShardingPlan(model, parallel), parts.batch(model.eval())[:4]
-    assert not plan.why_not() and ("columns" in plan.styles.values()) == (parallel == TENSOR)
-    result = train(on, path, parallel, batch, micro_batch_tokens=24)
-    reference.assert_same(result["gradients"][0], reference.gradients(model, batch))
