@@ -147,11 +147,11 @@ def long_batch(model):
 def assert_exact_at_length(model, **settings):
     """Off the fast path, with rows that end early, after an update."""
     examples, rig = long_batch(model), Rig(model, False, falls_back=True, **settings)
+    trained = copy.deepcopy(model)
     reference.assert_same(rig.gradient(examples), reference.gradients(model, examples))
-    model = copy.deepcopy(model)
-    model.load_state_dict(rig.policy.model.state_dict())
+    trained.load_state_dict(rig.policy.model.state_dict())
     requests = [request(e.prompt_ids, n, 50 - 6 * n) for n, e in enumerate(examples[:8])]
-    assert_sampled_from(model, requests, sample(rig.policy, requests, 2**20))
+    assert_sampled_from(trained, requests, sample(rig.policy, requests, 2**20))
     return rig.policy
 
 

@@ -28,6 +28,9 @@ def sizes(hidden, inner, expert, layers, window):
         "rotary_dim mamba_d_state state_size": head // 2,
         "index_head_dim indexer_head_dim": 2 * head,
         "index_topk indexer_budget": max(window, 40),
+        "index_n_heads indexer_n_heads": 64,  # with few, tokens would tie at a score of zero
+        "indexer_kv_heads": 1,
+        "indexer_compress_ratio": 4,
         "mamba_n_heads": 8,
         "unpadded_vocab_size vocab_size_per_layer_input": tiny.VOCAB,
         "sliding_window attention_window_size attention_chunk_size": window,
@@ -49,7 +52,10 @@ def _own(kind, small):
     def hybrid(recurrent, attention="full_attention"):
         return [recurrent] * (layers - 1) + [attention]
 
-    shared = {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2}
+    four = {"num_hidden_layers": 4}
+    shared = four | {"layers_block_type": ["mamba", "hybrid"] * 2}
+    # With larger weights, transformers' own float32 gradient is 2e-4 from its float64 one.
+    settled = {"initializer_range": min(small["initializer_range"], 0.1)}
     linear = {"layer_types": hybrid("linear_attention"), "num_key_value_heads": 4}
     return {
         "bailing_hybrid": linear,
@@ -67,6 +73,8 @@ def _own(kind, small):
         "kimi_linear": linear,
         "lfm2_moe": {"layer_types": hybrid("conv"), "num_dense_layers": 1},
         "mamba2": {"num_heads": 8},
+        **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], four | settled),
+        **dict.fromkeys(["qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"], settled),
         "xlstm": {"hidden_size": 128, "embedding_dim": 128},
         "zamba": shared,
         "zamba2": shared,
@@ -92,7 +100,9 @@ def build(kind, small=TINY):
     cause, uncached = None, []
     for extra in ({}, deeper, {"num_hidden_layers": 4}):
         try:
-            settings = _shrunk(default, small | extra) | _own(kind, small | extra)
+            own = _own(kind, small | extra)
+            settings = _shrunk(default, small | extra | own)
+            settings |= {} if "text_config" in settings else own
             config = AutoConfig.for_model(kind, **settings)
             with torch.device("meta"):
                 count = AutoModelForCausalLM.from_config(config).num_parameters()

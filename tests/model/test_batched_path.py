@@ -43,7 +43,9 @@ def model_of(kind):
 def test_long_uneven_batches_are_exact(kind):
     policy = parts.assert_exact_at_length(model_of(kind), micro_batch_tokens=300)
     assert policy.path == "batched"
-    assert bool(probe_decoding(policy, 2**20).padded_width) == (kind not in ("bart", "deepseek_v32"))
+    assert bool(probe_decoding(policy, 2**20).padded_width) == (
+        kind not in ("bart", "deepseek_v32")
+    )
 
 
 @pytest.mark.parametrize("kind", ["mamba2", *slow("cohere2", "bloom", "bart", "recurrent_gemma")])
@@ -119,7 +121,7 @@ def test_prompts_are_not_shared_through_a_cache_that_loses_a_state_or_a_gradient
     model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *call: call[2].detach())
     assert not Policy(model).branching
     # transformers starts Mamba-1's scan from zeros, whatever the cache has.
-    assert not Policy(tiny.model("mamba", initializer_range=0.002).to(dtype)).branching
+    assert not Policy(copy.deepcopy(model_of("mamba")).to(dtype)).branching
 
 
 def with_capacity(_, __, output):
@@ -136,7 +138,9 @@ def test_model_whose_rows_affect_each_other_takes_the_plain_path(caplog):
 
 
 @pytest.mark.parametrize("kernels", ["auto", *slow("torch")])
-@pytest.mark.parametrize("kind", ["mamba", "kimi_linear", *slow("zamba2", "olmo_hybrid", "lfm2_moe")])
+@pytest.mark.parametrize(
+    "kind", ["mamba", "kimi_linear", *slow("zamba2", "olmo_hybrid", "lfm2_moe")]
+)
 def test_own_scans_replace_transformers_in_this_model_alone(kind, kernels, monkeypatch):
     model, callers = model_of(kind), []
     monkeypatch.setattr(functions, "_caller", lambda: callers.append(1) or functions.CALLER.get())
@@ -161,12 +165,17 @@ def test_own_scan_that_gives_other_logits_is_not_used(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("kind", [*AWKWARD, "olmoe", "mamba2", "kimi_linear", "deepseek_v2", "ergo"])
+@pytest.mark.parametrize(
+    "kind", [*AWKWARD, "olmoe", "mamba2", "kimi_linear", "deepseek_v2", "ergo"]
+)
 def test_two_ranks_with_other_passes_are_exact(on, tmp_path, kind, recompute):
     """One shares its prompts, and the other has none to share."""
     path = tiny.save(tmp_path, model_of(kind))
     model = AutoModelForCausalLM.from_pretrained(path).eval()
     batch = parts.long_batch(model)
-    steps, settings = [[[batch[:2], batch[2:]]]], {"micro_batch_tokens": 300, "recompute": recompute}
+    steps, settings = (
+        [[[batch[:2], batch[2:]]]],
+        {"micro_batch_tokens": 300, "recompute": recompute},
+    )
     for result in on(2, on_ranks.train, path=path, steps=steps, **settings):
         reference.assert_same(result["gradients"][0], reference.gradients(model, batch))

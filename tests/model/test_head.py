@@ -1,3 +1,5 @@
+import head_peaks
+import injection
 import pytest
 import reference
 import torch
@@ -60,3 +62,14 @@ def test_peak_memory_follows_the_chunk_and_not_the_tokens(tune):
     row = 150_000 * 4
     assert peak(256, 16) < 1.1 * peak(64, 16) < 64 * row
     assert peak(256, 128) > 128 * row
+
+
+@pytest.mark.parametrize("path", head_peaks.PATHS)
+def test_no_pass_grows_as_tokens_times_vocabulary(tune, tmp_path, monkeypatch, path):
+    injection.use_cpu(monkeypatch)
+    vocab = 40_000
+    tune(head_chunk=64 * vocab)
+    peaks = head_peaks.measurer(path, vocab, tmp_path)
+    few, many = peaks(128), peaks(384)
+    for name, size in many.items():
+        assert size - few[name] < 256 * vocab * 4 / 8, name

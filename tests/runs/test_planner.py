@@ -251,7 +251,9 @@ def sized(kind):
     if kind == "nemotron_h":
         mamba = {"mamba_num_heads": 8, "mamba_head_dim": 24, "ssm_state_size": 16, "n_groups": 2}
         mamba |= {"num_hidden_layers": ..., "hybrid_override_pattern": "M-ME*-"}
-        return tiny.model(kind, **SMALL | tiny.GROUPED | mamba, moe_shared_expert_intermediate_size=64)
+        return tiny.model(
+            kind, **SMALL | tiny.GROUPED | mamba, moe_shared_expert_intermediate_size=64
+        )
     if kind in families.FAMILIES:
         return families.build(kind)
     return shrinking.build(kind, shrinking.sizes(128, 384, 64, 4, window=100))
@@ -326,7 +328,9 @@ def test_least_cache_of_a_hybrid_is_named_and_is_enough(base, run, tmp_path):
 
 def test_dry_run_names_the_path_and_counts_a_large_model_without_its_weights(large, hub):
     sizes = {k: v for k, v in (QWEN | LARGE[DENSE]).items() if k != "model_type"}
-    AutoConfig.for_model("helium", **sizes | {"hidden_size": 8192}).save_pretrained(hub / "Qwen/new")
+    AutoConfig.for_model("helium", **sizes | {"hidden_size": 8192}).save_pretrained(
+        hub / "Qwen/new"
+    )
     tiny.tokenizer().save_pretrained(hub / "Qwen/new")
     loop = large("new", 64, {"rollout.max_response_tokens": 256})
     placement = preview(loop)

@@ -51,7 +51,9 @@ class PaddedPasses:
             batch = [examples[index] for index in indices]
             passes = [batch] if is_batched and batch else [[example] for example in batch]
             # A layer that ran again would add to the cache again.
-            with full_recomputation(policy.model, 0 if shares_prompt else budget.recomputed(tokens)):
+            with full_recomputation(
+                policy.model, 0 if shares_prompt else budget.recomputed(tokens)
+            ):
                 parts = [self._pass(rows, head, shares_prompt) for rows in passes]
                 fillers = [self._pass([filler], head) for _ in range(max(others) - count)]
             # Joined to the others by no element, a filler goes through their backward pass.

@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, Self
 
+import torch
+from transformers import PreTrainedModel
+
 from baton.attention import Kernels
 from baton.config import Config
 from baton.device.hardware import Hardware, tuning
@@ -22,7 +25,13 @@ from baton.sampler.cpu import may_fuse
 from baton.sync.config import SyncBackend
 
 
-_batched_cost = lru_cache(maxsize=4)(BatchedCost)  # a search asks for each model many times
+# A search asks for each model and layout many times.
+_batched_cost = lru_cache(maxsize=4)(BatchedCost)
+
+
+@lru_cache(maxsize=256)
+def _fast_cost(skeleton: PreTrainedModel, dtype: torch.dtype, parallel: ParallelSizes) -> TokenCost:
+    return TokenCost.of(skeleton.config, dtype, True, parallel)
 
 
 class UpdateMemory(NamedTuple):
@@ -120,20 +129,23 @@ class MemoryEstimator:
 
     def cost(self, role: str, length: int, parallel: ParallelSizes = DP_ONLY) -> TokenCost:
         """Of one of the models, on its path, in sequences of this length."""
-        aux, dtype = self.plan.aux, self.hardware.dtype
-        if not why_not_fast(model := aux.footprints[role].config):
-            return TokenCost.of(model, dtype, True, parallel)
-        skeletons = dict(zip(aux.footprints, aux.skeletons.values(), strict=True))
+        skeleton, dtype = self._skeleton(role), self.hardware.dtype
+        if not why_not_fast(self.plan.aux.footprints[role].config):
+            return _fast_cost(skeleton, dtype, parallel)
         kernels = Kernels(self.plan.config.model.kernels, self.hardware.device, ())
-        return _batched_cost(skeletons[role], dtype, kernels)(length)
+        return _batched_cost(skeleton, dtype, kernels)(length)
+
+    def _skeleton(self, role: str) -> PreTrainedModel:
+        aux = self.plan.aux
+        return dict(zip(aux.footprints, aux.skeletons.values(), strict=True))[role]
 
     def sampling_cost(self, config: Config) -> TokenCost:
         """An engine takes what the fast path does, but for what the model's own cache holds."""
-        model, parallel = self._policy.config, DP_ONLY._replace(tensor=config.rollout.tensor_parallel)
+        parallel = DP_ONLY._replace(tensor=config.rollout.tensor_parallel)
         own = self.cost("policy", self.prompt, parallel)
         if config.rollout.engine == "native":
             return own
-        usual = TokenCost.of(model, self.hardware.dtype, True, parallel)
+        usual = _fast_cost(self._skeleton("policy"), self.hardware.dtype, parallel)
         return replace(usual, cache=own.cache, state=own.state)
 
     def is_paged(self, config: Config) -> bool:
@@ -170,7 +182,9 @@ class MemoryEstimator:
         )
         return UpdateMemory(state, *max(moments, key=sum), tokens, share > 0)
 
-    def _micro_batch(self, config: Config, sized: TokenBudget, is_fast: bool) -> tuple[int, int, int]:
+    def _micro_batch(
+        self, config: Config, sized: TokenBudget, is_fast: bool
+    ) -> tuple[int, int, int]:
         """Its tokens, those of prompts that stay for the next one, and those that are trained."""
         response, group = self.plan.max_response_tokens, config.rollout.group_size
         budget, states = sized.tokens, sized.cost.state_tokens if is_fast else 0

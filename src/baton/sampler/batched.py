@@ -39,7 +39,9 @@ class BatchedRunner:
         elif is_batched and not decoding.has_rows:
             logger.warning("The model's own cache has no rows, so it samples one at a time.")
         elif is_batched and not decoding.padded_width:
-            logger.info("The model's own cache cannot be padded, so longer prompts wait their turn.")
+            logger.info(
+                "The model's own cache cannot be padded, so longer prompts wait their turn."
+            )
         self.reset()
 
     def _room(self) -> int:

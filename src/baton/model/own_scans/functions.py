@@ -109,7 +109,11 @@ def convolve_step(
     activation: str | None = None,
 ) -> Any:
     taps = weight.shape[1]
-    if hidden_states.shape[2] > 1 or conv_state.shape[2] != taps or activation not in (None, *_SILU):
+    if (
+        hidden_states.shape[2] > 1
+        or conv_state.shape[2] != taps
+        or activation not in (None, *_SILU)
+    ):
         return NotImplemented
     # A row's states in one run, as a copy of a few numbers at a time is slow.
     conv_state.copy_(conv_state.flatten(1).roll(-1, 1).view(conv_state.shape))
