@@ -26,9 +26,9 @@ def sizes(hidden, inner, expert, layers, window):
         "kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim": head,
         "hidden_size_per_layer_input laurel_rank adapter_rank router_hidden_size": head,
         "rotary_dim mamba_d_state state_size": head // 2,
-        "index_head_dim indexer_head_dim": 2 * head,
+        "index_head_dim indexer_head_dim": max(head, 16),
         "index_topk indexer_budget": max(window, 40),
-        "index_n_heads indexer_n_heads": 64,  # with few, tokens would tie at a score of zero
+        "index_n_heads indexer_n_heads": 4,
         "indexer_kv_heads": 1,
         "indexer_compress_ratio": 4,
         "mamba_n_heads": 8,
@@ -42,7 +42,8 @@ def sizes(hidden, inner, expert, layers, window):
 
 
 TINY = sizes(32, 48, 48, 2, 6)
-WIDE_WINDOWS = sizes(32, 48, 48, 2, 40)  # which no probe fills
+# No probe fills these windows. With fewer heads to choose tokens by, some would tie at zero.
+WIDE_WINDOWS = sizes(32, 48, 48, 2, 40) | {"index_n_heads": 64, "indexer_n_heads": 64}
 
 
 def _own(kind, small):

@@ -120,8 +120,8 @@ def test_prompts_are_not_shared_through_a_cache_that_loses_a_state_or_a_gradient
     assert Policy(copy.deepcopy(model)).branching
     model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *call: call[2].detach())
     assert not Policy(model).branching
-    # transformers starts Mamba-1's scan from zeros, whatever the cache has.
-    assert not Policy(copy.deepcopy(model_of("mamba")).to(dtype)).branching
+    # Zamba's scan starts from zeros, whatever the cache has.
+    assert not Policy(copy.deepcopy(model_of("zamba")).to(dtype)).branching
 
 
 def with_capacity(_, __, output):

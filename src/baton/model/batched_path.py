@@ -40,12 +40,12 @@ def try_own_scans(policy: Any) -> bool:
     """Speed up the model's recurrent layers, unless that changes its logits."""
     tokens = policy.probe(*range(3, 60, 3))
     expected = policy.compared(tokens)
-    with speed_up_scans(policy.model, policy.kernels) as undo:
-        # Another version of transformers may call its functions in other ways.
-        with suppress(TypeError, ValueError, IndexError, RuntimeError):
-            if policy.agree(policy.compared(tokens), expected):
-                undo.pop_all()
-                return True
+    # Another version of transformers may call its functions in other ways.
+    failures = suppress(TypeError, ValueError, IndexError, RuntimeError)
+    with speed_up_scans(policy.model, policy.kernels) as undo, failures:
+        if policy.agree(policy.compared(tokens), expected):
+            undo.pop_all()
+            return True
     logger.info("The model's recurrent layers stay as transformers has them, which is slower.")
     return False
 

@@ -24,7 +24,6 @@ from baton.rewards.classifier import ClassifierSource
 from baton.sampler.cpu import may_fuse
 from baton.sync.config import SyncBackend
 
-
 # A search asks for each model and layout many times.
 _batched_cost = lru_cache(maxsize=4)(BatchedCost)
 

@@ -143,11 +143,34 @@ def mamba(
     inputs, steps, writes, reads = (each.mT.float() for each in (hidden_states, dt, B, C))
     steps = steps if delta_bias is None else steps + delta_bias
     steps = F.softplus(steps) if delta_softplus else steps
-    parts = steps, steps * inputs, writes, reads, A.T.float()
+    first = inputs.new_zeros(len(inputs), *A.T.shape)
+    if (initial := kwargs.get("initial")) is not None:
+        first.copy_(initial.mT)
+    parts = steps, steps * inputs, writes, reads, A.T.float(), first
     output, state = selective_scan(*parts, is_compiled=_caller().is_compiled)
     output = output if D is None else output + inputs * D
     output = (output if z is None else output * F.silu(z.mT)).mT.to(hidden_states.dtype)
     return (output, state.mT.contiguous()) if return_last_state else output
+
+
+def mamba_from_cache(
+    module: Any,
+    hidden_states: Tensor,
+    time_step: Tensor,
+    B: Tensor,
+    C: Tensor,
+    gate: Tensor,
+    cache: Any,
+    **kwargs: Any,
+) -> Any:
+    """For more than one token, transformers' own starts from zeros whatever the cache has."""
+    initial = None if cache is None else cache.get_recurrent_state(module.layer_idx, state_idx=0)
+    if initial is None or hidden_states.shape[-1] == 1:
+        return NotImplemented
+    given = hidden_states, time_step, -module.A_log.float().exp(), B.mT, C.mT, module.D, gate
+    output, state = mamba(*given, module.dt_proj.bias, True, True, initial=initial)
+    cache.update_recurrent_state(state, module.layer_idx)
+    return output
 
 
 def mamba2(
@@ -291,6 +314,7 @@ REPLACEMENTS: dict[str, tuple[Callable[..., Any], str]] = {
     "causal_conv1d_fn": (convolve, "causal_conv1d"),
     "causal_conv1d_update": (convolve_step, "causal_conv1d"),
     "mamba_selective_scan": (mamba, "mamba_ssm"),
+    "mamba_scan_forward": (mamba_from_cache, "mamba_ssm"),
     "mamba2_chunk_scan": (mamba2, "mamba_ssm"),
     "mamba2_selective_state_update": (mamba2_step, "mamba_ssm"),
     "torch_chunk_gated_delta_rule": (delta, "fla"),

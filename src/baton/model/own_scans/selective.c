@@ -5,7 +5,7 @@
 #include "../../device/vectors.h"
 
 typedef struct {
-    float *steps, *values, *writes, *reads, *rates, *outputs, *last;
+    float *steps, *values, *writes, *reads, *rates, *first, *outputs, *last;
     Int rows, tokens, channels, size;
 } Scan;
 
@@ -15,7 +15,8 @@ INLINE Vec flushed(Vec x) { return choose((x > -1e-30f) & (x < 1e-30f), (Vec){0}
 // One vector of a row's channels. With `states`, it keeps each token's instead of any result.
 INLINE void forward(const Scan *s, Int row, Int at, Int count, Vec *states) {
     Vec rates[s->size], state[s->size];
-    for (Int n = 0; n < s->size; n++) rates[n] = LOAD(s->rates + n * s->channels), state[n] = (Vec){0};
+    for (Int n = 0; n < s->size; n++)
+        rates[n] = LOAD(s->rates + n * s->channels), state[n] = LOAD(s->first + (row * s->size + n) * s->channels);
     for (Int t = row * s->tokens; t < (row + 1) * s->tokens; t++) {
         const Vec step = LOAD(s->steps + t * s->channels), value = LOAD(s->values + t * s->channels);
         Vec output = {0};
@@ -47,7 +48,8 @@ INLINE void backward(const Scan *s, const Scan *d, Int row, Int at, Int count, c
         }
         STORE(d->steps + place, d_step), STORE(d->values + place, d_value);
     }
-    for (Int n = 0; n < s->size; n++) STORE(d->rates + (row * s->size + n) * s->channels, d_rates[n]);
+    for (Int n = 0, place = row * s->size * s->channels; n < s->size; n++, place += s->channels)
+        STORE(d->rates + place, d_rates[n]), STORE(d->first + place, d_state[n]);
 }
 
 // With `d`, it fills that with the gradients, given those of the outputs and the last states.

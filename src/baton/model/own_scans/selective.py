@@ -17,10 +17,10 @@ def library() -> ctypes.CDLL | None:
 
 
 def selective_scan(*parts: Tensor, is_compiled: bool) -> tuple[Tensor, Tensor]:
-    """The outputs and the last states, from float32 steps, values, writes, reads and rates.
+    """The outputs and the last states, from steps, values, writes, reads, rates and first states.
 
-    The first two are [rows, tokens, channels], the next two [rows, tokens, size], and the rates
-    [size, channels]. From zeros, a token does this:
+    All are in float32: two [rows, tokens, channels], two [rows, tokens, size], [size, channels]
+    and [rows, size, channels]. A token does this:
 
         S = exp(step rates) S + write (x) value;  output = read S
     """
@@ -31,8 +31,8 @@ def selective_scan(*parts: Tensor, is_compiled: bool) -> tuple[Tensor, Tensor]:
 
 def _by_token(*parts: Tensor) -> tuple[Tensor, Tensor]:
     """Indexing by token, as transformers does, would take quadratic time in backward."""
-    *given, rates = parts
-    state, outputs = rates.new_zeros(len(given[0]), *rates.shape), []
+    *given, rates, state = parts
+    outputs = []
     for step, value, write, read in zip(*(each.split(1, 1) for each in given), strict=True):
         state = torch.baddbmm((step * rates).exp() * state, write.mT, value)
         outputs.append(read @ state)
@@ -48,7 +48,7 @@ def _words(*tensors: Tensor) -> np.ndarray:
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *parts: Tensor) -> tuple[Tensor, Tensor]:
-        results = torch.empty_like(parts[0]), parts[0].new_empty(len(parts[0]), *parts[4].shape)
+        results = torch.empty_like(parts[0]), torch.empty_like(parts[5])
         call_compiled(library(), "scan", _words(*parts, *results), 0)
         ctx.save_for_backward(*parts)
         return results
@@ -56,6 +56,7 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor, ...]:
         parts, known = ctx.saved_tensors, [each.contiguous() for each in given]
-        grads = [torch.empty_like(each) for each in (*parts[:4], known[1])]  # the rates' by row
+        # The rates have a gradient for each row, as the states do.
+        grads = [torch.empty_like(each) for each in (*parts[:4], parts[5], parts[5])]
         call_compiled(library(), "scan", _words(*parts, *known), _words(*grads, *known))
-        return *grads[:4], grads[4].sum(0)
+        return *grads[:4], grads[4].sum(0), grads[5]
