@@ -111,6 +111,9 @@ def build(kind, small=TINY):
                 raise ValueError(f"{count} parameters")
             torch.manual_seed(0)
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+            for table in model.modules():  # from zeros, all of a token's scores would tie
+                if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
+                    table.weight.data[table.padding_idx] = table.weight.data.mean(0)
             reference.gradients(model, [parts.example(model, [5, 6, 7], [8, 9])])
             uncached.append(model)
             with torch.no_grad():  # a hybrid may need more layers for one of them to attend

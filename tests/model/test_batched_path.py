@@ -12,6 +12,7 @@ import reference
 import shrinking
 import tiny
 import torch
+from own_model import OwnConfig, OwnModel
 from parts import Rig, assert_sampled_from, count_tokens, request, sample
 from transformers import AutoModelForCausalLM
 
@@ -122,6 +123,15 @@ def test_prompts_are_not_shared_through_a_cache_that_loses_a_state_or_a_gradient
     assert not Policy(model).branching
     # Zamba's scan starts from zeros, whatever the cache has.
     assert not Policy(copy.deepcopy(model_of("zamba")).to(dtype)).branching
+
+
+def test_model_with_its_own_code_and_habits_is_batched():
+    torch.manual_seed(0)
+    policy = parts.assert_exact_at_length(OwnModel(OwnConfig()))
+    assert (policy.path, policy.split.module) == ("batched", "unembed")
+    decoding = probe_decoding(policy, 2**20)
+    assert (decoding.has_cache, decoding.has_rows, decoding.padded_width) == (True, True, 0)
+    assert policy.batched_cost(100).cache == 2 * 16 * 4
 
 
 def with_capacity(_, __, output):

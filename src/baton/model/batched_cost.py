@@ -21,6 +21,7 @@ from baton.model.configs import first_setting
 from baton.model.cost import TokenCost
 from baton.model.hollow import TOKENS, Tally, hollow_model
 from baton.model.own_scans import speed_up_scans
+from baton.model.split import output_layer
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ def _narrowed(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def _count(model: PreTrainedModel) -> _Counts:
-    if head := model.get_output_embeddings():  # it works in chunks, and is counted apart
+    if head := output_layer(model):  # it works in chunks, and is counted apart
         head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :0])
     with (
         Tally() as passing,

@@ -4,6 +4,7 @@ Rows are padded on the right, with ordinary tokens and no mask. A causal model c
 whatever it does with positions, windows or a recurrent state.
 """
 
+import inspect
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,6 +22,11 @@ logger = logging.getLogger(__name__)
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # among a model's arguments
 _COPIES, _LENGTH = 6, 48  # of a row of one token, which overfills any expert that has a capacity
+
+
+def cache_argument(model: Any) -> str:
+    named = inspect.signature(model.forward).parameters
+    return next((name for name in CACHE_NAMES if name in named), "past_key_values")
 
 
 def padded_states(policy: Any, sequences: Sequence[TokenIds]) -> Tensor:

@@ -1,6 +1,5 @@
 """Train several responses after one pass of their prompt, through the model's own cache."""
 
-import inspect
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from transformers import DynamicCache
 
 from baton.device.memory import upload
 from baton.model.architectures import INEXACT_CACHES
-from baton.model.batched_path import CACHE_NAMES, padded_ids
+from baton.model.batched_path import cache_argument, padded_ids
 from baton.records import TokenIds
 
 logger = logging.getLogger(__name__)
@@ -50,19 +49,17 @@ class Branching:
 def find_branching(policy: Any) -> Branching | None:
     """Only for transformers' own models, which the tests compare at length."""
     model = policy.model
-    if model.config.model_type in INEXACT_CACHES:
-        return None
     is_known = type(model).__module__.startswith("transformers.")
-    arguments = inspect.signature(model.forward).parameters if is_known else ()
-    for name in [name for name in CACHE_NAMES if name in arguments][:1]:
-        for way in (Branching(name, takes_mask=True), Branching(name, takes_mask=False)):
-            try:
-                if _is_exact(policy, way):
-                    return way
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # any failure means the same: repeat the prompts
-                logger.debug("The model cannot go on from its cache: %r", error)
+    if not is_known or model.config.model_type in INEXACT_CACHES:
+        return None
+    for way in (Branching(cache_argument(model), takes_mask) for takes_mask in (True, False)):
+        try:
+            if _is_exact(policy, way):
+                return way
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # any failure means the same: repeat the prompts
+            logger.debug("The model cannot go on from its cache: %r", error)
     return None
 
 

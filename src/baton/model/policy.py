@@ -56,7 +56,9 @@ class Policy:
         self.dtype: torch.dtype = model.dtype
         self.tuning: Tuning = tuning(self.device)
         self.vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
-        self.is_critic = model.get_output_embeddings() is None
+        self.is_critic = model.get_output_embeddings() is None and any(
+            hasattr(model, name) for name in ("score", "classifier")
+        )
         self._check_causal(key)
         self.kernels = Kernels(kernels, self.device, ())
         layers: dict[LayerShape, None] = {}

@@ -104,6 +104,13 @@ class Split:
             yield found
 
 
+def output_layer(model: PreTrainedModel) -> nn.Module | None:
+    """A model with its own code may not name it."""
+    vocab = model.config.get_text_config(decoder=True).vocab_size
+    wide = [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features >= vocab]
+    return model.get_output_embeddings() or (wide[-1] if wide else None)
+
+
 def find_split(policy: Any) -> Split:
     """The cheapest split that is exact. If none is, the states are the logits themselves."""
     model, tokens = policy.model, policy.probe(3, 11, 4)
@@ -136,7 +143,7 @@ def _inputs(ids: Tensor) -> dict[str, Any]:
 
 def _at_linear_layer(model: Any, names: dict[nn.Module, str], ids: Tensor) -> Split | None:
     """Put logits of all sizes in the layer's place, and see what the model makes of them."""
-    layer = model.get_output_embeddings()
+    layer: Any = output_layer(model)
     if type(layer) not in (nn.Linear, Linear):
         return None
     shape = torch.linspace(1, -1, len(layer.weight), device=ids.device)

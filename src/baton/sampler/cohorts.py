@@ -18,7 +18,7 @@ from transformers import DynamicCache
 from baton.device.memory import upload
 from baton.model import Policy
 from baton.model.architectures import INEXACT_CACHES
-from baton.model.batched_path import CACHE_NAMES
+from baton.model.batched_path import CACHE_NAMES, cache_argument
 from baton.model.configs import context_tokens, first_setting
 from baton.records import TokenIds
 from baton.sampler import own_cache
@@ -39,7 +39,8 @@ class Decoding:
     has_rows: bool = True  # that can be selected and joined
     takes_positions: bool = False
     takes_mask: bool = True
-    given_as: str = ""  # the argument for a new cache, if the model returns none of its own
+    argument: str = ""  # by which the model takes its cache
+    is_given: bool = False  # a new cache, as the model returns none of its own
     in_layers: tuple[tuple[nn.Module, str], ...] = ()  # attributes that are part of the cache
     layout: Layout = NO_LAYOUT
     padded_width: int = 0  # the most tokens in a cache whose rows have uneven lengths
@@ -65,8 +66,8 @@ class Cohort:
         """A cohort of contexts of one length, and the logits that follow them."""
         ids = upload(contexts, policy.device)
         cohort = cls(policy, decoding, *ids.shape)
-        if decoding.given_as:
-            cohort.cache = {decoding.given_as: DynamicCache(config=policy.model.config)}
+        if decoding.is_given:
+            cohort.cache = {decoding.argument: DynamicCache(config=policy.model.config)}
         return cohort, cohort._pass(input_ids=ids, attention_mask=torch.ones_like(ids))
 
     @property
@@ -116,9 +117,9 @@ class Cohort:
         output = policy.split.with_last_logits(
             policy.model, use_cache=has_cache, **inputs, **self.cache
         )
-        if has_cache and not self._decoding.given_as:  # an old name may linger beside a new
+        if has_cache and not self._decoding.is_given:  # transformers may have renamed it
             name = next(name for name in CACHE_NAMES if name in output)
-            self.cache = {name: output[name]}
+            self.cache = {self._decoding.argument: output[name]}
         if places:
             self.cache["in_layers"] = [getattr(layer, name) for layer, name in places]
         return output.logits[:, -1].float()
@@ -127,10 +128,11 @@ class Cohort:
 @torch.no_grad()
 def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     """The most that the model's cache can do and still give the logits of a whole pass."""
-    probe, kept = _Probe(policy), _states_in_layers(policy)
+    probe = _Probe(policy)
+    usual = Decoding(True, argument=cache_argument(policy.model), in_layers=_layers_states(policy))
     ways = [
-        Decoding(True, takes_positions=positions, takes_mask=mask, given_as=name, in_layers=kept)
-        for name, mask, positions in product(("", *CACHE_NAMES[:2]), (True, False), (True, False))
+        replace(usual, takes_positions=positions, takes_mask=mask, is_given=is_given)
+        for is_given, mask, positions in product((False, True), (True, False), (True, False))
         if policy.model.config.model_type not in INEXACT_CACHES
     ]
     if not (decoding := next((way for way in ways if _holds(probe.alone, way)), None)):
@@ -160,7 +162,7 @@ def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     return replace(padded, padded_width=widest) if widest > _LENGTHS[1] + _STEPS else decoding
 
 
-def _states_in_layers(policy: Policy) -> tuple[tuple[nn.Module, str], ...]:
+def _layers_states(policy: Policy) -> tuple[tuple[nn.Module, str], ...]:
     """RecurrentGemma's layers keep their own."""
     names = ("conv1d_state", "recurrent_states")
     return tuple((each, n) for each in policy.model.modules() for n in names if n in vars(each))
