@@ -131,7 +131,7 @@ def test_model_with_its_own_code_and_habits_is_batched():
     assert (policy.path, policy.split.module) == ("batched", "unembed")
     decoding = probe_decoding(policy, 2**20)
     assert (decoding.has_cache, decoding.has_rows, decoding.padded_width) == (True, True, 0)
-    assert policy.batched_cost(100).cache == 2 * 16 * 4
+    assert policy.batched_cost(100).cache == 48 * 4  # its keys and values are views of these
 
 
 def with_capacity(_, __, output):

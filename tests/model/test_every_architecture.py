@@ -68,6 +68,8 @@ def test_is_exact_beyond_what_the_probes_see(kind):
         pytest.skip("it is not on the batched path")
     policy = parts.assert_exact_at_length(model, micro_batch_tokens=300)
     assert policy.path == "batched"
+    cost = policy.batched_cost(30)  # the planned cache has room for what the sampler will count
+    assert probe_decoding(policy, 2**20).bytes_of(1, 100) <= 1.1 * (100 * cost.cache + cost.state)
 
 
 def test_is_exact_or_refused(model):

@@ -17,6 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from baton.attention import Kernels
+from baton.model.batched_path import CACHE_NAMES
 from baton.model.configs import first_setting
 from baton.model.cost import TokenCost
 from baton.model.hollow import TOKENS, Tally, hollow_model
@@ -106,7 +107,10 @@ def _count(model: PreTrainedModel) -> _Counts:
     with Tally() as caching, torch.no_grad():
         output = _run(model, use_cache=True)
         cache = caching.alive
-    del output
+    if not any(name in output for name in CACHE_NAMES):  # it is the caller's to keep
+        cache = cache + np.array(
+            [0, TOKENS * TokenCost.of(model.config, model.dtype, False).cache, 0]
+        )
     moments = np.unique(passing.moments, axis=0)
     return _Counts(passing.kept, np.reshape(layers, (-1, 3)), sum(inputs), moments, cache)
 
