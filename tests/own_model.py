@@ -6,6 +6,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+WINDOW = 64
+
 
 class OwnConfig(PreTrainedConfig):
     model_type = "own"
@@ -13,7 +15,7 @@ class OwnConfig(PreTrainedConfig):
 
 
 class OwnModel(PreTrainedModel):
-    """It has no body and names no head. Its cache is a tuple, and it ignores its mask."""
+    """It has no body and names no head. Its cache is a tuple, cut to a window it does not name."""
 
     config_class = OwnConfig
 
@@ -28,8 +30,11 @@ class OwnModel(PreTrainedModel):
         if past_key_values:
             pairs = zip(past_key_values, (key, value), strict=True)
             key, value = (torch.cat(pair, 1) for pair in pairs)
-        states = states + F.scaled_dot_product_attention(
-            query, key, value, is_causal=not past_key_values
-        )
-        cache = (key, value) if use_cache else None
+        columns = torch.arange(key.shape[1])
+        distance = columns[-query.shape[1] :, None] - columns
+        sees = (distance >= 0) & (distance < WINDOW)
+        if attention_mask is not None:
+            sees = sees & attention_mask[:, None, -len(columns) :].bool()
+        states = states + F.scaled_dot_product_attention(query, key, value, sees)
+        cache = (key[:, -WINDOW:], value[:, -WINDOW:]) if use_cache else None
         return CausalLMOutputWithPast(logits=self.unembed(states), past_key_values=cache)

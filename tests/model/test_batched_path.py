@@ -12,7 +12,7 @@ import reference
 import shrinking
 import tiny
 import torch
-from own_model import OwnConfig, OwnModel
+from own_model import WINDOW, OwnConfig, OwnModel
 from parts import Rig, assert_sampled_from, count_tokens, request, sample
 from transformers import AutoModelForCausalLM
 
@@ -130,7 +130,8 @@ def test_model_with_its_own_code_and_habits_is_batched():
     policy = parts.assert_exact_at_length(OwnModel(OwnConfig()))
     assert (policy.path, policy.split.module) == ("batched", "unembed")
     decoding = probe_decoding(policy, 2**20)
-    assert (decoding.has_cache, decoding.has_rows, decoding.padded_width) == (True, True, 0)
+    assert decoding.has_cache and decoding.has_rows
+    assert 0 < decoding.padded_width <= WINDOW
     assert policy.batched_cost(100).cache == 48 * 4  # its keys and values are views of these
 
 

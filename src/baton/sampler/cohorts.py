@@ -232,6 +232,8 @@ class _Probe:
             cohort = self.filled(decoding, _LENGTHS[1])
             cohort.resize(columns)
             found.append(self._decoded(cohort, [0])[0])
+        if not own_cache.has_width(cohort.cache, decoding.layout, width):
+            return False
         least = 1e-5 if self._policy.dtype == torch.float32 else 0.02
         return self._policy.gap(*found) <= max(3 * self._noise, least)
 

@@ -131,7 +131,16 @@ def resize(cache: Cache, layout: Layout, width: int) -> None:
         value = holder[key]
         if path in layout.counters:
             holder[key] = torch.full_like(value, width) if isinstance(value, Tensor) else width
-        elif axis := layout.axes.get(path):
-            window = holder.get("sliding_window") if key in ("keys", "values") else None
-            if change := min(width, window - 1 if window else width) - value.shape[axis]:
-                holder[key] = F.pad(value, (0, 0) * (value.ndim - axis - 1) + (change, 0))
+        elif (axis := layout.axes.get(path)) and (change := _lack(holder, key, axis, width)):
+            holder[key] = F.pad(value, (0, 0) * (value.ndim - axis - 1) + (change, 0))
+
+
+def has_width(cache: Cache, layout: Layout, width: int) -> bool:
+    """Not if the model has dropped tokens by a window that the cache does not name."""
+    places = ((*place, layout.axes[path]) for path, *place in _leaves(cache) if path in layout.axes)
+    return not any(_lack(holder, key, axis, width) for holder, key, axis in places)
+
+
+def _lack(holder: Any, key: Any, axis: int, width: int) -> int:
+    window = holder.get("sliding_window") if key in ("keys", "values") else None
+    return min(width, window - 1 if window else width) - holder[key].shape[axis]
