@@ -26,8 +26,11 @@ def sizes(hidden, inner, expert, layers, window):
         "kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim": head,
         "hidden_size_per_layer_input laurel_rank adapter_rank router_hidden_size": head,
         "rotary_dim mamba_d_state state_size": head // 2,
-        "index_head_dim indexer_head_dim": 2 * head,
+        "index_head_dim indexer_head_dim": max(head, 16),
         "index_topk indexer_budget": max(window, 40),
+        "index_n_heads indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_compress_ratio": 4,
         "mamba_n_heads": 8,
         "unpadded_vocab_size vocab_size_per_layer_input": tiny.VOCAB,
         "sliding_window attention_window_size attention_chunk_size": window,
@@ -39,7 +42,8 @@ def sizes(hidden, inner, expert, layers, window):
 
 
 TINY = sizes(32, 48, 48, 2, 6)
-WIDE_WINDOWS = sizes(32, 48, 48, 2, 40)  # which no probe fills
+# No probe fills these windows. With fewer heads to choose tokens by, some would tie at zero.
+WIDE_WINDOWS = sizes(32, 48, 48, 2, 40) | {"index_n_heads": 64, "indexer_n_heads": 64}
 
 
 def _own(kind, small):
@@ -49,7 +53,10 @@ def _own(kind, small):
     def hybrid(recurrent, attention="full_attention"):
         return [recurrent] * (layers - 1) + [attention]
 
-    shared = {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2}
+    four = {"num_hidden_layers": 4}
+    shared = four | {"layers_block_type": ["mamba", "hybrid"] * 2}
+    # With larger weights, transformers' own float32 gradient is 2e-4 from its float64 one.
+    settled = {"initializer_range": min(small["initializer_range"], 0.1)}
     linear = {"layer_types": hybrid("linear_attention"), "num_key_value_heads": 4}
     return {
         "bailing_hybrid": linear,
@@ -67,6 +74,8 @@ def _own(kind, small):
         "kimi_linear": linear,
         "lfm2_moe": {"layer_types": hybrid("conv"), "num_dense_layers": 1},
         "mamba2": {"num_heads": 8},
+        **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], four | settled),
+        **dict.fromkeys(["qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"], settled),
         "xlstm": {"hidden_size": 128, "embedding_dim": 128},
         "zamba": shared,
         "zamba2": shared,
@@ -92,7 +101,9 @@ def build(kind, small=TINY):
     cause, uncached = None, []
     for extra in ({}, deeper, {"num_hidden_layers": 4}):
         try:
-            settings = _shrunk(default, small | extra) | _own(kind, small | extra)
+            own = _own(kind, small | extra)
+            settings = _shrunk(default, small | extra | own)
+            settings |= {} if "text_config" in settings else own
             config = AutoConfig.for_model(kind, **settings)
             with torch.device("meta"):
                 count = AutoModelForCausalLM.from_config(config).num_parameters()
@@ -100,6 +111,9 @@ def build(kind, small=TINY):
                 raise ValueError(f"{count} parameters")
             torch.manual_seed(0)
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+            for table in model.modules():  # from zeros, all of a token's scores would tie
+                if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
+                    table.weight.data[table.padding_idx] = table.weight.data.mean(0)
             reference.gradients(model, [parts.example(model, [5, 6, 7], [8, 9])])
             uncached.append(model)
             with torch.no_grad():  # a hybrid may need more layers for one of them to attend

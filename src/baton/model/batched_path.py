@@ -4,6 +4,7 @@ Rows are padded on the right, with ordinary tokens and no mask. A causal model c
 whatever it does with positions, windows or a recurrent state.
 """
 
+import inspect
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,6 +24,11 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # among a m
 _COPIES, _LENGTH = 6, 48  # of a row of one token, which overfills any expert that has a capacity
 
 
+def cache_argument(model: Any) -> str:
+    named = inspect.signature(model.forward).parameters
+    return next((name for name in CACHE_NAMES if name in named), "past_key_values")
+
+
 def padded_states(policy: Any, sequences: Sequence[TokenIds]) -> Tensor:
     """What the head reads, [sequences, tokens of the longest, hidden]."""
     return policy.split.states(policy.model, padded_ids(policy, sequences))
@@ -40,12 +46,12 @@ def try_own_scans(policy: Any) -> bool:
     """Speed up the model's recurrent layers, unless that changes its logits."""
     tokens = policy.probe(*range(3, 60, 3))
     expected = policy.compared(tokens)
-    with speed_up_scans(policy.model, policy.kernels) as undo:
-        # Another version of transformers may call its functions in other ways.
-        with suppress(TypeError, ValueError, IndexError, RuntimeError):
-            if policy.agree(policy.compared(tokens), expected):
-                undo.pop_all()
-                return True
+    # Another version of transformers may call its functions in other ways.
+    failures = suppress(TypeError, ValueError, IndexError, RuntimeError)
+    with speed_up_scans(policy.model, policy.kernels) as undo, failures:
+        if policy.agree(policy.compared(tokens), expected):
+            undo.pop_all()
+            return True
     logger.info("The model's recurrent layers stay as transformers has them, which is slower.")
     return False
 
