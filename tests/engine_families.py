@@ -11,14 +11,19 @@ from baton.model import ModelSource
 
 def _with(name, **changes):
     kind, settings = published.MODELS[name]
+    if kind == "gemma4":  # transformers reads these as padding and vLLM does not, so none is drawn
+        settings = settings | {f"{name}_token_id": 999 for name in ("image", "video", "audio")}
     if "text_config" in settings:
         return kind, settings | {"text_config": settings["text_config"] | changes}
     return kind, settings | changes
 
 
 _DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_ALL_EXPERTS = {"num_experts_per_tok": 4}  # in bfloat16, a near tie would choose others
 _LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 _MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 16}
+# transformers raises a time step to time_step_min, and vLLM does not.
+_MAMBA |= {"time_step_min": 1e-9, "time_step_floor": 0.01}
 _KEYS_AS_VALUES = {"attention_k_eq_v": True, "global_head_dim": 64, "num_global_key_value_heads": 1}
 _KEYS_AS_VALUES |= {"hidden_size_per_layer_input": 0}
 _EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
@@ -45,8 +50,8 @@ CASES = {
     "nemotron_h": _with("nemotron_h", hybrid_override_pattern="M*-M", **_MAMBA),
     "nemotron_h_moe": _with("nemotron_h", **_MAMBA),
     "qwen3_5": _with("qwen3_5", **_DELTA),
-    "qwen3_5_moe": _with("qwen3_5_moe", **_DELTA),
-    "qwen3_next": _with("qwen3_next", **_DELTA),
+    "qwen3_5_moe": _with("qwen3_5_moe", **_DELTA, **_ALL_EXPERTS),
+    "qwen3_next": _with("qwen3_next", **_DELTA, **_ALL_EXPERTS),
 }
 
 
@@ -54,6 +59,7 @@ def save(folder, case, *, quantized=False):
     """A checkpoint in its published class."""
     net = families.build(*CASES[case])
     published.quantize(folder, case, net) if quantized else tiny.save(folder, net)
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [20, 21]}')  # not obeyed
     return ModelConfig(path=str(folder))
 
 

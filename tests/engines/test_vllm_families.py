@@ -46,8 +46,7 @@ def test_vllm_samples_from_each_hand_over(case, tmp_path):
             await rig.update(engine_families.trained(model, seed, dtype))
             found = torch.cat([gap async for gap in gaps()])
             print("GAP", case, found.median(), found.mean(), found.max())
-            # With the other seed's weights, the median is above 0.5.
-            assert found.max() < 1e-4 if dtype == torch.float32 else found.median() < 0.04
+            assert found.max() < 1e-4 if dtype == torch.float32 else found.mean() < 0.05
 
     try:
         asyncio.run(run())

@@ -7,8 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from baton.model.loading import ModelSource
+from baton.model.quantized import without_quantization
 
-_CONFIG = "config.json"
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
 # vLLM would prefer these to the config: ModelOpt's quantization, and Mistral's own format.
 _RIVALS = {"hf_quant_config.json", "params.json"}
 _SMALL = (".json", ".py", ".jinja", ".model", ".txt")
@@ -24,18 +25,23 @@ def engine_folder(source: ModelSource) -> Iterator[str]:
     """
     files = source.files
     stored, config = (json.loads(files.get(_CONFIG).read_bytes()) for _ in range(2))
-    for part in (config, config.get("text_config") or {}):
-        part.pop("quantization_config", None)
+    without_quantization(config)
     if config.get("model_type") != (kind := type(source.config).model_type) and _is_own(source):
         config["model_type"] = kind
         config.pop("auto_map", None)
     config = _IMPLIED.get(config.get("model_type"), {}) | config
     names = files.sizes().keys()
-    if config == stored and not names & _RIVALS:
+    unwanted = names & _RIVALS
+    # vLLM's Gemma 4 would rule those tokens out, whatever a request says.
+    if _GENERATION in names and json.loads(files.get(_GENERATION).read_bytes()).get(
+        "suppress_tokens"
+    ):
+        unwanted.add(_GENERATION)
+    if config == stored and not unwanted:
         yield files.path
         return
     with TemporaryDirectory(prefix="baton-engine-") as folder:
-        for name in names - {_CONFIG, *_RIVALS}:
+        for name in names - {_CONFIG, *unwanted}:
             if name.endswith(_SMALL) and "/" not in name and not name.endswith(".index.json"):
                 Path(folder, name).symlink_to(files.get(name).resolve())
         Path(folder, _CONFIG).write_text(json.dumps(config))
