@@ -71,7 +71,7 @@ class Finder:
             return ModuleSpec(name, Finder, is_package=True)
 
     def create_module(spec):
-        modes = enum.Enum("InterpolationMode", "NEAREST NEAREST_EXACT BILINEAR BICUBIC BOX HAMMING LANCZOS")
+        modes = enum.Enum("Mode", "NEAREST NEAREST_EXACT BILINEAR BICUBIC BOX HAMMING LANCZOS")
         return MagicMock(__path__=[], __spec__=spec, InterpolationMode=modes)
 
     def exec_module(module):

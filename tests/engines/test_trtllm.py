@@ -8,6 +8,10 @@ from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import pytest
+
+from baton.errors import ConfigError
+
 MODULES = [
     "",
     "._torch.utils",
@@ -24,12 +28,17 @@ class ExecutorMemoryType(enum.StrEnum):
     MODEL_WEIGHTS_MAIN = "model_weights"
 
 
-def test_it_sleeps_and_wakes_through_calls_that_the_oldest_stated_version_has(monkeypatch):
+@pytest.fixture
+def adapter(monkeypatch):
     library = MagicMock(ExecutorMemoryType=ExecutorMemoryType, WorkerExtension=object)
     for name in MODULES:
         monkeypatch.setitem(sys.modules, f"tensorrt_llm{name}", library)
     adapter = import_module("baton.engines.trtllm")
     del sys.modules[adapter.__name__]
+    return adapter
+
+
+def test_it_sleeps_and_wakes_through_calls_that_the_oldest_stated_version_has(adapter):
     calls = []
     llm = SimpleNamespace(_collective_rpc=lambda method, args=(): calls.append((method, *args)))
     engine = adapter.Trtllm(llm, ExitStack())
@@ -37,3 +46,10 @@ def test_it_sleeps_and_wakes_through_calls_that_the_oldest_stated_version_has(mo
         asyncio.run(call())
     tags = ["kv_cache", "model_weights"]
     assert calls == [("sleep", tags), ("wakeup", tags), ("reset_prefix_cache",)]
+
+
+def test_model_that_it_loads_only_whole_is_refused(adapter):
+    fault = AssertionError("allow_partial_loading is not supported for this model")
+    engine = adapter.Trtllm(MagicMock(**{"_collective_rpc.side_effect": fault}), ExitStack())
+    with pytest.raises(ConfigError, match="a part at a time"):
+        asyncio.run(engine.load(None))

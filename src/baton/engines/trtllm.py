@@ -98,7 +98,15 @@ class Trtllm:
             self._released = False
 
     async def load(self, tensors: SharedTensors) -> None:
-        self._llm._collective_rpc("baton_load", args=(tensors,))
+        try:
+            self._llm._collective_rpc("baton_load", args=(tensors,))
+        except Exception as error:  # Ray wraps the worker's
+            if "allow_partial_loading is not supported" not in str(error):
+                raise
+            raise ConfigError(
+                "TensorRT-LLM cannot load this model's weights a part at a time, as a hand-over "
+                "brings them. Use another rollout.engine."
+            ) from None
 
     async def finish(self) -> None:
         self._llm._collective_rpc("update_weights", args=(None,))
