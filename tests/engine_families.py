@@ -37,7 +37,6 @@ CASES = {
         "gpt_oss",
         "mistral3",
         "qwen2_5_vl",
-        "qwen3_vl_moe",
         "seed_oss",
     ]
 } | {
@@ -51,6 +50,7 @@ CASES = {
     "nemotron_h_moe": _with("nemotron_h", **_MAMBA),
     "qwen3_5": _with("qwen3_5", **_DELTA),
     "qwen3_5_moe": _with("qwen3_5_moe", **_DELTA, **_ALL_EXPERTS),
+    "qwen3_vl_moe": _with("qwen3_vl_moe", norm_topk_prob=True),  # as published
     "qwen3_next": _with("qwen3_next", **_DELTA, **_ALL_EXPERTS),
 }
 

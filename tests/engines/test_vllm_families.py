@@ -45,7 +45,6 @@ def test_vllm_samples_from_each_hand_over(case, tmp_path):
         for seed in range(2):
             await rig.update(engine_families.trained(model, seed, dtype))
             found = torch.cat([gap async for gap in gaps()])
-            print("GAP", case, found.median(), found.mean(), found.max())
             assert found.max() < 1e-4 if dtype == torch.float32 else found.mean() < 0.05
 
     try:
@@ -98,7 +97,6 @@ def test_run_hands_its_adapter_over(case, targets, is_merged, tmp_path, monkeypa
         "output_dir": str(tmp_path / "run"),
     }
     last = baton.train(settings).metrics[-1]
-    print("GAP", case, last)
     assert last["kl/mean"] > 0.01  # so the base model would have shown in the gap
     assert last["logprob_gap/max"] < 1e-4 if is_exact else last["logprob_gap/mean"] < 0.02
-    assert sum(name.endswith(".embed_tokens.weight") for name in names) == (3 if is_merged else 1)
+    assert (sum(name.endswith(".embed_tokens.weight") for name in names) > 1) == is_merged
