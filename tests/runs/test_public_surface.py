@@ -134,6 +134,7 @@ def seen(run, base, model_path, tmp_path_factory):
         "algorithm.overlong_share": 0.5,
         "rollout.max_lag": 1,
         "train.updates_per_step": 2,
+        "train.router_loss_coef": 0.01,
         "tracking.backends": tracker,
     }
     acting = {"rollout.agent": agent, "tools.use": idle, "rollout.max_response_tokens": 64}
