@@ -248,9 +248,15 @@ def critic_class(config: PreTrainedConfig) -> Any:
         {
             "__module__": family.__module__,
             "config_class": kind,
-            "base_model_prefix": family.base_model_prefix,
+            "base_model_prefix": family.base_model_prefix or "model",
         },
     )
+
+
+def _with_attentions(_: nn.Module, __: Any, output: Any) -> None:
+    """A token classifier hands them on, but Mamba's output has no such field."""
+    if not hasattr(output, "attentions"):
+        output.attentions = None
 
 
 class CriticSource(ModelSource):
@@ -286,6 +292,7 @@ class CriticSource(ModelSource):
             )
         finally:
             transformers_logging.set_verbosity(level)
+        model.base_model.register_forward_hook(_with_attentions)
         head = value_head(model)
         if self._is_classifier and f"{prefix}.weight" in missing:
             raise ConfigError(
