@@ -33,7 +33,7 @@ def assert_equal(found, expected):
 
 
 @pytest.mark.parametrize("kind", [ModelSource, CriticSource])
-@pytest.mark.parametrize("name", WITH_TOWERS)
+@pytest.mark.parametrize("name", published.cases(WITH_TOWERS, "gemma3", "qwen3_5", "llava_next"))
 def test_all_but_the_towers_is_trained(tmp_path, name, kind):
     net = published.build(name)
     source = opened(tiny.save(tmp_path, net), kind)
@@ -47,7 +47,7 @@ def test_all_but_the_towers_is_trained(tmp_path, name, kind):
     assert source.skeleton().base_model.state_dict().keys() == model.base_model.state_dict().keys()
 
 
-@pytest.mark.parametrize("name", published.cases(WITH_TOWERS, "gemma4_moe", "qwen3_5"))
+@pytest.mark.parametrize("name", published.cases(WITH_TOWERS, "gemma4_moe", "qwen3_vl"))
 def test_text_takes_the_fast_path_past_the_towers_and_equals_transformers(name):
     net, is_fast = published.build(name, sharp=True), name != "llava_next"
     freeze_towers(net)
@@ -72,7 +72,7 @@ def test_critic_takes_the_fast_path_too(tmp_path, name):
     assert policy.is_critic and policy.fast == (name != "llava_next"), policy.reason
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", published.cases(QUANTIZED, "deepseek_v3", "glm4_moe", "gpt_oss"))
 def test_quantized_weights_are_unpacked_exactly(tmp_path, name):
     packed, plain = map(opened, twins(tmp_path, name))
     assert packed.quantization == QUANTIZED[name][1]["quant_method"] and not plain.quantization

@@ -150,6 +150,7 @@ def test_export_of_a_quantized_base_is_unpacked(run, tmp_path, capsys, name, met
         torch.testing.assert_close(tensors(more.path / "model"), found)
 
 
+@pytest.mark.slow
 def test_towers_have_no_state_and_outlast_bfloat16_and_resuming(run, tmp_path):
     base = tmp_path / "base"
     tiny.save(base, build("qwen2_5_vl"))
