@@ -1,6 +1,7 @@
 """Whole runs on the batched path, against transformers alone."""
 
 import zlib
+from types import SimpleNamespace
 
 import pytest
 import reference
@@ -31,7 +32,10 @@ def saved(folder, kind):
 def test_update_with_several_turns_is_plain(run, tmp_path, kind):
     path = saved(tmp_path, kind)
     result = run(SGD | UNEVEN | {"model.path": path, "rollout.agent": three_turns})
-    assert_update_is_plain(result, path)
+    # The files name experts one by one, and BART's decoder has weights that no pass uses.
+    trained = AutoModelForCausalLM.from_pretrained(result.path / "model").named_parameters()
+    weights = {name: weight for name, weight in trained if "encoder_attn" not in name}
+    assert_update_is_plain(SimpleNamespace(rollouts=result.rollouts, weights=weights), path)
 
 
 @pytest.mark.cluster
@@ -46,7 +50,7 @@ def test_update_on_two_ranks_is_plain(run, tmp_path, kind):
 @pytest.mark.parametrize("kind", ["falcon_h1", *OTHERS])
 def test_lora_and_a_critic_train_what_is_exported(run, tmp_path, kind):
     path = saved(tmp_path, kind)
-    settings = {"model.path": path, "model.lora_rank": 4, "algorithm.kl_coef": 0.1}
+    settings = {"model.path": path, "model.lora_rank": 4, "optim.lr": 0.2, "algorithm.kl_coef": 0.1}
     settings |= {"data.val": [{"prompt": "Check."}] * 2, "rollout.max_response_tokens": 8}
     result = run(UNEVEN | settings | ({} if kind == "bart" else {"algorithm.advantage": "gae"}))
     assert max(line.get("logprob_gap/max", 0) for line in result.metrics) < 1e-4
