@@ -47,7 +47,7 @@ def test_update_on_two_ranks_is_plain(run, tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["falcon_h1", *OTHERS])
+@pytest.mark.parametrize("kind", ["falcon_h1", "falcon", "mamba2", *OTHERS])
 def test_lora_and_a_critic_train_what_is_exported(run, tmp_path, kind):
     path = saved(tmp_path, kind)
     settings = {"model.path": path, "model.lora_rank": 4, "optim.lr": 0.2, "algorithm.kl_coef": 0.1}
