@@ -40,14 +40,13 @@ class PaddedPasses:
     ) -> Iterator[MicroBatch]:
         policy, is_batched = self._policy, self._policy.path == "batched"
         filler = Example(policy.probe(), policy.probe()[:1], (1,), (0.0,), 0.0)
-        batches, rest = [], units(examples)
-        if policy.branching:
-            batches, rest = _by_prompt(examples, rest, budget)
+        runs = units(examples)
+        batches, rest = _by_prompt(examples, runs, budget) if policy.branching else ([], runs)
         batches += _by_length(examples, rest, budget.tokens if is_batched else 0)
         own = [1 + each.shares_prompt if is_batched else len(each.indices) for each in batches]
-        counts = self._ranks.gather_in_replica(own)
-        for planned, count, *others in zip_longest(batches, own, *counts, fillvalue=0):
-            indices, tokens, shares_prompt = planned or _Batch([], 0)
+        counts = zip_longest(own, *self._ranks.gather_in_replica(own), fillvalue=0)
+        for number, (count, *others) in enumerate(counts):
+            indices, tokens, shares_prompt = batches[number] if count else _Batch([], 0)
             batch = [examples[index] for index in indices]
             passes = [batch] if is_batched and batch else [[example] for example in batch]
             # A layer that ran again would add to the cache again.

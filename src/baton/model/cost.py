@@ -164,9 +164,8 @@ def _is_dense(config: PreTrainedConfig, number: int, kind: str) -> bool:
     if kinds := getattr(config, "mlp_layer_types", None):
         return kinds[number] == "dense"
     first = first_setting(config, "first_k_dense_replace") or 0
-    return (
-        kind == "mlp" or number < first or number in (getattr(config, "mlp_only_layers", 0) or ())
-    )
+    listed = getattr(config, "mlp_only_layers", None) or ()
+    return kind == "mlp" or number < first or number in listed
 
 
 def _feed_forward(config: PreTrainedConfig, size: int, tensor: int, is_dense: bool) -> _Cost:

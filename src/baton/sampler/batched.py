@@ -42,7 +42,9 @@ class BatchedRunner:
             logger.info(
                 "The model's own cache cannot be padded, so longer prompts wait their turn."
             )
-        self.reset()
+        self._running: dict[SequenceState, Cohort | None] = {}  # None until it is filled in
+        self._cohorts: dict[Cohort, list[SequenceState]] = {}  # with those released since a pass
+        self._is_full = False  # since the last release
 
     def _room(self) -> int:
         room = int(free_bytes(self._policy.device) * self._policy.tuning.memory_share)
@@ -70,7 +72,7 @@ class BatchedRunner:
 
     def pause(self) -> SequenceState:
         """Take out the shortest response. It is filled in anew when it is admitted again."""
-        seqs = self._padded_too_far() or reversed(self._running)
+        seqs = self._padded_too_far() or list(self._running)[::-1]
         seq = min(seqs, key=lambda s: s.request.sampled + len(s.tokens))
         self.release(seq)
         return seq
@@ -106,9 +108,7 @@ class BatchedRunner:
             self.reset()
 
     def reset(self) -> None:
-        self._running: dict[SequenceState, Cohort | None] = {}  # None until it is filled in
-        self._cohorts: dict[Cohort, list[SequenceState]] = {}  # with those released since a pass
-        self._is_full = False  # since the last release
+        self._running, self._cohorts, self._is_full = {}, {}, False
 
     def _fit(self, seqs: list[SequenceState], ahead: int) -> bool:
         """Whether they could all be padded to the longest, so many tokens from now."""

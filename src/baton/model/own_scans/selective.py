@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from baton.device.kernels import call_compiled, compiled
 
+_SPAN = 32  # tokens between the states that backward keeps
+
 
 def library() -> ctypes.CDLL | None:
     return compiled(Path(__file__).with_name("selective.c"))
@@ -26,7 +28,12 @@ def selective_scan(*parts: Tensor, is_compiled: bool) -> tuple[Tensor, Tensor]:
     """
     if is_compiled:
         return _Scan.apply(*(part.contiguous() for part in parts))
-    return checkpoint(_by_token, *parts, use_reentrant=False)
+    *given, rates, state = parts
+    outputs = []
+    for span in zip(*(each.split(_SPAN, 1) for each in given), strict=True):
+        output, state = checkpoint(_by_token, *span, rates, state, use_reentrant=False)
+        outputs.append(output)
+    return torch.cat(outputs, 1), state
 
 
 def _by_token(*parts: Tensor) -> tuple[Tensor, Tensor]:
