@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from baton.model import Policy, own_scans
 from baton.model.own_scans import functions
+from baton.records import Example
 from baton.sampler import NativeSampler
 from baton.sampler.cohorts import probe_decoding
 
@@ -133,6 +134,29 @@ def test_model_with_its_own_code_and_habits_is_batched():
     assert decoding.has_cache and decoding.has_rows
     assert 0 < decoding.padded_width <= WINDOW
     assert policy.batched_cost(100).cache == 48 * 4  # its keys and values are views of these
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cohere2", "falcon_h1", "mamba", "olmo_hybrid", "kimi_linear"])
+def test_bfloat16_keeps_every_speed_up(kind):
+    model = shrinking.build(kind, shrinking.WIDE_WINDOWS | {"initializer_range": 0.05})
+    rig = Rig(copy.deepcopy(model).bfloat16(), False, micro_batch_tokens=300)
+    assert rig.policy.branching and rig.policy._has_own_scans
+    assert probe_decoding(rig.policy, 2**20).padded_width
+    asked = [request(e.prompt_ids, n, 20) for n, e in enumerate(parts.long_batch(model))]
+    examples = [
+        Example(each.prompt_ids, got.token_ids, (1,) * 20, got.logprobs, each.seed - 5.5)
+        for each, got in zip(asked, sample(rig.policy, asked), strict=True)
+    ]
+    rig.gradient(examples)
+    assert rig.metrics["logprob_gap/mean"] < 0.02
+
+
+def test_bfloat16_takes_the_best_way_to_decode_and_not_the_first_that_agrees():
+    """Given the whole mask, Mamba repeats the new token for each of its columns."""
+    model = shrinking.build("mamba", shrinking.TINY | {"initializer_range": 0.05})
+    decoding = probe_decoding(Policy(model.bfloat16()), 2**20)
+    assert decoding.has_cache and not decoding.takes_mask
 
 
 def with_capacity(_, __, output):

@@ -64,7 +64,10 @@ def test_peak_memory_follows_the_chunk_and_not_the_tokens(tune):
     assert peak(256, 128) > 128 * row
 
 
-@pytest.mark.parametrize("path", head_peaks.PATHS)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(p, marks=[pytest.mark.slow] * ("own" in p)) for p in head_peaks.PATHS],
+)
 def test_no_pass_grows_as_tokens_times_vocabulary(tune, tmp_path, monkeypatch, path):
     injection.use_cpu(monkeypatch)
     vocab = 40_000

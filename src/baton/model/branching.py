@@ -79,13 +79,16 @@ def _is_exact(policy: Any, way: Branching) -> bool:
         embedding.register_forward_hook(lambda *call: call[2].detach().requires_grad_().clone()),
     ):
         _, cache = way.stem(policy, prompt, len(rows))
-        parts = tree_leaves([vars(layer) for layer in cache.layers])
-        origins = {p.grad_fn for p in parts if isinstance(p, Tensor) and p.ndim and p.numel()}
+        layers = [
+            {p.grad_fn for p in tree_leaves(vars(layer)) if isinstance(p, Tensor) and p.ndim}
+            for layer in cache.layers
+        ]
         found = way.branches(policy, len(prompt), rows, cache)
     is_overwritten = any(tensor._version != version for tensor, version in saved)
     saved.clear()
-    # Rounding could hide a state that is ignored, and no value shows one that is detached.
-    if is_overwritten or not origins or not origins <= _graph(found):
+    # Rounding could hide a state that is ignored or kept elsewhere. No value shows a detached one.
+    visited = _graph(found)
+    if is_overwritten or not layers or not all(each and each <= visited for each in layers):
         return False
     with torch.no_grad():
         whole = policy.split.states(policy.model, padded_ids(policy, [prompt + r for r in rows]))

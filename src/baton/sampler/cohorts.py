@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _LENGTHS = (1, 21)  # of the probe's prompts
 _STEPS = 3
+_EQUAL = 1e-3  # a gap that no way of decoding needs to beat
 _WIDEST = 2**17
 
 
@@ -135,7 +136,7 @@ def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
         for is_given, mask, positions in product((False, True), (True, False), (True, False))
         if policy.model.config.model_type not in INEXACT_CACHES
     ]
-    if not (decoding := next((way for way in ways if _holds(probe.alone, way)), None)):
+    if not (decoding := probe.best(ways[:4]) or probe.best(ways[4:])):
         return Decoding()
     short, long = (probe.filled(decoding, length).cache for length in _LENGTHS)
     one, two, many = map(own_cache.size_of, (short, probe.filled(decoding, 2).cache, long))
@@ -190,6 +191,20 @@ class _Probe:
     def filled(self, decoding: Decoding, length: int, *which: int) -> Cohort:
         contexts = [self._rows[n][:length] for n in which or (0,)]
         return Cohort.filled(self._policy, decoding, contexts)[0]
+
+    def best(self, ways: list[Decoding]) -> Decoding | None:
+        """The first that is about as exact as any. In bfloat16, a wrong one may agree too."""
+        gaps = []
+        for way in ways:
+            self._noise = 0.0
+            if _holds(self.alone, way):
+                gaps.append((way, self._noise))
+                if self._noise < _EQUAL:
+                    break
+        least = min((gap for _, gap in gaps), default=0)
+        near = (pair for pair in gaps if pair[1] <= 2 * least + _EQUAL)
+        found, self._noise = next(near, (None, 0.0))
+        return found
 
     def alone(self, decoding: Decoding) -> bool:
         return all(self._is_exact(self.filled(decoding, length), [0]) for length in _LENGTHS)
