@@ -33,7 +33,7 @@ def assert_equal(found, expected):
 
 
 @pytest.mark.parametrize("kind", [ModelSource, CriticSource])
-@pytest.mark.parametrize("name", WITH_TOWERS)
+@pytest.mark.parametrize("name", published.cases(WITH_TOWERS, "gemma3", "qwen3_5", "llava_next"))
 def test_all_but_the_towers_is_trained(tmp_path, name, kind):
     net = published.build(name)
     source = opened(tiny.save(tmp_path, net), kind)
@@ -47,7 +47,7 @@ def test_all_but_the_towers_is_trained(tmp_path, name, kind):
     assert source.skeleton().base_model.state_dict().keys() == model.base_model.state_dict().keys()
 
 
-@pytest.mark.parametrize("name", published.cases(WITH_TOWERS, "gemma4_moe", "qwen3_5"))
+@pytest.mark.parametrize("name", published.cases(WITH_TOWERS, "gemma4_moe", "qwen3_vl"))
 def test_text_takes_the_fast_path_past_the_towers_and_equals_transformers(name):
     net, is_fast = published.build(name, sharp=True), name != "llava_next"
     freeze_towers(net)
@@ -72,7 +72,7 @@ def test_critic_takes_the_fast_path_too(tmp_path, name):
     assert policy.is_critic and policy.fast == (name != "llava_next"), policy.reason
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", published.cases(QUANTIZED, "deepseek_v3", "glm4_moe", "gpt_oss"))
 def test_quantized_weights_are_unpacked_exactly(tmp_path, name):
     packed, plain = map(opened, twins(tmp_path, name))
     assert packed.quantization == QUANTIZED[name][1]["quant_method"] and not plain.quantization
@@ -127,6 +127,18 @@ def test_fp8_model_with_four_bit_experts_is_refused(tmp_path):
     more = {f"{name}.weight": torch.ones(8, 16).char(), f"{name}.scale": torch.ones(8, 1)}
     save_file(load_file(file) | more, file)
     with pytest.raises(ConfigError, match=rf"as is {name}.weight.*cannot unpack"):
+        opened(tmp_path).load(torch.float32, CPU)
+
+
+@pytest.mark.parametrize(
+    ("block", "cause"),
+    [([64, 64], "do not fit"), (None, "do not fit"), (["32", "32"], "not two"), (32, "not two")],
+)
+def test_block_size_is_never_guessed(tmp_path, block, cause):
+    published.quantize(tmp_path, "deepseek_v3", tiny.model())
+    settings = QUANTIZED["deepseek_v3"][1] | {"weight_block_size": block}
+    edit_config(tmp_path, quantization_config=settings)
+    with pytest.raises(ConfigError, match=cause):
         opened(tmp_path).load(torch.float32, CPU)
 
 

@@ -1,6 +1,5 @@
 """Train several responses after one pass of their prompt, through the model's own cache."""
 
-import inspect
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from transformers import DynamicCache
 
 from baton.device.memory import upload
 from baton.model.architectures import INEXACT_CACHES
-from baton.model.batched_path import CACHE_NAMES, padded_ids
+from baton.model.batched_path import cache_argument, padded_ids
 from baton.records import TokenIds
 
 logger = logging.getLogger(__name__)
@@ -50,19 +49,17 @@ class Branching:
 def find_branching(policy: Any) -> Branching | None:
     """Only for transformers' own models, which the tests compare at length."""
     model = policy.model
-    if model.config.model_type in INEXACT_CACHES:
-        return None
     is_known = type(model).__module__.startswith("transformers.")
-    arguments = inspect.signature(model.forward).parameters if is_known else ()
-    for name in [name for name in CACHE_NAMES if name in arguments][:1]:
-        for way in (Branching(name, takes_mask=True), Branching(name, takes_mask=False)):
-            try:
-                if _is_exact(policy, way):
-                    return way
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # any failure means the same: repeat the prompts
-                logger.debug("The model cannot go on from its cache: %r", error)
+    if not is_known or model.config.model_type in INEXACT_CACHES:
+        return None
+    for way in (Branching(cache_argument(model), takes_mask) for takes_mask in (True, False)):
+        try:
+            if _is_exact(policy, way):
+                return way
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # any failure means the same: repeat the prompts
+            logger.debug("The model cannot go on from its cache: %r", error)
     return None
 
 
@@ -82,13 +79,16 @@ def _is_exact(policy: Any, way: Branching) -> bool:
         embedding.register_forward_hook(lambda *call: call[2].detach().requires_grad_().clone()),
     ):
         _, cache = way.stem(policy, prompt, len(rows))
-        parts = tree_leaves([vars(layer) for layer in cache.layers])
-        origins = {p.grad_fn for p in parts if isinstance(p, Tensor) and p.ndim and p.numel()}
+        layers = [
+            {p.grad_fn for p in tree_leaves(vars(layer)) if isinstance(p, Tensor) and p.ndim}
+            for layer in cache.layers
+        ]
         found = way.branches(policy, len(prompt), rows, cache)
     is_overwritten = any(tensor._version != version for tensor, version in saved)
     saved.clear()
-    # Rounding could hide a state that is ignored, and no value shows one that is detached.
-    if is_overwritten or not origins or not origins <= _graph(found):
+    # Rounding could hide a state that is ignored or kept elsewhere. No value shows a detached one.
+    visited = _graph(found)
+    if is_overwritten or not layers or not all(each and each <= visited for each in layers):
         return False
     with torch.no_grad():
         whole = policy.split.states(policy.model, padded_ids(policy, [prompt + r for r in rows]))

@@ -18,7 +18,7 @@ from transformers import DynamicCache
 from baton.device.memory import upload
 from baton.model import Policy
 from baton.model.architectures import INEXACT_CACHES
-from baton.model.batched_path import CACHE_NAMES
+from baton.model.batched_path import CACHE_NAMES, cache_argument
 from baton.model.configs import context_tokens, first_setting
 from baton.records import TokenIds
 from baton.sampler import own_cache
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _LENGTHS = (1, 21)  # of the probe's prompts
 _STEPS = 3
+_EQUAL = 1e-3  # a gap that no way of decoding needs to beat
 _WIDEST = 2**17
 
 
@@ -39,7 +40,8 @@ class Decoding:
     has_rows: bool = True  # that can be selected and joined
     takes_positions: bool = False
     takes_mask: bool = True
-    given_as: str = ""  # the argument for a new cache, if the model returns none of its own
+    argument: str = ""  # by which the model takes its cache
+    is_given: bool = False  # a new cache, as the model returns none of its own
     in_layers: tuple[tuple[nn.Module, str], ...] = ()  # attributes that are part of the cache
     layout: Layout = NO_LAYOUT
     padded_width: int = 0  # the most tokens in a cache whose rows have uneven lengths
@@ -65,8 +67,8 @@ class Cohort:
         """A cohort of contexts of one length, and the logits that follow them."""
         ids = upload(contexts, policy.device)
         cohort = cls(policy, decoding, *ids.shape)
-        if decoding.given_as:
-            cohort.cache = {decoding.given_as: DynamicCache(config=policy.model.config)}
+        if decoding.is_given:
+            cohort.cache = {decoding.argument: DynamicCache(config=policy.model.config)}
         return cohort, cohort._pass(input_ids=ids, attention_mask=torch.ones_like(ids))
 
     @property
@@ -116,9 +118,9 @@ class Cohort:
         output = policy.split.with_last_logits(
             policy.model, use_cache=has_cache, **inputs, **self.cache
         )
-        if has_cache and not self._decoding.given_as:  # an old name may linger beside a new
+        if has_cache and not self._decoding.is_given:  # transformers may have renamed it
             name = next(name for name in CACHE_NAMES if name in output)
-            self.cache = {name: output[name]}
+            self.cache = {self._decoding.argument: output[name]}
         if places:
             self.cache["in_layers"] = [getattr(layer, name) for layer, name in places]
         return output.logits[:, -1].float()
@@ -127,13 +129,14 @@ class Cohort:
 @torch.no_grad()
 def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     """The most that the model's cache can do and still give the logits of a whole pass."""
-    probe, kept = _Probe(policy), _states_in_layers(policy)
+    probe = _Probe(policy)
+    usual = Decoding(True, argument=cache_argument(policy.model), in_layers=_layers_states(policy))
     ways = [
-        Decoding(True, takes_positions=positions, takes_mask=mask, given_as=name, in_layers=kept)
-        for name, mask, positions in product(("", *CACHE_NAMES[:2]), (True, False), (True, False))
+        replace(usual, takes_positions=positions, takes_mask=mask, is_given=is_given)
+        for is_given, mask, positions in product((False, True), (True, False), (True, False))
         if policy.model.config.model_type not in INEXACT_CACHES
     ]
-    if not (decoding := next((way for way in ways if _holds(probe.alone, way)), None)):
+    if not (decoding := probe.best(ways[:4]) or probe.best(ways[4:])):
         return Decoding()
     short, long = (probe.filled(decoding, length).cache for length in _LENGTHS)
     one, two, many = map(own_cache.size_of, (short, probe.filled(decoding, 2).cache, long))
@@ -160,7 +163,7 @@ def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     return replace(padded, padded_width=widest) if widest > _LENGTHS[1] + _STEPS else decoding
 
 
-def _states_in_layers(policy: Policy) -> tuple[tuple[nn.Module, str], ...]:
+def _layers_states(policy: Policy) -> tuple[tuple[nn.Module, str], ...]:
     """RecurrentGemma's layers keep their own."""
     names = ("conv1d_state", "recurrent_states")
     return tuple((each, n) for each in policy.model.modules() for n in names if n in vars(each))
@@ -188,6 +191,20 @@ class _Probe:
     def filled(self, decoding: Decoding, length: int, *which: int) -> Cohort:
         contexts = [self._rows[n][:length] for n in which or (0,)]
         return Cohort.filled(self._policy, decoding, contexts)[0]
+
+    def best(self, ways: list[Decoding]) -> Decoding | None:
+        """The first that is about as exact as any. In bfloat16, a wrong one may agree too."""
+        gaps = []
+        for way in ways:
+            self._noise = 0.0
+            if _holds(self.alone, way):
+                gaps.append((way, self._noise))
+                if self._noise < _EQUAL:
+                    break
+        least = min((gap for _, gap in gaps), default=0)
+        near = (pair for pair in gaps if pair[1] <= 2 * least + _EQUAL)
+        found, self._noise = next(near, (None, 0.0))
+        return found
 
     def alone(self, decoding: Decoding) -> bool:
         return all(self._is_exact(self.filled(decoding, length), [0]) for length in _LENGTHS)
@@ -230,6 +247,8 @@ class _Probe:
             cohort = self.filled(decoding, _LENGTHS[1])
             cohort.resize(columns)
             found.append(self._decoded(cohort, [0])[0])
+        if not own_cache.has_width(cohort.cache, decoding.layout, width):
+            return False
         least = 1e-5 if self._policy.dtype == torch.float32 else 0.02
         return self._policy.gap(*found) <= max(3 * self._noise, least)
 
