@@ -45,9 +45,8 @@ def model_of(kind):
 def test_long_uneven_batches_are_exact(kind):
     policy = parts.assert_exact_at_length(model_of(kind), micro_batch_tokens=300)
     assert policy.path == "batched"
-    assert bool(probe_decoding(policy, 2**20).padded_width) == (
-        kind not in ("bart", "deepseek_v32")
-    )
+    width, limited = probe_decoding(policy, 2**20).padded_width, {"bart": 0, "deepseek_v32": 40}
+    assert width == limited[kind] if kind in limited else width > 0
 
 
 @pytest.mark.parametrize("kind", ["mamba2", *slow("cohere2", "bloom", "bart", "recurrent_gemma")])

@@ -148,11 +148,12 @@ def probe_decoding(policy: Policy, cache_bytes: int) -> Decoding:
     if not (layout := own_cache.layout_of(short, long, _LENGTHS)):
         return decoding
     padded = replace(decoding, layout=layout)
-    if not (_holds(probe.uneven, padded) and _holds(probe.reads_all, padded)):
+    if not _holds(probe.uneven, padded):
         return decoding
     config = policy.model.config.get_text_config(decoder=True)
     widest = min(
-        _WIDEST,
+        # Up to that many tokens, sparse attention takes them all, whatever its keys say.
+        _WIDEST if _holds(probe.reads_all, padded) else first_setting(config, "index_topk") or 0,
         context_tokens(config) or _WIDEST,
         cache_bytes // 2 // max(token, 1),  # padding takes two rows
         # Llama 4 scales queries from this column on, by less than bfloat16 would show.
