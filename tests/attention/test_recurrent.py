@@ -119,6 +119,12 @@ def test_branch_goes_on_from_its_parents_state(kind, sequences, shape):
     assert tree_error(kind, sequences, shape) < 1e-5
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_heads_of_a_large_pass_go_in_groups(shape, monkeypatch):
+    monkeypatch.setattr("baton.attention.recurrent.chunked._WORKED_ON", 1)
+    assert tree_error(ChunkedSegments, LONG[2:], shape) < 1e-5
+
+
 @pytest.mark.parametrize("kind", [ChunkedSegments, CompiledSegments])
 def test_states_stay_in_float32(kind):
     assert tree_error(kind, LONG, SHAPES[0], torch.bfloat16) < 0.01

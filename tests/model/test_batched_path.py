@@ -16,6 +16,7 @@ from own_model import WINDOW, OwnConfig, OwnModel
 from parts import Rig, assert_sampled_from, count_tokens, request, sample
 from transformers import AutoModelForCausalLM
 
+from baton.errors import ConfigError
 from baton.model import Policy, own_scans
 from baton.model.own_scans import functions
 from baton.records import Example
@@ -213,3 +214,23 @@ def test_two_ranks_with_other_passes_are_exact(on, tmp_path, kind, recompute):
     )
     for result in on(2, on_ranks.train, path=path, steps=steps, **settings):
         reference.assert_same(result["gradients"][0], reference.gradients(model, batch))
+
+
+def test_experts_that_run_without_a_gradient_can_sample_but_are_not_trained():
+    class Mixture(torch.nn.Module):
+        def __init__(self, expert):
+            super().__init__()
+            self.experts = torch.nn.ModuleList([expert])
+
+        def forward(self, states):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self.has_gradient):
+                return self.experts[0](states)
+
+    model = tiny.model("olmo")
+    model.model.layers[1].mlp = Mixture(model.model.layers[1].mlp)
+    Mixture.has_gradient = True
+    parts.assert_exact(model, fast=False)
+    Mixture.has_gradient = False
+    assert Policy(copy.deepcopy(model)).path == "batched"
+    with pytest.raises(ConfigError, match=r"layers\.1\.mlp\.experts\.0 without a gradient"):
+        Rig(model, fast=False)

@@ -95,13 +95,15 @@ def test_unknown_target_is_refused(model, target, advice):
 
 
 @torch.no_grad()
-def test_few_rows_on_an_accelerator_take_a_product_that_gives_the_same():
+def test_few_rows_on_an_accelerator_take_a_product_that_gives_the_same(monkeypatch):
     class Elsewhere(torch.Tensor):
         is_cpu = False
 
     wanted, rows, weight = torch.tensor([0, 2, 2, 5]), torch.randn(4, 8), torch.randn(6, 8, 16)
     grouped, batched = (experts._product_for(w, 6) for w in (wanted, wanted.as_subclass(Elsewhere)))
-    assert type(grouped) is not type(batched)
     expected = torch.stack([row @ weight[n] for row, n in zip(rows, wanted, strict=True)])
-    for product in (grouped, batched):
-        torch.testing.assert_close(product(rows, weight).as_subclass(torch.Tensor), expected)
+    torch.testing.assert_close(grouped(rows, weight), expected)
+    monkeypatch.setattr(experts.F, "grouped_mm", lambda *_, **__: None)
+    torch.testing.assert_close(batched(rows, weight).as_subclass(torch.Tensor), expected)
+    monkeypatch.setattr(experts, "_MOST_COPIED", 3 * weight[0].nbytes)
+    assert batched(rows, weight) is None

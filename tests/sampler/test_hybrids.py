@@ -1,8 +1,9 @@
-"""The sampler's cache of recurrent states, and of latent attention's latents."""
+"""How recurrent states, and latent attention's latents, are kept and counted."""
 
 import asyncio
 import copy
 from dataclasses import replace
+from functools import partial
 
 import parts
 import pytest
@@ -55,6 +56,26 @@ def test_prompt_and_earlier_turns_pass_through_the_model_once(runs_ahead, tune):
     parts.assert_sampled_from(HYBRID, requests, found)
     own = sum(len(each.token_ids) for each in found) + 4 * 3
     assert sum(passes) <= len(PROMPT) + own + runs_ahead * len(found)
+
+
+@pytest.mark.parametrize("states", [30, 200])
+def test_waiting_episodes_keep_their_states_beyond_the_rows_of_a_pass(states, tune):
+    tune(decode_rows=2)
+    policy = Policy(copy.deepcopy(HYBRID))
+    sampler, passes = sampler_of(policy, states, 1000), parts.count_tokens(policy)
+    _, found = episodes(sampler, [(PROMPT, seed, [(3, [40])] * 4) for seed in range(12)])
+    assert sum(passes) <= len(PROMPT) + sum(len(each.token_ids) + 1 for each in found)
+
+
+def test_states_of_held_prompts_count_towards_a_micro_batch():
+    wide = tiny.DELTA | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model, peaks = tiny.model("qwen3_5_text", **wide), []
+    for count in (4, 32):
+        prompts = [(*PROMPT[:9], 10 + n, 5, 6) for n in range(count)]
+        batch = [parts.example(model, p, [n, 7]) for p in prompts for n in (8, 9)]
+        rig = parts.Rig(model, micro_batch_tokens=200)
+        peaks.append(parts.peak_bytes(partial(rig.gradient, batch)))
+    assert peaks[1] < 1.5 * peaks[0]
 
 
 IDS = st.lists(st.integers(30, 31), max_size=3)

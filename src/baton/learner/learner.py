@@ -48,6 +48,12 @@ class BaseLearner:
         config: TrainConfig,
         replay: RoutingReplay | None = None,
     ) -> None:
+        if policy.untrainable_expert:
+            raise ConfigError(
+                f"The {self._NAME}'s own code runs {policy.untrainable_expert} without a gradient, "
+                "so training would be wrong. Remove model.trust_remote_code if transformers knows "
+                "this model, or remove torch.no_grad from its experts in a copy of its code."
+            )
         self.policy, self.optimizer, self._config = policy, optimizer, config
         self._ranks = optimizer.ranks
         self.reader = ForwardRunner(policy, config, self._ranks, optimizer.gradient_bytes(), replay)

@@ -48,10 +48,12 @@ def units(examples: Sequence[Example]) -> list[list[int]]:
     return runs
 
 
-def pack(examples: Sequence[Example], budget: int, span: float, extra: int = 0) -> list[Pack]:
+def pack(
+    examples: Sequence[Example], budget: int, span: float, extra: int = 0, for_prompt: int = 0
+) -> list[Pack]:
     """A pack's prompts leave room in `budget` for any of its units, unless it has only one.
 
-    Each example counts as `extra` tokens more than it has.
+    Each example counts as `extra` tokens more than it has, and each prompt as `for_prompt` more.
     """
     groups: dict[TokenIds, list[Unit]] = defaultdict(list)
     for run in units(examples):
@@ -63,9 +65,9 @@ def pack(examples: Sequence[Example], budget: int, span: float, extra: int = 0) 
         Pack(
             tuple(unit for prompt in prompts for unit in groups[prompt]),
             held,
-            held * (1 + max(map(len, prompts)) / 2 / span),
+            (held - for_prompt * len(prompts)) * (1 + max(map(len, prompts)) / 2 / span),
         )
-        for prompts, held in _neighbours(longest, tokens, budget)
+        for prompts, held in _neighbours(longest, tokens, budget, for_prompt)
     ]
 
 
@@ -86,12 +88,12 @@ def _unit(
 
 
 def _neighbours(
-    longest: dict[TokenIds, int], response_tokens: int, budget: int
+    longest: dict[TokenIds, int], response_tokens: int, budget: int, extra: int
 ) -> Iterator[tuple[list[TokenIds], int]]:
     """Runs of prompts to hold together, each with the size of its prefix tree."""
     prompts = sorted(longest)
     shared = [0, *map(shared_length, prompts, prompts[1:])]
-    whole = sum(map(len, prompts)) - sum(shared)
+    whole = sum(map(len, prompts)) - sum(shared) + extra * len(prompts)
     if prompts and whole + response_tokens <= budget:
         yield prompts, whole
         return
@@ -102,11 +104,11 @@ def _neighbours(
         response = max(response, longest[prompt])
         # Prompts take room from responses, which pays only where they share most of their length.
         room = min(budget * (2 if common > new else 1) // 3, budget - response)
-        if run and held + new > room:
+        if run and held + new + extra > room:
             yield run, held
             run, held, new, response = [], 0, len(prompt), longest[prompt]
         run.append(prompt)
-        held += new
+        held += new + extra
     if run:
         yield run, held
 
@@ -140,6 +142,15 @@ class TokenBudget:
         tokens = config.micro_batch_tokens or max(tokens, 1)
         most = fits if recompute is False else int(usable / cost.recomputed)
         return cls(tokens, config.micro_batch_tokens or most, recompute, usable, cost)
+
+    @property
+    def held_state_tokens(self) -> int:
+        """For a held prompt's states, at its end and where it parts, with their gradients.
+
+        Recomputation frees none of them.
+        """
+        token = self.cost.recomputed if self.recomputed(self.tokens) else self.cost.activations
+        return 4 * self.cost.state // token
 
     def recomputed(self, tokens: int) -> float:
         """The least share of the layers to recompute, for so many tokens to be held at once."""

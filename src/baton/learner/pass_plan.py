@@ -45,7 +45,8 @@ def plan_passes(
     costs more than it saves, as with long responses, each micro-batch has its own prompts.
     """
     extra = budget.cost.state_tokens
-    packs = sorted(pack(examples, budget.tokens, span, extra), key=lambda each: -each.cost)
+    packs = pack(examples, budget.tokens, span, extra, budget.held_state_tokens)
+    packs.sort(key=lambda each: -each.cost)
     # Only a unit's first prompt counts as held, so one with several would break the budget.
     has_mixed = any(
         e.joins_previous and e.prompt_ids != before.prompt_ids for before, e in pairwise(examples)

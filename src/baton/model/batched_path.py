@@ -7,12 +7,13 @@ whatever it does with positions, windows or a recurrent state.
 import inspect
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from baton.device.memory import upload
 from baton.model.own_scans import speed_up_scans
@@ -54,6 +55,23 @@ def try_own_scans(policy: Any) -> bool:
             return True
     logger.info("The model's recurrent layers stay as transformers has them, which is slower.")
     return False
+
+
+def expert_without_gradient(policy: Any) -> str | None:
+    """One that the model runs under `no_grad`, as some mixtures' own code does in `eval` mode."""
+    experts = {each: name for name, each in policy.model.named_modules() if ".experts." in name}
+    found = []
+
+    def note(expert: Any, _: Any) -> None:
+        if not torch.is_grad_enabled():
+            found.append(experts[expert])
+
+    with ExitStack() as hooks, torch.enable_grad(), saved_tensors_hooks(lambda _: 0, torch.empty):
+        for expert in experts:
+            hooks.enter_context(expert.register_forward_pre_hook(note))
+        if experts:
+            policy.compared(policy.probe())
+    return next(iter(found), None)
 
 
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """A layer's fused experts: their weights, and a forward pass that takes an adapter's factors."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 IMPLEMENTATION = "baton"
 _ALIGNMENT = 8  # numbers in 16 bytes, of which a grouped product's strides must be multiples
+_MOST_COPIED = 2**28  # bytes, for a copy of its expert's weight for each row
 
 # From rows, [rows, inputs], and a matrix for each expert, [experts, inputs, outputs].
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -67,11 +67,17 @@ def _project(experts: Any, name: str, rows: Tensor, wanted: Tensor, product: Pro
 
 def _product_for(wanted: Tensor, count: int) -> Product:
     """For rows that are sorted by the expert that each has `wanted`."""
-    if not wanted.is_cpu and not torch.is_grad_enabled() and len(wanted) <= count:
-        # On most GPUs a grouped product waits for the device, which no graph can record.
-        return lambda rows, weight: torch.bmm(rows[:, None], weight[wanted]).squeeze(1)
     numbers = torch.arange(count, device=wanted.device)
-    return partial(F.grouped_mm, offs=torch.searchsorted(wanted, numbers, right=True).int())
+    ends = torch.searchsorted(wanted, numbers, right=True).int()
+    may_copy = not wanted.is_cpu and not torch.is_grad_enabled()
+
+    def product(rows: Tensor, weight: Tensor) -> Tensor:
+        if may_copy and len(wanted) * weight[0].nbytes <= _MOST_COPIED:
+            # On most GPUs a grouped product waits for the device, which no graph can record.
+            return torch.bmm(rows[:, None], weight[wanted]).squeeze(1)
+        return F.grouped_mm(rows, weight, offs=ends)
+
+    return product
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)

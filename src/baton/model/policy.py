@@ -18,7 +18,7 @@ from baton.errors import ConfigError
 from baton.model.architectures import NOT_CAUSAL, logit_transform, why_not_fast
 from baton.model.attention import AttentionMetadata
 from baton.model.batched_cost import BatchedCost
-from baton.model.batched_path import try_own_scans, why_not_batched
+from baton.model.batched_path import expert_without_gradient, try_own_scans, why_not_batched
 from baton.model.branching import find_branching
 from baton.model.cost import TokenCost
 from baton.model.elementwise import fuse_layers, has_compiled_kernels
@@ -79,6 +79,7 @@ class Policy:
             logger.warning("Taking the plain path, one sequence at a time and slow: %s.", refusal)
         elif reason:
             logger.info("Taking the %s path: %s.", self.path, reason)
+        self.untrainable_expert = None if self.fast else expert_without_gradient(self)
         self.speed_up()
         self.branching = find_branching(self) if self.path == "batched" else None
         self.cost = TokenCost.of(model.config, self.dtype, self.fast)

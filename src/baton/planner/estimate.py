@@ -198,13 +198,12 @@ class MemoryEstimator:
             tokens = min(responses * self.sequence, max(budget, self.sequence))
             return tokens, 0, min(responses * response, tokens)
         response += states
-        stems = math.ceil(responses / group) * self.prompt
+        prompt = self.prompt + sized.held_state_tokens
+        stems = math.ceil(responses / group) * prompt
         if (tokens := stems + responses * response) <= budget or responses == 1:
             return tokens, 0, tokens - stems
-        held = max(min(stems, budget // 3), self.prompt)
-        trained = max(
-            min(budget - held, math.ceil(held / self.prompt) * group * response), response
-        )
+        held = max(min(stems, budget // 3), prompt)
+        trained = max(min(budget - held, math.ceil(held / prompt) * group * response), response)
         return held + trained, held, trained
 
     def _hand_over(self, config: Config, shard_size: int, resting: int) -> int:

@@ -151,7 +151,7 @@ class KVCache:
         known, end = tree.match(own.node, tokens), start + len(tokens)
         last = tree.add(known, tokens[known.end - start :], own.path[known.end : end])
         if self.recurrent:
-            self.recurrent.release(own.state, last if end == own.passed else None)
+            self.recurrent.release(own.state, last if end == own.passed else None, own.shared)
         tree.give_back(own.path[end : own.held])
         tree.give_back(own.path[start : known.end])  # a sibling has sampled the same
         tree.leave(own.node)

@@ -57,7 +57,9 @@ class PagedRunner:
         cost, rows, states = self._policy.cost, self._policy.tuning.decode_rows, 0
         if cost.state:
             each = cost.state + (request.max_tokens + len(request.prompt_ids) // 8) * cost.cache
-            states = min(max(self._bytes // each, self._bytes // 4 // cost.state), 2 * rows)
+            states = max(self._bytes // each, self._bytes // 4 // cost.state)
+            if not request.may_continue:  # an episode also needs one while it waits
+                states = min(states, 2 * rows)
             states = max(
                 min(states, (self._bytes - cost.least_cache(most)) // cost.state), ADMISSION_STATES
             )

@@ -71,8 +71,14 @@ class StateCache:
         self._snapshots |= {(node, node.end): slot for node, slot in self._reserved.items()}
         self._reserved, self._unfilled = {}, set()
 
-    def release(self, slot: int, node: Node | None) -> None:
-        """With a `node`, the slot has the state at its end, and stays as its snapshot."""
+    def release(self, slot: int, node: Node | None, shared: int) -> None:
+        """With a `node`, the slot has the state at its end, and stays as its snapshot.
+
+        Its earlier ones are then the first to give way, but for those that its group has `shared`.
+        """
+        for each in node.lineage() if node else ():
+            if each is not node and each.end > shared and (each, each.end) in self._snapshots:
+                self._snapshots.move_to_end((each, each.end), last=False)
         if node and self._slot(node) == ZEROS:
             self._snapshots[node, node.end] = slot
         else:

@@ -5,7 +5,7 @@ recurrence is a few matrix products (Yang et al., "Gated Delta Networks", 2024).
 """
 
 from collections import defaultdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from baton.attention.recurrent.interface import (
 from baton.device.memory import upload
 
 _CHUNK = 64
+_WORKED_ON = 2**26  # numbers, above which the heads go in groups
 
 
 class Level:
@@ -110,9 +111,16 @@ class ChunkedSegments(SegmentPlan):
 
     def _scanned(self, level: Level, initial: Tensor, inputs: ScanInputs) -> tuple[Tensor, Tensor]:
         """The outputs and the last states. What lies between takes many times their memory."""
-        if not torch.is_grad_enabled():
-            return _chunked(level, initial, *inputs)
-        return checkpoint(_chunked, level, initial, *inputs, use_reentrant=False)
+        (size, counts, _), (_, heads, keys, values) = level.chunks, initial.shape
+        numbers = sum(counts) * size * heads * (size + keys + values)
+        pieces = min(-(-numbers // _WORKED_ON), 4)  # heads are independent
+        while inputs.key.shape[1] % pieces:
+            pieces -= 1
+        run: Any = partial(checkpoint, _chunked, use_reentrant=False)
+        run = run if torch.is_grad_enabled() else _chunked
+        cut = [part.chunk(pieces, 1) for part in (initial, *inputs) if part is not None]
+        outputs, states = zip(*(run(level, *own) for own in zip(*cut, strict=True)), strict=True)
+        return torch.cat(outputs, 1), torch.cat(states, 1)
 
 
 def _by_head(inputs: ScanInputs) -> tuple[Tensor, Tensor]:
