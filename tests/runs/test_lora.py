@@ -93,8 +93,11 @@ def test_unknown_target_is_refused_with_the_known_ones(run):
         run(LORA | {"model.lora_targets": ["qproj"]})
 
 
-def test_model_with_nothing_to_adapt_is_refused(run, tmp_path):
+def test_model_with_nothing_to_adapt_is_refused(run, tmp_path, monkeypatch):
     path = tiny.save(tmp_path, tiny.model("falcon", head_dim=...))
+    # As in a model whose linear layers are of a class that baton does not know.
+    own = type("OwnLinear", (torch.nn.Linear,), {})
+    monkeypatch.setattr("transformers.models.falcon.modeling_falcon.FalconLinear", own)
     with pytest.raises(ConfigError, match="FalconForCausalLM has no plain linear layer"):
         run(LORA | {"model.path": path})
 
@@ -178,8 +181,9 @@ def test_adapter_is_not_put_on_other_weights(run, base, tmp_path):
 
 
 def test_layer_that_peft_cannot_adapt_is_named(run, tmp_path):
+    path = tiny.save(tmp_path, tiny.model("mamba"))
     with pytest.raises(ConfigError, match=r"(?s)model\.lora_targets.*out_proj"):
-        run(LORA | {"model.path": tiny.save(tmp_path, tiny.model("mamba"))})
+        run(LORA | {"model.path": path, "model.lora_targets": ["out_proj"]})
 
 
 def test_folder_with_a_model_and_an_adapter_is_ambiguous(run, from_peft, model_path):
