@@ -105,6 +105,9 @@ def test_engines_get_the_published_names_and_buffers_without_the_tower(case, tmp
     stored = {
         n: t for n, t in published.tensors(tmp_path).items() if not published.OF_TOWER.search(n)
     }
+    if case == "qwen3_vl_moe":  # as published, with the inputs first
+        stored |= {name: tensor.mT for name, tensor in stored.items() if ".experts." in name}
+        assert stored["model.language_model.layers.0.mlp.experts.down_proj"].shape == (4, 64, 128)
     torch.testing.assert_close(dict(manifest.as_stored(sent)), stored, rtol=0, atol=0)
     *rest, (last, _) = sent
     manifest.note_loaded(rest)

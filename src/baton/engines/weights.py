@@ -31,6 +31,7 @@ class WeightManifest:
         stored = revert_weight_conversion(self._published, placed)
         names = {id(tensor): name for name, tensor in stored.items()}
         self._renamed = {n: names[id(t)] for n, t in self._expected.items() if id(t) in names}
+        self._transposed: set[str] = set()
         try:
             converted = {n: t.shape for n, t in self.as_stored(self._expected.items())}
         except (KeyError, ValueError, RuntimeError):
@@ -41,6 +42,9 @@ class WeightManifest:
                 "apart, so an engine cannot be updated one tensor at a time. Set "
                 "rollout.engine=native."
             )
+        # Engines expect its experts as published, and transformers saves them transposed.
+        if self._published.config.model_type == "qwen3_vl_moe":
+            self._transposed = {name for name in self._renamed if ".mlp.experts." in name}
 
     def begin(self) -> None:
         self._missing = set(self._expected)
@@ -85,7 +89,7 @@ class WeightManifest:
     def as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
             if name in self._renamed:
-                yield self._renamed[name], tensor
+                yield self._renamed[name], tensor.mT if name in self._transposed else tensor
             else:
                 placed = {self._places[name]: tensor}
                 yield from revert_weight_conversion(self._published, placed).items()
