@@ -16,7 +16,7 @@ from vllm.model_executor.models.interfaces import supports_multimodal
 from baton.errors import SyncError
 
 
-def random_tensors(model: nn.Module) -> set[str]:
+def random_tensors(model: Any) -> set[str]:
     """The names of all that vLLM starts with random values, and that text passes through."""
     names = {name for name, _ in model.named_parameters()}
     for name, buffer in model.named_buffers():
