@@ -1,5 +1,6 @@
 """A run's first update, made again from its folder with transformers alone."""
 
+import zlib
 from itertools import pairwise
 
 import reference
@@ -7,6 +8,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 SGD = {"optim.name": "sgd", "optim.lr": 1.0, "optim.max_grad_norm": None, "train.steps": 1}
+UNEVEN = {"data.train": [{"prompt": "Say it. " * n} for n in (1, 3, 20)]}
+UNEVEN |= {"train.prompts_per_step": 3, "rollout.max_response_tokens": 60}
+RANKS = {"cluster.runtime": "ray", "cluster.trainers": 2}
+
+
+async def three_turns(chat):
+    for turn in range(3):
+        reply = await chat.generate(max_tokens=3 + turn)
+        chat.add({"role": "user", "content": "no" * (1 + zlib.crc32(reply.text.encode()) % 3)})
 
 
 def sequences(line):
@@ -17,8 +27,8 @@ def sequences(line):
         yield lead + ids[start:end], [0] * len(lead) + mask[start:end]
 
 
-def assert_update_is_plain(result, model_path, aggregation="token-mean"):
-    model, lines = AutoModelForCausalLM.from_pretrained(model_path), result.rollouts()
+def assert_update_is_plain(result, model_path, aggregation="token-mean", kind=AutoModelForCausalLM):
+    model, lines = kind.from_pretrained(model_path), result.rollouts()
     total, loss = sum(sum(line["response_mask"]) for line in lines), 0
     for line in lines:
         rewards = torch.tensor([each["reward"] for each in lines if each["group"] == line["group"]])

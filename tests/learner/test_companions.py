@@ -15,7 +15,6 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 from baton.config import ModelConfig, TrainConfig
 from baton.config.schema import CriticConfig
 from baton.errors import ConfigError
-from baton.model.architectures import FAST_MODEL_TYPES
 from baton.model.lora import add_adapter
 from baton.parallel.mesh import ParallelSizes
 
@@ -172,12 +171,9 @@ def test_rank_without_examples_takes_part_in_the_critics_update(steps, paths):
     reference.assert_same(found[1], expected[1])
 
 
-@pytest.mark.parametrize("kind", sorted(FAST_MODEL_TYPES))
+@pytest.mark.parametrize("kind", dict(tiny.FAST))
 def test_each_fast_architecture_has_a_critic_and_an_adapter(steps, kind, tmp_path):
-    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    model = tiny.model(
-        kind, **sizes if "moe" in kind else {"head_dim": ...} if kind == "gpt2" else {}
-    )
+    model = tiny.model(kind, **dict(tiny.FAST)[kind])
     path, readings = tiny.save(tmp_path, model), ["values", "reference", "logprobs"]
     result = steps(path=path, companions={"critic": path}, readings=readings, lora_rank=2)
     assert result["fast"] == [True, True]

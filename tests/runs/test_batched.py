@@ -1,6 +1,5 @@
 """Whole runs on the batched path, against transformers alone."""
 
-import zlib
 from types import SimpleNamespace
 
 import pytest
@@ -8,20 +7,11 @@ import reference
 import shrinking
 import tiny
 import torch
-from plain_update import SGD, assert_update_is_plain
+from plain_update import RANKS, SGD, UNEVEN, assert_update_is_plain, three_turns
 from transformers import AutoModelForCausalLM
 
 OTHERS = ["cohere2", "llama4_text", "bloom", "bart", "olmoe", "jamba", "kimi_linear"]
 KINDS = ["falcon_h1", *(pytest.param(kind, marks=pytest.mark.slow) for kind in OTHERS)]
-UNEVEN = {"data.train": [{"prompt": "Say it. " * n} for n in (1, 3, 20)]}
-UNEVEN |= {"train.prompts_per_step": 3, "rollout.max_response_tokens": 60}
-RANKS = {"cluster.runtime": "ray", "cluster.trainers": 2}
-
-
-async def three_turns(chat):
-    for turn in range(3):
-        reply = await chat.generate(max_tokens=3 + turn)
-        chat.add({"role": "user", "content": "no" * (1 + zlib.crc32(reply.text.encode()) % 3)})
 
 
 def saved(folder, kind):
