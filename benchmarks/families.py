@@ -98,12 +98,15 @@ def main() -> None:
     args = parser.parse_args()
     logging.disable_progress_bar()
     logging.set_verbosity_error()
-    print(f"{'family':<20}{'path':<9}{'size':>6}{'step s':>8}{'sampling':>10}{'ratio':>7}")
-    baseline = None
-    for kind in dict.fromkeys([BASELINE, *args.kinds]):
+    print(f"{'family':<20}{'path':<9}{'size':>6}{'step s':>8}{'sampling':>10}  baseline  ratio")
+    before = step_seconds(BASELINE, args)[0]
+    for kind in args.kinds:
         step, sampling, path = step_seconds(kind, args)
-        baseline = baseline or step
-        print(f"{kind:<20}{path}{step:8.2f}{sampling:10.2f}{step / baseline:7.2f}", flush=True)
+        # A shared machine's speed drifts, so the baseline is timed on both sides of each.
+        after = step_seconds(BASELINE, args)[0]
+        baseline, before = (before + after) / 2, after
+        times = f"{step:8.2f}{sampling:10.2f}{baseline:10.2f}"
+        print(f"{kind:<20}{path}{times}{step / baseline:7.2f}", flush=True)
 
 
 if __name__ == "__main__":

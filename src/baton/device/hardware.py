@@ -1,5 +1,6 @@
 """The device at hand: its dtype, its free memory, and every size that is tuned to its kind."""
 
+import ctypes
 import math
 import os
 from dataclasses import dataclass
@@ -53,6 +54,16 @@ def share_host(processes: int, threads: int | None) -> None:
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     torch.set_num_threads(threads or max(cores // processes, 1))
+
+
+def end_idle_threads() -> None:
+    """End the calling thread's OpenMP threads, until it next needs them.
+
+    While OpenMP has more threads than cores, they sleep between operations, and another thread's
+    small operations take twice as long.
+    """
+    if os.name == "posix" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(1)  # omp_pause_soft
 
 
 def _compute_dtype(name: str, device: torch.device) -> torch.dtype:

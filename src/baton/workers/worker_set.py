@@ -11,6 +11,7 @@ from functools import partial
 from baton.controller import WorkerGroup
 from baton.controller.resources import ResourcePool
 from baton.controller.runtime import Runtime, open_runtime
+from baton.device.hardware import end_idle_threads
 from baton.device.kernels import close_torch_cache
 from baton.errors import BatonError, ClusterError
 from baton.plan import Plan
@@ -64,6 +65,7 @@ class WorkerSet:
                 self._share_hosts(group)
         hardware = self.trainers.hardware(config.model.dtype)
         self.placement = place(plan, hardware, self.trainers.nodes)
+        end_idle_threads()  # of the planner or the user's program, beside a local worker's
         if self.trainers.world_size > 1:
             self.trainers.init_process_group()
         self.learner = LearnerClient(self.trainers, plan)
