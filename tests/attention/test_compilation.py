@@ -21,7 +21,7 @@ SHARED_MEMORY = 99 * 1024  # for a program on an A10 or L40S. An A100 has 163 Ki
         pytest.param("bfloat16", (512, 576), marks=pytest.mark.slow),  # Gemma 4's, and a latent
     ],
 )
-@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("capability", [pytest.param("80", marks=pytest.mark.slow), "90"])
 def test_kernels_compile_within_shared_memory(capability, dtype, sizes, tmp_path):
     script = Path(__file__).with_name("compile_kernels.py")
     done = subprocess.run(

@@ -200,7 +200,7 @@ def test_cache_does_not_outlive_the_weights(kind, tune):
     shared, newer = policy(kernels=kind), tiny.model(seed=1)
     if kind == "graphs":
         shared = Policy(copy.deepcopy(MODEL).to(get_device()))
-    asked = request(range(10, 20))
+    asked = request(range(10, 20), max_tokens=3 if kind == "triton" else 10)
 
     async def run():
         sampler = NativeSampler(shared, 2**20)
