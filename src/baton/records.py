@@ -8,6 +8,7 @@ from operator import index
 from typing import Any, Literal, NamedTuple, Self
 
 from baton.errors import SessionError
+from baton.images import ImageRef
 from baton.reasoning import reply_of
 
 __all__ = ["Completion", "StopReason"]  # what a user's own engine returns
@@ -18,6 +19,43 @@ TokenIds = tuple[int, ...]
 Span = tuple[int, int]  # a start and an end, as in a slice
 # What the trainers' models can say of each sampled token, without learning from it.
 Reading = Literal["logprobs", "reference", "teacher", "values", "energies"]
+
+
+class ImageSpan(NamedTuple):
+    """Where an image lies among some token ids."""
+
+    image: ImageRef
+    runs: tuple[Span, ...]  # the tokens that its features replace; other ones may lie between
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def end(self) -> int:
+        return self.runs[-1][1]
+
+
+Images = tuple[ImageSpan, ...]  # in the order of their tokens
+
+
+def moved(images: Images, by: int) -> Images:
+    """The same, with so many more tokens before them."""
+    return tuple(
+        ImageSpan(image, tuple((start + by, end + by) for start, end in runs))
+        for image, runs in images
+    )
+
+
+def keyed(ids: TokenIds, images: Images) -> TokenIds:
+    """`ids` with each image's key for its tokens. Only these say whether two prefixes are equal."""
+    if not images:
+        return ids
+    keys = list(ids)
+    for image, runs in images:
+        for start, end in runs:
+            keys[start:end] = [image.key] * (end - start)
+    return tuple(keys)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +74,7 @@ class Prompt:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # the row's own
     read: frozenset[str] = frozenset()  # the columns that all of the above came from
     is_joined: bool = False  # whether `content` has more than the prompt's own column
+    images: Images = ()  # in `token_ids`
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +114,7 @@ class Request:
     group: str = ""  # requests with the same one share a prefix, and so a sampler
     may_continue: bool = False  # a later turn may extend the response, so it stays in the cache
     wants_routes: bool = False
+    images: Images = ()  # in `prompt_ids`
 
     def after(self, completion: "Completion") -> Self:
         """The request for what is left to sample once `completion` has been."""
@@ -187,6 +227,7 @@ class Rollout:
     counts: Mapping[str, float] = field(default_factory=dict)  # of what its tools did
     tool_rewards: tuple[float, ...] = ()
     episode_end: LastTurn | None = None  # None where that is all of `response`
+    images: Images = ()  # in `response_ids`, from its tools and its agent
 
     @classmethod
     def from_tokens(
@@ -230,7 +271,8 @@ class Rollout:
         `values` are fields of an `Example`: a number, or a tuple with one for each sampled token.
         A restart's context is its prompt, and so is shared in the learner's tree like any other.
         """
-        ids, mask, examples = self.response_ids, self.response_mask, []
+        ids, mask, examples = keyed(self.response_ids, self.images), self.response_mask, []
+        prompt = keyed(self.prompt_ids, self.prompt.images)
         for number, (start, end) in enumerate(pairwise((0, *self.restarts, len(ids)))):
             first = mask.index(1, start) if start else 0
             before, after = sum(mask[:first]), sum(mask[end:])
@@ -238,9 +280,11 @@ class Rollout:
             fields: dict[str, Any] = {
                 n: v[own] if isinstance(v, tuple) else v for n, v in values.items()
             }
+            images = tuple(each for each in self.images if start <= each.start < end)
+            images = moved(images, -start if start else len(prompt))
             examples.append(
                 Example(
-                    prompt_ids=ids[start:first] if start else self.prompt_ids,
+                    prompt_ids=ids[start:first] if start else prompt,
                     response_ids=ids[first:end],
                     response_mask=mask[first:end],
                     sampler_logprobs=self.logprobs[first:end],
@@ -249,6 +293,7 @@ class Rollout:
                     tokens_before=before,
                     tokens_after=after,
                     routes=self.routes[number] if self.routes else b"",
+                    images=images if start else self.prompt.images + images,
                 )._replace(**fields)
             )
         return examples
@@ -268,7 +313,7 @@ def _flag(value: Any) -> int:
 
 
 class Example(NamedTuple):
-    """One sequence of a rollout, with all that a learner needs of it."""
+    """One sequence of a rollout, with all that a learner needs of it. Its ids are `keyed`."""
 
     prompt_ids: TokenIds
     response_ids: TokenIds
@@ -284,6 +329,7 @@ class Example(NamedTuple):
     routes: bytes = b""  # the sampler's, as in a Completion
     old_logprobs: tuple[float, ...] = ()  # for the loss's ratio, in place of the learner's own
     joins_previous: bool = False  # the loss must get it in one call with the example before it
+    images: Images = ()  # in the prompt and the response together
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from baton.errors import DataError
+from baton.images import ImageRef
 from baton.reasoning import THOUGHT_FIELDS
 from baton.records import Message
 
@@ -63,7 +64,23 @@ def as_messages(prompt: str | list[Message]) -> list[Message]:
 
 
 def text_of(message: Message) -> str:
-    return message.get("content") or ""
+    """Without its images."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    """Its content, which baton keeps as a list of parts only where one of them is an image.
+
+    Those are {"type": "text", "text": a string} and {"type": "image", "image": an `ImageRef`}.
+    """
+    content = message.get("content") or ""
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def images_of(*messages: Message) -> list[ImageRef]:
+    lists = (content for each in messages if isinstance(content := each.get("content"), list))
+    return [part["image"] for parts in lists for part in parts if "image" in part]
 
 
 def thought_of(message: Message) -> str:

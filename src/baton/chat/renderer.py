@@ -6,21 +6,24 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
 from baton.chat import harmony
+from baton.chat.images import ImageMarks, Placed
 from baton.chat.messages import (
     Content,
     Notes,
     as_messages,
     calls_of,
     check_calls_shown,
+    images_of,
     in_every_spelling,
+    parts_of,
     respelt_calls,
     text_of,
 )
@@ -30,6 +33,9 @@ from baton.reasoning import THOUGHTS, leading_mark
 from baton.records import Message, TokenIds
 from baton.support.template_date import CLOCK, DEFAULT_DATE, at_date
 from baton.support.text import decode_text
+
+if TYPE_CHECKING:  # reading text needs no torch
+    from baton.model.processor import Processor
 
 # Marks stand for texts in a trial conversation, and survive any trimming and escaping.
 REPLY_MARK, PROBE_MARK = "qzreplyqz", "qzprobeqz"
@@ -52,9 +58,16 @@ class Renderer:
     """
 
     def __init__(
-        self, config: DataConfig, tokenizer: Any, notes: Notes, *, is_checked: bool = False
+        self,
+        config: DataConfig,
+        tokenizer: Any,
+        notes: Notes,
+        processor: "Processor | None" = None,
+        *,
+        is_checked: bool = False,
     ) -> None:
         self._config, self.tokenizer, self.notes = config, tokenizer, notes
+        self.marks = ImageMarks(processor)
         if config.chat_template:
             tokenizer.chat_template = load_jinja(config.chat_template, "data.chat_template")
         self.is_raw = config.raw_text or not tokenizer.chat_template
@@ -63,6 +76,11 @@ class Renderer:
         probe = tokenizer("a", return_special_tokens_mask=True)
         self._raw_start = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
         self._switches: dict[tuple[str, Any], Any] = {}
+        # The templates of some vision-language models read every content as a list of parts.
+        self._wants_parts = False
+        if not self.is_raw and _USER not in (self._trial() or "").lower():
+            self._wants_parts = True
+            self._wants_parts = _USER in (self._trial() or "").lower()
         if is_checked:
             return
         if self.is_raw:
@@ -71,9 +89,13 @@ class Renderer:
             self._check_template_kwargs()
             self._check_shown()
 
-    def encode(self, batch: Sequence[Content]) -> list[TokenIds]:
+    def encode(self, batch: Sequence[Content]) -> list[Placed]:
         """The ids from which the model answers each prompt."""
-        return self.tokenize([self.prompt_text(each) for each in batch])
+        encoded = self.tokenize([self.prompt_text(each) for each in batch])
+        return [
+            self.marks.placed(ids, images_of(*as_messages(each.prompt)))
+            for ids, each in zip(encoded, batch, strict=True)
+        ]
 
     def prompt_text(self, content: Content) -> str:
         """A prompt's text. A last turn of the assistant's stays open."""
@@ -95,8 +117,9 @@ class Renderer:
         return [tuple(ids[1:] if ids[:2] == doubled else ids) for ids in encoded]
 
     def bare_ids(self, texts: list[str]) -> list[list[int]]:
-        """The ids of texts, with no special token added."""
-        return self.tokenizer(texts, add_special_tokens=False, **_IDS_ONLY)["input_ids"]
+        """The ids of texts, with no special token added. An image's tokens are its key."""
+        encode = partial(self.tokenizer, add_special_tokens=False, **_IDS_ONLY)
+        return self.marks.encode(texts, lambda plain: encode(plain)["input_ids"])
 
     def ids_after(self, lead: str, text: str) -> TokenIds | None:
         """The ids of `text` after `lead`, or None if a token spans both.
@@ -112,7 +135,7 @@ class Renderer:
         has_own = first["role"] in ("system", "developer")
         system = self._system(content, has_own)
         if content.system and (has_own or not self._shows_system):
-            return [first | {"content": f"{system}\n\n{text_of(first)}"}, *rest]
+            return [_prefixed(f"{system}\n\n", first), *rest]
         return chat if has_own or not system else [{"role": "system", "content": system}, *chat]
 
     def prepared_chat(self, content: Content) -> list[Message]:
@@ -170,6 +193,9 @@ class Renderer:
             return (
                 _without_thought(self.render(content, chat[:-1], opens_turn=True), mark) + prefill
             )
+        if images_of(*chat):
+            render = partial(self.render, content, opens_turn=opens_turn, continues=continues)
+            return self.marks.render(content.origin, chat, render)
         if reserved := [name for name in content.template_kwargs if name in self._reserved]:
             raise DataError(
                 f"{content.origin}: chat_template_kwargs has {reserved[0]}, which baton sets "
@@ -180,7 +206,7 @@ class Renderer:
         template = self._dated_template(variables, content.origin)
         try:
             return self.tokenizer.apply_chat_template(
-                chat,
+                self._in_parts(chat),
                 add_generation_prompt=opens_turn and not continues,
                 continue_final_message=continues,
                 tokenize=False,
@@ -206,6 +232,15 @@ class Renderer:
         given = self._config.template_kwargs | dict(own)
         return {name: self._as_switch(name, value) for name, value in given.items()}
 
+    def plain(self, origin: str, chat: Sequence[Message]) -> str:
+        """The messages' texts and images, one after the other, without a template."""
+        if not images_of(*chat):
+            return "".join(map(text_of, chat))
+        return self.marks.render(origin, list(chat), lambda each: "".join(map(text_of, each)))
+
+    def _in_parts(self, chat: list[Message]) -> list[Message]:
+        return [m | {"content": parts_of(m)} for m in chat] if self._wants_parts else chat
+
     def _dated_template(self, variables: Mapping[str, Any], origin: str) -> str:
         template = self.tokenizer.get_chat_template(tools=variables.get("tools"))
         with suppress(ValueError):
@@ -229,6 +264,8 @@ class Renderer:
 
     def _raw_text(self, content: Content) -> str:
         origin, prompt, tools = content[:3]
+        if not isinstance(prompt, str) and len(prompt) == 1 and images_of(*prompt):
+            prompt = self.plain(origin, prompt)
         if not isinstance(prompt, str):
             cause, fix = "the tokenizer has none", "Set data.chat_template to a Jinja file"
             if self._config.raw_text:
@@ -263,7 +300,7 @@ class Renderer:
         chat = [{"role": "system", "content": _SYSTEM}] if with_system else []
         try:
             return self.tokenizer.apply_chat_template(
-                [*chat, {"role": "user", "content": _USER}],
+                self._in_parts([*chat, {"role": "user", "content": _USER}]),
                 tokenize=False,
                 add_generation_prompt=True,
                 **self._config.template_kwargs | variables,
@@ -324,6 +361,12 @@ def load_jinja(setting: str, key: str) -> str:
             f"{key} is {setting!r}, which is not Jinja text and cannot be read as a file "
             f"({error.strerror}). Give the path of a Jinja file, or the template itself."
         ) from None
+
+
+def _prefixed(text: str, message: Message) -> Message:
+    if images_of(message):
+        return message | {"content": [{"type": "text", "text": text}, *message["content"]]}
+    return message | {"content": text + text_of(message)}
 
 
 def _without_thought(prompt: str, mark: str) -> str:

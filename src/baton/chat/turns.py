@@ -8,7 +8,16 @@ from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baton.chat import harmony
-from baton.chat.messages import Content, Notes, Tools, check_calls_shown, is_trained, text_of
+from baton.chat.images import Placed
+from baton.chat.messages import (
+    Content,
+    Notes,
+    Tools,
+    check_calls_shown,
+    images_of,
+    is_trained,
+    text_of,
+)
 from baton.chat.renderer import PROBE_MARK, REPLY_MARK, Renderer
 from baton.config import DataConfig
 from baton.errors import AgentError, ConfigError, DataError
@@ -193,6 +202,7 @@ class TurnTokenizer:
         return count
 
     def _text(self, ids: list[int]) -> str:
+        ids = [token for token in ids if token >= 0]  # an image's key has no text
         return self._renderer.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
@@ -202,6 +212,8 @@ def check_has_tokens(origin: str, prompt_ids: TokenIds) -> None:
             f"{origin}: the prompt gives no tokens. Check the row, the tokenizer and the chat "
             "template."
         )
+    if prompt_ids[-1] < 0:
+        raise DataError(f"{origin}: the prompt ends with an image. Put some text after it.")
 
 
 def _holds(text: str, part: str) -> bool:
@@ -229,7 +241,7 @@ class Template:
 
     def __init__(self, config: DataConfig, source: "ModelSource") -> None:
         self.source, tokenizer = source, source.tokenizer
-        self._renderer = Renderer(config, tokenizer, Notes(), is_checked=True)
+        self._renderer = Renderer(config, tokenizer, Notes(), source.processor, is_checked=True)
         self._content = Content("The agent's messages", "", None)
         self._stops = [text for id in source.stop_ids if (text := source.decode([id]))]
         self._added = {token.content for token in tokenizer.added_tokens_decoder.values()}
@@ -248,10 +260,16 @@ class Template:
         """The mark of the thought in which a turn after these ids begins."""
         return opened_by(self.source.decode(context[-_TAIL_TOKENS:]), prefill)
 
+    def placed(self, ids: TokenIds, messages: Sequence[Message]) -> Placed:
+        """The real ids for those of `start` and `join`, in which an image's tokens are its key."""
+        return self._renderer.marks.placed(ids, images_of(*messages))
+
     def start(self, messages: Sequence[Message], tools: Tools) -> TokenIds:
         """The prompt for the model's turn after `messages`."""
         if self._renderer.is_raw:
-            return self._renderer.tokenize([_plain(messages)])[0]
+            return self._renderer.tokenize([self._renderer.plain(self._content.origin, messages)])[
+                0
+            ]
         content = self._content._replace(tools=tools)
         with _as_agent_error():
             chat = self._renderer.readable(content, list(messages))
@@ -273,7 +291,7 @@ class Template:
         """What follows the model's turn that ends `before` with `last_id`, up to its next one."""
         is_closed = last_id in self.source.stop_ids
         if self._renderer.is_raw or not (is_closed or any(m["role"] != "assistant" for m in new)):
-            return self._ids(_plain(new))  # the turn goes on
+            return self._ids(self._renderer.plain(self._content.origin, new))  # the turn goes on
         if any(message["role"] not in ("user", "assistant") for message in new):
             self._check_shown(before, new, tools)
         text, is_terminated = self._after(before, new, tools)
@@ -353,10 +371,6 @@ def _as_agent_error() -> Iterator[None]:
 def _is_open(chat: Sequence[Message]) -> bool:
     """Whether the agent has begun the model's turn for it."""
     return chat[-1]["role"] == "assistant" and chat[-1]["content"] != REPLY_MARK
-
-
-def _plain(messages: Sequence[Message]) -> str:
-    return "".join(message["content"] for message in messages)
 
 
 def _marked_calls(message: Message) -> list[list[dict[str, Any]]]:

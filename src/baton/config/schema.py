@@ -94,6 +94,10 @@ class ModelConfig(Section):
     lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
     """Ends of the adapted layers' names, as in `[q_proj,v_proj]`. `[all-linear,experts]` adds [a
     mixture's experts](training.md#lora) to the default. Default: all linear layers."""
+    train_tower: bool = False
+    """Also train [the vision tower](images.md#the-tower) and its projector, or adapt them."""
+    processor_kwargs: dict[str, Any] = {}
+    """Settings of [the processor](images.md#size-and-tokens), such as `{max_pixels: 262144}`."""
 
 
 class DataConfig(Section):

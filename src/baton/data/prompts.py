@@ -16,7 +16,7 @@ from baton.data.columns import MISSING, Columns, Row, is_blank, source_of
 from baton.data.content import read_content
 from baton.data.sources import read_rows
 from baton.errors import ConfigError, DataError
-from baton.records import Draw, Prompt
+from baton.records import Draw, Prompt, keyed
 
 _BATCH_ROWS = 512
 
@@ -54,8 +54,8 @@ def load_prompts(
     rows = enumerate(_answered(source, config, key, notes, tools_for))
     while batch := list(islice(rows, _BATCH_ROWS)):
         encoded = renderer.encode([content for _, (_, content, _) in batch])
-        for (index, (row, content, answer)), ids in zip(batch, encoded, strict=True):
-            check_has_tokens(row.origin, ids)
+        for (index, (row, content, answer)), (ids, images) in zip(batch, encoded, strict=True):
+            check_has_tokens(row.origin, keyed(ids, images))
             if max_tokens is not None and len(ids) > max_tokens:
                 too_long.append((len(ids), row.origin))
                 continue
@@ -72,6 +72,7 @@ def load_prompts(
                 template_kwargs=dict(content.template_kwargs),
                 read=content.read,
                 is_joined=content.is_joined,
+                images=images,
             )
             prompts.append(prompt)
     notes.warn(key, len(prompts) + len(too_long))

@@ -176,6 +176,8 @@ class PromptData:
             prompt_room=generation.agents.prompt_room,
             val_prompts=len(val),
             has_turns=generation.agents.has_turns,
+            has_images=any(prompt.images for prompt in (*train, *val))
+            or (generation.agents.has_turns and not self.source.processor.refusal),
             shortest_prompt=ids[0],
         )
         tokens = len(ids[-1]) + (config.rollout.max_response_tokens or 0)

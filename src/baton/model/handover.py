@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from baton.model.towers import is_within, towers
+from baton.model.towers import frozen_towers, is_within
 
 
 def handed_over(model: PreTrainedModel) -> dict[str, Tensor]:
-    """Any adapter, the weights, and last the stored buffers, all without a tower's.
+    """Any adapter, the weights, and last the stored buffers, all without a frozen tower's.
 
     In that order, a sampler can merge the adapter into each weight as it comes, and knows at the
     buffers whether the base has been left out.
@@ -18,8 +18,8 @@ def handed_over(model: PreTrainedModel) -> dict[str, Tensor]:
     weights = list(model.named_parameters(remove_duplicate=False))
     weights.sort(key=lambda each: ".lora_" not in each[0])
     buffers = [(name, each) for name, each in model.named_buffers() if _is_stored(model, name)]
-    unreached = towers(model)
-    names: dict[Tensor, str] = {}  # a tied weight goes by its first name outside the towers
+    unreached = frozen_towers(model)
+    names: dict[Tensor, str] = {}  # a tied weight goes by its first name outside those
     for name, tensor in (*weights, *buffers):
         if not is_within(name, unreached):
             names.setdefault(tensor, name)

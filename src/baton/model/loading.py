@@ -36,7 +36,9 @@ from baton.model.pretrained import (
     has_towers,
     read_config,
     read_tokenizer,
+    use_processor_template,
 )
+from baton.model.processor import Processor
 from baton.model.quantized import Quantization
 from baton.model.towers import freeze_towers
 
@@ -51,6 +53,7 @@ class ModelSource:
     token_count: int
     stop_ids: frozenset[int]
     files: ModelFiles  # of the base, where the settings name an adapter
+    processor: Processor
     adapter: Adapter | None = None
     key: str = "model.path"  # the setting that errors speak of
     is_frozen: bool = False
@@ -82,6 +85,8 @@ class ModelSource:
             tokenizer = read_tokenizer(place, settings.trust_remote_code, commit)
             if not tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("It has no vocabulary; save the tokenizer beside the model.")
+            if has_towers(config) and not has_own:
+                use_processor_template(tokenizer, files)
         # The generation config gives its end-of-sequence ids and nothing else.
         holders = [tokenizer, config, config.get_text_config(decoder=True)]
         with _reading("generation config", key, path):
@@ -102,8 +107,11 @@ class ModelSource:
         if adapter:
             with _reading("weights", key, path):
                 lora.check_base(adapter, files, key)
-        parts = (settings, config, tokenizer, token_count, frozenset(stop_ids), files, adapter)
-        return cls(*parts, key, is_frozen, packing=packing)
+        processor = Processor(files, config, tokenizer, settings.processor_kwargs, key)
+        if settings.train_tower and processor.refusal:
+            raise ConfigError(f"model.train_tower is true, but {processor.refusal}, or remove it.")
+        parts = (settings, config, tokenizer, token_count, frozenset(stop_ids), files, processor)
+        return cls(*parts, adapter, key, is_frozen, packing=packing)
 
     @property
     def quantization(self) -> str | None:
@@ -136,8 +144,8 @@ class ModelSource:
             return lora.read_factors(model, self.adapter, self.key)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Text as it was generated. A spare row of the embedding has none."""
-        known = [token for token in ids if token < self.token_count]
+        """Text as it was generated. A spare row of the embedding has none, nor an image's key."""
+        known = [token for token in ids if 0 <= token < self.token_count]
         return self.tokenizer.decode(known, clean_up_tokenization_spaces=False)
 
     def decode_following(self, ids: Sequence[int]) -> str:
@@ -151,12 +159,12 @@ class ModelSource:
             model = self._auto_class.from_config(
                 self.config, trust_remote_code=self.settings.trust_remote_code
             )
-        freeze_towers(model)
+        freeze_towers(model, trains_vision=self.settings.train_tower)
         return model
 
     @property
     def _auto_class(self) -> Any:
-        return auto_class(self.config)
+        return AutoModelForImageTextToText if self.settings.train_tower else auto_class(self.config)
 
     def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         key, path = self.key, self.settings.path
@@ -176,11 +184,12 @@ class ModelSource:
         model.config.return_dict = True
         if model.config.model_type == "rwkv":
             model.config.rescale_every = 0  # or its first pass would divide its weights in place
+        freeze_towers(model, trains_vision=self.settings.train_tower)  # before any is adapted
         if self.adapter:
             lora.load_adapter(model, self.adapter, self._factors(model))
         elif self.settings.lora_rank:
             lora.add_adapter(model, self.settings, self.seed)
-        freeze_towers(model)
+        freeze_towers(model, trains_vision=self.settings.train_tower)
         if self.is_frozen:
             model.requires_grad_(False)
         return model.to(device)

@@ -25,7 +25,7 @@ from baton.errors import ConfigError, suggestion
 from baton.model.activations import replaced_forwards
 from baton.model.experts import is_experts, projections, router_paths, use_own_forward
 from baton.model.files import LoadedNames, ModelFiles, sample_hash
-from baton.model.towers import is_within, towers
+from baton.model.towers import frozen_towers, is_within
 
 ALL_LINEAR, EXPERTS = "all-linear", "experts"  # in `model.lora_targets`
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -96,7 +96,7 @@ def factor_shapes(shape: tuple[int, ...], rank: int) -> dict[str, tuple[int, ...
 
 def targets(model: PreTrainedModel, settings: ModelConfig) -> list[str]:
     """The names of the layers that a new adapter gets."""
-    linear, experts, apart = list(linear_layers(model)), expert_layers(model), towers(model)
+    linear, experts, apart = list(linear_layers(model)), expert_layers(model), frozen_towers(model)
     refused = _REFUSED_BY_PEFT.get(model.config.model_type, ())
     linear = [name for name in linear if not is_within(name, apart)]
     routers = router_paths(model)

@@ -1,4 +1,4 @@
-"""The parts of a multimodal model that text never reaches: encoders and their projectors."""
+"""The parts of a multimodal model beside its language model: encoders and their projectors."""
 
 import re
 from collections.abc import Iterator
@@ -42,9 +42,21 @@ def is_within(name: str, paths: list[str]) -> bool:
     return any(f"{name}.".startswith(f"{path}.") for path in paths)
 
 
-def freeze_towers(model: PreTrainedModel) -> None:
+def trained_towers(model: PreTrainedModel) -> list[str]:
+    """Those that images pass, where `model.train_tower` is set."""
+    return vars(model).get("trained_towers", [])
+
+
+def frozen_towers(model: PreTrainedModel) -> list[str]:
+    """They have no gradient or adapter, and no hand-over carries them."""
+    return [path for path in towers(model) if path not in trained_towers(model)]
+
+
+def freeze_towers(model: PreTrainedModel, *, trains_vision: bool = False) -> None:
     """A weight that a tower shares with the language model is still trained."""
-    paths, named = towers(model), list(model.named_parameters(remove_duplicate=False))
+    if trains_vision:
+        vars(model)["trained_towers"] = [path for path in towers(model) if "audio" not in path]
+    paths, named = frozen_towers(model), list(model.named_parameters(remove_duplicate=False))
     reached = {weight for name, weight in named if not is_within(name, paths)}
     for _, weight in named:
         if weight not in reached:

@@ -66,6 +66,7 @@ class Workload:
     val_prompts: int = 0
     sequences_per_row: int = 1
     has_turns: bool = False
+    has_images: bool = False  # whether the model takes them, and some may come
     shortest_prompt: TokenIds = ()
 
 

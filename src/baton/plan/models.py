@@ -83,11 +83,12 @@ def find_aux_models(
             dtype=model.dtype,
             kernels=model.kernels,
             trust_remote_code=model.trust_remote_code,
+            processor_kwargs=model.processor_kwargs,
         )
         source = open_aux_model(role, models[role])
         _check_fit(source, policy, tokens)
         files.append(source.files)
-        shapes = skeleton if path == model.path else source.skeleton()
+        shapes = skeleton if path == model.path and not model.train_tower else source.skeleton()
         parameters[role] = sum(weight.numel() for weight in shapes.parameters())
         skeletons[source.key] = shapes
         footprints[role] = Footprint.of(source, shapes)

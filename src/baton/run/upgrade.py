@@ -98,7 +98,7 @@ def _of_prompts(loop: Loop[Any]) -> Iterator[str]:
 
     prompts = [row for row in (*loop.train, *loop.val) if isinstance(row, Prompt)]
     if encoder.variables({}) != config.template_kwargs:
-        [ids] = encoder.encode([Content("data.template_kwargs", "Hello", None)])
+        [(ids, _)] = encoder.encode([Content("data.template_kwargs", "Hello", None)])
         prompts.append(Prompt(0, "data.template_kwargs", "Hello", ids))
     held_out = (row for row in loop.val if row.is_joined)
     if other := next((p for p in prompts if not is_as_before(p)), None) or next(held_out, None):

@@ -36,6 +36,7 @@ class EngineSettings:
     devices: Sequence[str]  # as in CUDA_VISIBLE_DEVICES, one for each rank of tensor parallelism
     kwargs: Mapping[str, Any] = field(default_factory=dict)  # the user's, for the engine itself
     wants_routes: bool = False  # whether requests will ask for a mixture's choices of experts
+    has_images: bool = False  # whether requests may have any
 
 
 class InferenceEngine(Sampler, Protocol):

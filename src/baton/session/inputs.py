@@ -65,7 +65,10 @@ def session_plan(config: Config, stack: ExitStack) -> Plan:
     for sentence in idle_settings(config):
         logger.warning(sentence)
     has_turns = config.has_agent or bool(config.tools.use)
-    workload = Workload(longest_prompt=room, prompt_room=room, has_turns=has_turns)
+    has_images = not source.processor.refusal
+    workload = Workload(
+        longest_prompt=room, prompt_room=room, has_turns=has_turns, has_images=has_images
+    )
     algorithm = Algorithm(make_objective(config))
     return Plan.of(config, source, workload, algorithm, generation, 0)
 

@@ -24,7 +24,7 @@ from baton.learner.learner import BaseLearner
 from baton.model import ModelSource
 from baton.model.files import LoadedNames
 from baton.model.lora import adapter_config, has_adapter
-from baton.model.towers import is_within, towers
+from baton.model.towers import frozen_towers, is_within
 from baton.support.retry import wait_until
 
 _BYTES_ABOUT_A_TENSOR = 1024  # in headers and state.json
@@ -127,7 +127,7 @@ class RankState(CheckpointManager):
 
     def _parts(self, model: bool, optimizer: bool, extra: bool) -> dict[str, Part]:
         parts = super()._parts(model, optimizer, extra)
-        paths = [path for each in self._learners for path in towers(each.policy.model)]
+        paths = [path for each in self._learners for path in frozen_towers(each.policy.model)]
         for name in parts.keys() & {"model", "optimizer", "critic_optimizer"}:
             parts[name] = _WithoutOldTowers(parts[name], paths)
         return parts

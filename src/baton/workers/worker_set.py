@@ -153,6 +153,7 @@ class WorkerSet:
             devices=(),
             kwargs=rollout.engine_kwargs,
             wants_routes=plan.config.train.replay_routing,
+            has_images=plan.workload.has_images,
         )
         timeout_s = plan.config.cluster.timeout_s
         await start_engines(
