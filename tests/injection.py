@@ -406,7 +406,7 @@ def record_kernels(patch):
 
     names = set()
     _after(patch, Kernels, "tree", lambda plan, *_: names.add(type(plan).__name__))
-    _before(patch, PagedForward, "_forward", lambda *a: a[4] and names.add(type(a[4]).__name__))
+    _before(patch, PagedForward, "_forward", lambda *a: a[5] and names.add(type(a[5]).__name__))
     before_first_step(patch, names.clear)
     return names
 

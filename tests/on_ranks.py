@@ -31,7 +31,8 @@ from baton.errors import ConfigError
 from baton.learner import Learner, Objective, Optimizer
 from baton.model import ModelSource, Policy
 from baton.model.lora import adapter_off
-from baton.parallel.fsdp import ShardedPolicy, load_shards
+from baton.model.partial_loading import load_shards
+from baton.parallel.fsdp import ShardedPolicy
 from baton.parallel.mesh import DP_ONLY, ParallelDims
 from baton.parallel.plan import local, part_of
 from baton.sync.packing import BucketPacker, write

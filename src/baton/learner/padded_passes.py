@@ -69,9 +69,12 @@ class PaddedPasses:
         policy = self._policy
         if shares_prompt and policy.branching:
             responses, starts = [e.response_ids[:-1] for e in batch], [0] * len(batch)
-            states = policy.branching.states(policy, batch[0].prompt_ids, responses)
+            states = policy.branching.states(
+                policy, batch[0].prompt_ids, responses, batch[0].images
+            )
         else:
-            states = padded_states(policy, [e.prompt_ids + e.response_ids[:-1] for e in batch])
+            sequences = [e.prompt_ids + e.response_ids[:-1] for e in batch]
+            states = padded_states(policy, sequences, [e.images for e in batch])
             starts = [len(e.prompt_ids) - 1 for e in batch]
         predictors = [
             row * states.shape[1] + start + np.flatnonzero(e.response_mask)
@@ -97,7 +100,8 @@ def _by_prompt(
     groups: dict[TokenIds, list[list[int]]] = defaultdict(list)
     for run in runs:
         prompts = {examples[index].prompt_ids for index in run}
-        groups[prompts.pop() if len(prompts) == 1 else ()].append(run)
+        has_later_image = any(min(examples[index].response_ids) < 0 for index in run)
+        groups[prompts.pop() if len(prompts) == 1 and not has_later_image else ()].append(run)
     batches, rest = [], groups.pop((), [])
     for prompt, group in groups.items():
         group.sort(key=lambda run: _width(examples, run))

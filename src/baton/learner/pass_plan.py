@@ -31,6 +31,7 @@ class _Share(NamedTuple):
     budget: TokenBudget
     shared: tuple[Pack, ...] | None
     unshared: tuple[Pack, ...]
+    must_share: bool
 
 
 def plan_passes(
@@ -38,11 +39,13 @@ def plan_passes(
     budget: TokenBudget,
     span: float,
     gather: Callable[[_Share], list[_Share]],
+    must_share: bool = False,
 ) -> list[PackedBatch]:
     """This rank's passes. At position `span`, a token's attention costs as much as the rest.
 
     Holding prompts takes memory, and leaves few responses to even out the ranks with. Where that
-    costs more than it saves, as with long responses, each micro-batch has its own prompts.
+    costs more than it saves, as with long responses, each micro-batch has its own prompts,
+    unless some rank `must_share` them.
     """
     extra = budget.cost.state_tokens
     packs = pack(examples, budget.tokens, span, extra, budget.held_state_tokens)
@@ -51,9 +54,8 @@ def plan_passes(
     has_mixed = any(
         e.joins_previous and e.prompt_ids != before.prompt_ids for before, e in pairwise(examples)
     )
-    own = _Share(
-        budget, None if has_mixed else tuple(packs), tuple(unshared_pack(examples, span, extra))
-    )
+    unshared = tuple(unshared_pack(examples, span, extra))
+    own = _Share(budget, None if has_mixed else tuple(packs), unshared, must_share)
     shares = list(dict.fromkeys(gather(own)))  # ranks that split the layers have the same work
     budgets, rank, plans = [share.budget for share in shares], shares.index(own), []
     layouts: dict[bool, list[Any]] = {
@@ -61,7 +63,7 @@ def plan_passes(
         False: [s.unshared for s in shares],
     }
     for is_shared, layout in layouts.items():
-        if None not in layout:
+        if None not in layout and not (plans and any(s.must_share for s in shares)):
             together = zip_longest(*layout, fillvalue=_NO_PACK)
             plans.append([_cut(packs, budgets, rank, is_shared) for packs in together])
     return [packed for packed, _ in min(plans, key=lambda plan: sum(cost for _, cost in plan))]

@@ -17,9 +17,10 @@ from baton.model import Policy
 from baton.model.activations import recomputation
 from baton.model.attention import AttentionMetadata
 from baton.model.configs import attention_span
+from baton.model.pass_images import PassImages
 from baton.model.prefix_tree import PrefixTree, TreeStates, prefix_tree
 from baton.parallel.mesh import ParallelDims
-from baton.records import Example, TokenIds
+from baton.records import Example, Images, TokenIds
 
 
 class TreePasses:
@@ -32,16 +33,21 @@ class TreePasses:
         policy = self._policy
         filler = Example(policy.probe(), policy.probe()[:1], (1,), (0.0,), 0.0)
         span = attention_span(policy.model.config)
-        for packed in plan_passes(examples, budget, span, self._ranks.gather_in_replica):
+        # A trained tower would run again with each repeat of a prompt.
+        must_share = any(e.images for e in examples) and policy.encoder.is_trained
+        for packed in plan_passes(
+            examples, budget, span, self._ranks.gather_in_replica, must_share
+        ):
             members = [examples[index] for batch in packed.micro_batches for index in batch]
             members.sort(key=lambda example: bool(example.routes))
             # A prompt's last token predicts the first of a response, so it goes with the responses.
             routes = {example.prompt_ids[:-1]: example.routes for example in members}
+            images = {example.prompt_ids[:-1]: example.images for example in members}
             prefix = None
             if packed.holds_prompts and (any(routes) or policy.is_sharded):
                 with recomputation(policy.model, max(packed.recomputed)):
                     routes = routes if any(routes) else dict.fromkeys([(), filler.prompt_ids], b"")
-                    prefix = _SharedPrefix(policy, routes, self._replay)
+                    prefix = _SharedPrefix(policy, routes, images, self._replay)
             for indices, share in zip(packed.micro_batches, packed.recomputed, strict=True):
                 batch = [examples[index] for index in indices]
                 with recomputation(policy.model, share):
@@ -71,9 +77,20 @@ class TreePasses:
             starts = [len(e.prompt_ids) - 1 if prefix else 0 for e in batch]
             paths = list(zip(tree.nodes, [e.routes for e in batch], starts, strict=True))
             metadata = replace(metadata, route=self._replay.for_pass(len(tree.tokens), paths))
+        metadata = _with_images(metadata, policy, tree, [e.images for e in batch])
         states = policy.hidden(tree.tokens, tree.positions, metadata)
         rows, targets = np.concatenate(predictors), target_ids(batch, policy.device)
         return policy.read(partial(head.fast, policy), states, len(tree.tokens), rows, targets)
+
+
+def _with_images(
+    metadata: AttentionMetadata, policy: Policy, tree: PrefixTree, images: Sequence[Images]
+) -> AttentionMetadata:
+    """`images` has those of each of the tree's sequences."""
+    if not any(images):
+        return metadata
+    by_run = [images[index] for index in tree.order]
+    return replace(metadata, images=PassImages(policy.encoder, tree.runs, by_run))
 
 
 class _SharedPrefix:
@@ -84,7 +101,11 @@ class _SharedPrefix:
     """
 
     def __init__(
-        self, policy: Policy, routes: dict[TokenIds, bytes], replay: RoutingReplay | None
+        self,
+        policy: Policy,
+        routes: dict[TokenIds, bytes],
+        images: dict[TokenIds, Images],
+        replay: RoutingReplay | None,
     ) -> None:
         """`routes` has each prefix, with the sampler's choices of experts for it."""
         prefixes = sorted(routes)
@@ -106,6 +127,7 @@ class _SharedPrefix:
         metadata = AttentionMetadata(
             policy.kernels.tree(tree.runs), record, route, None, recurrence
         )
+        metadata = _with_images(metadata, policy, tree, [images.get(p, ()) for p in prefixes])
         output = policy.hidden(tree.tokens, tree.positions, metadata)
         # FSDP2 gathers a layer for backward when its output gets a gradient, if only of zeros.
         self._output = output if policy.is_sharded and output.requires_grad else None

@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from baton.device.kernels import attention_kernels
+from baton.model.towers import is_within, towers
 
 Recipe = Callable[[], Tensor]
 
@@ -65,12 +67,29 @@ def full_recomputation(model: nn.Module, share: float) -> AbstractContextManager
 
     transformers' own switch works only in training mode, which would also turn dropout on.
     """
-    modules = model.modules() if share else ()
-    layers = [each for each in modules if isinstance(each, GradientCheckpointingLayer)]
+    layers = _layers(model, in_towers=False) if share else []
+    return _recomputed(layers[: math.ceil(share * len(layers))])
+
+
+def tower_recomputation(model: nn.Module) -> AbstractContextManager[None]:
+    """All of the towers' layers rerun: they have up to 16 patches for each of an image's tokens."""
+    return _recomputed(_layers(model, in_towers=True))
+
+
+def _layers(model: Any, *, in_towers: bool) -> list[nn.Module]:
+    paths = towers(model) if isinstance(model, PreTrainedModel) else []
+    return [
+        module
+        for path, module in model.named_modules()
+        if isinstance(module, GradientCheckpointingLayer) and is_within(path, paths) == in_towers
+    ]
+
+
+def _recomputed(layers: list[nn.Module]) -> AbstractContextManager[None]:
     return replaced_forwards(
         {
             layer: partial(checkpoint, partial(_rerunnable, layer.forward), use_reentrant=False)
-            for layer in layers[: math.ceil(share * len(layers))]
+            for layer in layers
         }
     )
 

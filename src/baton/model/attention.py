@@ -32,6 +32,7 @@ class AttentionMetadata:
     ulysses: Any = None  # a `UlyssesShard`, where other ranks have the other tokens
     recurrence: Recurrence | None = None  # of a hybrid
     is_cached: bool = False  # whether `store` is the sampler's cache, which takes latents
+    images: Any = None  # the `PassImages`, where a sequence of the pass has any
 
 
 def _attention(
@@ -55,7 +56,7 @@ def _attention(
         raise TypeError(f"baton's attention does not implement {', '.join(sorted(refused))}")
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    window = None if window is None else int(window)
+    scoring = Scoring(scale, None if window is None else int(window), softcap)
     sinks, ulysses = None if s_aux is None else s_aux.float(), baton_metadata.ulysses
     size, layer = value.shape[-1], getattr(module, "key_layer", id(module))
 
@@ -69,7 +70,9 @@ def _attention(
         if baton_metadata.store:
             key, value = baton_metadata.store(layer, key, value)
         own = own_heads(ulysses, sinks)
-        output = baton_metadata.attend(query, key, value, Scoring(scale, window, softcap), own)
+        output = baton_metadata.attend(query, key, value, scoring, own)
+        if baton_metadata.images:
+            output = baton_metadata.images.attended(output, query, key, value, scoring)
         return output if width == size else output[..., :size]
 
     output = ulysses.attend(attend, query, key, value) if ulysses else attend(query, key, value)

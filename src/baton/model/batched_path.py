@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from baton.device.memory import upload
+from baton.model.batched_images import row_inputs
 from baton.model.own_scans import speed_up_scans
-from baton.records import TokenIds
+from baton.records import Images, TokenIds
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +31,13 @@ def cache_argument(model: Any) -> str:
     return next((name for name in CACHE_NAMES if name in named), "past_key_values")
 
 
-def padded_states(policy: Any, sequences: Sequence[TokenIds]) -> Tensor:
+def padded_states(
+    policy: Any, sequences: Sequence[TokenIds], images: Sequence[Images] = ()
+) -> Tensor:
     """What the head reads, [sequences, tokens of the longest, hidden]."""
-    return policy.split.states(policy.model, padded_ids(policy, sequences))
+    ids = padded_ids(policy, sequences)
+    with row_inputs(policy, ids, images) as inputs:
+        return policy.split.states(policy.model, ids, **inputs.arguments)
 
 
 def padded_ids(policy: Any, sequences: Sequence[TokenIds], least: int = 1) -> Tensor:

@@ -12,8 +12,9 @@ from transformers import DynamicCache
 
 from baton.device.memory import upload
 from baton.model.architectures import INEXACT_CACHES
+from baton.model.batched_images import row_inputs
 from baton.model.batched_path import cache_argument, padded_ids
-from baton.records import TokenIds
+from baton.records import Images, TokenIds
 
 logger = logging.getLogger(__name__)
 
@@ -25,21 +26,30 @@ class Branching:
     argument: str
     takes_mask: bool
 
-    def states(self, policy: Any, prompt: TokenIds, rows: Sequence[TokenIds]) -> Tensor:
+    def states(
+        self, policy: Any, prompt: TokenIds, rows: Sequence[TokenIds], images: Images = ()
+    ) -> Tensor:
         """What the head reads, [rows, 1 + tokens of the longest, hidden], from the prompt's end."""
-        last, cache = self.stem(policy, prompt, len(rows))
-        return torch.cat([last, self.branches(policy, len(prompt), rows, cache)], 1)
+        last, cache, shift = self.stem(policy, prompt, len(rows), images)
+        return torch.cat([last, self.branches(policy, len(prompt), rows, cache, shift)], 1)
 
-    def stem(self, policy: Any, prompt: TokenIds, rows: int) -> tuple[Tensor, DynamicCache]:
+    def stem(
+        self, policy: Any, prompt: TokenIds, rows: int, images: Images = ()
+    ) -> tuple[Tensor, DynamicCache, int]:
+        """Also gives what the images add to the later tokens' positions."""
         cache, ids = DynamicCache(config=policy.model.config), upload([prompt], policy.device)
-        states = policy.split.states(policy.model, ids, use_cache=True, **{self.argument: cache})
+        with row_inputs(policy, ids, [images]) as inputs:
+            given = inputs.arguments | {self.argument: cache}
+            states = policy.split.states(policy.model, ids, use_cache=True, **given)
         cache.reorder_cache(ids.new_zeros(rows))
-        return states[:, -1:].expand(rows, -1, -1), cache
+        return states[:, -1:].expand(rows, -1, -1), cache, inputs.shifts[0]
 
-    def branches(self, policy: Any, start: int, rows: Sequence[TokenIds], cache: Any) -> Tensor:
+    def branches(
+        self, policy: Any, start: int, rows: Sequence[TokenIds], cache: Any, shift: int = 0
+    ) -> Tensor:
         # A single token would take the way of decoding, which need not have a gradient.
         ids = padded_ids(policy, rows, least=2)
-        positions = torch.arange(start, start + ids.shape[1], device=ids.device)
+        positions = torch.arange(start, start + ids.shape[1], device=ids.device) + shift
         mask = ids.new_ones(len(ids), start + ids.shape[1]) if self.takes_mask else None
         inputs = {"position_ids": positions.expand_as(ids), "attention_mask": mask}
         inputs[self.argument] = cache
@@ -78,7 +88,7 @@ def _is_exact(policy: Any, way: Branching) -> bool:
         torch.autograd.graph.saved_tensors_hooks(save, lambda _: torch.empty(0)),
         embedding.register_forward_hook(lambda *call: call[2].detach().requires_grad_().clone()),
     ):
-        _, cache = way.stem(policy, prompt, len(rows))
+        _, cache, _ = way.stem(policy, prompt, len(rows))
         layers = [
             {p.grad_fn for p in tree_leaves(vars(layer)) if isinstance(p, Tensor) and p.ndim}
             for layer in cache.layers

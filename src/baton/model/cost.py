@@ -16,6 +16,7 @@ from baton.model.configs import first_setting
 ADMISSION_STATES = 3
 _KEPT_BY_ACTIVATION = {"silu": 2, "gelu_new": 5, "relu2": 2}  # tensors of a block's inner width
 _SHARED_EXPERTS = "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"
+_TOWER_WORKING = 20  # times a patch's width, for the layer that runs again
 _WITHOUT_KEYS = 1024  # bytes for the books on a cached token, where no layer attends
 
 
@@ -62,6 +63,15 @@ class TokenCost:
         cache = sum(each.cached for each in whole) * size or _WITHOUT_KEYS
         state = sum(each.state for each in whole)
         return replace(cls(cache, *(cost // sequence for cost in costs)), state=state)
+
+    def with_tower(self, config: PreTrainedConfig, dtype: torch.dtype, share: float) -> Self:
+        """Where a trained tower gives this `share` of the tokens. Its layers keep their inputs."""
+        tower = getattr(config, "vision_config", config)
+        width = first_setting(tower, "embed_dim", "hidden_size") or 1024
+        depth = first_setting(tower, "depth", "num_hidden_layers") or 32
+        patches = (first_setting(tower, "spatial_merge_size") or 4) ** 2  # for each token
+        more = int(share * patches * width * (depth + _TOWER_WORKING) * dtype.itemsize)
+        return replace(self, activations=self.activations + more, recomputed=self.recomputed + more)
 
     def least_cache(self, tokens: int) -> int:
         """The bytes of a sampler's cache that holds one sequence of so many tokens."""

@@ -1,8 +1,9 @@
 """Put a model on the fast path, where a pass is one flat row of tokens, and prove it there."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -30,10 +31,16 @@ def last_states(
         mask = dict.fromkeys(RECURRENT_LAYERS, recurrence) | {"full_attention": None}
     else:  # with none, transformers would search the positions for sequence boundaries
         mask = torch.ones_like(tokens, dtype=torch.bool)[None]
-    with attention_kernels():
+    with attention_kernels(), ExitStack() as hooks:
+        if images := metadata.images:
+            tokens, positions = images.ids(tokens), positions.movedim(0, -1)
+            place = partial(_place_images, metadata)
+            hooks.enter_context(
+                model.get_decoder().register_forward_pre_hook(place, with_kwargs=True)
+            )
         output = model.base_model(
             input_ids=tokens[None],
-            position_ids=positions[None],
+            position_ids=positions.unsqueeze(-2),
             attention_mask=mask,
             use_cache=False,
             baton_metadata=metadata,
@@ -41,17 +48,28 @@ def last_states(
     return output.last_hidden_state
 
 
+def _place_images(
+    metadata: AttentionMetadata, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Just before the language model, which in Qwen3.5's causal class is all that there is."""
+    if (embeddings := kwargs.get("inputs_embeds")) is None:
+        embeddings = decoder.get_input_embeddings()(kwargs.pop("input_ids"))
+    return args, kwargs | metadata.images.arguments(embeddings, metadata.ulysses)
+
+
 def use_fast_mixers(model: PreTrainedModel) -> None:
     """Have the layers that join tokens obey a pass's `AttentionMetadata`. Weights stay put."""
     architecture = architecture_of(model.config)
-    model.set_attn_implementation(IMPLEMENTATION)
+    text = model.config.get_text_config(decoder=True)
+    parts = [name for name in model.config.sub_configs if getattr(model.config, name) is text]
+    model.set_attn_implementation(dict.fromkeys(["", *parts], IMPLEMENTATION))  # and no tower's
     for module in model.modules():
         if mixer := architecture.mixers.get(type(module).__name__):
             module.__class__ = _recurrent(module.__class__, mixer)
         elif type(module).__name__ == architecture.latent_attention:
             module.__class__ = _latent(module.__class__)
     if architecture.key_layers:
-        owners = architecture.key_layers(model.config.get_text_config(decoder=True))
+        owners = architecture.key_layers(text)
         for owner, layer in zip(owners, model.get_decoder().layers, strict=True):
             layer.self_attn.key_layer = owner
 

@@ -268,14 +268,17 @@ def _with_attentions(_: nn.Module, __: Any, output: Any) -> None:
         output.attentions = None
 
 
-class CriticSource(ModelSource):
-    """A critic: transformers' token classifier with one label, on a language model's layers."""
+class WholeSource(ModelSource):
+    """The model with its towers, even where its causal class leaves them out."""
 
     @property
     def _auto_class(self) -> Any:
-        """A token classifier keeps the towers, even where the causal class leaves them out."""
         is_whole = has_towers(self.config) and not has_own_code(self.config)
         return AutoModelForImageTextToText if is_whole else auto_class(self.config)
+
+
+class CriticSource(WholeSource):
+    """A critic: transformers' token classifier with one label, on a language model's layers."""
 
     def _read(self, dtype: torch.dtype) -> tuple[PreTrainedModel, set[str]]:
         """A head that the files lack starts at 0, and so gives no noise to the first advantages."""

@@ -24,7 +24,9 @@ from baton.model.cost import TokenCost
 from baton.model.elementwise import fuse_layers, has_compiled_kernels
 from baton.model.fast_path import last_states, try_fast_path
 from baton.model.head import LMHead, OwnHead
+from baton.model.image_encoder import ImageEncoder
 from baton.model.linear import Linear, use_fast_layers
+from baton.model.loading import ModelSource
 from baton.model.own_scans import speed_up_scans
 from baton.model.routing import watch_routers
 from baton.model.split import Split, find_split
@@ -49,8 +51,12 @@ class Policy:
         batched: bool = True,
         key: str = "model.path",
         kernels: str = "auto",
+        source: ModelSource | None = None,
     ) -> None:
-        """`model` may be a critic. `fast` and `batched` allow paths. Errors speak of `key`."""
+        """`model` may be a critic. `fast` and `batched` allow paths. Errors speak of `key`.
+
+        It takes images only with the `source` that it was loaded from.
+        """
         self.model = model.eval()  # for good: dropout would make two passes differ
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
@@ -85,6 +91,11 @@ class Policy:
         self.cost = TokenCost.of(model.config, self.dtype, self.fast)
         self.batched_cost = BatchedCost(model, self.dtype, self.kernels)  # off the fast path
         self.routers = watch_routers(model) if self.fast else None
+        self.encoder: Any = source and ImageEncoder(source, model, self.dtype, is_sharded=False)
+
+    def forget_images(self) -> None:
+        if self.encoder:
+            self.encoder.clear()
 
     def speed_up(self) -> None:
         """Give a model off the fast path the faster layers that suit it. It may be called again."""
@@ -113,6 +124,8 @@ class Policy:
 
     def hidden(self, tokens: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         """The fast path: from ids and positions, [tokens], to last states, [tokens, hidden]."""
+        if metadata.images:
+            positions = metadata.images.positions(positions)
         return last_states(self.model, tokens, positions, metadata).squeeze(0)
 
     def read(

@@ -22,6 +22,7 @@ class PrefixTree:
     positions: Tensor  # [nodes]
     runs: list[Run]
     nodes: list[KeyPath]  # for each sequence, the node of each of its tokens
+    order: list[int]  # for each run, its sequence
     first_key: int = 0  # those before it are an earlier tree's
 
 
@@ -86,7 +87,8 @@ def prefix_tree(
     nodes = [empty] * len(sequences)
     last = None
     # In sorted order, no earlier sequence shares more with a sequence than the one just before.
-    for index in sorted(range(len(sequences)), key=lambda i: (tips[i], sequences[i])):
+    order = sorted(range(len(sequences)), key=lambda i: (tips[i], sequences[i]))
+    for index in order:
         sequence, prefix, known = sequences[index], prefixes[index], empty
         if last is not None and tips[last] == tips[index]:
             known = nodes[last][: shared_length(sequences[last], sequence)]
@@ -96,4 +98,5 @@ def prefix_tree(
         positions += range(len(prefix) + len(known), len(prefix) + len(sequence))
         runs.append(Run(np.concatenate([prefix, nodes[index] + prefix_nodes]), new))
         last = index
-    return PrefixTree(upload(tokens, device), upload(positions, device), runs, nodes, prefix_nodes)
+    ids, places = upload(tokens, device), upload(positions, device)
+    return PrefixTree(ids, places, runs, nodes, order, prefix_nodes)

@@ -16,7 +16,6 @@ from baton.model.files import ModelFiles
 from baton.model.pretrained import has_own_code, has_towers
 from baton.records import TokenIds
 
-TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # 1 on an image's tokens
 _KEY = "model.processor_kwargs"
 _CLASSES_KEPT = 4096
 # Their count of an image's patches decides its tokens, so most sizes need no trial of their own.

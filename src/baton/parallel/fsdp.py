@@ -1,13 +1,11 @@
-"""FSDP2: a policy whose weights are sharded over ranks, and the loading of one rank's shards."""
+"""FSDP2: a policy whose weights are sharded over ranks, with a whole copy that samples."""
 
 import copy
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,10 +17,6 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.nn.modules.module import (
-    register_module_module_registration_hook,
-    register_module_parameter_registration_hook,
-)
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
@@ -33,12 +27,14 @@ from baton.model.elementwise import fuse_layers
 from baton.model.experts import router_paths
 from baton.model.fast_path import last_states, use_fast_mixers
 from baton.model.head import LMHead
+from baton.model.image_encoder import ImageEncoder
 from baton.model.layers import separate_layers
 from baton.model.linear import use_fast_layers
 from baton.model.loading import ModelSource
+from baton.model.partial_loading import load_shards
 from baton.model.policy import Policy, ReadOutputs
 from baton.model.routing import watch_routers
-from baton.model.towers import is_within
+from baton.model.towers import is_within, trained_towers
 from baton.parallel.footprint import Footprint
 from baton.parallel.layers import UlyssesShard, first_token, split_experts, split_layers
 from baton.parallel.mesh import ParallelDims
@@ -78,6 +74,9 @@ class ShardedPolicy(Policy):
         with self._layer_by_layer():
             self._probed = Policy(self._whole, key=source.key, kernels=source.settings.kernels)
         vars(self).update(vars(self._probed), model=self.model, spread=params)
+        self.encoder = self._probed.encoder = ImageEncoder(source, self.model, dtype, True)
+        if self.encoder.is_trained:
+            self._probed.encoder = ImageEncoder(source, self._whole, dtype, False)
         footprint = Footprint.of(source, skeleton)
         self.gathered_bytes = footprint.passing(dtype, parallel, ranks.shard_size, device).most
         self.cost = TokenCost.of(hollow.config, dtype, self.fast, parallel)
@@ -128,14 +127,21 @@ class ShardedPolicy(Policy):
         )
 
     def hidden(self, tokens: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
+        if metadata.images:
+            positions = metadata.images.positions(positions)
         if self._sequence:
             metadata = replace(metadata, ulysses=UlyssesShard(self._sequence, len(tokens)))
             tokens, positions = self.own_rows(tokens, 0), self.own_rows(positions, 0)
         # The root gathers the embedding and the head, and keeps them until backward has ended.
-        states = self.model.as_forward(
-            partial(last_states, self.model, tokens, positions, metadata)
-        )
-        return states.squeeze(0)
+        return self.model.as_forward(partial(self._states, tokens, positions, metadata)).squeeze(0)
+
+    def _states(self, *inputs: Any) -> Tensor:
+        states = last_states(self.model, *inputs)
+        if states.requires_grad and (paths := trained_towers(self.model)):
+            named = self.model.named_parameters()
+            own = [w for name, w in named if w.requires_grad and is_within(name, paths)]
+            states.register_hook(partial(_give_zeros, own))  # this pass may have no image
+        return states
 
     def settle(self) -> None:
         self.model.reshard()
@@ -270,79 +276,21 @@ def _experts(model: PreTrainedModel, params: ShardedParams) -> list[Any]:
     return [m for path, m in model.named_modules() if params.plan.styles.get(path) == "experts"]
 
 
+def _give_zeros(weights: list[nn.Parameter], _: Tensor) -> None:
+    for weight in weights:
+        if weight.grad is None:
+            weight.grad = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+
+
 def _count_unused_weights(model: PreTrainedModel) -> None:
     """Give them zero gradients. FSDP2 reduces those that exist, and would mix up experts."""
-
-    def give_zeros(weights: list[nn.Parameter], _: Tensor) -> None:
-        for weight in weights:
-            if weight.grad is None:
-                weight.grad = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
 
     def watch(unit: nn.Module, _: Any, output: Any) -> None:
         gathered = [w for w in unit.parameters() if w.requires_grad and not isinstance(w, DTensor)]
         for tensor in tree_leaves(output):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
-                tensor.register_hook(partial(give_zeros, gathered))
+                tensor.register_hook(partial(_give_zeros, gathered))
 
     units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
     for unit in units:
         unit.register_forward_hook(watch, prepend=True)  # before it is resharded
-
-
-def load_shards(
-    source: ModelSource, dtype: torch.dtype, shard: Callable[[str, Tensor], Tensor]
-) -> tuple[PreTrainedModel, dict[str, Tensor]]:
-    """The model in `dtype` with stand-ins for weights, and the `shard` of each weight by name.
-
-    transformers does the reading, a tensor at a time, so every format and renaming that it knows
-    works. Each weight is caught as it is set on the model, and a stand-in without memory is left.
-    """
-    model, shards = _load(source, dtype, shard)
-    if source.is_rounded_by(dtype):
-        shards.clear()
-        _, shards = _load(source, torch.float32, shard)
-    return model, shards
-
-
-def _load(
-    source: ModelSource, dtype: torch.dtype, shard: Callable[[str, Tensor], Tensor]
-) -> tuple[PreTrainedModel, dict[str, Tensor]]:
-    shards: dict[Tensor, Tensor] = {}
-    kept = torch.float32 if source.trains_all else dtype
-    parents: dict[nn.Module, tuple[nn.Module, str]] = {}  # the model is not there to ask yet
-
-    def note_parent(parent: nn.Module, name: str, module: nn.Module) -> None:
-        parents[module] = parent, name
-
-    def path(module: nn.Module, name: str) -> str:
-        return f"{path(*parents[module])}.{name}" if module in parents else name
-
-    def keep_shard(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
-        if weight in shards or not getattr(weight, "_is_hf_initialized", False):
-            return None
-        whole = torch.atleast_1d(weight.detach())
-        # One real row stays, by which transformers sees whether two stored weights can be tied.
-        row = whole[tuple(size // 2 for size in whole.shape[:-1])].clone()
-        stand_in = nn.Parameter(row.expand_as(whole).view_as(weight), weight.requires_grad)
-        vars(stand_in).update(vars(weight))
-        kind = torch.promote_types(kept, weight.dtype)
-        shards[stand_in] = shard(path(module, name), whole).to(kind, copy=True)
-        return stand_in
-
-    # transformers' threads would read all tensors ahead.
-    one_by_one = patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-    hook: Any = keep_shard  # torch documents a result, but its annotation has none
-    with (
-        one_by_one,
-        register_module_module_registration_hook(note_parent),
-        register_module_parameter_registration_hook(hook),
-    ):
-        model = source.load(dtype, torch.device("cpu"))
-    parents.pop(model, None)  # peft has made it the child of a module of its own
-    for module in model.modules():  # any that the files need not hold, and transformers has made
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if weight not in shards:
-                vars(weight)["_is_hf_initialized"] = True
-                setattr(module, name, keep_shard(module, name, weight))
-    parents.clear()
-    return model, {name: shards[weight] for name, weight in model.named_parameters()}

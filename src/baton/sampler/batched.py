@@ -133,14 +133,15 @@ class BatchedRunner:
         """Pass each distinct context through the model once, with others of its length."""
         by_length: dict[int, dict[TokenIds, list[SequenceState]]] = defaultdict(dict)
         for seq in seqs:
-            context = (*seq.request.prompt_ids, *seq.tokens)
+            context = tuple(seq.context().tolist())
             by_length[len(context)].setdefault(context, []).append(seq)
         filled = []
         for length, sharing in by_length.items():
             contexts, size = list(sharing), max(self._policy.tuning.micro_batch_tokens // length, 1)
             for start in range(0, len(contexts), size):
                 batch = contexts[start : start + size]
-                cohort, logits = Cohort.filled(self._policy, self.decoding, batch)
+                images = [sharing[context][0].request.images for context in batch]
+                cohort, logits = Cohort.filled(self._policy, self.decoding, batch, images)
                 rows = [row for row, context in enumerate(batch) for _ in sharing[context]]
                 members = [seq for context in batch for seq in sharing[context]]
                 filled.append((members, logits[rows]))

@@ -18,9 +18,10 @@ from transformers import DynamicCache
 from baton.device.memory import upload
 from baton.model import Policy
 from baton.model.architectures import INEXACT_CACHES
+from baton.model.batched_images import row_inputs
 from baton.model.batched_path import CACHE_NAMES, cache_argument
 from baton.model.configs import context_tokens, first_setting
-from baton.records import TokenIds
+from baton.records import Images, TokenIds
 from baton.sampler import own_cache
 from baton.sampler.own_cache import NO_LAYOUT, Cache, Layout
 
@@ -58,18 +59,28 @@ class Cohort:
     def __init__(self, policy: Policy, decoding: Decoding, rows: int, width: int) -> None:
         self._policy, self._decoding = policy, decoding
         self.lengths, self.width = [width] * rows, width
+        self._shifts = [0] * rows  # what each one's images add to its positions
         self.cache: Cache = {}
 
     @classmethod
     def filled(
-        cls, policy: Policy, decoding: Decoding, contexts: Sequence[TokenIds]
+        cls,
+        policy: Policy,
+        decoding: Decoding,
+        contexts: Sequence[TokenIds],
+        images: Sequence[Images] = (),
     ) -> tuple[Self, Tensor]:
-        """A cohort of contexts of one length, and the logits that follow them."""
+        """A cohort of keyed contexts of one length, and the logits that follow them."""
         ids = upload(contexts, policy.device)
         cohort = cls(policy, decoding, *ids.shape)
         if decoding.is_given:
             cohort.cache = {decoding.argument: DynamicCache(config=policy.model.config)}
-        return cohort, cohort._pass(input_ids=ids, attention_mask=torch.ones_like(ids))
+        with row_inputs(policy, ids, images, is_sampling=True) as inputs:
+            logits = cohort._pass(attention_mask=torch.ones_like(ids), **inputs.arguments)
+        if any(inputs.shifts) and decoding.has_cache and not decoding.takes_positions:
+            raise policy.encoder.refusal("its cache takes no positions")
+        cohort._shifts = inputs.shifts
+        return cohort, logits
 
     @property
     def is_padded(self) -> bool:
@@ -78,8 +89,8 @@ class Cohort:
     def advance(self, tokens: Sequence[int]) -> Tensor:
         """Add a token to each row, and give the float32 logits that follow, [rows, vocab]."""
         device = self._policy.device
-        ids, positions = upload([tokens, self.lengths], device)[:, :, None]
-        inputs = {"position_ids": positions} if self._decoding.takes_positions else {}
+        ids, positions, shifts = upload([tokens, self.lengths, self._shifts], device)[:, :, None]
+        inputs = {"position_ids": positions + shifts} if self._decoding.takes_positions else {}
         if self._decoding.takes_mask:
             columns = torch.arange(self.width + 1, device=device)
             inputs["attention_mask"] = (columns >= self.width - positions).long()
@@ -91,6 +102,7 @@ class Cohort:
         if rows != list(range(len(self.lengths))):
             own_cache.select(self.cache, len(self.lengths), upload(rows, self._policy.device))
             self.lengths = [self.lengths[row] for row in rows]
+            self._shifts = [self._shifts[row] for row in rows]
             self.resize(max(self.lengths))
 
     def resize(self, width: int) -> None:
@@ -108,6 +120,7 @@ class Cohort:
             cohort.resize(width)
         own_cache.join([cohort.cache for cohort in (self, *others)], len(self.lengths))
         self.lengths += [length for cohort in others for length in cohort.lengths]
+        self._shifts += [shift for cohort in others for shift in cohort._shifts]
 
     def _pass(self, **inputs: Tensor) -> Tensor:
         policy, has_cache = self._policy, self._decoding.has_cache

@@ -26,6 +26,7 @@ from baton.model.elementwise import is_silu
 from baton.model.linear import Linear
 from baton.model.lora import merged_weight, unwrapped
 from baton.model.prefix_tree import prefix_tree
+from baton.sampler.forward import span_images
 from baton.sampler.kv_cache import KVCache, Row, Span
 
 logger = logging.getLogger(__name__)
@@ -102,13 +103,16 @@ class FusedForward:
             self._layers = np.array([self._layer(*pair, cache) for pair in pairs], np.int64)
         described = [
             (path.ctypes.data, position, token)
-            for new, path, _ in spans
+            for new, path, *_ in spans
             for position, token in enumerate(new.tolist(), len(path) - len(new))
         ]
         described += [(row.slots.path.ctypes.data, row.position, row.token) for row in rows]
         columns = np.array(described, np.int64)
         tokens, ids = columns[:, :2].copy(), torch.from_numpy(columns[None, :, 2])
-        states = base.embed_tokens(ids)
+        if images := span_images(self._policy, spans):
+            states = images.arguments(base.embed_tokens(images.ids(ids)))["inputs_embeds"]
+        else:
+            states = base.embed_tokens(ids)
         turns = base.rotary_emb(states, torch.from_numpy(tokens[None, :, 1]))
         # A token attends to earlier ones only, so a pass that fills can be cut anywhere.
         step = _CALL_TOKENS if spans else len(tokens)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.attention import DecodeRows, Kernels, Run
+from baton.attention import DecodeRows, Kernels
 from baton.attention.interface import DecodePlan, TreePlan, power_of_two
 from baton.attention.recurrent.interface import DISCARDED, SegmentPlan
 from baton.device.kernels import CudaGraphRunner
@@ -18,6 +18,7 @@ from baton.model import Policy
 from baton.model.architectures import architecture_of
 from baton.model.attention import AttentionMetadata
 from baton.model.latent import latent_size
+from baton.model.pass_images import PassImages
 from baton.model.recurrence import Recurrence
 from baton.sampler.kv_cache import KVCache, Row, Span
 
@@ -44,27 +45,29 @@ class PagedForward:
         device, kernels = self._policy.device, self._kernels
         replays = self._replays and not spans and not self._graphs.failed
         size = _padded(len(rows)) if replays else len(rows)
-        # Each token's id, position and slot; a row's place in the table, its draw and its state.
+        # Each token's id, position and slot; a row's place in the table, its draw and its state;
+        # and what earlier images add to a row's position.
         parts = [_span_columns(span) for span in spans]
         decode = None
         if rows:
             self._update_table(cache, rows)
             columns = np.array([
-                (token, at, own.path[at], own.table_row, draw, own.state, own.group, own.shared)
-                for own, at, token, draw in rows
+                (token, at, o.path[at], o.table_row, draw, o.state, o.shift, o.group, o.shared)
+                for o, at, token, draw in rows
             ]).T  # fmt: skip
-            described = DecodeRows(columns[3], columns[1], columns[6], columns[7])
+            described = DecodeRows(columns[3], columns[1], columns[7], columns[8])
             decode = kernels.decode(described, size, kernels.layers)
-            padding = np.array([0, 0, cache.spare_slot, cache.spare_row, -1, DISCARDED])[:, None]
-            parts += [columns[:6], padding.repeat(size - len(rows), 1)]
+            padding = np.array([0, 0, cache.spare_slot, cache.spare_row, -1, DISCARDED, 0])[:, None]
+            parts += [columns[:7], padding.repeat(size - len(rows), 1)]
         tokens = upload(np.concatenate(parts, 1), device)
         if queued is not None:
             tokens[0] = torch.where(tokens[4] >= 0, queued[tokens[4].clamp(min=0)], tokens[0])
-        tree = kernels.tree([Run(path, len(new)) for new, path, _ in spans]) if spans else None
+        tree = kernels.tree([span.run for span in spans]) if spans else None
         segments = (
             kernels.segments(span_segments(spans), device) if spans and cache.recurrent else None
         )
-        forward = partial(self._forward, cache, tree, segments, decode, size)
+        images = span_images(self._policy, spans)
+        forward = partial(self._forward, cache, tree, segments, images, decode, size)
         arrays = [upload(array, device) for array in decode.arrays] if decode else []
         if replays:
             return self._graphs(forward, tokens, *arrays)[: len(rows)]
@@ -90,12 +93,13 @@ class PagedForward:
         cache: KVCache,
         tree: TreePlan | None,
         segments: SegmentPlan | None,
+        images: PassImages | None,
         decode: DecodePlan | None,
         rows: int,
         tokens: Tensor,
         *arrays: Tensor,
     ) -> Tensor:
-        ids, positions, slots, table_rows, _, states = tokens
+        ids, positions, slots, table_rows, _, states, shifts = tokens
         first, routers = len(ids) - rows, self._policy.routers
         if decode:
             self._table[table_rows[first:], positions[first:]] = slots[first:].int()
@@ -113,8 +117,8 @@ class PagedForward:
             recurrence = Recurrence(plans, partial(cache.recurrent.pool, ids.device))
         route = routers and partial(cache.write_route, slots, routers)
         store = partial(cache.write, slots)
-        metadata = AttentionMetadata(attend, store, route, recurrence=recurrence, is_cached=True)
-        return self._policy.hidden(ids, positions, metadata)
+        metadata = AttentionMetadata(attend, store, route, None, recurrence, True, images)
+        return self._policy.hidden(ids, positions + shifts, metadata)
 
 
 def _cached_kernels(policy: Policy) -> Kernels:
@@ -126,15 +130,22 @@ def _cached_kernels(policy: Policy) -> Kernels:
     return replace(kernels, layers=tuple(layers), has_gradients=False)
 
 
+def span_images(policy: Policy, spans: Sequence[Span]) -> PassImages | None:
+    if not any(images := [span.images for span in spans]):
+        return None
+    return PassImages(policy.encoder, [span.run for span in spans], images, is_sampling=True)
+
+
 def span_segments(spans: Sequence[Span]) -> np.ndarray:
     ends = np.cumsum([len(span.tokens) for span in spans])
     return np.column_stack([np.r_[0, ends[:-1]], ends, [span.states for span in spans]])
 
 
 def _span_columns(span: Span) -> np.ndarray:
-    columns = np.full((6, len(span.tokens)), -1)
+    columns = np.full((7, len(span.tokens)), -1)
     positions = np.arange(len(span.path) - len(span.tokens), len(span.path))
     columns[:3] = span.tokens, positions, span.path[positions]
+    columns[6] = 0
     return columns
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.attention import KeyPath
+from baton.attention import KeyPath, Run
 from baton.attention.recurrent.interface import DISCARDED, ZEROS
 from baton.model.routing import ROUTE_DTYPE
-from baton.records import Request
+from baton.records import Images, Request, keyed
 from baton.sampler.radix_tree import Node, RadixTree
 from baton.sampler.state_cache import StateCache
 
@@ -41,7 +41,9 @@ class SequenceState:
         return len(self.request.prompt_ids) - self.request.sampled
 
     def context(self) -> np.ndarray:
-        return np.array([*self.request.prompt_ids, *self.tokens], np.int32)
+        """Its tokens so far, with each image's key for that image's."""
+        prompt = keyed(self.request.prompt_ids, self.request.images)
+        return np.array([*prompt, *self.tokens], np.int64)
 
 
 @dataclass(eq=False, slots=True)
@@ -56,6 +58,7 @@ class Allocation:
     in_table: int = 0  # slots that the block table has been told
     state: int = DISCARDED  # the slot of its recurrent state
     passed: int = 0  # tokens that have gone into that state
+    shift: int = 0  # what its images add to the position of each new token
 
     @property
     def group(self) -> int:
@@ -68,6 +71,11 @@ class Span(NamedTuple):
     tokens: np.ndarray
     path: KeyPath
     states: tuple[int, int] = (ZEROS, DISCARDED)  # the slots that recurrent layers read and write
+    images: Images = ()  # of the whole sequence
+
+    @property
+    def run(self) -> Run:
+        return Run(self.path, len(self.tokens))
 
 
 class Row(NamedTuple):
@@ -147,7 +155,7 @@ class KVCache:
 
         So do the tokens `kept`, which follow that context and have passed through the model.
         """
-        tree, start, tokens = self._tree, own.node.end, np.array(kept, np.int32)
+        tree, start, tokens = self._tree, own.node.end, np.array(kept, np.int64)
         known, end = tree.match(own.node, tokens), start + len(tokens)
         last = tree.add(known, tokens[known.end - start :], own.path[known.end : end])
         if self.recurrent:

@@ -17,7 +17,9 @@ from baton.attention.recurrent.interface import FIRST_SLOT
 from baton.device.hardware import free_bytes
 from baton.errors import ConfigError
 from baton.model import Policy
+from baton.model.architectures import architecture_of
 from baton.model.cost import ADMISSION_STATES
+from baton.model.pass_images import position_shift
 from baton.records import Request
 from baton.sampler.cpu import fuse
 from baton.sampler.drafts import Drafter
@@ -45,6 +47,8 @@ class PagedRunner:
         self._unfilled: dict[SequenceState, tuple[np.ndarray, int]] = {}
         self._is_full = False  # since the last release
         self._drafter = Drafter()
+        config = policy.model.config.get_text_config(decoder=True)
+        self._images_see_ahead = any(architecture_of(config).image_attention(config))
 
     @cached_property
     def _bytes(self) -> int:
@@ -84,6 +88,7 @@ class PagedRunner:
         context = seq.context()
         if allocated := self._cache.allocate(context, max(seq.stem, 1), most):
             self._running[seq], self._unfilled[seq] = allocated[0], (context, allocated[1])
+            allocated[0].shift = position_shift(self._policy.encoder, seq.request.images)
         self._is_full = allocated is None
         return not self._is_full
 
@@ -109,7 +114,7 @@ class PagedRunner:
         seqs = [s for s in running if s.drawn < s.request.max_tokens and s not in unfilled]
         fills = self._fills(unfilled)
         states = self._cache.recurrent
-        if not states and all(len(span.tokens) == 1 for _, span in fills.values()):
+        if not states and all(len(s.tokens) == 1 and s.tokens[0] >= 0 for _, s in fills.values()):
             # A response that goes on from the cache needs no other pass than a recorded one.
             seqs += [seq for seq, _ in fills.values()]
             fills = {}
@@ -192,16 +197,17 @@ class PagedRunner:
         """
         limit = room = self._policy.tuning.micro_batch_tokens
         passes: list[list[tuple[Span, Node | None]]] = [[]]
-        for node, (_, (tokens, path, slots)) in fills.items():
+        for node, (seq, (tokens, path, slots, _)) in fills.items():
             while len(tokens):
-                if not room:
+                if room <= 0:
                     passes.append([])
                     room = limit
-                new, tokens = tokens[:room], tokens[room:]
-                span, slots = (
-                    Span(new, path[: len(path) - len(tokens)], slots),
-                    (slots[1], slots[1]),
-                )
+                count = room
+                while self._images_see_ahead and count < len(tokens) and tokens[count] < 0:
+                    count += 1
+                new, tokens = tokens[:count], tokens[count:]
+                span = Span(new, path[: len(path) - len(tokens)], slots, seq.request.images)
+                slots = slots[1], slots[1]
                 passes[-1].append((span, None if len(tokens) else node))
                 room -= len(new)
         for pieces in passes:

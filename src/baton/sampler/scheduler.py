@@ -93,6 +93,7 @@ class NativeSampler:
     async def wake(self, version: int) -> None:
         if self._version is not None:
             await self.sleep()  # a cache never outlives the weights that filled it
+        self._policy.forget_images()
         self._version = version
 
     async def _serve(self) -> None:

@@ -61,6 +61,7 @@ class LearnerSpec:
     commits: dict[str, str] = field(default_factory=dict)  # of models on the Hub, by name
     source: ModelSource | None = None  # the driver's, for a rank in its process
     is_run: bool = True  # and no user's own session
+    has_images: bool = False
 
     @classmethod
     def of(cls, plan: Plan, shard_size: int, commits: dict[str, str] | None = None) -> Self:
@@ -79,6 +80,7 @@ class LearnerSpec:
             commits=commits,
             source=plan.source if is_here else None,
             is_run=config.uses("checkpoint"),
+            has_images=plan.workload.has_images,
         )
 
 
@@ -134,6 +136,8 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
             return self.learner.optim_step(step, lr)
         except TrainingError as error:  # a self-check's, which all ranks share and can go on after
             return error
+        finally:
+            self._forget_images()
 
     @register(Dispatch.ONE_TO_ALL)
     def drop_gradient(self) -> None:
@@ -149,7 +153,9 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
             metrics = self.learner.check(step, batches, probe_samples)
         else:
             metrics = self.learner.step(step, batches, probe_samples, kl_coef)
-        return metrics | (self._critic.step(step, batches) if self._critic else {})
+        metrics |= self._critic.step(step, batches) if self._critic else {}
+        self._forget_images()
+        return metrics
 
     @register(Dispatch.DP_COMPUTE)
     @explaining_memory()
@@ -234,7 +240,12 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
                 policy: Policy = ShardedPolicy(source, dtype, device, self._ranks)
             else:
                 model = source.load(dtype, device)
-                policy = Policy(model, key=source.key, kernels=source.settings.kernels)
+                kernels = source.settings.kernels
+                policy = Policy(model, key=source.key, kernels=kernels, source=source)
+            if self.models and self.policy.encoder.serves(source):
+                policy.encoder = self.policy.encoder
+            elif self._spec.has_images:
+                policy.encoder.load()
         policy.model.get_input_embeddings().register_forward_pre_hook(_note_progress)
         self.models.append(policy)
         return policy
@@ -257,6 +268,10 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         self._frozen = {
             role: ForwardRunner(m, spec.train, self._ranks) for role, m in frozen.items()
         }
+
+    def _forget_images(self) -> None:
+        for model in self.models:
+            model.forget_images()
 
     def _optimizer(self, policy: Policy, source: ModelSource, config: OptimConfig) -> Optimizer:
         with _reporting_progress():

@@ -176,8 +176,11 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         return engine
 
     def _native(self, settings: EngineSettings) -> tuple[NativeSampler, dict[str, Tensor]]:
-        model = ModelSource.open(settings.model).load(settings.dtype, get_device())
-        policy = Policy(model, kernels=settings.model.kernels)
+        source = ModelSource.open(settings.model)
+        model = source.load(settings.dtype, get_device())
+        policy = Policy(model, kernels=settings.model.kernels, source=source)
+        if settings.has_images:
+            policy.encoder.load()
         self._until_finished.enter_context(reusing_memory(policy.device))
         return NativeSampler(policy, settings.cache_bytes), handed_over(policy.model)
 

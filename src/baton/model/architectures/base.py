@@ -49,6 +49,10 @@ class Architecture:
     # For each layer, the one whose keys and values it attends to, where that may be another.
     key_layers: Callable[[Config], list[int]] | None = None
 
+    has_mrope: bool = False  # whether an image's tokens have a row and a column as positions
+    # Whether an image's tokens see each other: in full layers, and in those with a window.
+    image_attention: Callable[[Config], tuple[bool, bool]] = lambda _: (False, False)
+
     # By class name, what may run as one kernel: RMSNorms, each with what it adds to its weight;
     # those of them that SiLU gates; and SwiGLU blocks.
     norms: Mapping[str, int] = field(default_factory=dict)

@@ -34,13 +34,18 @@ ARCHITECTURES = {
     "gemma2": Architecture(logits=_capped, norms_outputs=True),
     "gemma3": Architecture(),  # this class leaves out the soft cap that its config may have
     "gemma3_text": Architecture(
-        why_not=_hidden_cap, logits=_capped, norms_queries=True, norms_outputs=True
+        why_not=_hidden_cap,
+        logits=_capped,
+        image_attention=lambda _: (True, True),
+        norms_queries=True,
+        norms_outputs=True,
     ),
     "gemma4": Architecture(logits=_capped),
     "gemma4_text": Architecture(
         logits=_capped,
         router=_scaled_weights,
         key_layers=_key_layers,
+        image_attention=lambda config: (False, config.use_bidirectional_attention == "vision"),
         norms={"Gemma4RMSNorm": 0},
         norms_queries=True,
         norms_outputs=True,

@@ -48,6 +48,7 @@ def _hybrid(prefix: str, mixer: Any) -> Architecture:
         ),
         mixers={f"{prefix}GatedDeltaNet": mixer},
         recurrent=_shape,
+        has_mrope=mixer is _qwen3_5,
         norms={f"{prefix}RMSNorm": 1},
         gated_norms=(f"{prefix}RMSNormGated",),
         norms_queries=True,
