@@ -19,13 +19,16 @@ from baton.chat.messages import (
     as_messages,
     calls_of,
     function_of,
+    images_of,
     is_message,
     text_of,
 )
 from baton.data.columns import TEMPLATE, Columns, Row, fold, folded, is_blank
+from baton.data.images import with_images
 from baton.data.layouts import Cells, whole_task
 from baton.data.limits import check_limits
 from baton.errors import DataError
+from baton.images import read_image, read_parts
 from baton.records import Message
 
 MAX_PROMPT_CHARS = 2_000_000
@@ -39,7 +42,7 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
-_MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
+_MEDIA_COLUMNS = {"video", "videos", "audio", "audios"}
 _MEDIA_LINK = re.compile(
     r"^(data:|https?:|\[[^\]])|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|mov|avi|webm|wav|flac|ogg)$",
     re.IGNORECASE,
@@ -49,7 +52,7 @@ _MEDIA_LINK = re.compile(
 def read_content(row: Row, columns: Columns, notes: Notes) -> Content:
     """A row's prompt to sample from."""
     key, value = columns.prompt(row)
-    content = read_whole(row, columns, key, value, notes)
+    content = with_images(row, read_whole(row, columns, key, value, notes))
     origin, messages = content.origin, content.prompt
     if isinstance(messages, str) or messages[-1]["role"] != "assistant":
         return content
@@ -139,7 +142,7 @@ def refuse_media(row: Row, fields: dict[str, Any]) -> None:
 
 def _check_length(origin: str, key: str, prompt: str | list[Message]) -> None:
     texts = [text_of(message) for message in as_messages(prompt)]
-    if not any(map(str.strip, texts)):
+    if not (any(map(str.strip, texts)) or images_of(*as_messages(prompt))):
         raise DataError(f"{origin}: the prompt ({key}) is empty. Fill it in or remove the row.")
     if sum(map(len, texts)) > MAX_PROMPT_CHARS:
         raise DataError(
@@ -254,8 +257,10 @@ def _read_message(row: Row, given: Any, notes: Notes) -> Message:
         if isinstance(calls := message.get("tool_calls"), str):
             message["tool_calls"] = _parse_calls(row, calls) if calls.strip() else []
         if isinstance(message.get("content"), list):
-            message["content"] = "".join(_part_text(row, part) for part in message["content"])
-    if not is_message(message):
+            message["content"] = read_parts(
+                message["content"], row.origin, lambda each: each and read_image(each, row.origin)
+            )
+    if not (is_message(message) or ("role" in message and images_of(message))):
         raise DataError(f"{row.origin}: {given!r:.80} {NOT_A_MESSAGE}.")
     return message
 

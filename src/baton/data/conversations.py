@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -32,6 +32,9 @@ from baton.data.prompts import report_lengths
 from baton.data.sources import read_rows
 from baton.errors import DataError
 from baton.records import Message, Rollout
+
+if TYPE_CHECKING:  # reading text needs no torch
+    from baton.model.processor import Processor
 
 _WRITTEN_KEYS = ("completion", "response", "chosen", "output")  # as the model is to write them
 # Beside these, `text` is as likely to be a prompt as a text to learn.
@@ -126,10 +129,11 @@ def load_conversations(
     stop_ids: frozenset[int],
     max_tokens: int | None,
     key: str,
+    processor: "Processor | None" = None,
 ) -> tuple[list[Conversation], int]:
     """The rows of up to `max_tokens` tokens, and the number of longer ones, which are dropped."""
     notes, columns = Notes(), Columns(config, CONVERSATION_KEYS, REPLY_KEYS)
-    renderer = Renderer(config, tokenizer, notes)
+    renderer = Renderer(config, tokenizer, notes, processor)
     turn_tokenizer, collector = TurnTokenizer(renderer, stop_ids), RowCollector(max_tokens)
     rows = list(read_rows(source, columns, key))
     replies = _ReplyFinder(rows, columns, notes)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from baton.chat.messages import text_of
 from baton.choices import LIST_KEYS, as_listed, choices_in, unpacked
 from baton.data.columns import QUESTION_KEYS, Row, fold, folded, is_blank, lookup
 from baton.records import Message
@@ -41,7 +42,7 @@ def whole_task(
             return [*turns, {"role": "user", "content": text}], read | more | {"history"}
         return text, read | more
     # Whoever wrote messages has chosen what they show. A context there is a tool's or a reward's.
-    seen = "\n".join(message.get("content", "") for message in prompt)
+    seen = "\n".join(map(text_of, prompt))
     listed, read = _options(row, own, seen)
     asked = next((message for message in reversed(prompt) if message["role"] == "user"), None)
     if not (listed and asked):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from decimal import Decimal
 from itertools import takewhile
 from operator import eq
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from baton.chat.messages import Content, Notes, as_messages, is_trained, text_of
 from baton.chat.renderer import Renderer
@@ -20,6 +20,9 @@ from baton.data.conversations import Conversation, RowCollector, continued, with
 from baton.data.sources import read_rows
 from baton.errors import DataError
 from baton.records import Message
+
+if TYPE_CHECKING:  # reading text needs no torch
+    from baton.model.processor import Processor
 
 _KEYS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
 _SHOWN = ("role", "content", "reasoning_content", "reasoning", "thinking", "tool_calls")
@@ -38,12 +41,13 @@ def load_preferences(
     stop_ids: frozenset[int],
     max_tokens: int | None,
     key: str,
+    processor: "Processor | None" = None,
 ) -> tuple[list[Conversation], int]:
     """As `load_conversations`, but each row has two versions: the chosen, and the rejected."""
     notes, firsts = Notes(), tuple(chosen for chosen, _ in _KEYS)
     columns = Columns(config, (*PROMPT_KEYS, *firsts), firsts)
-    renderer = Renderer(config, tokenizer, notes)
-    raw = Renderer(config.model_copy(update={"raw_text": True}), tokenizer, notes)
+    renderer = Renderer(config, tokenizer, notes, processor)
+    raw = Renderer(config.model_copy(update={"raw_text": True}), tokenizer, notes, processor)
     collector, reason = RowCollector(max_tokens), ""
     rows = list(read_rows(source, columns, key))
     _refuse_indices(rows, columns)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_intdigest
 
@@ -17,6 +17,9 @@ from baton.data.content import read_content
 from baton.data.sources import read_rows
 from baton.errors import ConfigError, DataError
 from baton.records import Draw, Prompt, keyed
+
+if TYPE_CHECKING:  # reading text needs no torch
+    from baton.model.processor import Processor
 
 _BATCH_ROWS = 512
 
@@ -40,6 +43,7 @@ def load_prompts(
     max_tokens: int | None,
     key: str,
     tools_for: ToolsFor = lambda _: [],
+    processor: "Processor | None" = None,
 ) -> PromptSet:
     """Read, check and tokenise `source`, and drop prompts of more than `max_tokens` tokens.
 
@@ -50,7 +54,7 @@ def load_prompts(
     notes = Notes()
     prompts: list[Prompt] = []
     too_long: list[tuple[int, str]] = []
-    renderer = Renderer(config, tokenizer, notes)
+    renderer = Renderer(config, tokenizer, notes, processor)
     rows = enumerate(_answered(source, config, key, notes, tools_for))
     while batch := list(islice(rows, _BATCH_ROWS)):
         encoded = renderer.encode([content for _, (_, content, _) in batch])

@@ -150,7 +150,9 @@ class PromptData:
         train, val = (
             PromptSet([], 0)
             if files is None
-            else load_prompts(files, config.data, source.tokenizer, limit, key, agents.tools_for)
+            else load_prompts(
+                files, config.data, source.tokenizer, limit, key, agents.tools_for, source.processor
+            )
             for key, files in (("data.train", config.data.train), ("data.val", config.data.val))
         )
         prompts, response = [*train.prompts, *val.prompts], config.rollout.max_response_tokens or 0

@@ -58,7 +58,9 @@ class SupervisedLoop(TrainingLoop[Conversation]):
         (train, dropped), (val, dropped_val) = (
             ([], 0)
             if files is None
-            else cls.load_rows(files, config.data, source.tokenizer, source.stop_ids, limit, key)
+            else cls.load_rows(
+                files, config.data, source.tokenizer, source.stop_ids, limit, key, source.processor
+            )
             for key, files in (("data.train", config.data.train), ("data.val", config.data.val))
         )
         rows = [*train, *val]

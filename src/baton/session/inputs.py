@@ -98,7 +98,9 @@ def read_prompts(prompts: Any, plan: Plan, rollout: RolloutConfig) -> list[Promp
     data, source, agents = plan.config.data, plan.source, plan.generation.agents
     column = data.prompt_key or "prompt"
     rows = [dict(prompt) if isinstance(prompt, Mapping) else {column: prompt} for prompt in each]
-    read = load_prompts(rows, data, source.tokenizer, None, "prompts", agents.tools_for).prompts
+    read = load_prompts(
+        rows, data, source.tokenizer, None, "prompts", agents.tools_for, source.processor
+    ).prompts
     most = plan.workload.prompt_room + plan.max_response_tokens
     for prompt in read:
         if len(prompt.token_ids) + rollout.max_response_tokens > most:
@@ -120,7 +122,9 @@ def read_conversation(messages: list[Message], plan: Plan) -> Rollout:
     data = plan.config.data.model_copy(
         update=dict.fromkeys(("prompt_key", "answer_key", "prompt_template"))
     )
-    [row], _ = load_conversations(rows, data, source.tokenizer, source.stop_ids, None, "messages")
+    [row], _ = load_conversations(
+        rows, data, source.tokenizer, source.stop_ids, None, "messages", source.processor
+    )
     [rollout] = row.rollouts()
     return replace(rollout, response=source.decode_following(rollout.response_ids))
 
