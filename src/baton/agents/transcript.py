@@ -14,13 +14,15 @@ from typing import Any, Protocol
 import xxhash
 
 from baton.chat.harmony import in_fields
-from baton.chat.messages import Tools, thought_of
+from baton.chat.images import Placed
+from baton.chat.messages import Tools, parts_of, thought_of
 from baton.chat.turns import Template
 from baton.config import RolloutConfig
 from baton.errors import AgentError
 from baton.records import (
     Completion,
     Draw,
+    Images,
     LastTurn,
     Message,
     Reply,
@@ -29,10 +31,12 @@ from baton.records import (
     Span,
     StopReason,
     TokenIds,
+    moved,
 )
 from baton.tools import ToolParser
 
 _NO_TOKENS = Completion((), (), (), StopReason.LENGTH)
+_NOTHING = Placed(())
 # With stop strings, a turn is sampled in pieces of so many tokens, or of one part in so many of
 # what it has. That is the most that is sampled in vain, and each piece costs time for its context.
 _PIECE_TOKENS = 16
@@ -79,22 +83,30 @@ class _Branch:
 
     tools: Tools
     seed: int
-    prompt_ids: TokenIds  # none for a restart, whose context is given as a part of the response
+    prompt: Placed  # empty for a restart, whose context is given as a part of the response
     context_tokens: int  # before its first turn
     response: Completion = _NO_TOKENS
     mask: tuple[int, ...] = ()
+    images: Images = ()  # in `response`
     messages: list[Message] = field(default_factory=list)
     spans: list[tuple[Message, Span]] = field(default_factory=list)  # places in `response`
     turn: _TurnText | None = None  # the last
     ends: set[int] = field(default_factory=set)  # the messages that the model closed, by place
 
-    def add(self, given: TokenIds, turn: Completion, messages: list[Message]) -> None:
+    def context(self, given: Placed) -> Placed:
+        """All that the model has seen, and then `given`."""
+        prompt, response = self.prompt, self.response.token_ids
+        images = moved(self.images + moved(given.images, len(response)), len(prompt.ids))
+        return Placed((*prompt.ids, *response, *given.ids), prompt.images + images)
+
+    def add(self, given: Placed, turn: Completion, messages: list[Message]) -> None:
         """Append a turn after the `given` ids. The last of the new `messages` is the model's."""
-        start, count = len(self.mask) + len(given), len(given)
-        if self.mask or not self.prompt_ids:  # or else the others are the prompt
+        start, count = len(self.mask) + len(given.ids), len(given.ids)
+        self.images += moved(given.images, len(self.mask))
+        if self.mask or not self.prompt.ids:  # or else the others are the prompt
             self.spans += [(message, (len(self.mask), start)) for message in messages[:-1]]
         versions = turn.policy_versions[:1] * count
-        self.response += Completion(given, (0.0,) * count, versions, turn.stop_reason) + turn
+        self.response += Completion(given.ids, (0.0,) * count, versions, turn.stop_reason) + turn
         self.mask += (0,) * count + (1,) * len(turn.token_ids)
         self.spans.append((messages[-1], (start, len(self.mask))))
         self.messages += messages
@@ -183,10 +195,14 @@ class Transcript:
             said += [(message, (at + start, at + end)) for message, (start, end) in branch.spans]
         if branches and branches[-1].is_extended_by(latest, branches[-1].tools):
             said += [(message, None) for message in latest[len(branches[-1].messages) :]]
+        if branches:
+            prompt = replace(
+                prompt, token_ids=branches[0].prompt.ids, images=branches[0].prompt.images
+            )
         return Rollout(
             id=name,
             group=self.draw.group,
-            prompt=replace(prompt, token_ids=branches[0].prompt_ids) if branches else prompt,
+            prompt=prompt,
             response="\n".join(each.text for each in self._texts),
             response_ids=whole.token_ids,
             response_mask=sum((each.mask for each in branches), ()),
@@ -200,6 +216,7 @@ class Transcript:
             message_spans=tuple(span for _, span in said),
             restarts=tuple(starts[1:]),
             episode_end=self._last,
+            images=sum(map(moved, (each.images for each in branches), starts), ()),
         )
 
     async def _take_turn(
@@ -215,7 +232,7 @@ class Transcript:
         if (left := self._left - cost) <= 0:
             self._stop_reason = StopReason.LENGTH
             return None
-        context = (*branch.prompt_ids, *branch.response.token_ids, *given)
+        context, images = branch.context(given)
         request = Request(
             prompt_ids=context,
             max_tokens=min(left, max_tokens or left),
@@ -228,8 +245,9 @@ class Transcript:
             group=f"{self.step}/{self.draw.group}",
             may_continue=self.parser is not None,
             wants_routes=self._wants_routes,
+            images=images,
         )
-        own = self._turn_text(branch, messages, given, context)
+        own = self._turn_text(branch, messages, given.ids, context)
         turn, text = await _sample_until(self.sampler, request, stop, own)
         ids, has_stopped = turn.token_ids, turn.stop_reason is StopReason.STOP
         spoken = ids[:-1] if has_stopped and ids[-1] in stop_ids else ids
@@ -260,7 +278,7 @@ class Transcript:
         self._turns += 1
         return Reply(text, message, ids, turn.logprobs, turn.stop_reason, len(context))
 
-    def _place(self, messages: list[Message], tools: Tools) -> tuple[_Branch, TokenIds, int]:
+    def _place(self, messages: list[Message], tools: Tools) -> tuple[_Branch, Placed, int]:
         """The sequence that the turn goes on, the ids to add to it first, and what they count."""
         template, prompt = self.template, self.draw.prompt
         if extended := [each for each in self._branches if each.is_extended_by(messages, tools)]:
@@ -270,30 +288,34 @@ class Transcript:
             is_answered = any(message["role"] != "assistant" for message in new)
             if is_answered and template.is_rewritten(branch.messages[-1], last_id):
                 return self._rewritten(branch, new, len(given))
-            return branch, given, len(given)
+            return branch, template.placed(given, new), len(given)
         is_rows = (messages, tools) == (template.messages(prompt), prompt.tools)
-        start = prompt.token_ids if is_rows else template.start(messages, tools)
-        if not self._branches and len(start) > self.prompt_room:
+        if is_rows:
+            start = Placed(prompt.token_ids, prompt.images)
+        else:
+            start = template.placed(template.start(messages, tools), messages)
+        length = len(start.ids)
+        if not self._branches and length > self.prompt_room:
             raise AgentError(
-                f"The agent's first request has {len(start)} tokens, but there is room for "
+                f"The agent's first request has {length} tokens, but there is room for "
                 f"{self.prompt_room}. Raise data.max_prompt_tokens, or shorten it."
             )
-        if not start:
+        if not length:
             raise AgentError("The agent's messages give no tokens. Add one with some text.")
-        prompt_ids, given = ((), start) if self._branches else (start, ())
-        return _Branch(deepcopy(tools), self._seed(), prompt_ids, len(start)), given, len(given)
+        first, given = (_NOTHING, start) if self._branches else (start, _NOTHING)
+        return _Branch(deepcopy(tools), self._seed(), first, length), given, len(given.ids)
 
     def _rewritten(
         self, old: _Branch, new: list[Message], cost: int
-    ) -> tuple[_Branch, TokenIds, int]:
+    ) -> tuple[_Branch, Placed, int]:
         """A sequence that goes on from `old` as the template prints it. Only `new` counts."""
-        start = self.template.start(old.whole_turns(new), old.tools)
-        branch = _Branch(old.tools, self._seed(), (), len(start))
+        start = self.template.start(turns := old.whole_turns(new), old.tools)
+        branch = _Branch(old.tools, self._seed(), _NOTHING, len(start))
         branch.messages, branch.ends = list(old.messages), set(old.ends)
         # A template may print a turn at more length than it was sampled, and the sequence must fit.
         assert self.config.max_response_tokens is not None
-        room = len(self._branches[0].prompt_ids) + self.config.max_response_tokens - len(start)
-        return branch, start, max(cost, self._left - room)
+        room = len(self._branches[0].prompt.ids) + self.config.max_response_tokens - len(start)
+        return branch, self.template.placed(start, turns), max(cost, self._left - room)
 
     def _turn_text(
         self, branch: _Branch, messages: list[Message], given: TokenIds, context: TokenIds
@@ -357,4 +379,5 @@ def _gist(message: Message) -> object:
     """What is left of a message when an agent has copied it by hand."""
     calls = [call.get("function", {}) for call in message.get("tool_calls") or ()]
     named = [(call.get("name"), call.get("arguments")) for call in calls]
-    return message["role"], in_fields(message)["content"].strip(), named
+    parts = [part.get("image") or part["text"].strip() for part in parts_of(in_fields(message))]
+    return message["role"], [part for part in parts if part], named
