@@ -122,13 +122,14 @@ class Sampling:
         self.counts["replayed"] += runs >= 2
         return inputs[0]
 
-    def forward(self, plain, cache, tree, segments, decode, rows, *inputs):
+    def forward(self, plain, cache, tree, segments, images, decode, rows, *inputs):
         """A pass that fills in contexts moves more, for tokens that it is not counted for."""
         if tree:
             self.counts["moved"] += self.policy.weights_read
         else:
             with Traffic(self.policy) as traffic:
-                plain(cache, tree, segments, decode, rows, *(tensor.to(META) for tensor in inputs))
+                meta = (tensor.to(META) for tensor in inputs)
+                plain(cache, tree, segments, images, decode, rows, *meta)
             self.moved = traffic.bytes
             self.counts["moved"] += self.moved
         if decode:

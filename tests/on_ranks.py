@@ -101,7 +101,7 @@ def open_policy(path, ranks, dtype=torch.float32, **model):
     source = ModelSource.open(ModelConfig(path=path, trust_remote_code=True, **model))
     if ranks.shard_size > 1:
         return ShardedPolicy(source, dtype, get_device(), ranks)
-    return Policy(source.load(dtype, get_device()))
+    return Policy(source.load(dtype, get_device()), source=source)
 
 
 def train(

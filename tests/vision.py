@@ -37,6 +37,7 @@ _LLAVA = {
     | {"vision_feature_select_strategy": "default"},
 }
 _PINS = {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32]]}
+_GEMMA_AUDIO = ("<|audio>", "<audio|>", "<|audio|>")
 _GEMMA_TOKENS = ("boi_token", "eoi_token", "image_token")
 # By name: the added tokens from id 264 on, what the template prints, and the processor's files.
 PROCESSORS = {
@@ -52,8 +53,7 @@ PROCESSORS = {
         "processor": {"image_seq_length": 4},
     },
     "gemma4": {
-        "tokens": ("<|image>", "<image|>", "<|image|>", "<|video|>", "<|audio>", "<audio|>")
-        + ("<|audio|>",),
+        "tokens": ("<|image>", "<image|>", "<|image|>", "<|video|>", *_GEMMA_AUDIO),
         "names": (*_GEMMA_TOKENS, "video_token", "boa_token", "eoa_token", "audio_token"),
         "printed": "<|image|>",
         "images": {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4}
@@ -172,11 +172,11 @@ def inputs(processor, messages):
 
 
 def logprobs(net, inputs, response):
-    """Of the ids in `response`, which may be image tokens only if the prompt has no image."""
-    prompt, more = inputs["input_ids"], torch.tensor([response])
+    """Of the ids in `response`, of which only the last may be an image token."""
+    prompt, more = inputs["input_ids"], torch.tensor([response[:-1]], dtype=torch.long)
     given = inputs | {"input_ids": torch.cat([prompt, more], 1)}
     given["attention_mask"] = torch.ones_like(given["input_ids"])
     for name in given.keys() & {"token_type_ids", "mm_token_type_ids"}:
         given[name] = torch.cat([given[name], torch.zeros_like(more)], 1)
-    logits = net(**given, use_cache=False).logits[0, prompt.shape[1] - 1 : -1]
+    logits = net(**given, use_cache=False).logits[0, prompt.shape[1] - 1 :]
     return logits.float().log_softmax(-1)[range(len(response)), list(response)]

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from baton.checkpoint.export.folder import export_model
 from baton.config import ModelConfig
 from baton.model import ModelSource
-from baton.parallel.fsdp import load_shards
+from baton.model.partial_loading import load_shards
 from baton.parallel.mesh import ParallelSizes
 from baton.parallel.plan import ShardingPlan
 from baton.workers.learner import share_out

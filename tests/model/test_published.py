@@ -16,8 +16,8 @@ from baton.learner import Optimizer
 from baton.model import ModelSource, Policy
 from baton.model.architectures import why_not_fast
 from baton.model.loading import CriticSource
+from baton.model.partial_loading import load_shards
 from baton.model.towers import freeze_towers, is_within, towers
-from baton.parallel.fsdp import load_shards
 from baton.rewards.classifier import ClassifierSource
 
 CPU = torch.device("cpu")

@@ -60,11 +60,10 @@ class ImageEncoder:
         model = self._model
         if self._is_copy:
             use_fast_layers(model := load_towers(self.source, self._dtype, self._device))
-        if not (
-            found := [m for m in (model.base_model, model) if hasattr(m, "get_image_features")]
-        ):
-            raise self.refusal("it cannot encode an image apart from its text")
-        return found[0]
+        for module in (model.base_model, model):
+            if hasattr(module, "get_image_features"):
+                return module
+        raise self.refusal("it cannot encode an image apart from its text")
 
     def serves(self, other: ModelSource) -> bool:
         """Whether another model has this very tower, as a reference and a critic mostly do."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import fields
+from typing import Any
 from unittest.mock import patch
 
 import torch
