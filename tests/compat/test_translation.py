@@ -312,7 +312,7 @@ def test_translation(command):
         (GRPO + "A.policy_loss.loss_mode=sapo A.entropy_coeff=0.1", "Set seq-mean-token-mean"),
         ("A.policy_loss.loss_mode=geo_mean", "Set seq-mean-token-mean"),
         ("model.path=m optim=torchtitan", "falls linearly"),
-        ("data.image_key=pictures", "text alone"),
+        ("data.video_key=clips", "text and images alone"),
         ("trainer.val_only=true trainer.val_before_train=false", "train all the same"),
         ("trainer={val_only:true,resume_mode:resume_path,resume_from_path:/d}", "baton export"),
         ("R.max_model_len=600", "cut responses short"),

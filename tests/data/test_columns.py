@@ -99,10 +99,10 @@ def test_an_unusual_role_is_reported(load, caplog):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "<image>q", "images": [{"bytes": b"x"}]}, "text only"),
-        ({"prompt": "q", "Image": "cat.PNG"}, "text only"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "text only"),
-        ({"prompt": [{**USER, "images": ["x"]}]}, "text only"),
+        ({"prompt": "<image>q", "images": [{"bytes": b"x"}]}, "is not a JPEG"),
+        ({"prompt": "q", "Image": "cat.PNG"}, "cat.PNG' is not there"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "1 part.*0 image"),
+        ({"prompt": [{**USER, "images": ["x"]}]}, "is not there"),
         ({"prompt": [{"speaker": "human", "text": "q"}]}, "is not a message"),
         ({"prompt": [{"role": "user", "content": None}]}, "is not a message"),
         ({"prompt": []}, "is empty"),

@@ -146,7 +146,7 @@ def test_rows_without_a_preference_are_skipped_and_named(row, reason, caplog):
         ({"task": ASKED, "chosen": "So: 1", "rejected": "So: 2"}, "data.prompt_key=task"),
         ({"prompt": "", **TEXTS}, "prompt .* is empty"),
         ({"prompt": ASKED, "chosen": b"x", "rejected": "y"}, "holds a bytes"),
-        ({"prompt": ASKED, **TEXTS, "images": ["sky.png"]}, "text only"),
+        ({"prompt": ASKED, **TEXTS, "images": ["sky.png"]}, "sky.png' is not there"),
     ],
 )
 def test_rows_that_cannot_be_read_are_refused(row, message):

@@ -6,6 +6,8 @@ from pathlib import Path
 from baton.compat.run import AXES
 from baton.compat.translate import Translation
 from baton.config import Config
+from baton.data.columns import CONVERSATION_KEYS, PROMPT_KEYS, Columns
+from baton.data.images import RowImages
 from baton.errors import ConfigError
 from baton.model import ModelSource
 from baton.parallel.mesh import DP_ONLY
@@ -23,8 +25,19 @@ def fitted(translation: Translation) -> Config:
             "measure the model as it is, set trainer.resume_mode=disable."
         )
     config = translation.config()
+    if translation.trains_tower and _has_images(config):
+        config = config.changed({"model.train_tower": True})
     is_settled = translation.has_own_layout or parallel_of(config) == DP_ONLY
     return config if is_settled else _nearest_layout(config)
+
+
+def _has_images(config: Config) -> bool:
+    """Rows are read up to the first with one, and only for a model that takes them."""
+    if not config.data.train or ModelSource.open(config.model).processor.refusal:
+        return False
+    keys = CONVERSATION_KEYS if config.command == "sft" else PROMPT_KEYS
+    rows = RowImages(config.data, Columns(config.data, keys), "data.train").read(config.data.train)
+    return any(row.images or row.pictured for row in rows)
 
 
 def _nearest_layout(config: Config) -> Config:

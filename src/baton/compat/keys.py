@@ -93,6 +93,10 @@ class VerlArgs:
     def is_changed(self, key: str) -> bool:
         return key in self and self._lookup(key) != self._default(key)
 
+    def matches(self, key: str, pattern: str) -> bool:
+        """For a key that is unsupported but for such values. Only they count as used."""
+        return bool(re.fullmatch(pattern, str(self._lookup(key))) and self[key])
+
     def inside(self, prefix: str) -> list[str]:
         """The translated keys that were given below `prefix`."""
         keys = [key for key in self._values if key.startswith(f"{prefix}.")]

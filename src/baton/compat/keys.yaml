@@ -64,6 +64,7 @@ translated:
     messages_key: messages
     max_length: 1024
     image_key: images
+    mm_processor_kwargs.*: null
     video_key: videos
     audio_key: audios
   actor_rollout_ref.model:
@@ -78,8 +79,10 @@ translated:
     target_parameters: null
     lora.rank: 0
     lora.alpha: 32
+    lora.freeze_vision_model: true
   actor_rollout_ref.ref.model: {path: null}
   actor_rollout_ref.actor:
+    freeze_vision_tower: false
     ppo_mini_batch_size: 256
     ppo_epochs: 1
     clip_ratio: 0.2
@@ -329,12 +332,12 @@ not_needed:
     $engine: seed full_determinism
     actor_rollout_ref.rollout: seed full_determinism
     data: validation_shuffle
-  baton reads text rows as they are, and never cuts one short:
+  baton reads rows as they are, and never cuts one short:
     data: >-
       truncation return_{raw_chat,raw_input_ids,full_prompt,multi_modal_inputs}
-      image_patch_size mm_processor_kwargs.* custom_cls.name
-      sampler.class_name datagen.name ignore_input_ids_mismatch
-    actor_rollout_ref.actor: freeze_vision_tower
+      custom_cls.name sampler.class_name datagen.name ignore_input_ids_mismatch
+  the model's own processor sizes each image:
+    data: image_patch_size
   the run folder has whole checkpoints, all responses and the final model; see also baton export:
     "{actor_rollout_ref.actor,critic}.checkpoint": save_contents async_save strict mbridge_config.*
     trainer: >-

@@ -9,6 +9,7 @@ from baton.tracking.trackers import BUILTINS, is_installed
 _DTYPES = {"bfloat16": None, "bf16": None, "float32": "float32", "fp32": "float32"}
 _ENGINES = {"hf": "native", "vllm": "vllm", "sglang": "sglang", "trtllm": "trtllm", None: "native"}
 _ENGINES |= {"sglang_async": "sglang"}
+_TOWER_NAMES = r"\.\*(visual|vision(_tower|_model)?)\.\*"  # as a pattern of peft's
 _TURNS, _LOOP = f"{ROLLOUT}.multi_turn", f"{ROLLOUT}.agent.default_agent_loop"
 # What verl's back ends call each size.
 _SIZE_NAMES = {
@@ -48,6 +49,17 @@ def model(given: VerlArgs) -> Keys:
     return keys
 
 
+def trains_tower(given: VerlArgs) -> bool:
+    """Whether verl would, were there images. Megatron's LoRA leaves it alone unless told."""
+    is_frozen = given.flag(f"{ACTOR}.freeze_vision_tower")
+    if given.count(f"{MODEL}.lora_rank", least=0):
+        excluded = f"{MODEL}.exclude_modules"
+        is_frozen |= excluded in given and given.matches(excluded, _TOWER_NAMES)
+    elif given.count(f"{MODEL}.lora.rank", least=0):
+        is_frozen |= given.flag(f"{MODEL}.lora.freeze_vision_model")
+    return not is_frozen
+
+
 def _lora_targets(given: VerlArgs) -> list[str] | None:
     layers, weights = (given[f"{MODEL}.target_{kind}"] for kind in ("modules", "parameters"))
     if layers not in ("all-linear", None) and not isinstance(layers, list):
@@ -77,11 +89,14 @@ def own_weights(given: VerlArgs, role: str) -> None:
 
 
 def data(given: VerlArgs) -> Keys:
-    for key in ("data.image_key", "data.video_key", "data.audio_key"):
+    for key in ("data.video_key", "data.audio_key"):
         if given[key] and given.is_changed(key):  # rows with the usual columns are refused later
-            given.refuse(key, "baton reads text alone")
+            given.refuse(key, "baton reads text and images alone")
+    column = given["data.image_key"]
     keys = {
         "data.train": given["data.train_files"],
+        "data.image_key": column if given.is_changed("data.image_key") else None,
+        "model.processor_kwargs": given.below("data.mm_processor_kwargs") or None,
         "data.shuffle": given.flag("data.shuffle"),
         "train.epochs": given.count("trainer.total_epochs"),
         "train.steps": given.count("trainer.total_training_steps", least=-1),

@@ -1,12 +1,13 @@
 """What reward workers run for verl: its built-in scores, and its ways to call a function.
 
-The scores keep verl's quirks, so that results can be compared. Only the standard library is used.
+The scores keep verl's quirks, so that results can be compared. Importing needs no other package.
 """
 
 import re
 import string
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 from baton.errors import RewardError
@@ -97,6 +98,15 @@ def search_r1(solution_str: str, ground_truth: dict[str, Any]) -> float:
     return 0.25 if max(map(solution_str.count, ("<answer>", "</answer>"))) > 10 else 1.0
 
 
+def geo3k(solution_str: str, ground_truth: str) -> float:
+    """0.9 if mathruler, which verl asks, passes the last box, and 0.1 for a thought before one."""
+    from mathruler import grader  # type: ignore[import-not-found]
+
+    is_right = grader.grade_answer(grader.extract_boxed_content(solution_str), ground_truth)
+    box = solution_str.partition("</think>")[2].partition("\\boxed{")[2]
+    return 0.9 * bool(is_right) + 0.1 * (solution_str.startswith("<think>") and "}" in box)
+
+
 def _words(text: str) -> list[str]:
     bare = "".join(letter for letter in text.lower() if letter not in string.punctuation)
     return re.sub(r"\b(?:an?|the)\b", " ", bare).split()
@@ -107,6 +117,7 @@ _BY_SOURCE: dict[str, Callable[..., Any]] = {
     "lighteval/MATH": math,
     "DigitalLearningGmbH/MATH-lighteval": math,
     "HuggingFaceH4/MATH-500": math,
+    "hiyouga/geometry3k": geo3k,
     **dict.fromkeys(("math_dapo", "math", "math_dapo_reasoning", "aime*"), dapo),
     **{f"searchR1_{name}": search_r1 for name in _SEARCH_SETS},
 }
@@ -124,6 +135,8 @@ def scorer_for(data_source: str, ground_truth: Any) -> Callable[..., Any]:
             f"Its data_source is {data_source!r}, and of verl's built-in scores baton has those "
             f"for {', '.join(_BY_SOURCE)}. Name a function of your own as reward.function."
         )
+    if scorer is geo3k and not all(map(find_spec, ("mathruler", "pylatexenc"))):
+        raise RewardError("Its score needs verl's grader. Run: pip install mathruler pylatexenc")
     if scorer is search_r1:
         if not (isinstance(ground_truth, dict) and "target" in ground_truth):
             raise RewardError("Its reward_model.ground_truth should be a struct with a target.")

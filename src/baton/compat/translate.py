@@ -25,6 +25,10 @@ _VERL_NAMES = {
     "checkpoint.resume": "trainer.resume_mode",
     "checkpoint.allow_changes": "baton.checkpoint.allow_changes",
     "model.path": f"{MODEL}.path",
+    "model.train_tower": f"{ACTOR}.freeze_vision_tower=false",
+    "model.processor_kwargs": "data.mm_processor_kwargs",
+    "data.image_folder": "baton.data.image_folder",
+    "data.fetch_images": "baton.data.fetch_images",
     "critic.path": "critic.model.path",
     "data.train": "data.train_files",
     "data.val": "data.val_files",
@@ -61,12 +65,15 @@ class Translation:
     notes: list[str]
     has_own_layout: bool  # given in baton's keys, and so never adjusted
     resumes_from: str | None  # for val_only, where verl would look for a checkpoint
+    trains_tower: bool  # if the data has images
 
     def config(self) -> Config:
         return load_config(self.settings, command=self.command)
 
     def yaml(self) -> str:
-        return f"# For `baton {self.command}`.\n{yaml_io.dump(self.settings)}"
+        text = f"# For `baton {self.command}`.\n{yaml_io.dump(self.settings)}"
+        tower = "# If the data has images, set model.train_tower, as verl would train the tower.\n"
+        return text + tower * self.trains_tower
 
     def remarks(self) -> Iterator[str]:
         for reason, keys in self.unneeded.items():
@@ -97,8 +104,10 @@ def translate(arguments: Sequence[str]) -> Translation:
     for name, value in given.below("baton").items():
         inner = value.items() if isinstance(value, dict) else ()
         keys |= {f"{name}.{key}": each for key, each in inner} or {name: value}
+    trains_tower = run.trains_tower(given) and command != "eval" and "model.train_tower" not in keys
     unneeded, settings = given.conclude(), nest(keys)
     order = [*Config.model_fields, *settings]
     settings = {name: settings[name] for name in sorted(settings, key=order.index)}
     notes = list(dict.fromkeys(given.notes))
-    return Translation(command, settings, unneeded, notes, run.has_own_layout(given), folder)
+    has_layout = run.has_own_layout(given)
+    return Translation(command, settings, unneeded, notes, has_layout, folder, trains_tower)

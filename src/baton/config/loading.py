@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -14,7 +15,9 @@ from baton.config.checks import check
 from baton.config.commands import Command, command_defaults, missing_keys, why_unused
 from baton.config.models import adapter_keys
 from baton.config.schema import Config, Rejection, Text, brought_defaults
-from baton.errors import ConfigError, suggestion
+from baton.errors import ConfigError, DataError, suggestion
+from baton.images import read_image
+from baton.images.spool import Spool
 from baton.support.callables import split_name
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -32,6 +35,7 @@ _FIELDS = {
 _FIELDS |= {key: Config.model_fields[key] for key in ("recipe", "output_dir")}
 KEYS = list(_FIELDS)
 
+_BATCH_ROWS = 128
 _RECIPE_FOLDER = Path(__file__).with_name("recipes")
 RECIPES = sorted(path.stem for path in _RECIPE_FOLDER.glob("*.yaml"))
 
@@ -45,6 +49,7 @@ _TEXT_KEYS += ["model.path"]
 _PATH_KEYS = (
     *("model.path", "critic.path", "reward_model.path", "algorithm.reference", "algorithm.teacher"),
     *("data.train", "data.val", "data.chat_template", "data.prompt_template", "judge.prompt"),
+    "data.image_folder",
 )
 _CALLABLE_KEYS = (
     "reward.function",
@@ -188,11 +193,30 @@ def _table_rows(key: str, source: Any) -> Any:
         rows = table.astype(object).where(table.notna(), None).to_dict("records")
     elif isinstance(source, dict) and hasattr(source, "column_names"):
         raise ConfigError(f"{key} has the splits {', '.join(source)}. Pass one of them.")
+    elif to_rows and hasattr(source, "features") and hasattr(source, "select"):
+        rows = _dataset_rows(source)
     elif to_rows and (hasattr(source, "to_dicts") or hasattr(source, "column_names")):
         rows = getattr(source, to_rows[0])()
     else:
         return source
     return [{str(name): _plain(value) for name, value in row.items()} for row in rows]
+
+
+def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    """It lies on disk, and its images should not come into memory with its rows."""
+    spool = Spool()
+
+    def spooled(value: Any) -> Any:
+        if isinstance(value, dict) and value.get("bytes"):
+            with suppress(DataError):  # which reading the row will raise, with its number
+                return read_image(value, "").on_disk(spool)
+        return list(map(spooled, value)) if isinstance(value, list) else value
+
+    names = [name for name in dataset.column_names if name.lower() in ("image", "images")]
+    size = _BATCH_ROWS if names else max(len(dataset), 1)
+    for first in range(0, len(dataset), size):
+        for row in dataset.select(range(first, min(first + size, len(dataset)))).to_list():
+            yield row | {name: spooled(row[name]) for name in names}
 
 
 def _plain(value: Any) -> Any:
