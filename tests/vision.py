@@ -11,7 +11,8 @@ import torch
 import transformers
 from families import TEXT, TOWER
 from PIL import Image
-from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 FAST = ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3")
 _QWEN_TOKENS = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from PIL import Image
-from transformers import PROCESSOR_MAPPING, AutoImageProcessor, PreTrainedConfig
+from transformers import PROCESSOR_MAPPING, PreTrainedConfig
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
 from baton.errors import ConfigError, DataError, suggestion
@@ -134,6 +135,7 @@ class Processor:
         parts = base.get_attributes()
         names = {*inspect.signature(base.__init__).parameters} - {"self", "kwargs", *parts}
         own = {name: value for name, value in self._options.items() if name not in names}
+        # By its module, as transformers 5.17's top-level name asks for torchvision.
         images = AutoImageProcessor.from_pretrained(self._files.path, **place, **own)
         known = {*images.valid_kwargs.__annotations__, *names}
         if unknown := min(own.keys() - known, default=None):
