@@ -21,6 +21,8 @@ from rich.progress import (
 )
 from transformers.utils import logging as transformers_logging
 
+from baton.chat.messages import as_messages, parts_of
+from baton.images.parts import MARK
 from baton.records import Rollout
 from baton.support.secrets import hide, hide_known
 from baton.tracking import StepReport
@@ -146,8 +148,8 @@ class Display(logging.Handler):
             self._sample(report.rollouts[0])
 
     def _sample(self, rollout: Rollout) -> None:
-        content = rollout.prompt.content
-        question = content if isinstance(content, str) else str(content[-1].get("content"))
+        parts = parts_of(as_messages(rollout.prompt.content)[-1])
+        question = "".join(part.get("text", MARK) for part in parts)
         reward = "failed" if rollout.score.value is None else f"{rollout.score.value:.3g}"
         # As repr, so that a response cannot send control codes to the terminal.
         self.say(f"  prompt    {_shorten(question)!r}", "dim")

@@ -9,7 +9,7 @@ from typing import Any
 from baton.config import Config
 from baton.config.loading import read_recipe
 from baton.loops.evaluation import EvalResults
-from baton.loops.loop import Loop
+from baton.loops.loop import Loop, readable
 from baton.loops.supervised import SupervisedLoop
 from baton.model import ModelSource
 from baton.model.architectures import why_not_fast
@@ -19,7 +19,7 @@ from baton.plan.models import parallel_of
 from baton.planner.estimate import reward_model_parameters
 from baton.planner.fit_search import MOST_TRAINERS, find_fit
 from baton.planner.placement import Placement, could_overlap
-from baton.records import Rollout, StopReason
+from baton.records import Rollout, StopReason, keyed
 from baton.tracking.files import plain
 
 _SHOWN_CHARS = 4000
@@ -187,7 +187,9 @@ def _of_data(loop: Loop[Any]) -> dict[str, str]:
         facts = {"row": f"{' over '.join(versions)}, with the loss inside [[ ]]"}
     else:
         first = (loop.train or loop.val)[0]
-        facts = {"prompt": repr(_shortened(loop.plan.source.decode(first.token_ids), _SHOWN_CHARS))}
+        text = readable(loop.plan.source, keyed(first.token_ids, first.images))
+        facts = {"prompt": repr(_shortened(text, _SHOWN_CHARS))}
+    facts = _of_images(loop) | facts
     if loop.unread:
         names = ", ".join(name if name.isprintable() else repr(name) for name in loop.unread)
         facts["unread"] = (
@@ -197,13 +199,26 @@ def _of_data(loop: Loop[Any]) -> dict[str, str]:
     return facts
 
 
+def _of_images(loop: Loop[Any]) -> dict[str, str]:
+    rows = [row.images for row in (*loop.train, *loop.val)]
+    tokens = {s.image: sum(end - start for start, end in s.runs) for row in rows for s in row}
+    if not tokens:
+        return {}
+    config = loop.plan.config
+    tower = f"; the tower is {'trained' if config.model.train_tower else 'frozen'}"
+    return {
+        "images": f"{len(tokens):,} different, in {sum(map(bool, rows)):,} of {len(rows):,} rows, "
+        f"of up to {max(tokens.values()):,} tokens{tower * config.trains}"
+    }
+
+
 def _marked(rollout: Rollout, source: ModelSource) -> str:
     example = rollout.examples(None)[-1]
     mask = (0,) * len(example.prompt_ids) + example.response_mask
     pairs, text = zip(mask, example.prompt_ids + example.response_ids, strict=True), ""
     for is_trained, run in groupby(pairs, lambda pair: pair[0]):
-        decode = source.decode_following if text else source.decode
-        part = _shortened(decode([token for _, token in run]), _SHOWN_CHARS // 2)
+        part = readable(source, [token for _, token in run], follows=bool(text))
+        part = _shortened(part, _SHOWN_CHARS // 2)
         text += f"[[{part}]]" if is_trained else part
     return text
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
+from baton.chat.messages import text_of
 from baton.compat.scorers import BUILT_IN, ByPosition, WithLists, scorer_for
 from baton.config import Config
 from baton.errors import RewardError
@@ -66,7 +67,7 @@ class _Manager(Scorer):
         ids = [token for token in rollout.response_ids if token < source.token_count]
         text = source.tokenizer.decode(ids, skip_special_tokens=True)
         if has_channels(rollout):  # whose analysis would pass for the answer
-            text = "\n".join(m["content"] for m in response_messages(rollout) if m["content"])
+            text = "\n".join(filter(None, map(text_of, response_messages(rollout))))
         info = prompt.columns.get("extra_info") or {}
         info = {**info, "rollout_reward_scores": {}} if isinstance(info, Mapping) else info
         columns = {**prompt.columns, "extra_info": info}

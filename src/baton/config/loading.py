@@ -45,6 +45,7 @@ _TEXT_KEYS += ["model.path"]
 _PATH_KEYS = (
     *("model.path", "critic.path", "reward_model.path", "algorithm.reference", "algorithm.teacher"),
     *("data.train", "data.val", "data.chat_template", "data.prompt_template", "judge.prompt"),
+    "data.image_folder",
 )
 _CALLABLE_KEYS = (
     "reward.function",

@@ -114,6 +114,12 @@ class DataConfig(Section):
     the prompt. Default: by the columns' names."""
     answer_key: Text | None = None
     """The reference's column, or for `baton sft` the reply's. Default: by name."""
+    image_key: Text | None = None
+    """The column with [a row's images](data.md#images). Default: `images` or `image`."""
+    image_folder: Text | None = None
+    """Where the images' relative paths start. Default: the data file's folder."""
+    fetch_images: bool = False
+    """Download the images that the data names by an `http` or `https` address."""
     agent_key: Text | None = None
     """A column that may name [each row's agent](agents.md#an-agent-for-each-row) as code."""
     system_prompt: str | None = None

@@ -5,8 +5,9 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
@@ -18,6 +19,8 @@ from baton.choices import LIST_KEYS, choices_in, unpacked
 from baton.config import DataConfig
 from baton.data.limits import check_limits
 from baton.errors import ConfigError, DataError, suggestion
+from baton.images import ImageRef, read_image
+from baton.images.parts import MARK
 
 CHAT_KEYS = ("conversations", "conversation")
 _TEXT_KEYS = ("prompt", "question", "problem")
@@ -55,6 +58,12 @@ class Row(NamedTuple):
 
     origin: str  # such as "train.csv, line 7"
     columns: dict[str, Any]
+    folder: Path | None = None  # of its file, where its relative paths start
+    # `RowImages` fills in the rest.
+    images: tuple[ImageRef, ...] = ()  # those of its column for them
+    image_column: str = ""  # that column's name, also if the cell is empty
+    pictured: tuple[str, ...] = ()  # its columns whose messages hold images
+    read_image: Callable[[Any], ImageRef] = partial(read_image, origin="a row")
 
 
 def make_row(origin: str, columns: Any) -> Row:
@@ -101,7 +110,7 @@ class Columns:
     def prompt(self, row: Row) -> tuple[str, Any]:
         """Return the prompt column's key and value."""
         if self.template:
-            return TEMPLATE, self.template.render(row)
+            return TEMPLATE, self.template.prompt(row)
         for key in self.prompt_keys:
             if (value := lookup(row, key)) is not MISSING:
                 return key, value
@@ -131,7 +140,7 @@ class Columns:
 
     def no_prompt(self, origin: str, names: list[str]) -> DataError:
         if self._config.prompt_key:
-            return _unknown_key(origin, "data.prompt_key", self._config.prompt_key, names)
+            return unknown_key(origin, "data.prompt_key", self._config.prompt_key, names)
         if self.template:
             return DataError(
                 f"{origin}: {TEMPLATE} names {', '.join(sorted(self.template.columns))}, but there "
@@ -147,7 +156,7 @@ class Columns:
 
     def no_answer(self, row: Row) -> DataError:
         key = self._config.answer_key or ""
-        return _unknown_key(row.origin, "data.answer_key", key, _paths(row.columns))
+        return unknown_key(row.origin, "data.answer_key", key, _paths(row.columns))
 
 
 class PromptTemplate:
@@ -157,8 +166,7 @@ class PromptTemplate:
         jinja = ImmutableSandboxedEnvironment(
             undefined=jinja2.StrictUndefined,
             keep_trailing_newline=is_jinja(setting),  # editors end a file with one
-            # An empty cell prints as nothing, whichever way its file has stored it.
-            finalize=lambda value: "" if not isinstance(value, str) and is_blank(value) else value,
+            finalize=_printed,
         )
         jinja.filters["fromjson"] = lambda v: json.loads(v) if isinstance(v, str) else v
         if not is_jinja(setting) and (found := re.search(r"\{(\w+)\}", setting)):
@@ -178,17 +186,32 @@ class PromptTemplate:
         if not self._variables:
             raise ConfigError(
                 "data.prompt_template names no column, so all prompts would be the same. Name one "
-                "as in {{ question }}."
+                "as in {{ question }}, or {{ image }} for a row's image."
             )
         by_row = re.findall(r"""\brow(?:\.(\w+)|(?:\[|\.get\()\s*["']([^"']+))""", text)
         names = {*self._variables, *(a or b for a, b in by_row)}
         self.columns = frozenset(name.casefold() for name in names)
 
-    def render(self, row: Row) -> str:
+    def prompt(self, row: Row) -> Any:
+        """Text, or messages with images that the template has printed as they are."""
+        text = self._render(row)
+        for name in (name for name in row.pictured if name.casefold() in self.columns):
+            if text.strip() != str(row.columns[name]):
+                raise DataError(
+                    f"{row.origin}: data.prompt_template reads {name}, whose images it would "
+                    f"lose. Hand them on as {{{{ {name} }}}} alone, or move them to a column "
+                    "named images."
+                )
+            return row.columns[name]
+        return text
+
+    def _render(self, row: Row) -> str:
         columns = {
             name: unpacked(value) if name.casefold() in LIST_KEYS else value
             for name, value in row.columns.items()
         }
+        if row.image_column and not row.images:
+            columns[row.image_column] = ""
         any_case = {name.casefold(): value for name, value in columns.items()}
         named = {v: any_case[v.casefold()] for v in self._variables if v.casefold() in any_case}
         try:
@@ -200,6 +223,14 @@ class PromptTemplate:
                 f"{suggestion(lacking[1], columns) if lacking else ''} The row's columns are "
                 f"{', '.join(columns):.400}. Change the template or the row."
             ) from None
+
+
+def _printed(value: Any) -> Any:
+    """An empty cell prints as nothing, whichever way its file has stored it. An image is a mark."""
+    each = value if isinstance(value, list) else [value]
+    if each and all(isinstance(item, ImageRef) for item in each):
+        return MARK * len(each)
+    return "" if not isinstance(value, str) and is_blank(value) else value
 
 
 def fold(name: str) -> str:
@@ -285,7 +316,7 @@ def _paths(columns: Mapping[str, Any]) -> list[str]:
     return paths
 
 
-def _unknown_key(origin: str, setting: str, key: str, names: list[str]) -> DataError:
+def unknown_key(origin: str, setting: str, key: str, names: list[str]) -> DataError:
     return DataError(
         f"{origin}: {setting} is {key!r}, but there is no such column among {_listed(names)}. "
         f"Set it to one of them.{_nearest(key, names)}"

@@ -5,6 +5,7 @@ Messages may be in the layouts of OpenAI, ShareGPT and the usual SFT tools.
 
 import ast
 import json
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,14 +25,17 @@ from baton.chat.messages import (
     text_of,
 )
 from baton.data.columns import TEMPLATE, Columns, Row, fold, folded, is_blank
-from baton.data.images import with_images
 from baton.data.layouts import Cells, whole_task
 from baton.data.limits import check_limits
+from baton.data.placing import placed, with_images
 from baton.errors import DataError
-from baton.images import read_image, read_parts
+from baton.images import read_parts
+from baton.images.parts import kinds_of
+from baton.images.reading import CLIP_ENDING, IMAGE_ENDING, SOURCES, is_absent, is_inline, path_of
 from baton.records import Message
 
 MAX_PROMPT_CHARS = 2_000_000
+IMAGE_KEYS = ("images", "image")
 
 _MESSAGES_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _BY_ASSISTANT = re.compile(r"""["'](role|from)["']\s*:\s*["'](assistant|gpt)["']""")
@@ -42,17 +46,20 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
-_MEDIA_COLUMNS = {"video", "videos", "audio", "audios"}
-_MEDIA_LINK = re.compile(
-    r"^(data:|https?:|\[[^\]])|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|mov|avi|webm|wav|flac|ogg)$",
-    re.IGNORECASE,
-)
+_CLIP_COLUMN = re.compile("(video|audio)s?")
+_LINK = re.compile(r"\s*(data:|https?:|file:|\w+://|\[[^\]])", re.IGNORECASE)
+_CELL_TEXT = re.compile(r"""\s*(\[|\{\s*["'](%s)["'])""" % "|".join(SOURCES))
+_NO_IMAGE = ("", "none", "null", "nan", "n/a", "na", "-")
 
 
 def read_content(row: Row, columns: Columns, notes: Notes) -> Content:
     """A row's prompt to sample from."""
     key, value = columns.prompt(row)
-    content = with_images(row, read_whole(row, columns, key, value, notes))
+    content = read_whole(row, columns, key, value, notes)
+    return with_images(row, _without_answer(row, key, content, notes))
+
+
+def _without_answer(row: Row, key: str, content: Content, notes: Notes) -> Content:
     origin, messages = content.origin, content.prompt
     if isinstance(messages, str) or messages[-1]["role"] != "assistant":
         return content
@@ -69,14 +76,16 @@ def read_content(row: Row, columns: Columns, notes: Notes) -> Content:
         "the final assistant turn is taken off the prompt, and is the answer if the row "
         "has none. To have the model continue that turn, rename the column to prompt.",
     )
-    _check_length(origin, key, messages[:-1])
+    _check_length(row, key, messages[:-1])
+    if images_of(messages[-1]):
+        raise DataError(f"{origin}: the answer has an image, which a model cannot write. Remove it.")
     return content._replace(prompt=messages[:-1], reply=messages[-1].get("content"))
 
 
 def read_whole(row: Row, columns: Columns, key: str, value: Any, notes: Notes) -> Content:
     """Check `value`, which is the row's prompt from the column `key`, and keep all its turns."""
     origin, value, cells = row.origin, unpack(row, key, value), folded(row)
-    refuse_media(row, row.columns)
+    refuse_clips(row, row.columns)
     tools_key, tools = _tools(origin, cells)
     prompt: str | list[Message]
     if value is None or isinstance(value, str):
@@ -88,13 +97,13 @@ def read_whole(row: Row, columns: Columns, key: str, value: Any, notes: Notes) -
             f"{origin}: {key} holds a {type(value).__name__}, but a prompt is a string or a list "
             "of messages. Correct the row, or set data.prompt_key or data.prompt_template."
         )
-    _check_length(origin, key, prompt)
+    _check_length(row, key, prompt)
     read = {key.partition(".")[0], key, tools_key, "chat_template_kwargs", "enable_thinking"}
     # verl's layout has whole prompts, beside whatever columns they were made from.
     is_whole, whole = not isinstance(prompt, str) and "reward_model" in cells, prompt
     if key != TEMPLATE and not is_whole:
         whole, more = whole_task(row, key, prompt, columns.own_answer_key)
-        _check_length(origin, key, whole)
+        _check_length(row, key, whole)
         read |= more
     taken = {key, columns.own_answer_key, *columns.in_template}
     name, system = ("", None) if is_whole else _system(cells, taken, whole)
@@ -115,7 +124,7 @@ def unpack(row: Row, key: str, value: Any) -> Any:
         _MESSAGES_TEXT.match(value)
         or (key in ("messages", "conversations") and value.lstrip().startswith("["))
     ):
-        return _parse(row.origin, key, value)
+        return parse(row.origin, key, value)
     return value.tolist() if hasattr(value, "tolist") else value  # as pandas gives list columns
 
 
@@ -126,27 +135,58 @@ def unpack_reply(row: Row, key: str, value: Any) -> Any:
     return unpack(row, key, f"[{value}]" if is_message else value)
 
 
-def refuse_media(row: Row, fields: dict[str, Any]) -> None:
+def is_messages_text(text: str) -> bool:
+    return bool(_MESSAGES_TEXT.match(text))
+
+
+def refuse_clips(row: Row, fields: dict[str, Any]) -> None:
     for name, value in fields.items():
-        if value is None or fold(str(name)) not in _MEDIA_COLUMNS:
+        if is_blank(value) or not (kind := _CLIP_COLUMN.fullmatch(fold(str(name)))):
             continue
-        # Other text may be anything, such as the name of a container image.
-        if isinstance(value, str) and not _MEDIA_LINK.search(value):
+        # Other text may be anything, such as a title.
+        if isinstance(value, str) and not _is_link(value):
             continue
         if not hasattr(value, "__len__") or len(value):
             raise DataError(
-                f"{row.origin}: the row has {name!r}, but baton trains on text only and the "
-                "model would not see it. Remove such rows, or the column if prompts stand alone."
+                f"{row.origin}: the row has {name!r}, but baton takes text and images only, and no "
+                f"{kind[1]}. Remove such rows, or the column if prompts stand alone."
             )
 
 
-def _check_length(origin: str, key: str, prompt: str | list[Message]) -> None:
+def given_images(
+    row: Row, name: str, value: Any, is_named: bool = False
+) -> list[Any] | None:
+    """The images in a cell, unread. None is other text, such as the name of a container's image."""
+    if isinstance(value, str):
+        if len(value) < 8 and fold(value) in _NO_IMAGE:
+            return []
+        if _CELL_TEXT.match(value):
+            value = parse(row.origin, name, value)
+        elif not (is_named or _is_link(value) or os.path.isfile(path_of(value.strip(), row.folder))):  # noqa: PTH113 (Path's form raises on a long text)
+            return None
+    if getattr(value, "ndim", 0) == 1:  # as pandas gives list columns
+        value = value.tolist()
+    each = value if isinstance(value, list | tuple) else [value]
+    return [given for given in each if not _is_empty(given)]
+
+
+def _is_empty(given: Any) -> bool:
+    return all(map(is_absent, given.values())) if isinstance(given, dict) else is_blank(given)
+
+
+def _is_link(text: str) -> bool:
+    endings = (ending.search(text[-64:]) for ending in (IMAGE_ENDING, CLIP_ENDING))
+    return is_inline(text) or bool(_LINK.match(text)) or any(endings)
+
+
+def _check_length(row: Row, key: str, prompt: str | list[Message]) -> None:
     texts = [text_of(message) for message in as_messages(prompt)]
-    if not (any(map(str.strip, texts)) or images_of(*as_messages(prompt))):
-        raise DataError(f"{origin}: the prompt ({key}) is empty. Fill it in or remove the row.")
+    has_images = texts and (row.images or images_of(*as_messages(prompt)))
+    if not (has_images or any(map(str.strip, texts))):
+        raise DataError(f"{row.origin}: the prompt ({key}) is empty. Fill it in or remove the row.")
     if sum(map(len, texts)) > MAX_PROMPT_CHARS:
         raise DataError(
-            f"{origin}: the prompt has more than {MAX_PROMPT_CHARS:,} characters, which is the "
+            f"{row.origin}: the prompt has more than {MAX_PROMPT_CHARS:,} characters, which is the "
             "limit. Shorten it or remove the row."
         )
 
@@ -202,15 +242,15 @@ def _decoded(origin: str, cells: Cells, key: str) -> Any:
     if is_blank(value):
         return None
     if isinstance(value, str):
-        return _parse(origin, key, value)
+        return parse(origin, key, value)
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _parse(origin: str, key: str, text: str) -> Any:
+def parse(origin: str, key: str, text: str) -> Any:
     """Parse a value kept as text: JSON, or the Python notation that pandas writes into a CSV."""
-    for parse in (json.loads, ast.literal_eval):
+    for read in (json.loads, ast.literal_eval):
         try:
-            value = parse(text.strip())
+            value = read(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if len(text) > MAX_PROMPT_CHARS:  # Python's parser is too slow for a second try
                 break
@@ -244,7 +284,7 @@ def _read_message(row: Row, given: Any, notes: Notes) -> Message:
     if "role" not in message and isinstance(message.get("from"), str):
         message = _from_sharegpt(row, message)
     if isinstance(message.get("role"), str):
-        refuse_media(row, message)
+        refuse_clips(row, message)
         message["role"] = "tool" if (role := fold(message["role"])) == "function" else role
         if message["role"] not in _ROLES:
             notes.add(
@@ -256,13 +296,41 @@ def _read_message(row: Row, given: Any, notes: Notes) -> Message:
             message.setdefault("tool_calls", [{"type": "function", "function": call}])
         if isinstance(calls := message.get("tool_calls"), str):
             message["tool_calls"] = _parse_calls(row, calls) if calls.strip() else []
-        if isinstance(message.get("content"), list):
-            message["content"] = read_parts(
-                message["content"], row.origin, lambda each: each and read_image(each, row.origin)
-            )
-    if not (is_message(message) or ("role" in message and images_of(message))):
+        message = _with_parts(row, message)
+    if not (is_message(message) or (isinstance(message.get("role"), str) and images_of(message))):
         raise DataError(f"{row.origin}: {given!r:.80} {NOT_A_MESSAGE}.")
     return message
+
+
+def _with_parts(row: Row, message: Message) -> Message:
+    """With its content as baton keeps it, and in that the images that Ollama has beside it."""
+
+    def read(given: Any) -> Any:
+        return None if given is None else row.read_image(given)  # `with_images` fills those
+
+    if isinstance(parts := message.get("content"), list | tuple):
+        message["content"] = read_parts((_by_index(row, p) for p in parts), row.origin, read)
+    for key in (key for key in IMAGE_KEYS if key in message):
+        if given := given_images(row, key, message[key]):
+            if not isinstance(message.setdefault("content", ""), str) and not images_of(message):
+                break
+            del message[key]
+            [message] = placed(row.origin, [message], list(map(read, given)), f"a message's {key}")
+    return message
+
+
+def _by_index(row: Row, part: Any) -> Any:
+    """Some sets say which of the column's images an empty part stands for."""
+    if kinds_of(part) != {"image"} or is_absent(index := part.get("index")):
+        return part
+    if not all(is_absent(part.get(key)) for key in SOURCES):
+        return part
+    if index not in range(len(row.images)):
+        raise DataError(
+            f"{row.origin}: a part has the index {index!r:.20}, but the row has "
+            f"{len(row.images)} image(s). Count them from 0."
+        )
+    return part | {"image": row.images[int(index)]}
 
 
 def _from_sharegpt(row: Row, turn: Message) -> Message:
@@ -282,15 +350,6 @@ def _parse_calls(row: Row, text: str) -> list[Any]:
         calls = json.loads(text)
         return calls if isinstance(calls, list) else [calls]
     raise DataError(f"{row.origin}: the tool call {text!r:.60} is not valid JSON. Correct it.")
-
-
-def _part_text(row: Row, part: Any) -> str:
-    if isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
-        return part["text"]
-    raise DataError(
-        f"{row.origin}: a message holds {part!r:.60}, but baton trains on text only. Remove the "
-        'row, or keep only parts like {"type": "text", "text": "..."}.'
-    )
 
 
 def _typed_schema(schema: Any) -> Any:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from baton.chat.messages import Content, Notes, as_messages, is_trained, text_of
+from baton.chat.images import ImageMarks
+from baton.chat.messages import Content, Notes, as_messages, images_of, is_trained, text_of
 from baton.chat.renderer import Renderer
 from baton.chat.turns import TurnIds, TurnTokenizer
 from baton.choices import ReferenceReader, choices_in, shown_options
@@ -27,11 +28,13 @@ from baton.data.columns import (
     source_of,
     unread_columns,
 )
-from baton.data.content import read_messages, read_whole, refuse_media, unpack_reply
+from baton.data.content import read_messages, read_whole, refuse_clips, unpack_reply
+from baton.data.images import RowImages
+from baton.data.placing import note_unseen, with_images
 from baton.data.prompts import report_lengths
-from baton.data.sources import read_rows
 from baton.errors import DataError
-from baton.records import Message, Rollout
+from baton.images import ImageRef
+from baton.records import Images, Message, Rollout, TokenIds, keyed, moved
 
 if TYPE_CHECKING:  # reading text needs no torch
     from baton.model.processor import Processor
@@ -46,6 +49,11 @@ class _Sequence(NamedTuple):
 
     ids: "array[int]"
     mask: bytearray  # for the ids after the first prompt
+    images: Images = ()
+
+    @property
+    def keyed_ids(self) -> TokenIds:
+        return keyed(tuple(self.ids), self.images)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +75,10 @@ class Conversation:
         return [sequence for version in self.versions for sequence in version]
 
     @property
+    def images(self) -> Images:
+        return tuple(span for sequence in self.sequences for span in sequence.images)
+
+    @property
     def length(self) -> int:
         return max(len(sequence.ids) for sequence in self.sequences)
 
@@ -76,23 +88,28 @@ class Conversation:
 
     def rollouts(self) -> list[Rollout]:
         """Its versions as a session takes them. Each later sequence is a restart."""
-        return list(map(_rollout, self.versions))
+        return [_rollout(self.origin, version) for version in self.versions]
 
 
-def _rollout(sequences: Sequence[_Sequence]) -> Rollout:
-    (first, mask), *others = sequences
-    ids, masks, restarts = first[-len(mask) :], bytearray(mask), []
-    for more, own in others:
+def _rollout(origin: str, sequences: Sequence[_Sequence]) -> Rollout:
+    (first, mask, spans), *others = sequences
+    ids, masks, restarts, start = first[-len(mask) :], bytearray(mask), [], len(first) - len(mask)
+    shown = tuple(span for span in spans if span.start < start)
+    images = moved(spans[len(shown) :], -start)
+    for more, own, spans in others:
         restarts.append(len(ids))
+        images += moved(spans, len(ids))
         ids, masks = ids + more, masks + bytes(len(more) - len(own)) + own
-    return replace(Rollout.from_tokens(first[: -len(mask)], ids, masks), restarts=tuple(restarts))
+    rollout = Rollout.from_tokens(first[:start], ids, masks)
+    prompt = replace(rollout.prompt, origin=origin, images=shown)
+    return replace(rollout, prompt=prompt, restarts=tuple(restarts), images=images)
 
 
 class RowCollector:
     """Tokenises rows, and keeps those of up to `max_tokens` tokens."""
 
-    def __init__(self, max_tokens: int | None) -> None:
-        self._max_tokens = max_tokens
+    def __init__(self, max_tokens: int | None, marks: ImageMarks) -> None:
+        self._max_tokens, self._marks = max_tokens, marks
         self._kept: list[Conversation] = []
         self._too_long: list[tuple[int, str]] = []
 
@@ -106,12 +123,17 @@ class RowCollector:
                     self._too_long.append((length, row.origin))
                     return
                 turns.append(turn)
-            versions.append(_sequences(turns[::-1]))
+            images = images_of(*as_messages(content.prompt))
+            versions.append([self._placed(*each, images) for each in _sequences(turns[::-1])])
             digest = digest << 64 | _digest(content)
         unread = tuple(unread_columns(row.columns, first.read))
         is_joined = bool(first.is_joined or first.system or first.template_kwargs)
         label = source_of(row)
         self._kept.append(Conversation(row.origin, label, digest, versions, unread, is_joined))
+
+    def _placed(self, keys: list[int], mask: bytearray, images: list[ImageRef]) -> _Sequence:
+        ids, spans = self._marks.placed(keys, images)
+        return _Sequence(array("I", ids), mask, spans)
 
     def result(self, key: str, all_skipped: str | None) -> tuple[list[Conversation], int]:
         """The rows, and how many were too long. `all_skipped` is the error if none was added."""
@@ -134,13 +156,16 @@ def load_conversations(
     """The rows of up to `max_tokens` tokens, and the number of longer ones, which are dropped."""
     notes, columns = Notes(), Columns(config, CONVERSATION_KEYS, REPLY_KEYS)
     renderer = Renderer(config, tokenizer, notes, processor)
-    turn_tokenizer, collector = TurnTokenizer(renderer, stop_ids), RowCollector(max_tokens)
-    rows = list(read_rows(source, columns, key))
+    turn_tokenizer = TurnTokenizer(renderer, stop_ids)
+    collector = RowCollector(max_tokens, renderer.marks)
+    rows = list(RowImages(config, columns, key).read(source))
     replies = _ReplyFinder(rows, columns, notes)
     for row in rows:
         if (content := replies.read(row)) is None:
             continue
-        if content.prompt and not (renderer.is_raw and isinstance(content.prompt, str)):
+        is_text = renderer.is_raw and isinstance(content.prompt, str)
+        note_unseen(row, content := with_images(row, content), notes)
+        if content.prompt and not is_text:
             content = _as_chat(content, notes)
         collector.add(row, [content], turn_tokenizer)
     notes.warn(key, len(rows))
@@ -155,21 +180,25 @@ def _digest(content: Content) -> int:
         m for m in flags if m["role"] == "assistant" and m.get("weight") != 0 and not is_trained(m)
     ]
     more = [each for each in (content.system, dict(content.template_kwargs), masked) if each]
-    text = json.dumps([*content[1:4], *more], default=lambda value: type(value).__name__)
+    text = json.dumps([*content[1:4], *more], default=_stand_in)
     return xxh3_64_intdigest(text.encode())
 
 
-def _sequences(turns: Sequence[TurnIds]) -> list[_Sequence]:
+def _stand_in(value: Any) -> str:
+    return value.digest if isinstance(value, ImageRef) else type(value).__name__
+
+
+def _sequences(turns: Sequence[TurnIds]) -> list[tuple[list[int], bytearray]]:
     """A turn joins the sequence before it only if its prompt begins with exactly those ids."""
-    sequences: list[_Sequence] = []
+    sequences: list[tuple[list[int], bytearray]] = []
     for prompt_ids, reply_ids in turns:
-        prompt = array("I", prompt_ids)
-        if not sequences or prompt[: len(sequences[-1].ids)] != sequences[-1].ids:
-            sequences.append(_Sequence(prompt, bytearray()))
+        prompt = list(prompt_ids)
+        if not sequences or prompt[: len(sequences[-1][0])] != sequences[-1][0]:
+            sequences.append((prompt, bytearray()))
         ids, mask = sequences[-1]
         between = prompt[len(ids) :]
         mask.extend(bytes(len(between)) + b"\1" * len(reply_ids))
-        ids.extend(between + array("I", reply_ids))
+        ids.extend([*between, *reply_ids])
     return sequences
 
 
@@ -245,7 +274,13 @@ class _ReplyFinder:
         return self._joined(row, content, names[0], value), names[0]
 
     def _plain_text(self, row: Row, text: str) -> Content | None:
-        refuse_media(row, row.columns)
+        refuse_clips(row, row.columns)
+        if row.images:
+            raise DataError(
+                f"{row.origin}: the row has an image and a text, but no prompt. Set "
+                "data.answer_key=text, and data.prompt_template to one like "
+                f"'{{{{ {row.image_column} }}}}Describe it.'"
+            )
         if is_blank(text):
             self._notes.add(row.origin, "the text is empty, so the row is skipped.")
             return None
@@ -261,7 +296,7 @@ class _ReplyFinder:
             reply = [reply]
         if isinstance(reply, list | tuple):
             messages = read_messages(row, reply, content.tools, self._notes)
-            return content._replace(prompt=continued(as_messages(prompt), messages, asked))
+            return content._replace(prompt=continued(row, as_messages(prompt), messages, asked))
         if not isinstance(reply, str | int | float | Decimal):
             raise DataError(
                 f"{row.origin}: {name} holds a {type(reply).__name__}, but a reply is text or a "
@@ -302,7 +337,7 @@ def _as_chat(content: Content, notes: Notes) -> Content:
         raise _no_reply(origin)
     if not all(text_of(m).strip() or m.get("tool_calls") for m in trained):
         raise DataError(f"{origin}: an assistant turn is empty. Fill it in or remove it.")
-    if any(m["role"] == "user" and not text_of(m).strip() for m in messages):
+    if any(m["role"] == "user" and not (text_of(m).strip() or images_of(m)) for m in messages):
         notes.add(origin, "a user's turn is empty. Fill it in, unless that is meant.")
     if messages[-1]["role"] != "assistant":
         notes.add(origin, "messages follow the last assistant turn, and are left out.")
@@ -313,17 +348,32 @@ def with_reply(messages: list[Message], reply: str) -> list[Message]:
     """The messages and the assistant's reply, which continues any turn of its own at their end."""
     if messages[-1]["role"] != "assistant":
         return [*messages, {"role": "assistant", "content": reply}]
-    return [*messages[:-1], messages[-1] | {"content": text_of(messages[-1]) + reply}]
+    last = messages[-1]
+    more = [{"type": "text", "text": reply}] if images_of(last) else reply
+    return [*messages[:-1], last | {"content": (last.get("content") or "") + more}]
 
 
-def continued(prompt: list[Message], reply: list[Message], asked: Any) -> list[Message]:
+def continued(row: Row, prompt: list[Message], reply: list[Message], asked: Any) -> list[Message]:
     """The prompt once, also where the reply's messages begin with it, as preference sets' do."""
+    chat = _continued(prompt, reply, asked)
+    if {*images_of(*prompt, *reply)} - {None, *images_of(*chat)}:
+        raise DataError(
+            f"{row.origin}: the answer's messages repeat the prompt, but with other images. Give "
+            "both the same, or keep only the assistant's turns in the answer."
+        )
+    return chat
+
+
+def _continued(prompt: list[Message], reply: list[Message], asked: Any) -> list[Message]:
     ours, theirs = ([(m["role"], text_of(m).strip()) for m in each] for each in (prompt, reply))
     if not reply or (reply[0]["role"] == "assistant" and theirs[: len(ours)] != ours):
         return prompt + reply
     # The prompt may be only the last question of a longer conversation, or lack its system message.
-    if any(theirs[start : start + len(ours)] == ours for start in range(len(theirs))):
-        return reply
+    for start in range(len(theirs)):
+        if theirs[start : (end := start + len(ours))] == ours:
+            both = zip(prompt, reply[start:end], strict=True)
+            fuller = (p if images_of(p) and not any(images_of(r)) else r for p, r in both)
+            return [*reply[:start], *fuller, *reply[end:]]
     if isinstance(asked, str) and (own := ("user", asked.strip())) in theirs:
         place = theirs.index(own)  # the rest of the row's task has been added to it
         return [*reply[:place], *prompt, *reply[place + 1 :]]

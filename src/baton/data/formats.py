@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from statistics import mode
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 from baton.data import limits
 from baton.data.columns import Columns, Row, check_names, make_row
 from baton.data.limits import Allowance
+from baton.data.stash import Stash
 from baton.errors import DataError
 from baton.support.text import decode_text
 
@@ -56,17 +58,23 @@ def read_file(
     """The rows of a file. `name` has its ending, which a downloaded or unpacked `path` may lack."""
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     if limits.first_bytes(path).startswith(limits.PARQUET) or suffix == ".parquet":
-        return _read_parquet(path, allowance)
+        return in_folder(_read_parquet(path, allowance), path.parent)
     if suffix == ".arrow":
         raise DataError(f"{name} is an Arrow file. Name the data set's folder in its place.")
-    text = read_text(path, encoding, allowance)
+    stash = Stash()
+    text = decode_text(path, _read_bytes(path, allowance, stash), encoding)
     if not text or text.isspace():
         return iter(())
     is_json = suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
     most = allowance.left("rows") + 1  # enough to be refused
     rows = _read_json(name, text, field, most) if is_json else _read_csv(name, text, columns, most)
     allowance.take(name, rows=len(rows))
-    return iter(rows)
+    whole = (make_row(row.origin, stash.restored(row.columns, bool(is_json))) for row in rows)
+    return in_folder(whole if stash else rows, path.parent)
+
+
+def in_folder(rows: Iterable[Row], folder: Path | None) -> Iterator[Row]:
+    return (Row(row.origin, row.columns, folder) for row in rows)
 
 
 def read_text(path: Path, encoding: str | None, allowance: Allowance) -> str:
@@ -74,7 +82,7 @@ def read_text(path: Path, encoding: str | None, allowance: Allowance) -> str:
     return decode_text(path, _read_bytes(path, allowance), encoding)
 
 
-def _read_bytes(path: Path, allowance: Allowance) -> bytearray:
+def _read_bytes(path: Path, allowance: Allowance, stash: Stash | None = None) -> bytearray:
     with path.open("rb") as file:
         start = file.peek(4)
         if start.startswith((limits.ZIP, b"\xd0\xcf\x11\xe0")):
@@ -84,8 +92,10 @@ def _read_bytes(path: Path, allowance: Allowance) -> bytearray:
         try:
             if stream is not file:
                 size = limits.measure_packed(str(path), path, allowance, MAX_FILE_BYTES)
+            plain = iter(partial(stream.read, 2**24), b"")
+            chunks = plain if stash is None else stash.chunks(stream.read)
             while max(size, len(data)) <= MAX_FILE_BYTES:
-                if not (chunk := stream.read(2**24)):
+                if (chunk := next(chunks, None)) is None:
                     return data
                 data += chunk
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -97,12 +107,14 @@ def _read_bytes(path: Path, allowance: Allowance) -> bytearray:
 
 
 def _read_parquet(path: Path, allowance: Allowance) -> Iterator[Row]:
-    import pyarrow.parquet
+    import pyarrow
 
     try:
         limits.measure_parquet(str(path), path, allowance)
-        with pyarrow.parquet.ParquetFile(path) as file:
-            yield from arrow_rows(str(path), file.iter_batches(BATCH_ROWS))
+        with limits.open_parquet(path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            rows = min((limits.batch_rows(group, BATCH_ROWS) for group in groups), default=1)
+            yield from arrow_rows(str(path), file.iter_batches(rows, use_threads=False))
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(
             f"{path} cannot be read as Parquet ({error}). It may be cut off, or be a Git LFS "

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from baton.chat.messages import text_of
+from baton.chat.messages import images_of, text_of
 from baton.choices import LIST_KEYS, as_listed, choices_in, unpacked
 from baton.data.columns import QUESTION_KEYS, Row, fold, folded, is_blank, lookup
 from baton.records import Message
@@ -47,7 +47,9 @@ def whole_task(
     asked = next((message for message in reversed(prompt) if message["role"] == "user"), None)
     if not (listed and asked):
         return prompt, read
-    text = "\n\n".join([asked["content"], *listed])
+    text: Any = "\n\n".join([text_of(asked), *listed])
+    if images_of(asked):
+        text = [*asked["content"], {"type": "text", "text": text.removeprefix(text_of(asked))}]
     return [m | {"content": text} if m is asked else m for m in prompt], read
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import DataError
+from baton.images.reading import is_inline
 
 MAX_ROW_CHARS = 16_000_000
 MAX_DEPTH = 64
@@ -31,6 +32,7 @@ _CHUNK_BYTES = 2**22
 _SEPARATORS = b"\n\r,;\t|[{"  # each may begin a value, which takes far more memory than its text
 _LONGEST_VALUE = 12 * MAX_ROW_CHARS  # in bytes: JSON may write a character as two escapes
 _BATCH_ROWS, _PREFIXED_BATCH_ROWS = 4096, 16
+_LEAST_IMAGE = 4096  # smaller ones are not worth telling apart
 _PREFIXED = "DELTA_BYTE_ARRAY"  # a text may repeat the one before it, and only decoding tells
 
 
@@ -41,7 +43,7 @@ def check_limits(origin: str, value: Any) -> None:
         below: list[Any] = []
         for item in level:
             if isinstance(item, str):
-                size += len(item)
+                size += _counted(item)
                 if not item.isascii():
                     _check_unicode(origin, item)
             elif isinstance(item, dict):
@@ -52,13 +54,18 @@ def check_limits(origin: str, value: Any) -> None:
                 size += len(item)
                 below += item
             elif isinstance(item, bytes):
-                size += len(item)
+                size += _counted(item)
             if size > MAX_ROW_CHARS:
                 raise too_large(origin)
         if not below:
             return
         level = below
     raise too_deep(origin)
+
+
+def _counted(item: str | bytes) -> int:
+    """An image has a limit of its own."""
+    return 0 if len(item) > _LEAST_IMAGE and is_inline(item) else len(item)
 
 
 def too_large(origin: str) -> DataError:
@@ -198,10 +205,9 @@ def measure_parquet(name: str, path: Path, allowance: Allowance) -> None:
             is_prefixed = any(_PREFIXED in chunk.encodings for chunk in chunks)
             (prefixed if is_prefixed else texts).add(number)
     allowance.check(name, bytes=stated)
-    rows = _PREFIXED_BATCH_ROWS if prefixed else _BATCH_ROWS
-    with parquet.ParquetFile(path, metadata=metadata, read_dictionary=sorted(texts)) as file:
+    with open_parquet(path, metadata=metadata, read_dictionary=sorted(texts)) as file:
         for number, group in enumerate(groups):  # each has its own dictionaries
-            size = 0
+            size, rows = 0, batch_rows(group, _PREFIXED_BATCH_ROWS if prefixed else _BATCH_ROWS)
             for batch in file.iter_batches(rows, row_groups=[number]):
                 size += sum(map(_size, batch.columns))
                 allowance.check(name, bytes=size)
@@ -209,6 +215,18 @@ def measure_parquet(name: str, path: Path, allowance: Allowance) -> None:
                     size = max(size, group.total_byte_size)
                     break
             allowance.take(name, bytes=size)
+
+
+def open_parquet(path: Path, **options: Any) -> Any:
+    """It is read a page at a time, and not a row group, which may hold all of a set's images."""
+    from pyarrow import parquet
+
+    return parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20, **options)
+
+
+def batch_rows(group: Any, most: int) -> int:
+    """So many of a row group's rows take a few megabytes."""
+    return max(min(_CHUNK_BYTES * group.num_rows // max(group.total_byte_size, 1), most), 1)
 
 
 def _is_harmless(group: Any, batch: Any) -> bool:

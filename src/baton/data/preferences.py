@@ -15,9 +15,10 @@ from baton.chat.turns import TurnTokenizer
 from baton.choices import cell_text, choices_in, unpacked
 from baton.config import DataConfig, DataSource
 from baton.data.columns import MISSING, PROMPT_KEYS, Columns, Row, fold, folded, is_blank, lookup
-from baton.data.content import read_messages, read_whole, refuse_media, unpack, unpack_reply
+from baton.data.content import read_messages, read_whole, refuse_clips, unpack, unpack_reply
 from baton.data.conversations import Conversation, RowCollector, continued, with_reply
-from baton.data.sources import read_rows
+from baton.data.images import RowImages
+from baton.data.placing import note_unseen, with_images
 from baton.errors import DataError
 from baton.records import Message
 
@@ -48,8 +49,8 @@ def load_preferences(
     columns = Columns(config, (*PROMPT_KEYS, *firsts), firsts)
     renderer = Renderer(config, tokenizer, notes, processor)
     raw = Renderer(config.model_copy(update={"raw_text": True}), tokenizer, notes, processor)
-    collector, reason = RowCollector(max_tokens), ""
-    rows = list(read_rows(source, columns, key))
+    collector, reason = RowCollector(max_tokens, renderer.marks), ""
+    rows = list(RowImages(config, columns, key).read(source))
     _refuse_indices(rows, columns)
     for row in rows:
         try:
@@ -57,7 +58,8 @@ def load_preferences(
         except _UnusableError as error:
             notes.add(row.origin, f"{(reason := str(error))}, so the row is skipped.")
             continue
-        is_text = isinstance(pair[0].prompt, str)
+        note_unseen(row, pair[0], notes)
+        is_text = pair[0].reply is not None
         collector.add(row, pair, TurnTokenizer(raw if is_text else renderer, stop_ids))
     notes.warn(key, len(rows))
     skipped = f"no row can be used. In the last, {reason}. Correct the rows."
@@ -146,7 +148,8 @@ def _read_pair(row: Row, columns: Columns, notes: Notes, is_raw: bool) -> list[C
     else:
         content = read_whole(row, columns, key, asked, notes)
         pair = _after_prompt(row, content, key, asked, answers, notes, is_raw)
-    if isinstance(pair[0].prompt, list):
+    pair = [with_images(row, each) for each in pair]
+    if pair[0].reply is None:
         pair = _from_first_difference(pair)
     elif pair[0].reply == pair[1].reply:
         raise _UnusableError("both answers are the same")
@@ -195,7 +198,7 @@ def _after_prompt(
     chats = [
         with_reply(as_messages(prompt), answer)
         if isinstance(answer, str)
-        else continued(as_messages(prompt), read_messages(row, answer, content.tools, notes), asked)
+        else continued(row, as_messages(prompt), read_messages(row, answer, content.tools, notes), asked)
         for answer in answers
     ]
     if (
@@ -211,7 +214,7 @@ def _split_texts(
     row: Row, columns: Columns, names: Sequence[str], answers: Sequence[Answer]
 ) -> list[Content]:
     """Two whole texts. Their common words are the prompt, to which no template applies."""
-    refuse_media(row, row.columns)
+    refuse_clips(row, row.columns)
     texts = [answer for answer in answers if isinstance(answer, str)]
     common = texts[0][: _shared_length(*texts)] if len(texts) == 2 else ""
     # Back to the space before the first word that differs, which belongs to that word's token.

@@ -14,7 +14,8 @@ from baton.chat.turns import check_has_tokens
 from baton.config import DataConfig, DataSource
 from baton.data.columns import MISSING, Columns, Row, is_blank, source_of
 from baton.data.content import read_content
-from baton.data.sources import read_rows
+from baton.data.images import RowImages
+from baton.data.placing import note_unseen
 from baton.errors import ConfigError, DataError
 from baton.records import Draw, Prompt, keyed
 
@@ -92,7 +93,7 @@ def _answered(
     columns = Columns(config)
     unanswered: list[Row] = []
     has_answers = False
-    for row in read_rows(source, columns, key):
+    for row in RowImages(config, columns, key).read(source):
         content = read_content(row, columns, notes)
         try:
             content = content._replace(tools=content.tools or tools_for(row.columns) or None)
@@ -100,6 +101,7 @@ def _answered(
             raise type(error)(f"{row.origin}: {error}") from None
         answer_key, answer = columns.answer(row)
         content = content._replace(read=columns.read(content.read, answer_key))
+        note_unseen(row, content, notes)
         has_answers |= answer is not MISSING
         if is_blank(answer) and content.reply:
             answer = content.reply

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from baton.config import DataSource
 from baton.data.columns import Columns, Row, make_row
-from baton.data.formats import BATCH_ROWS, DELIMITERS, arrow_rows, read_file, read_text
+from baton.data.formats import BATCH_ROWS, DELIMITERS, arrow_rows, in_folder, read_file, read_text
 from baton.data.limits import Allowance, measure_file, measure_packed
 from baton.errors import DataError, suggestion
 from baton.support.files import private_folder
@@ -24,6 +24,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Any such ending, so that "train.jsnol" is a file too. Versions such as "v1.5" and ".v2" are not.
 _FILE_ENDING = re.compile(r"\.(?!v\d)[a-z][a-z0-9]{0,7}$", re.IGNORECASE)
 
+_BATCH_BYTES = 2**22
 _TEXT_BUILDERS = ("csv", "json")
 # The options in a README that say where the values are. Those that convert values are left out.
 _LAYOUT = (
@@ -154,7 +155,8 @@ class _Dataset:
         if not isinstance(found, datasets.Dataset):
             split = self._choose(found)
             name, found = ":".join(filter(None, (name, self.config, split))), found[split]
-        yield from arrow_rows(name, found.with_format("arrow").iter(BATCH_ROWS))
+        folder = Path(self.name).expanduser()
+        yield from in_folder(arrow_rows(name, _batches(found)), folder if folder.is_dir() else None)
 
     def _choose(self, splits: Collection[str]) -> str:
         if found := next((each for each in self.wanted if each in splits), None):
@@ -260,6 +262,19 @@ class _Dataset:
         return _TextSplit(files, layout)
 
 
+def _batches(dataset: Any) -> Iterator[Any]:
+    """Read from its files, since every page of the library's own mapping would stay resident."""
+    import pyarrow
+
+    if not dataset.cache_files:
+        yield from dataset.with_format("arrow").iter(BATCH_ROWS)
+    for each in dataset.cache_files:
+        with pyarrow.OSFile(each["filename"]) as file:
+            for batch in pyarrow.ipc.open_stream(file):
+                rows = max(min(_BATCH_BYTES * len(batch) // max(batch.nbytes, 1), BATCH_ROWS), 1)
+                yield from (batch.slice(first, rows) for first in range(0, len(batch), rows))
+
+
 def _read_text_file(
     name: str, path: Path, layout: dict[str, Any], columns: Columns, allowance: Allowance
 ) -> Iterator[Row]:
@@ -279,4 +294,4 @@ def _read_text_file(
         ) from None
     allowance.take(name, rows=len(table))
     rows = enumerate(table.to_dict("records"), 1)
-    return (make_row(f"{name}, row {number}", row) for number, row in rows)
+    return in_folder((make_row(f"{name}, row {n}", row) for n, row in rows), path.parent)

@@ -1,9 +1,11 @@
 """An image as the bytes of its file, which are read and decoded only when they are needed."""
 
-from dataclasses import dataclass, field
-from io import BytesIO
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
+
+from baton.errors import DataError
+from baton.images.files import ImageError, digest_of, read_file
+from baton.images.spool import Extent, Spool
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -18,6 +20,7 @@ class ImageRef:
     height: int
     path: str = field(default="", compare=False)  # of its own file, if it has one
     data: bytes = field(default=b"", compare=False, repr=False)
+    extent: Extent | None = field(default=None, compare=False, repr=False)
 
     @property
     def key(self) -> int:
@@ -25,13 +28,30 @@ class ImageRef:
         return -1 - int(self.digest[:15], 16)
 
     def read(self) -> bytes:
-        return self.data or Path(self.path).read_bytes()
+        if self.extent:
+            return self.extent.read()
+        if self.data:
+            return self.data
+        try:
+            if digest_of(data := read_file(self.path)) != self.digest:
+                raise ImageError("has changed. Restore it")
+        except ImageError as error:
+            raise DataError(
+                f"The image {self.path}, which was loaded earlier, now {error}, and start again."
+            ) from None
+        return data
 
     def open(self) -> "Image":
         """In RGB, as a viewer shows it."""
-        from PIL import Image
+        from baton.images.decoding import decode
 
-        return Image.open(BytesIO(self.read())).convert("RGB")
+        return decode(self.read())
+
+    def on_disk(self, spool: Spool) -> Self:
+        """The same without bytes in memory."""
+        if not self.data:
+            return self
+        return replace(self, data=b"", extent=None if self.path else spool.add(self.data))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ImageRef, (self.digest, self.width, self.height, self.path, self.read())

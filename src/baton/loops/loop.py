@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import groupby
 from typing import Any, Generic, Self, TypeVar
 
 from baton.config import Config
@@ -24,7 +25,7 @@ from baton.plan import (
     with_steps,
 )
 from baton.plan.algorithm import Algorithm
-from baton.records import Progress
+from baton.records import Progress, keyed
 from baton.session import RunSession
 from baton.tracking import Observer
 
@@ -162,7 +163,7 @@ class PromptData:
                 f"rollout.max_response_tokens ({response}) exceeds the model's context of "
                 f"{room + response}. Set data.max_prompt_tokens to {room} or less."
             )
-        check_embedded(((prompt.origin, prompt.token_ids) for prompt in prompts), source)
+        check_embedded(((p.origin, keyed(p.token_ids, p.images)) for p in prompts), source)
         generation.scorer.check(prompts)
         agents.prepare(source, prompts, room)
         return cls(config, source, generation, train, val)
@@ -172,7 +173,8 @@ class PromptData:
     ) -> PromptLoop:
         """`config` is this one's, with the sizes of a step filled in."""
         train, val, generation = self.train.prompts, self.val.prompts, self.generation
-        ids = sorted((prompt.token_ids for prompt in train or val), key=len)
+        by_length = sorted(train or val, key=lambda prompt: len(prompt.token_ids))
+        shortest = keyed(by_length[0].token_ids, by_length[0].images)
         workload = Workload(
             longest_prompt=max(len(prompt.token_ids) for prompt in (*train, *val)),
             prompt_room=generation.agents.prompt_room,
@@ -180,15 +182,24 @@ class PromptData:
             has_turns=generation.agents.has_turns,
             has_images=any(prompt.images for prompt in (*train, *val))
             or (generation.agents.has_turns and not self.source.processor.refusal),
-            shortest_prompt=ids[0],
+            shortest_prompt=tuple(token for token in shortest if token >= 0),  # without images
         )
-        tokens = len(ids[-1]) + (config.rollout.max_response_tokens or 0)
+        tokens = len(by_length[-1].token_ids) + (config.rollout.max_response_tokens or 0)
         plan = Plan.of(config, self.source, workload, algorithm, generation, tokens)
         named = {fold(name) for name in generation.scorer.columns | generation.agents.columns}
         unread = (c for p in (*train, *val) for c in unread_columns(p.columns, p.read | named))
         return kind(
             plan, train, val, self.train.dropped + self.val.dropped, list(dict.fromkeys(unread))
         )
+
+
+def readable(source: ModelSource, keys: Sequence[int], *, follows: bool = False) -> str:
+    """The text of keyed ids for a person, with a count in place of each run of an image's tokens."""
+    text = ""
+    for is_image, run in groupby(keys, lambda token: token < 0):
+        ids, decode = list(run), source.decode_following if follows or text else source.decode
+        text += f"<{len(ids)} image tokens>" if is_image else decode(ids)
+    return text
 
 
 def with_batch_size(config: Config, rows: int, dropped: int, usual: int) -> Config:

@@ -9,7 +9,7 @@ from typing import Self
 from baton.loops.advantages import Readings, TrainBatch, is_counted
 from baton.loops.rollouts import Groups, RolloutQueue
 from baton.model.prefix_tree import shared_length
-from baton.records import Draw, Metrics, Rollout, TokenIds
+from baton.records import Draw, Metrics, Rollout, TokenIds, keyed
 from baton.session import ChunkSize, RunSession
 from baton.support.aio import discard
 
@@ -123,7 +123,8 @@ class Overlap:
         return await self._estimate(groups, self._readings)
 
     def _watch(self, draws: Sequence[Draw]) -> Callable[[int, Group], None]:
-        scheduler = ChunkScheduler([draw.prompt.token_ids for draw in draws], self._least)
+        prompts = [keyed(draw.prompt.token_ids, draw.prompt.images) for draw in draws]
+        scheduler = ChunkScheduler(prompts, self._least)
 
         def ended(index: int, group: Group) -> None:
             rewards = {rollout.score.value for rollout in group if is_counted(rollout)}

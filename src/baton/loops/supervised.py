@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 from baton.config import Config
 from baton.data import Conversation, load_conversations, visits
 from baton.errors import ConfigError
-from baton.loops.loop import RunContext, TrainingLoop, with_batch_size
+from baton.loops.loop import RunContext, TrainingLoop, readable, with_batch_size
 from baton.model.configs import context_tokens
 from baton.plan import MakeScorer, Plan, Workload, check_embedded, open_policy
 from baton.plan.algorithm import CROSS_ENTROPY, Algorithm, make_objective
@@ -64,10 +64,10 @@ class SupervisedLoop(TrainingLoop[Conversation]):
             for key, files in (("data.train", config.data.train), ("data.val", config.data.val))
         )
         rows = [*train, *val]
-        check_embedded(((row.origin, ids) for row in rows for ids, _ in row.sequences), source)
+        check_embedded(((row.origin, s.keyed_ids) for row in rows for s in row.sequences), source)
         config = with_batch_size(config, len(train), dropped, DEFAULT_ROWS_PER_STEP)
         longest = max(row.length for row in rows)
-        workload = Workload(longest_prompt=longest, sequences_per_row=cls.sequences_per_row)
+        workload = Workload(longest_prompt=longest, sequences_per_row=cls.sequences_per_row, has_images=any(row.images for row in rows))
         algorithm = Algorithm(make_objective(config), has_reference=cls.has_reference)
         plan = Plan.of(config, source, workload, algorithm, None, longest)
         unread = dict.fromkeys(name for row in rows for name in row.unread)
@@ -102,7 +102,8 @@ class SupervisedLoop(TrainingLoop[Conversation]):
         rows, source = self.train[: self.plan.config.tracking.samples], self.plan.source
         examples = [row.rollouts()[0].examples(None)[-1] for row in rows]
         return [
-            (source.decode(e.prompt_ids), source.decode_following(e.response_ids)) for e in examples
+            (readable(source, e.prompt_ids), readable(source, e.response_ids, follows=True))
+            for e in examples
         ]
 
     async def _conclude(self, session: Session, context: RunContext, metrics: Metrics) -> None:

@@ -15,6 +15,7 @@ from xxhash import xxh3_64
 
 from baton.data.columns import ANSWER_KEYS, LAYOUT_ANSWER_KEYS
 from baton.errors import ConfigError
+from baton.images import ImageRef
 from baton.loops.loop import Loop
 from baton.model.files import fingerprint
 from baton.records import Prompt
@@ -58,18 +59,27 @@ UPGRADE_ADVICE = (
     f"same, or set another output_dir for a new run. {_FROM_THESE_WEIGHTS}"
 )
 _LORA = ("model.lora_rank", "model.lora_alpha", "model.lora_targets")
+# What a run had whose baton did not store these.
+_WHERE_ABSENT: Settings = {
+    **dict.fromkeys(_LORA),
+    "train.router_loss_coef": 0.0,
+    "model.train_tower": False,
+    "model.processor_kwargs": {},
+}
 _DECIDE_PROMPTS = (
     "data.train",
     "data.prompt_key",
     "data.prompt_template",
     "data.answer_key",
+    "data.image_key",
+    "data.image_folder",
     "data.max_prompt_tokens",
     "data.max_row_tokens",
     "data.system_prompt",
     "rollout.max_response_tokens",
 )
 # A checkpoint does not fit other values of these.
-_FIXED = ("optim.name", *_LORA, "model.path", "critic.path")
+_FIXED = ("optim.name", *_LORA, "model.train_tower", "model.path", "critic.path")
 # With other values of these, the steps before and after would be of two experiments.
 _MEANING = (
     *(key for key in OF_KEY if key not in _FIXED),
@@ -82,13 +92,13 @@ _MEANING = (
     ),
     *("verl.overlong_after", "verl.overlong_per_token"),
     *("reward_model.label", "reward_model.text", "reward_model.weight"),
-    *("judge.model", "judge.weight", "judge.kwargs", "dpo.loss"),
+    *("judge.model", "judge.weight", "judge.kwargs", "dpo.loss", "model.processor_kwargs"),
 )
 # These say where, how fast and how long a run goes, and what is measured, but not what it learns.
 _NOT_SHAPING = re.compile(
     r"(eval|checkpoint|cluster|sync|tracking)\..*|output_dir|recipe|data\.val|verl\.metrics"
     r"|model\.(trust_remote_code|kernels)|.*\.(\w*timeout_s|workers|retries)"
-    r"|judge\.(url|key_env|concurrency)"
+    r"|judge\.(url|key_env|concurrency)|data\.(image_key|image_folder|fetch_images)"
     r"|train\.(micro_batch_tokens|recompute|offload|overlap|eval_\w+|max_logprob_gap)"
     r"|train\.max_expert_metrics"
     r"|rollout\.(cache_mb|engine|engine_kwargs|tensor_parallel)|reward\.max_failure_rate"
@@ -231,8 +241,7 @@ def _of_rows(
 
 def _shown(before: Mapping[str, Any], now: Settings) -> dict[str, str]:
     """A line for each key whose value differs."""
-    # Absent, it had none.
-    before = {**dict.fromkeys(_LORA), "train.router_loss_coef": 0.0, **redact(before)}
+    before = _WHERE_ABSENT | redact(before)
     return {
         key: f"{key} was {_show(before[key])} and is now {_show(value)}"
         for key, value in now.items()
@@ -312,7 +321,7 @@ def of_prompts(prompts: Sequence[Any], answer_key: str | None) -> str:
 
 def _of_column(prompts: Sequence[Prompt], name: str) -> str:
     """Its values as a run's copy of the rows has them."""
-    digest, encode = xxh3_64(), json.JSONEncoder(default=describe, skipkeys=True).encode
+    digest, encode = xxh3_64(), json.JSONEncoder(default=_described, skipkeys=True).encode
     for first in range(0, len(prompts), 256):
         values = encode([prompt.columns.get(name) for prompt in prompts[first : first + 256]])
         digest.update(without_addresses(values).encode())
@@ -330,7 +339,13 @@ def _text(value: str | None) -> str | None:
     return Path(value).read_bytes().hex() if value and is_file else value
 
 
+def _described(value: Any) -> Any:
+    return value.digest if isinstance(value, ImageRef) else describe(value)
+
+
 def _stand_in(value: Any) -> Any:
+    if isinstance(value, ImageRef):  # by its bytes, wherever they lie
+        return value.digest
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 

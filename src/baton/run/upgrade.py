@@ -74,6 +74,8 @@ def _of_prompts(loop: Loop[Any]) -> Iterator[str]:
 
     def is_as_before(prompt: Prompt) -> bool:
         """It was the prompt's column alone, handed to the template as it stood."""
+        if prompt.images:  # which it refused, or took for other text
+            return False
         if prompt.is_joined or prompt.system or prompt.read & {"functions", "function"}:
             return False
         if plan.config.judge.url and not has_usual_answer(prompt, config.answer_key):

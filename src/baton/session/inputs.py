@@ -37,8 +37,9 @@ from baton.plan import (
     with_steps,
 )
 from baton.plan.algorithm import CROSS_ENTROPY, Algorithm, make_objective
-from baton.records import Message, Prompt, Rollout
+from baton.records import Message, Prompt, Rollout, keyed
 from baton.rewards.scorer import Scorer
+from baton.session.spans import span_fault
 from baton.support import secrets
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_PROMPT_TOKENS = 4096
 _MODEL = "fingerprint.model"
 _FIXED = ("optim.name", "model.lora_rank", "model.lora_alpha", "model.lora_targets")
+_TOWER = "model.train_tower"
 
 
 def session_plan(config: Config, stack: ExitStack) -> Plan:
@@ -111,7 +113,7 @@ def read_prompts(prompts: Any, plan: Plan, rollout: RolloutConfig) -> list[Promp
                 f"({rollout.max_response_tokens}) exceeds the {most} that the session has room "
                 f"for. {'That is the whole context, so shorten one' if is_context else fix}."
             )
-    check_embedded(((prompt.origin, prompt.token_ids) for prompt in read), source)
+    check_embedded(((p.origin, keyed(p.token_ids, p.images)) for p in read), source)
     plan.generation.scorer.check(read)
     agents.prepare(source, read, plan.workload.prompt_room)
     return read
@@ -156,13 +158,20 @@ def checked_rollouts(rollouts: Any, source: ModelSource) -> list[Rollout]:
             fault = "other values than 0 and 1 in response_mask"
         elif not 0 <= (rollout.temperature or 0) < math.inf:
             fault = f"the temperature {rollout.temperature}"
-        elif not 0 <= min(ids) <= max(ids) < vocab_size:
+        elif misfit := span_fault(rollout, source.processor):
+            fault = misfit
+        elif min(ids) < 0 or max(_keys(rollout)) >= vocab_size:  # an image's token needs no row
             fault = f"a token outside the model's {vocab_size}"
         elif context and len(ids) > context and not rollout.restarts:
             fault = f"{len(ids)} tokens, but the model's context is {context}"
         if fault:
             raise SessionError(f"rollouts[{place}] has {fault}. Mend it, or leave it out.")
     return each
+
+
+def _keys(rollout: Rollout) -> tuple[int, ...]:
+    prompt = keyed(rollout.prompt_ids, rollout.prompt.images)
+    return prompt + keyed(rollout.response_ids, rollout.images)
 
 
 def check_together(together: Any, rollouts: list[Rollout]) -> None:
@@ -259,6 +268,7 @@ def check_is_no_runs(place: StoragePath) -> None:
 def stored_settings(plan: Plan) -> dict[str, Any]:
     """What `load` and `baton export` need to know of the session that saved a checkpoint."""
     config, keys = plan.config, ("model.path", "model.trust_remote_code", *_FIXED)
+    keys += (_TOWER, "model.processor_kwargs")
     own = {"command": config.command, _MODEL: fingerprint(config.model.path)}
     return {key: config.get(key) for key in keys} | own
 
@@ -276,9 +286,8 @@ def open_checkpoint(path: str | os.PathLike[str], plan: Plan) -> Checkpoint:
         before, now = checkpoint.part("run")["settings"], stored_settings(plan)
     except OSError as error:
         raise CheckpointError(f"Cannot load {place}: {error}.") from error
-    faults = [
-        f"{k} was {before.get(k)} and is now {now[k]}" for k in _FIXED if before.get(k) != now[k]
-    ]
+    before, keys = {_TOWER: False, **before}, (*_FIXED, _TOWER)
+    faults = [f"{k} was {before.get(k)} and is now {now[k]}" for k in keys if before.get(k) != now[k]]
     if plan.config.model.lora_rank and before[_MODEL] != now[_MODEL]:
         faults.append(f"its adapter is for the model that was at {before['model.path']}")
     if faults:
