@@ -31,7 +31,8 @@ from baton.errors import ConfigError
 from baton.learner import Learner, Objective, Optimizer
 from baton.model import ModelSource, Policy
 from baton.model.lora import adapter_off
-from baton.parallel.fsdp import ShardedPolicy, load_shards
+from baton.model.partial_loading import load_shards
+from baton.parallel.fsdp import ShardedPolicy
 from baton.parallel.mesh import DP_ONLY, ParallelDims
 from baton.parallel.plan import local, part_of
 from baton.sync.packing import BucketPacker, write
@@ -100,7 +101,7 @@ def open_policy(path, ranks, dtype=torch.float32, **model):
     source = ModelSource.open(ModelConfig(path=path, trust_remote_code=True, **model))
     if ranks.shard_size > 1:
         return ShardedPolicy(source, dtype, get_device(), ranks)
-    return Policy(source.load(dtype, get_device()))
+    return Policy(source.load(dtype, get_device()), source=source)
 
 
 def train(

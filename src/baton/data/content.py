@@ -48,7 +48,7 @@ _SHAREGPT_ROLES = {
 }
 _CLIP_COLUMN = re.compile("(video|audio)s?")
 _LINK = re.compile(r"\s*(data:|https?:|file:|\w+://|\[[^\]])", re.IGNORECASE)
-_CELL_TEXT = re.compile(r"""\s*(\[|\{\s*["'](%s)["'])""" % "|".join(SOURCES))
+_CELL_TEXT = re.compile(rf"""\s*(\[|\{{\s*["']({"|".join(SOURCES)})["'])""")
 _NO_IMAGE = ("", "none", "null", "nan", "n/a", "na", "-")
 
 
@@ -78,7 +78,9 @@ def _without_answer(row: Row, key: str, content: Content, notes: Notes) -> Conte
     )
     _check_length(row, key, messages[:-1])
     if images_of(messages[-1]):
-        raise DataError(f"{origin}: the answer has an image, which a model cannot write. Remove it.")
+        raise DataError(
+            f"{origin}: the answer has an image, which a model cannot write. Remove it."
+        )
     return content._replace(prompt=messages[:-1], reply=messages[-1].get("content"))
 
 
@@ -153,16 +155,14 @@ def refuse_clips(row: Row, fields: dict[str, Any]) -> None:
             )
 
 
-def given_images(
-    row: Row, name: str, value: Any, is_named: bool = False
-) -> list[Any] | None:
+def given_images(row: Row, name: str, value: Any, is_named: bool = False) -> list[Any] | None:
     """The images in a cell, unread. None is other text, such as the name of a container's image."""
     if isinstance(value, str):
         if len(value) < 8 and fold(value) in _NO_IMAGE:
             return []
         if _CELL_TEXT.match(value):
             value = parse(row.origin, name, value)
-        elif not (is_named or _is_link(value) or os.path.isfile(path_of(value.strip(), row.folder))):  # noqa: PTH113 (Path's form raises on a long text)
+        elif not (is_named or _is_link(value) or _is_file(value, row)):
             return None
     if getattr(value, "ndim", 0) == 1:  # as pandas gives list columns
         value = value.tolist()
@@ -172,6 +172,10 @@ def given_images(
 
 def _is_empty(given: Any) -> bool:
     return all(map(is_absent, given.values())) if isinstance(given, dict) else is_blank(given)
+
+
+def _is_file(text: str, row: Row) -> bool:
+    return os.path.isfile(path_of(text.strip(), row.folder))  # noqa: PTH113 (Path's form may raise)
 
 
 def _is_link(text: str) -> bool:

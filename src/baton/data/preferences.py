@@ -198,7 +198,9 @@ def _after_prompt(
     chats = [
         with_reply(as_messages(prompt), answer)
         if isinstance(answer, str)
-        else continued(row, as_messages(prompt), read_messages(row, answer, content.tools, notes), asked)
+        else continued(
+            row, as_messages(prompt), read_messages(row, answer, content.tools, notes), asked
+        )
         for answer in answers
     ]
     if (

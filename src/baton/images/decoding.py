@@ -93,7 +93,7 @@ def _check(image: Image.Image) -> None:
         raise ImageError("has no pixels. Replace it")
     if image.mode in ("I", "F") and not _is_16_bit(image):
         raise ImageError(
-            "has signed or 32-bit values, which do not say what is white. Scale them to 8 or 16 bits"
+            "has signed or 32-bit values, with no set white. Scale them to 8 or 16 bits"
         )
 
 

@@ -89,7 +89,9 @@ def source_of(given: Any) -> Any:
 
 def is_absent(value: Any) -> bool:
     """A table fills in the keys that only other rows have."""
-    return value is None or (isinstance(value, str | bytes | float) and (not value or value != value))
+    return value is None or (
+        isinstance(value, str | bytes | float) and (not value or value != value)
+    )
 
 
 def is_inline(value: Any) -> bool:

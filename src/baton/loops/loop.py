@@ -194,7 +194,7 @@ class PromptData:
 
 
 def readable(source: ModelSource, keys: Sequence[int], *, follows: bool = False) -> str:
-    """The text of keyed ids for a person, with a count in place of each run of an image's tokens."""
+    """The text of keyed ids for a person, with a count for each run of an image's tokens."""
     text = ""
     for is_image, run in groupby(keys, lambda token: token < 0):
         ids, decode = list(run), source.decode_following if follows or text else source.decode

@@ -67,7 +67,11 @@ class SupervisedLoop(TrainingLoop[Conversation]):
         check_embedded(((row.origin, s.keyed_ids) for row in rows for s in row.sequences), source)
         config = with_batch_size(config, len(train), dropped, DEFAULT_ROWS_PER_STEP)
         longest = max(row.length for row in rows)
-        workload = Workload(longest_prompt=longest, sequences_per_row=cls.sequences_per_row, has_images=any(row.images for row in rows))
+        workload = Workload(
+            longest_prompt=longest,
+            sequences_per_row=cls.sequences_per_row,
+            has_images=any(row.images for row in rows),
+        )
         algorithm = Algorithm(make_objective(config), has_reference=cls.has_reference)
         plan = Plan.of(config, source, workload, algorithm, None, longest)
         unread = dict.fromkeys(name for row in rows for name in row.unread)

@@ -287,7 +287,9 @@ def open_checkpoint(path: str | os.PathLike[str], plan: Plan) -> Checkpoint:
     except OSError as error:
         raise CheckpointError(f"Cannot load {place}: {error}.") from error
     before, keys = {_TOWER: False, **before}, (*_FIXED, _TOWER)
-    faults = [f"{k} was {before.get(k)} and is now {now[k]}" for k in keys if before.get(k) != now[k]]
+    faults = [
+        f"{k} was {before.get(k)} and is now {now[k]}" for k in keys if before.get(k) != now[k]
+    ]
     if plan.config.model.lora_rank and before[_MODEL] != now[_MODEL]:
         faults.append(f"its adapter is for the model that was at {before['model.path']}")
     if faults:
