@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from baton.agents.transcript import Transcript
-from baton.chat.messages import NOT_A_MESSAGE, Tools, is_message
-from baton.errors import AgentError
+from baton.chat.messages import NOT_A_MESSAGE, Tools, images_of, is_message
+from baton.errors import AgentError, DataError
+from baton.images import read_parts
 from baton.records import Message, Reply
+from baton.tools.images import as_part, is_image, kept_image
 from baton.tools.toolbox import ToolRunner
+
+_ORIGIN = "The agent's messages"
 
 
 class Chat:
@@ -22,7 +27,7 @@ class Chat:
 
     def add(self, *messages: Message) -> None:
         """Add messages. The model sees them before its next turn, and is not trained on them."""
-        self.messages += map(_checked, messages)
+        self.messages += list(map(_checked, messages))
 
     async def generate(
         self, max_tokens: int | None = None, *, stop: str | Sequence[str] = ()
@@ -36,6 +41,9 @@ class Chat:
         if not self.messages:
             raise AgentError("chat.messages is empty. Add a message before generate().")
         messages = list(map(_checked, self.messages))
+        for place, message in enumerate(messages):
+            if images_of(message):  # or each turn would read its images again
+                self.messages[place] = message
         reply = await self._transcript.complete(messages, self.tools, max_tokens, strings)
         if reply.token_ids:
             self.messages.append(reply.message)
@@ -68,6 +76,16 @@ def readable(messages: Any) -> list[Message]:
 
 
 def _checked(message: Any) -> Message:
-    if not is_message(message):
-        raise AgentError(f"{message!r:.80} {NOT_A_MESSAGE}, with text as its content.")
-    return message if message.get("content") is not None else message | {"content": ""}
+    """The message as baton keeps it, which is a copy if it was given in another form."""
+    content = message.get("content") if isinstance(message, dict) else None
+    has_parts = isinstance(content, list | tuple) or is_image(content)
+    if not is_message(message | {"content": ""} if has_parts else message):
+        raise AgentError(f"{message!r:.80} {NOT_A_MESSAGE}, with text or parts as its content.")
+    if has_parts:
+        parts = map(as_part, content if isinstance(content, list | tuple) else [content])
+        try:
+            read = read_parts(list(parts), _ORIGIN, partial(kept_image, origin=_ORIGIN))
+        except DataError as error:
+            raise AgentError(str(error)) from None
+        return message if read == content else message | {"content": read}
+    return message if content is not None else message | {"content": ""}

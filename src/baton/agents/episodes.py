@@ -16,6 +16,8 @@ from baton.agents.registry import Agent, Agents
 from baton.agents.transcript import SupportsGenerate, Transcript
 from baton.config import RolloutConfig
 from baton.errors import AgentError
+from baton.images import ImageRef
+from baton.images.values import refs_in
 from baton.records import Draw, Prompt, Rollout, Score, StopReason
 from baton.rewards.calls import read_one
 from baton.rewards.scorer import PartlyScored, Scorer, floored
@@ -59,7 +61,9 @@ class Episodes:
         """
 
         async def one(index: int, draw: Draw) -> _Begun:
-            group = await gather(self._play(draw, step, n) for n in range(self.config.group_size))
+            images = {image: image for image in refs_in(draw.prompt.content)}
+            samples = range(self.config.group_size)
+            group = await gather(self._play(draw, step, n, images) for n in samples)
             begun = group, await self.scorer.begin(list(filter(self._needs_scorer, group)))
             if ended:
                 assert not self.scorer.model
@@ -82,7 +86,9 @@ class Episodes:
         scores = iter(floored(every))  # agents' own scores and failures have their part too
         return [[replace(r, score=next(scores)) for r in group] for group, _ in begun]
 
-    async def _play(self, draw: Draw, step: int, sample: int) -> Rollout:
+    async def _play(
+        self, draw: Draw, step: int, sample: int, images: dict[ImageRef, ImageRef]
+    ) -> Rollout:
         agents, prompt, name = self.agents, draw.prompt, f"{draw.group}-{sample}"
         agent = agents.of(prompt.columns) if agents.has_turns else agents.in_use[0]
         transcript = Transcript(
@@ -95,6 +101,7 @@ class Episodes:
             key=f"{self.seed}/{step}/{name}",
             prompt_room=agents.prompt_room,
             routes_every=self.routes_every,
+            images=images,
         )
         if agent.has_turns:
             rollout = await self._play_agent(agent, transcript, name)
@@ -106,12 +113,15 @@ class Episodes:
 
     async def _play_agent(self, agent: Agent, transcript: Transcript, name: str) -> Rollout:
         agents, prompt = self.agents, transcript.draw.prompt
-        runner = agents.toolbox.runner(prompt)
+        runner = agents.toolbox.runner(prompt, agents.check_size)
         chat = Chat(transcript, runner, *deepcopy((agents.template.messages(prompt), prompt.tools)))
 
         async def act() -> Any:
-            is_served = "endpoint" in agent.parameters.names
-            served = agents.endpoints.open(transcript.complete) if is_served else nullcontext()
+            served = (
+                agents.endpoints.open(transcript.complete, agents.check_size)
+                if "endpoint" in agent.parameters.names
+                else nullcontext()
+            )
             async with runner, served as endpoint:
                 return await self._call(agent, agent.arguments(prompt, chat, endpoint), transcript)
 

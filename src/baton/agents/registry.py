@@ -11,13 +11,15 @@ from baton.agents.chat import Chat, single_turn, tools
 from baton.chat.turns import Template
 from baton.config import Config
 from baton.errors import AgentError, ConfigError, DataError, suggestion
+from baton.images.values import openai_part
 from baton.model import ModelSource
 from baton.records import Prompt, Score
 from baton.support.aio import BackgroundLoop
 from baton.support.callables import load_callable, split_name
 from baton.support.plugins import Parameters
 from baton.tools import Toolbox, ToolParser
-from baton.tools.base import offered_by
+from baton.tools.base import offered_by, with_pixels
+from baton.tools.images import CheckSize
 
 if TYPE_CHECKING:
     from baton.tools.endpoint import Endpoints
@@ -48,7 +50,7 @@ class Agent:
 
     def check(self, prompt: Prompt) -> dict[str, Any]:
         """Return the row's values that it takes, or raise AgentError if the row lacks one."""
-        offered = offered_by(prompt)
+        offered = offered_by(prompt, self.parameters)
         found, known = self.parameters.bind(offered, any_case=True), [*_HANDLES, *offered]
         if name := self.parameters.missing([*_HANDLES, *found]):
             raise AgentError(
@@ -62,7 +64,8 @@ class Agent:
         """An episode's arguments. The row's are copies, since it serves other episodes too."""
         handles = zip(_HANDLES, (chat, endpoint), strict=True)
         taken = {name: handle for name, handle in handles if name in self.parameters.names}
-        return deepcopy(self.check(prompt)) | taken
+        in_message = openai_part if "endpoint" in taken else None
+        return with_pixels(deepcopy(self.check(prompt)), self.parameters, in_message) | taken
 
 
 class Agents:
@@ -109,6 +112,11 @@ class Agents:
         """The loop of all async agents without `chat`, which may so share a client or a lock."""
         self._stack.callback((loop := BackgroundLoop()).close)
         return loop
+
+    @property
+    def check_size(self) -> CheckSize:
+        processor = self.template.source.processor
+        return None if processor.refusal else processor.expansion
 
     def tools_for(self, columns: Mapping[str, Any]) -> list[dict[str, Any]]:
         return self.toolbox.schemas_for(columns) if self.of(columns).has_turns else []

@@ -15,10 +15,12 @@ import xxhash
 
 from baton.chat.harmony import in_fields
 from baton.chat.images import Placed
-from baton.chat.messages import Tools, parts_of, thought_of
+from baton.chat.messages import Tools, images_of, parts_of, thought_of
 from baton.chat.turns import Template
 from baton.config import RolloutConfig
 from baton.errors import AgentError
+from baton.images import ImageRef
+from baton.images.values import replaced
 from baton.records import (
     Completion,
     Draw,
@@ -144,6 +146,7 @@ class Transcript:
     key: str  # decides the seeds
     prompt_room: int
     routes_every: int
+    images: dict[ImageRef, ImageRef]  # its group's, so that equal ones are held and sent once
 
     def __post_init__(self) -> None:
         assert self.config.max_response_tokens is not None
@@ -228,11 +231,15 @@ class Transcript:
         if self._turns == config.max_turns:
             self._stop_reason = StopReason.TURNS
             return None
+        if images_of(*messages):
+            messages = replaced(messages, lambda image: self.images.setdefault(image, image))
         branch, given, cost = self._place(messages, tools)
         if (left := self._left - cost) <= 0:
             self._stop_reason = StopReason.LENGTH
             return None
         context, images = branch.context(given)
+        if images and images[-1].end == len(context):
+            raise AgentError("The agent's messages end with an image. Put some text after it.")
         request = Request(
             prompt_ids=context,
             max_tokens=min(left, max_tokens or left),
@@ -302,8 +309,8 @@ class Transcript:
             )
         if not length:
             raise AgentError("The agent's messages give no tokens. Add one with some text.")
-        first, given = (_NOTHING, start) if self._branches else (start, _NOTHING)
-        return _Branch(deepcopy(tools), self._seed(), first, length), given, len(given.ids)
+        first, rest = (_NOTHING, start) if self._branches else (start, _NOTHING)
+        return _Branch(deepcopy(tools), self._seed(), first, length), rest, len(rest.ids)
 
     def _rewritten(
         self, old: _Branch, new: list[Message], cost: int

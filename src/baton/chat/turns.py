@@ -267,9 +267,7 @@ class Template:
     def start(self, messages: Sequence[Message], tools: Tools) -> TokenIds:
         """The prompt for the model's turn after `messages`."""
         if self._renderer.is_raw:
-            return self._renderer.tokenize([self._renderer.plain(self._content.origin, messages)])[
-                0
-            ]
+            return self._renderer.tokenize([self._plain(messages)])[0]
         content = self._content._replace(tools=tools)
         with _as_agent_error():
             chat = self._renderer.readable(content, list(messages))
@@ -291,7 +289,7 @@ class Template:
         """What follows the model's turn that ends `before` with `last_id`, up to its next one."""
         is_closed = last_id in self.source.stop_ids
         if self._renderer.is_raw or not (is_closed or any(m["role"] != "assistant" for m in new)):
-            return self._ids(self._renderer.plain(self._content.origin, new))  # the turn goes on
+            return self._ids(self._plain(new))  # the turn goes on
         if any(message["role"] not in ("user", "assistant") for message in new):
             self._check_shown(before, new, tools)
         text, is_terminated = self._after(before, new, tools)
@@ -299,12 +297,20 @@ class Template:
         # The model has written the terminator itself.
         return ids[1:] if is_closed and (is_terminated or ids[:1] == (last_id,)) else ids
 
+    def _plain(self, messages: Sequence[Message]) -> str:
+        with _as_agent_error():
+            return self._renderer.plain(self._content.origin, messages)
+
     def _after(
         self, before: Sequence[Message], new: Sequence[Message], tools: Tools
     ) -> tuple[str, bool]:
         """The text after the turn's own, and whether it begins with the turn's terminator."""
         start = [m for m in before[:1] if m["role"] == "system"]
-        start.append({"role": "user", "content": "Hello"})
+        # A template may number the images.
+        earlier = images_of(*before[len(start) :]) if images_of(*new) else []
+        parts = [{"type": "image", "image": image} for image in earlier]
+        hello = [*parts, {"type": "text", "text": "Hello"}] if parts else "Hello"
+        start.append({"role": "user", "content": hello})
         plain = {"role": "assistant", "content": REPLY_MARK}
         content = self._content._replace(tools=tools)
 

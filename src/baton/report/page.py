@@ -22,10 +22,11 @@ from baton.errors import ConfigError
 from baton.report.charts import sections_for, series_of
 from baton.report.responses import find_vocabulary
 from baton.report.runs import StoredRun, encoded, flattened, read_run
-from baton.report.sample import ResponseSample
+from baton.report.sample import ResponseSample, digests_in
 from baton.support.files import atomic_file
 from baton.support.secrets import redact
 from baton.tracking.health import findings
+from baton.tracking.thumbnails import thumbnail_files
 
 # For all runs of a page together, which is then under 20 MB.
 RESPONSE_BYTES = 12_000_000
@@ -111,7 +112,8 @@ def _described(run: StoredRun, name: str, runs: int) -> dict[str, Any]:
 
 def _responses(run: StoredRun, room: int) -> dict[str, Any]:
     training, validation = run.files("rollouts"), run.files("validation")
-    sample = ResponseSample(find_vocabulary(run.path) if training or validation else None, room)
+    vocabulary = find_vocabulary(run.path) if training or validation else None
+    sample = ResponseSample(vocabulary, room, thumbnail_files(run.path))
     try:
         kinds = {"validation": sample.take(validation, room // 4 if training else room)}
         kinds["training"] = sample.take(training, sample.room)
@@ -132,12 +134,19 @@ def _responses(run: StoredRun, room: int) -> dict[str, Any]:
             f"tokenizer.json does not give back the text of {plain:,} of {len(responses):,} "
             "responses, so their tokens are not shaded."
         )
+    images = {digest for group in groups for digest in digests_in(group)}
+    if lacking := len(images) - len(sample.thumbnails):
+        run.notes.append(
+            f"{lacking:,} of {len(images):,} images are shown only by their size, because the page "
+            "has no room for them or thumbnails/ lacks them."
+        )
     if sample.is_crowded_out:
         run.notes.append("Its groups outgrow its share of the page. Report on fewer runs.")
     if damaged := sorted(path.relative_to(run.path) for path in sample.damaged):
         more = f", and of {len(damaged) - 1:,} more files" if damaged[1:] else ""
         run.notes.append(f"Left out as damaged: lines of {damaged[0]}{more}.")
-    return kinds | {"special": sorted(sample.vocabulary.special) if sample.vocabulary else []}
+    special = sorted(vocabulary.special) if vocabulary else []
+    return kinds | {"special": special, "thumbnails": sample.thumbnails}
 
 
 def _own_rows(run: StoredRun) -> dict[str, str]:

@@ -2,11 +2,12 @@
 
 A turn has a `role` and `text`. One that the policy sampled has instead, where the tokenizer is at
 hand, `tokens` with their `surprisals`: minus the log-probability, in thousandths. Any other
-in a response is `given`.
+in a response is `given`. Its `images` each have a mark in its text.
 """
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -17,6 +18,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from baton.images.values import MARK
 from baton.records import Message, Span
 from baton.report.runs import fair_share, short
 from baton.support.secrets import hide
@@ -81,8 +83,14 @@ def find_vocabulary(folder: Path) -> Vocabulary | None:
 def prompt_of(line: Line, vocabulary: Vocabulary | None) -> dict[str, Any]:
     prompt = line["prompt"]
     turns = _of_messages([{"role": "", "content": prompt}] if isinstance(prompt, str) else prompt)
-    seen = vocabulary and _clipped(vocabulary.text(line["prompt_ids"]), MOST_CHARACTERS // 4)
-    return {"prompt": _shortened(turns), "templated": seen}
+    group: dict[str, Any] = {"prompt": _shortened(turns), "templated": None}
+    if vocabulary:
+        ids, images = line["prompt_ids"], line.get("prompt_images", ())
+        pieces = _marked(ids, (0, len(ids)), images, vocabulary) if images else None
+        seen = "".join(pieces) if pieces else vocabulary.text(ids)
+        group["templated"] = _clipped(seen, MOST_CHARACTERS // 4)
+        group |= _with_images(images)
+    return group
 
 
 def response_of(line: Line, vocabulary: Vocabulary | None) -> dict[str, Any]:
@@ -130,12 +138,32 @@ def _of_tokens(line: Line, vocabulary: Vocabulary) -> Iterator[Turn]:
         if is_sampled:
             yield _sampled(ids[start:end], line["logprobs"][start:end], vocabulary)
             continue
-        pieces = [piece for piece, _ in vocabulary.pieces(ids[start:end])]
-        if start in restarts:
-            yield {"role": "new sequence", "text": "".join(pieces), "given": True}
-        else:
-            yield from _framed(said[start, end], pieces, vocabulary.special)
+        images = [i for i in line.get("response_images", ()) if start <= i["runs"][0][0] < end]
+        pieces = _marked(ids, (start, end), images, vocabulary)
+        turns = [] if start in restarts else said[start, end]
+        if framed := _framed(turns, pieces, vocabulary.special):
+            yield from framed
+            continue
+        role = ", ".join(dict.fromkeys(turn["role"] for turn in turns)) or "context"
+        role = "new sequence" if start in restarts else role
+        yield {"role": role, "text": "".join(pieces), "given": True} | _with_images(images)
     yield from (turn for turn in said[None] if turn.get("unseen"))
+
+
+def _marked(
+    ids: Sequence[int], span: Span, images: Sequence[Mapping[str, Any]], vocabulary: Vocabulary
+) -> list[str]:
+    """The text of each token in `span`, with one mark for all those of an image."""
+    pieces, (start, end) = [], span
+    for image in images:
+        pieces += [*(text for text, _ in vocabulary.pieces(ids[start : image["runs"][0][0]])), MARK]
+        start = image["runs"][-1][1]
+    return pieces + [text for text, _ in vocabulary.pieces(ids[start:end])]
+
+
+def _with_images(images: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    shown = [[str(each["digest"]), int(each["width"]), int(each["height"])] for each in images]
+    return {"images": shown} if shown else {}
 
 
 def _of_episode(line: Line) -> Iterator[tuple[Turn, Span | None]]:
@@ -162,20 +190,26 @@ def _sampled(ids: Sequence[int], logprobs: Sequence[float], vocabulary: Vocabula
 
 
 def _framed(turns: Sequence[Turn], pieces: Sequence[str], special: Container[str]) -> list[Turn]:
-    """The turns that were given in these tokens, with the template's text `before` and `after`."""
+    """The turns that were given in these tokens, with the template's text `before` and `after`.
+
+    There are none if the template has changed one.
+    """
     text, framed, done = "".join(pieces), [], 0
     ends = zip(pieces, accumulate(map(len, pieces)), strict=True)
     inside = {at for p, end in ends if p in special for at in range(end - len(p) + 1, end)}
     for turn in turns:
-        if not (place := _find(turn["text"], text, done, inside)):  # the template has changed it
-            break
-        before = _clipped(text[done : place[0]], _MOST_FRAME)
-        framed.append(turn | {"before": before, "text": text[slice(*place)]})
-        done = place[1]
-    if not turns or len(framed) < len(turns):
-        role = ", ".join(dict.fromkeys(turn["role"] for turn in turns)) or "context"
-        return [{"role": role, "text": text, "given": True}]
-    framed[-1]["after"] = _clipped(text[done:], _MOST_FRAME)
+        # The template puts tokens of its own around an image.
+        parts = re.split(f"({re.escape(MARK)})", turn["text"]) if "images" in turn else []
+        places: list[Span] = []
+        for part in list(filter(str.strip, parts)) or [turn["text"]]:
+            if not (place := _find(part, text, places[-1][1] if places else done, inside)):
+                return []
+            places.append(place)
+        before = _clipped(text[done : places[0][0]], _MOST_FRAME)
+        framed.append(turn | {"before": before, "text": text[places[0][0] : places[-1][1]]})
+        done = places[-1][1]
+    if framed:
+        framed[-1]["after"] = _clipped(text[done:], _MOST_FRAME)
     return framed
 
 
@@ -190,8 +224,13 @@ def _find(said: str, text: str, start: int, inside: Container[int]) -> Span | No
 
 
 def _of_messages(messages: Sequence[Message]) -> list[Turn]:
-    pairs = zip(_speakers(messages), messages, strict=True)
-    return [{"role": speaker, "text": _content(message)} for speaker, message in pairs]
+    turns = []
+    for speaker, message in zip(_speakers(messages), messages, strict=True):
+        parts = content if isinstance(content := message.get("content"), list) else []
+        if images := [p["image"] for p in parts if isinstance(p, dict) and "image" in p]:
+            message = message | {"content": "".join(part.get("text", MARK) for part in parts)}
+        turns.append({"role": speaker, "text": _content(message)} | _with_images(images))
+    return turns
 
 
 def _content(message: Message) -> str:

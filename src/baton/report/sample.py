@@ -4,11 +4,13 @@ Steps are spread evenly over the run. Groups are taken in one fixed order of the
 their rewards, so that the sample is fair and the same prompts recur in it.
 """
 
+import base64
 import json
 import math
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -20,6 +22,7 @@ from baton.report.responses import Line, Vocabulary, prompt_of, response_of
 from baton.report.runs import short, size_of
 
 MOST_STEPS = 129  # where the run is too large to hold whole
+_MOST_THUMBNAIL_BYTES = 200_000  # above any that baton writes
 _READ_PER_BYTE = 100  # bytes of files that are scanned for one of the page
 _GROUP = re.compile(rb'\{"id": "[^"]*", "group": "([^"]*)"')
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
@@ -43,6 +46,8 @@ class ResponseSample:
 
     vocabulary: Vocabulary | None
     room: int  # the bytes that are left
+    thumbnail_files: Mapping[str, Path] = field(default_factory=dict)  # by digest
+    thumbnails: dict[str, str] = field(default_factory=dict)  # those in the page, in base64
     damaged: set[Path] = field(default_factory=set)
     is_crowded_out: bool = False  # not even one group of some files had room
 
@@ -59,17 +64,34 @@ class ResponseSample:
         floor, group_room = self.room - room, room // 12
         for step, place in (each for row in zip_longest(*queues) for each in row if each):
             if group := self._read(files[step], place, group_room):
-                size = size_of(group) + 1 + 60 * (step not in kept)
+                new = self._new_thumbnails(group, group_room)
+                size = size_of(group) + 1 + 60 * (step not in kept) + (size_of(new) if new else 0)
                 if self.room - size < floor:
                     self.is_crowded_out |= not kept
                     break
                 self.room -= size
+                self.thumbnails |= new
                 kept.setdefault(step, {})[place.offset] = group
         steps = [
             {"step": step, "size": len(places[step]), "groups": [each[k] for k in sorted(each)]}
             for step, each in sorted(kept.items())
         ]
         return {"size": len(files), "steps": steps}
+
+    def _new_thumbnails(self, group: Mapping[str, Any], room: int) -> dict[str, str]:
+        """Those that the page lacks, the prompt's first, for as long as they fit."""
+        found = {}
+        for digest in digests_in(group):
+            if digest in self.thumbnails or not (path := self.thumbnail_files.get(digest)):
+                continue
+            with suppress(OSError), path.open("rb") as file:
+                data = file.read(_MOST_THUMBNAIL_BYTES)
+                if data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9"):  # a whole JPEG
+                    text = base64.b64encode(data).decode()
+                    if (room := room - len(text)) < 0:
+                        break
+                    found[digest] = text
+        return found
 
     def _scan(self, files: Mapping[int, Path], room: int) -> dict[int, list[_GroupLines]]:
         """The steps come in an order of which any start is spread over the run."""
@@ -157,6 +179,12 @@ class ResponseSample:
             "mean": short(sum(rewards) / len(rewards)) if rewards else None,
             "responses": [responses[index] for index in sorted(responses)],
         }
+
+
+def digests_in(group: Mapping[str, Any]) -> list[str]:
+    turns = (turn for response in group["responses"] for turn in response["turns"])
+    holders = (*group["prompt"], group, *turns)
+    return list(dict.fromkeys(image[0] for each in holders for image in each.get("images", ())))
 
 
 def spread(count: int) -> Iterator[int]:

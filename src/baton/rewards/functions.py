@@ -11,6 +11,7 @@ from typing import Any, Self
 from baton.choices import Options, ReferenceReader, shown_options
 from baton.config import RewardConfig
 from baton.errors import DataError, RewardError, suggestion
+from baton.images.values import with_marks
 from baton.records import Prompt, Rollout, Score
 from baton.rewards.builtin import BUILTIN_REWARDS
 from baton.rewards.builtin.expressions import is_number
@@ -204,7 +205,7 @@ class RewardFunctions:
     def _choice_row(self, prompt: Prompt) -> tuple[Hashable, Any, Options]:
         answer = self._config.kwargs.get("answer", prompt.answer)
         layout = prompt.source, tuple(prompt.columns), type(answer).__name__
-        return layout, answer, shown_options(prompt.content, prompt.columns, answer)
+        return layout, answer, shown_options(with_marks(prompt.content), prompt.columns, answer)
 
     def _cannot_score(self, index: int, prompt: Prompt, cause: object) -> RewardError:
         return RewardError(f"The reward {self.names[index]} cannot score {prompt.origin}. {cause}")

@@ -4,17 +4,23 @@ A function gets the arguments that it names, in baton's, verl's or TRL's form.
 """
 
 import json
+import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import groupby
 from typing import Any
 
 from baton.errors import RewardError, suggestion
+from baton.images.values import MARK, prompt_images, refs_in, with_marks
 from baton.reasoning import harmony_fields, is_harmony
 from baton.records import Message, Prompt, Rollout
 from baton.rewards.calls import LOGGERS, Arguments, is_batch
+from baton.rewards.images import with_images
 from baton.support.plugins import Parameters
+
+logger = logging.getLogger(__name__)
 
 # What differs between the responses to one prompt, so that reward.kwargs cannot stand for it.
 PER_RESPONSE = ("response", "solution_str", "response_messages", "completions", "completion_ids")
@@ -48,7 +54,7 @@ def single_arguments(signature: Parameters, rollout: Rollout, kwargs: Collection
         arguments = _verl(rollout.prompt) | arguments | texts
     if "solution_str" in arguments and isinstance(info := arguments.get("extra_info"), Mapping):
         arguments["extra_info"] = {**info, **_verl_episode(rollout)}
-    return arguments
+    return with_images(signature, arguments)
 
 
 def batch_arguments(
@@ -59,8 +65,9 @@ def batch_arguments(
     for rollout in group:
         is_text = isinstance(rollout.prompt.content, str)
         completion = rollout.response if is_text else response_messages(rollout)
-        own = {"completions": completion, "completion_ids": list(rollout.response_ids)}
-        rows.append(_shared_arguments(signature, rollout, kwargs) | signature.bind(own))
+        row = _shared_arguments(signature, rollout, kwargs)
+        row = with_images(signature, row | signature.bind({"completions": completion}))
+        rows.append(row | signature.bind({"completion_ids": list(rollout.response_ids)}))
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names}
 
@@ -83,6 +90,8 @@ def _shared_arguments(
     arguments = row_arguments(signature, rollout.prompt, kwargs)
     if "response_messages" in signature.names:
         arguments["response_messages"] = response_messages(rollout)
+    if "response_images" in signature.names:
+        arguments["response_images"] = refs_in(rollout.messages)
     if wants_reply(signature, rollout.prompt, kwargs):
         arguments["reply"] = rollout.reply
     return arguments
@@ -92,7 +101,7 @@ def _per_response_names(
     signature: Parameters, prompt: Prompt, kwargs: Collection[str]
 ) -> list[str]:
     is_free = "reply" not in signature.names or wants_reply(signature, prompt, kwargs)
-    shared = [*["reply"] * is_free, "response_messages"]
+    shared = [*["reply"] * is_free, "response_messages", "response_images"]
     if is_batch(signature):
         return ["completions", "completion_ids", *shared, *LOGGERS]
     return ["response", "solution_str", *shared]
@@ -104,6 +113,8 @@ def _offered(signature: Parameters, prompt: Prompt) -> Arguments:
         offered["answer"] = prompt.answer
     elif not is_batch(signature):  # a blank cell is no reference
         offered = {name: value for name, value in offered.items() if name.casefold() != "answer"}
+    if "images" in signature.names:
+        offered["images"] = prompt_images(prompt.content, prompt.columns)
     if is_batch(signature):
         offered.pop("prompt", None)
         return offered | {"prompts": prompt.content}
@@ -164,9 +175,26 @@ def without_analysis(rollout: Rollout) -> Rollout:
     return replace(rollout, response="\n".join(said), messages=tuple(messages))
 
 
+def warn_of_images(reader: str, shown: Iterable[Any]) -> None:
+    """For a `reader` of text, whose scores a person might take for a verdict on the images."""
+    if any(map(refs_in, shown)):
+        _warn_of_images(reader)
+
+
+@cache  # so that it warns once
+def _warn_of_images(reader: str) -> None:
+    logger.warning(
+        "%s reads only text, and sees %s for each image. To score by the pixels, write a reward "
+        "function that names images.",
+        reader,
+        MARK,
+    )
+
+
 def as_chat(prompt: Prompt, messages: Sequence[Message]) -> list[Message]:
-    """The whole conversation. `messages` are those after the prompt."""
-    content, first = prompt.content, messages[0]
+    """The whole conversation, with a mark for each image. `messages` are those after the prompt."""
+    content, messages = with_marks(prompt.content), with_marks(messages)
+    first = messages[0]
     chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
     if chat[-1]["role"] == first["role"] == "assistant":  # the response goes on from it
         joined = (chat[-1].get("content") or "") + (first.get("content") or "")
@@ -178,6 +206,7 @@ def as_text(content: str | Sequence[Message], mark: str = "") -> str:
     """Messages as text, with roles if there are several. `mark` follows each role and "calls"."""
     if isinstance(content, str):
         return content
+    content = with_marks(content)
     if len(content) == 1:
         return _body(content[0], mark)
     return "\n\n".join(f"{each['role']}{mark}: {_body(each, mark)}" for each in content)

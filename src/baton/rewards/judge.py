@@ -22,8 +22,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton.config.schema import JudgeConfig
 from baton.errors import ConfigError, RewardError
+from baton.images.values import with_marks
 from baton.records import Message, Prompt, Rollout, Score
-from baton.rewards.inputs import as_text, escape_tokens, response_messages
+from baton.rewards.inputs import as_text, escape_tokens, response_messages, warn_of_images
 from baton.support.aio import BackgroundLoop, gather
 from baton.support.retry import backoff, retry_async
 from baton.support.secrets import hide_known
@@ -103,6 +104,7 @@ class Judge:
 
     async def score(self, group: Sequence[Rollout]) -> list[Score]:
         """Judge equal responses once, so that the judge's noise gives neither an advantage."""
+        warn_of_images("The judge", ((r.prompt.content, r.messages) for r in group))
         questions = [self._rubric.question(r.prompt, response_messages(r)) for r in group]
         distinct = list(dict.fromkeys(questions))
         scores = await self._loop.run(gather(map(self._client.ask, distinct)))
@@ -166,7 +168,7 @@ class Rubric:
         # A blank cell is no value, or the judge would be shown "None".
         values = {str(k): v for k, v in {**prompt.columns, **own}.items() if v is not None}
         try:
-            text = self._template.render(values)
+            text = self._template.render(with_marks(values))
         except Exception as error:  # a template is a program, and may raise anything
             raise RewardError(
                 f"judge.prompt cannot be filled in for {prompt.origin}: {error}. That row offers "

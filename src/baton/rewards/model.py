@@ -18,6 +18,7 @@ from baton.rewards.inputs import (
     as_text,
     escape_tokens,
     response_messages,
+    warn_of_images,
     without_analysis,
 )
 from baton.support.template_date import at_date
@@ -69,6 +70,7 @@ class RewardModel:
 
     async def score(self, rollouts: Sequence[Rollout]) -> list[Score]:
         assert self._classify, "connect comes first"
+        warn_of_images("The reward model", ((r.prompt.content, r.messages) for r in rollouts))
         encoded: dict[int, tuple[ClassifierInput, bool]] = {}
         scores: dict[int, Score] = {}
         for index, rollout in enumerate(rollouts):

@@ -1,4 +1,4 @@
-"""What all kinds of tool share: their interface, their schemas, and their results as text.
+"""What all kinds of tool share: their interface, their schemas, and their results.
 
 A result's text is the same in every run.
 """
@@ -7,6 +7,7 @@ import dataclasses
 import json
 import logging
 import re
+import secrets
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from enum import Enum
@@ -15,8 +16,12 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from baton.errors import AgentError
+from baton.errors import AgentError, DataError
+from baton.images import ImageRef, read_parts
+from baton.images.values import prompt_images, refs_in, replaced
 from baton.records import Prompt
+from baton.support.plugins import Parameters
+from baton.tools.images import as_part, is_image, kept_image, kind_of_media
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +29,28 @@ ToolSchema = dict[str, Any]  # OpenAI's, whose "function" has a name, a descript
 Arguments = dict[str, Any]
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}(?=[>;,])")
+_IMAGE = f"qz{secrets.token_hex(8)}qz"  # holds an image's place while a result is printed
+_ORIGIN = "its result"
+
+
+class LeftOut(NamedTuple):
+    """A part of a result that the model cannot be given."""
+
+    kind: str
+    fault: str = ""  # of an image that cannot be read
+
+
+Piece = str | ImageRef | LeftOut
 
 
 class ToolResult(NamedTuple):
     """What a call returned. Only verl's tools give a reward and metrics."""
 
-    text: str
+    pieces: list[Piece]
     reward: float | None = None
     metrics: Mapping[str, Any] = {}
+    # For a model that takes no images, where parts only name theirs and so may be plain data.
+    without_images: str | None = None
 
 
 CallTool = Callable[[str, Arguments], Awaitable[ToolResult]]  # takes the tool's name
@@ -88,10 +107,23 @@ def extra_info(columns: Mapping[str, Any]) -> Mapping[str, Any]:
     return info if isinstance(info, Mapping) else {}
 
 
-def offered_by(prompt: Prompt) -> dict[str, Any]:
+def offered_by(prompt: Prompt, wanted: Parameters) -> dict[str, Any]:
     """What a row offers to the parameters of an agent or of a tool's class."""
-    answer = {} if prompt.answer is None else {"answer": prompt.answer}
-    return {**prompt.columns, "prompt": prompt.content, **answer}
+    own = {} if prompt.answer is None else {"answer": prompt.answer}
+    if "images" in wanted.names:
+        own["images"] = prompt_images(prompt.content, prompt.columns)
+    return {**prompt.columns, "prompt": prompt.content, **own}
+
+
+def with_pixels(
+    arguments: Arguments, wanted: Parameters, in_message: Callable[[ImageRef], Any] | None = None
+) -> Arguments:
+    """With PIL images in the named ones. Those in messages stay, or become `in_message`."""
+    in_message = in_message or (lambda image: {"type": "image", "image": image})
+    return {
+        name: replaced(value, ImageRef.open if name in wanted.names else lambda i: i, in_message)
+        for name, value in arguments.items()
+    }
 
 
 def tool_schema(name: str, description: str | None, parameters: dict[str, Any]) -> ToolSchema:
@@ -144,8 +176,51 @@ def _simplified(schema: Any, definitions: dict[str, Any], inside: tuple[str, ...
     return dict(sorted(schema.items(), key=lambda item: item[0] != "type"))
 
 
-def as_text(value: Any) -> str:
-    """What the model is shown for a tool's return value."""
+def as_result(value: Any) -> ToolResult:
+    """What the model is shown for a tool's return value. An image stays where it stands."""
+    held: list[Any] = []
+
+    def plain(each: Any) -> Any:
+        if not is_image(each):
+            return _plain(each)
+        held.append(each)
+        return _IMAGE
+
+    text = _as_text([value] if is_image(value) else value, plain)
+    items = value if isinstance(value, list | tuple) else [value]
+    if any(map(kind_of_media, items)):
+        pieces = [piece for item in items for piece in _item(item)]
+        return ToolResult(pieces, without_images=None if held else text)
+    first, *rest = text.split(_IMAGE)
+    pairs = zip(map(image_piece, held), rest, strict=False)
+    return ToolResult([first, *(piece for pair in pairs for piece in pair)])
+
+
+def image_piece(given: Any, *, allows_paths: bool = True) -> ImageRef | LeftOut:
+    """Call it as the tool returns, before that can draw on the same image again."""
+    try:
+        return kept_image(given, _ORIGIN, allows_paths=allows_paths)
+    except DataError as error:
+        return LeftOut("image", str(error))
+
+
+def _item(item: Any) -> list[Piece]:
+    """One of a list in which there are images."""
+    if (kind := kind_of_media(item)) == "image":
+        try:
+            parts = read_parts([as_part(item)], _ORIGIN, partial(kept_image, origin=_ORIGIN))
+        except DataError as error:
+            return [LeftOut("image", str(error))]
+        return [*refs_in(parts)]
+    if kind == "video":
+        return [LeftOut("video")]
+    match item:
+        case {"type": "text" | "input_text", "text": str(text)}:
+            return [text]
+    return as_result(item).pieces
+
+
+def _as_text(value: Any, plain: Callable[[Any], Any]) -> str:
     if value is None:
         return ""
     if isinstance(value, str):
@@ -156,7 +231,7 @@ def as_text(value: Any) -> str:
         value = _plain(value)
     if isinstance(value, dict | list | tuple):
         try:
-            return json.dumps(value, ensure_ascii=False, default=_plain)
+            return json.dumps(value, ensure_ascii=False, default=plain)
         except (TypeError, ValueError):  # a key that is no string, or a cycle
             pass
     return _ADDRESS.sub("", str(value))
@@ -187,10 +262,14 @@ def describe(error: BaseException) -> str:
     return _ADDRESS.sub("", f"{type(error).__name__}: {text}".removesuffix(": "))
 
 
+def as_text(piece: Piece, origin: str) -> str:
+    if isinstance(piece, str):
+        return piece
+    return _left_out("image" if isinstance(piece, ImageRef) else piece.kind, origin)
+
+
 @cache  # so that it warns once
-def left_out(kind: str, origin: str) -> str:
-    """What stands in a result for a part that is not text."""
-    logger.warning(
-        "%s returns %s content. The model sees only text, and a mark for it.", origin, kind
-    )
+def _left_out(kind: str, origin: str) -> str:
+    """What stands in a result for a part that the model does not take."""
+    logger.warning("%s returns %s content. The model sees only a mark for it.", origin, kind)
     return f"[{kind} left out]"

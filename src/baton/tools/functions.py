@@ -20,14 +20,19 @@ from baton.support.plugins import Parameters
 from baton.tools import base
 from baton.tools.base import Arguments, CallTool, ToolError, ToolResult, ToolSchema, ToolSource
 from baton.tools.executor import Then, ToolExecutor
+from baton.tools.images import kind_of_media
 
 _HOOKS = ("reset", "close")
 _MAX_PROBLEMS = 5
 _FIELD = "baton_parameter_"  # pydantic keeps names such as `json` and `_id` for itself
 
 
-def _as_result(value: Any) -> ToolResult:
-    return ToolResult(base.as_text(value))
+def _shown(value: Any) -> str:
+    """What `value` is, if it is meant for the model."""
+    if isinstance(value, str):
+        return value and "text"
+    items = value if isinstance(value, list | tuple) else [value]
+    return "an image" if "image" in map(kind_of_media, items) else ""
 
 
 class FunctionSource(ToolSource):
@@ -39,7 +44,7 @@ class FunctionSource(ToolSource):
         name: str,
         origin: str,
         executor: ToolExecutor,
-        read: Callable[[Any], ToolResult] = _as_result,
+        read: Callable[[Any], ToolResult] = base.as_result,
         schema: ToolSchema | None = None,
     ) -> None:
         self._fn, self._executor, self._read = fn, executor, read
@@ -87,7 +92,7 @@ class ClassSource(ToolSource):
         order = asyncio.Lock()  # calls change state, so they keep the model's order
 
         def make() -> None:  # from copies, since the episodes of a group have one row
-            made.append(self._make(**deepcopy(self._given("__init__", prompt))))
+            made.append(self._make(**self._copies("__init__", prompt)))
 
         def close() -> Any:
             return made[0].close() if made and hasattr(made[0], "close") else None
@@ -105,25 +110,28 @@ class ClassSource(ToolSource):
         async def call(name: str, arguments: Arguments) -> ToolResult:
             async with order:
                 job = self._signatures[name].job(getattr(made[0], name), arguments)
-                return await run(job, _as_result)
+                return await run(job, base.as_result)
 
         try:
             with base.starting(self.origin, prompt):
                 await self._executor.call(make, bool, thread, interrupt=False)
                 if reset := getattr(made[0], "reset", None):
-                    job = partial(reset, **deepcopy(self._given("reset", prompt)))
-                    if await run(job, lambda value: isinstance(value, str) and bool(value)):
+                    job = partial(reset, **self._copies("reset", prompt))
+                    if kind := await run(job, _shown):
                         raise AgentError(
-                            f"reset of {self.origin} returned text, which the model would never "
-                            "see. Put that text in the row's prompt, and return None."
+                            f"reset of {self.origin} returned {kind}, which the model would never "
+                            "see. Put that in the row's prompt, and return None."
                         )
             yield call
         finally:  # in the thread's order, so it also closes one whose constructor is still running
             await self._executor.clean_up(close, f"close of {self.origin}", thread)
 
+    def _copies(self, hook: str, prompt: Prompt) -> Arguments:
+        return base.with_pixels(deepcopy(self._given(hook, prompt)), self._wanted[hook])
+
     def _given(self, hook: str, prompt: Prompt) -> Arguments:
         """The values of the row that `hook` names. An empty cell leaves a default as it is."""
-        wanted, row = self._wanted[hook], base.offered_by(prompt)
+        row = base.offered_by(prompt, wanted := self._wanted[hook])
         values = wanted.bind(row, any_case=True)
         if name := wanted.missing(values):
             raise DataError(

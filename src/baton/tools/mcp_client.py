@@ -20,7 +20,7 @@ from baton.errors import ConfigError, suggestion
 from baton.support.aio import BackgroundLoop
 from baton.support.reaper import reaped
 from baton.tools import base
-from baton.tools.base import Arguments, ToolError, ToolResult, ToolSource
+from baton.tools.base import Arguments, Piece, ToolError, ToolResult, ToolSource
 from baton.tools.mcp_config import McpConfig, filled
 
 T = TypeVar("T")
@@ -177,21 +177,28 @@ class McpSource(ToolSource):
                 raise ConnectionError(f"{self.origin}: {cause}") from None
             fault = base.timed_out(self._timeout_s) if is_late else ToolError("errors", cause)
             raise fault from None
-        text = self._text(result)
+        pieces = _pieces(result)
         if result.is_error:
-            raise ToolError("errors", text)
-        return ToolResult(text)
+            raise ToolError("errors", "".join(base.as_text(p, self.origin) for p in pieces))
+        return ToolResult(pieces)
 
-    def _text(self, result: Any) -> str:
-        if not result.content and result.structured_content is not None:
-            return json.dumps(result.structured_content, ensure_ascii=False)
-        parts = []
-        for block in result.content:
-            text = getattr(getattr(block, "resource", block), "text", None)
-            if block.type == "resource_link":
-                text = str(block.uri)
-            parts.append(base.left_out(block.type, self.origin) if text is None else text)
-        return "\n".join(parts)
+
+def _pieces(result: Any) -> list[Piece]:
+    if not result.content and result.structured_content is not None:
+        return [json.dumps(result.structured_content, ensure_ascii=False)]
+    return [piece for block in result.content for piece in ("\n", _piece(block))][1:]
+
+
+def _piece(block: Any) -> Piece:
+    if block.type == "resource_link":
+        return str(block.uri)
+    held = getattr(block, "resource", block)
+    if (text := getattr(held, "text", None)) is not None:
+        return text
+    if block.type != "image" and not (getattr(held, "mime_type", "") or "").startswith("image/"):
+        return base.LeftOut(block.type)
+    encoded = block.data if block.type == "image" else held.blob
+    return base.image_piece(f"data:image/*;base64,{encoded}", allows_paths=False)
 
 
 def _explained(error: BaseException, server: McpConfig) -> str:

@@ -7,17 +7,30 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, ExitStack
 from copy import deepcopy
+from itertools import groupby
 from numbers import Real
 from typing import Any, Self, TypeVar
 
 from baton.config.schema import ToolsConfig
 from baton.errors import ConfigError, DataError, suggestion
+from baton.images import ImageRef
 from baton.records import Message, Prompt
 from baton.support.aio import gather
 from baton.support.retry import backoff, retry_async
 from baton.support.secrets import hide_known
-from baton.tools.base import CallTool, ToolError, ToolResult, ToolSchema, ToolSource, extra_info
+from baton.tools.base import (
+    CallTool,
+    LeftOut,
+    Piece,
+    ToolError,
+    ToolResult,
+    ToolSchema,
+    ToolSource,
+    as_text,
+    extra_info,
+)
 from baton.tools.formats import MALFORMED, ToolCall, checked, printable
+from baton.tools.images import CheckSize
 from baton.tools.loading import ToolLoader
 
 logger = logging.getLogger(__name__)
@@ -83,9 +96,9 @@ class Toolbox:
             for source in dict.fromkeys(self._tools_for(prompt).values()):
                 source.check(prompt)
 
-    def runner(self, prompt: Prompt) -> "ToolRunner":
+    def runner(self, prompt: Prompt, check_size: CheckSize = None) -> "ToolRunner":
         """One episode's tools, to enter with `async with`."""
-        return ToolRunner(self._tools_for(prompt), prompt, self._config, self._logged)
+        return ToolRunner(self._tools_for(prompt), prompt, self._config, self._logged, check_size)
 
     def _tools_for(self, prompt: Prompt) -> dict[str, ToolSource]:
         try:
@@ -119,7 +132,9 @@ class ToolRunner:
         prompt: Prompt,
         config: ToolsConfig,
         logged: set[tuple[str, str]],  # the kinds of exception that the run has shown, by tool
+        check_size: CheckSize,
     ) -> None:
+        self._check_size = check_size
         self.counts: dict[str, float] = dict.fromkeys(_COUNTS, 0.0)
         self.rewards: list[float] = []  # those that verl's tools give, in the order of the calls
         self._tools, self._prompt, self._config, self._logged = tools, prompt, config, logged
@@ -146,9 +161,10 @@ class ToolRunner:
         calls = [checked(call, "") for call in given]
         self.counts["calls"] += len(calls)
         results = await gather(self._answer(n, call) for n, call in enumerate(calls))
-        for raw, call, (text, reward, metrics) in zip(given, calls, results, strict=True):
+        for raw, call, (pieces, reward, metrics, _) in zip(given, calls, results, strict=True):
             name, call_id = call["name"], raw.get("id", "") if isinstance(raw, Mapping) else ""
-            answers.append({"role": "tool", "tool_call_id": call_id, "name": name, "content": text})
+            answer = {"role": "tool", "tool_call_id": call_id, "name": name}
+            answers.append(answer | {"content": _content(pieces)})
             if reward is not None:
                 self.rewards.append(reward)
             for metric, value in metrics.items():
@@ -166,9 +182,12 @@ class ToolRunner:
             text = hide_known(str(error))
             if error.kind == "errors":
                 self._log(call["name"], text, error.__cause__)
-            result = ToolResult(f"Error: {text}")
-        self.counts["truncated"] += len(result.text) > limit
-        return result._replace(text=printable(_shortened(result.text, limit, lost)))
+            result = ToolResult([f"Error: {text}"])
+        size = sum(len(piece) for piece in result.pieces if isinstance(piece, str))
+        if size <= limit:
+            return result
+        self.counts["truncated"] += 1
+        return result._replace(pieces=_shortened(result.pieces, size, limit, lost))
 
     async def _run(self, position: int, name: str, arguments: dict[str, Any]) -> ToolResult:
         if position >= (most := self._config.max_calls):
@@ -179,9 +198,24 @@ class ToolRunner:
         if name not in self._tools:
             known = ", ".join(self._tools) or "none"
             raise ToolError("unknown", f"there is no tool {name:.80}. The tools are: {known}.")
-        call = self._opened[self._tools[name]]
+        call = self._opened[source := self._tools[name]]
         # Each try gets the arguments anew, whatever the one before did to them.
-        return await self._retried(lambda: call(name, deepcopy(arguments)), f"The tool {name}")
+        result = await self._retried(lambda: call(name, deepcopy(arguments)), f"The tool {name}")
+        if result.without_images and not self._check_size:
+            return result._replace(pieces=[result.without_images])
+        return result._replace(pieces=[self._taken(each, source.origin) for each in result.pieces])
+
+    def _taken(self, piece: Piece, origin: str) -> str | ImageRef:
+        """The piece as this model takes it."""
+        if self._check_size and isinstance(piece, LeftOut) and piece.fault:
+            raise ToolError("errors", piece.fault)
+        if not (self._check_size and isinstance(piece, ImageRef)):
+            return as_text(piece, origin)
+        try:
+            self._check_size(piece.width, piece.height)
+        except DataError as error:
+            raise ToolError("errors", str(error)) from None
+        return piece
 
     async def _retried(self, attempt: Callable[[], Awaitable[T]], what: str) -> T:
         def count(error: Exception, pause_s: float) -> None:
@@ -212,12 +246,27 @@ class ToolRunner:
         )
 
 
-def _shortened(text: str, limit: int, lost: str) -> str:
-    """Keep `limit` characters. The marks are verl's, which a model trained there has learnt."""
-    if len(text) <= limit:
-        return text
-    if lost == "left":
-        return f"(truncated)...{text[-limit:]}"
-    if lost == "right":
-        return f"{text[:limit]}...(truncated)"
-    return f"{text[: limit // 2]}...(truncated)...{text[limit // 2 - limit :]}"
+def _shortened(pieces: list[Piece], size: int, limit: int, lost: str) -> list[Piece]:
+    """Keep `limit` of `size` characters, and every image.
+
+    The marks are verl's, which a model trained there has learnt.
+    """
+    sides = {"left": (0, "(truncated)..."), "right": (limit, "...(truncated)")}
+    head, mark = sides.get(lost, (limit // 2, "...(truncated)..."))
+    tail, start, kept = size - limit + head, 0, list(pieces)
+    for place, text in enumerate(pieces):
+        if isinstance(text, str):
+            own = mark if start <= head < start + len(text) else ""
+            kept[place] = text[: max(head - start, 0)] + own + text[max(tail - start, 0) :]
+            start += len(text)
+    return kept
+
+
+def _content(pieces: list[Piece]) -> str | list[dict[str, Any]]:
+    parts: list[dict[str, Any]] = []
+    for is_image, run in groupby(filter(None, pieces), lambda each: isinstance(each, ImageRef)):
+        if is_image:
+            parts += [{"type": "image", "image": image} for image in run]
+        else:
+            parts.append({"type": "text", "text": printable("".join(map(str, run)))})
+    return parts if any("image" in part for part in parts) else "".join(p["text"] for p in parts)

@@ -13,14 +13,15 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from copy import deepcopy
-from functools import partial
-from types import ModuleType, SimpleNamespace
+from functools import cached_property, partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 from transformers.utils import get_json_schema
 
 from baton.errors import ConfigError, DataError, suggestion
+from baton.images.values import refs_in
 from baton.records import Prompt
 from baton.support.callables import load_callable
 from baton.support.plugins import Parameters
@@ -28,6 +29,7 @@ from baton.tools import base
 from baton.tools.base import Arguments, CallTool, ToolResult, ToolSource
 from baton.tools.executor import ToolExecutor
 from baton.tools.functions import FunctionSource
+from baton.tools.images import kind_of_media
 
 _KEYS = ("class_name", "config", "tool_schema")
 _VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(?:,\s*(['\"]?)([^{}]*?)\2\s*)?\}")
@@ -145,7 +147,7 @@ MODULES = {
 }
 
 
-def _as_result(value: Any, origin: str) -> ToolResult:
+def _as_result(value: Any) -> ToolResult:
     """Read `response` or `(response, reward, metrics)`, whose last two may be missing."""
     value = value if isinstance(value, tuple) else (value,)
     if not 1 <= len(value) <= 3:
@@ -153,13 +155,28 @@ def _as_result(value: Any, origin: str) -> ToolResult:
     parts: tuple[Any, ...] = (*value, None, None)
     response, reward, metrics = parts[:3]
     if all(hasattr(response, field) for field in ("text", "image", "video")):
-        marks = [
-            base.left_out(kind, origin) for kind in ("image", "video") if getattr(response, kind)
-        ]
-        text = "".join(marks) + (response.text or "")
+        videos = [base.LeftOut("video")] if response.video else []
+        images = map(base.image_piece, response.image or ())
+        result = ToolResult([*images, *videos, response.text or ""])
     else:
-        text = base.as_text(response) if isinstance(response, dict) else base.as_text(str(response))
-    return ToolResult(text, float(reward or 0), dict(metrics or {}))
+        items = response if isinstance(response, list) else [response]
+        is_kept = isinstance(response, dict) or any(map(kind_of_media, items))
+        result = base.as_result(response if is_kept else str(response))
+    return result._replace(reward=float(reward or 0), metrics=dict(metrics or {}))
+
+
+class _AgentData:
+    """The fields of verl's class that a tool can use to keep an episode's state."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self._prompt, self.request_id = prompt, uuid.uuid4().hex
+        self.tools_kwargs = deepcopy(_tools_kwargs(prompt))
+        self.extra_fields: dict[str, Any] = {}
+        self.metrics: dict[str, Any] = {}
+
+    @cached_property
+    def image_data(self) -> list[Any] | None:
+        return [image.open() for image in refs_in(self._prompt.content)] or None
 
 
 class _VerlSource(ToolSource):
@@ -188,14 +205,7 @@ class _VerlSource(ToolSource):
         return dict(held)
 
     def open(self, prompt: Prompt) -> AbstractAsyncContextManager[CallTool]:
-        # The fields of verl's AgentData that a tool can use to keep an episode's state.
-        episode = SimpleNamespace(
-            request_id=uuid.uuid4().hex,
-            tools_kwargs=deepcopy(_tools_kwargs(prompt)),
-            extra_fields={},
-            metrics={},
-        )
-        return nullcontext(partial(self._run, prompt, episode))
+        return nullcontext(partial(self._run, prompt, _AgentData(prompt)))
 
     async def _run(
         self, prompt: Prompt, episode: Any, name: str, arguments: Arguments
@@ -221,7 +231,7 @@ class _VerlSource(ToolSource):
         try:
             with base.starting(self.origin, prompt):
                 await self._executor.call(create, bool)
-            return await self._executor.call(execute, partial(_as_result, origin=self.origin))
+            return await self._executor.call(execute, _as_result)
         finally:
             await self._executor.clean_up(release, f"release of {self.origin}")
 
@@ -319,8 +329,8 @@ def _registered() -> list[Any]:
 
 def _function(entry: Any, origin: str, executor: ToolExecutor) -> ToolSource:
     schema = entry.tool_schema.model_dump(exclude_unset=True, exclude_none=True)
-    read = partial(_as_result, origin=origin)
-    return FunctionSource(entry.fn, schema["function"]["name"], origin, executor, read, schema)
+    name = schema["function"]["name"]
+    return FunctionSource(entry.fn, name, origin, executor, _as_result, schema)
 
 
 def _resolved(value: Any, where: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 from baton.config import Config, yaml_io
 from baton.config.commands import why_unused
+from baton.images import ImageRef
 from baton.records import Metrics, Rollout
 from baton.support.callables import callable_name
 from baton.support.files import atomic_file
@@ -112,7 +113,11 @@ def rollout_line(rollout: Rollout) -> dict[str, Any]:
         "policy_versions": rollout.policy_versions,
     }
     of_episode = ("messages", "message_spans", "turns", "restarts") if rollout.messages else ()
-    return line | {name: getattr(rollout, name) for name in of_episode}
+    line |= {name: getattr(rollout, name) for name in of_episode}
+    for name, spans in (("prompt", rollout.prompt.images), ("response", rollout.images)):
+        if spans:
+            line[f"{name}_images"] = [describe(image) | {"runs": runs} for image, runs in spans]
+    return line
 
 
 def plain(value: Any) -> Any:
@@ -122,6 +127,9 @@ def plain(value: Any) -> Any:
 
 def describe(value: Any) -> Any:
     """A stand-in for a value that JSON has no form for."""
+    if isinstance(value, ImageRef):
+        known = {"digest": value.digest, "width": value.width, "height": value.height}
+        return known | {"path": value.path} if value.path else known
     if callable(value):
         name = getattr(value, "__name__", type(value).__name__).strip("<>")
         return callable_name(value) or f"<{name}, passed from Python>"

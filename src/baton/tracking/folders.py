@@ -25,6 +25,7 @@ from baton.tracking.files import (
     write_tokenizer,
 )
 from baton.tracking.metrics import StepReport
+from baton.tracking.thumbnails import Thumbnails
 
 FORMAT = 1
 _FILES = (
@@ -72,13 +73,17 @@ class RunFolder:
         self._unwritten: list[Callable[[], object]] = []  # each can be tried again
         self._metrics = path / "metrics.jsonl"
         self._unfinished = path / "validation" / ".partial"  # the batches so far
+        self._thumbnails = Thumbnails(path)
         self._lock = FileLock(path / ".lock", blocking=False, thread_local=False)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release(force=True)
+        try:
+            self._thumbnails.finish()
+        finally:
+            self._lock.release(force=True)
 
     def open(self) -> None:
         """Take hold of the run that is here, if there is one. A new folder is not yet created."""
@@ -154,6 +159,7 @@ class RunFolder:
                     if number > step or not step:
                         path.unlink()
             self._unfinished.unlink(missing_ok=True)
+            self._thumbnails.go_back_to(step)
             write_config(self.path, config)
 
     def keep_tokenizer(self, tokenizer: Any) -> None:
@@ -161,6 +167,8 @@ class RunFolder:
             write_tokenizer(self.path, tokenizer)
 
     def note(self, **info: Any) -> None:
+        if "saved_step" in info:  # a resume keeps these steps, and does not write them again
+            self._thumbnails.finish()
         with self._writing():
             replace_file(self.path / "run.json", [json.dumps(self.info | info, indent=1), "\n"])
         self.info |= info
@@ -171,6 +179,7 @@ class RunFolder:
         The history has the step even if its files fail, so that it can still be saved.
         """
         name, writes = f"step_{report.step}.jsonl", self._unwritten
+        self._thumbnails.add(report.step, [*report.rollouts, *report.validation])
         if report.validation:
             writes.append(partial(append_rollouts, self._unfinished, report.validation))
         if report.metrics:
@@ -269,9 +278,11 @@ class EvalFolder:
             raise ConfigError(
                 f"Cannot write to {wanted}: {cause}. Set another output_dir."
             ) from None
+        self._thumbnails = Thumbnails(self.path)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._thumbnails.finish()
         if not (self.path / "responses.jsonl").exists():
             shutil.rmtree(self.path, ignore_errors=True)
 
@@ -280,6 +291,7 @@ class EvalFolder:
             write_tokenizer(self.path, tokenizer)
 
     def add(self, rollouts: Sequence[Rollout]) -> None:
+        self._thumbnails.add(0, rollouts)
         with self._writing():
             append_rollouts(self.path / "responses.jsonl", rollouts)
 

@@ -17,6 +17,7 @@ from xxhash import xxh3_64_hexdigest, xxh32_hexdigest
 
 from baton.config import Config
 from baton.errors import ConfigError, suggestion
+from baton.images.values import with_marks
 from baton.records import Metrics, Rollout
 from baton.support.callables import is_user_code, load_callable
 from baton.support.plugins import extra_command
@@ -311,7 +312,7 @@ def _groups(rollouts: Sequence[Rollout]) -> Iterator[list[Rollout]]:
 
 
 def _row(step: int, split: str, rollout: Rollout) -> SampleRow:
-    prompt = rollout.prompt.content
+    prompt = with_marks(rollout.prompt.content)
     if not isinstance(prompt, str):
         prompt = "\n".join(f"{each.get('role')}: {each.get('content')}" for each in prompt)
     return _text_row(step, split, prompt, rollout.response) | {

@@ -13,6 +13,7 @@ from baton.controller import WorkerGroup
 from baton.errors import WorkerError
 from baton.records import Completion, Request, StopReason
 from baton.workers.sampler import Replica
+from baton.workers.sent_images import SentImages
 
 S = TypeVar("S", bound=Hashable)
 
@@ -66,6 +67,7 @@ class _Ticket:
     request: Request  # for what is still to be sampled
     result: asyncio.Future[Completion]
     so_far: Completion = _NOTHING
+    lacks_images: bool = False  # its replica no longer had one, and sent it back
 
     def add(self, more: Completion) -> None:
         self.so_far, self.request = self.so_far + more, self.request.after(more)
@@ -86,6 +88,7 @@ class Router:
         self._unsent: set[int] = set()
         self._sent: dict[Replica, dict[int, Request]] = {}
         self._homes: dict[str, Replica] = {}
+        self._images: dict[Replica, SentImages] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_sending = False
         self.failure: Exception | None = None
@@ -121,12 +124,14 @@ class Router:
         try:
             await asyncio.gather(*calls)
         finally:
-            self._is_sending, self._homes = False, {}
+            self._is_sending = False
+            self._start_anew()
         self._send_soon()
 
     def resume(self, replicas: Sequence[Replica]) -> None:
         """Send requests again, to `replicas`, whose caches are empty."""
-        self.replicas, self._homes = list(replicas), {}
+        self.replicas = list(replicas)
+        self._start_anew()
         self._send_soon()
 
     def fail(self, error: Exception) -> None:
@@ -147,6 +152,12 @@ class Router:
         self._busy_s += (now - self._counted_at) * len(self._sent)
         self._counted_at = now
         return self._busy_s
+
+    def _start_anew(self) -> None:
+        self._homes = {}
+        self._images = {s: self._images.get(s) or SentImages() for s in self.replicas}
+        for images in self._images.values():
+            images.age()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -175,7 +186,8 @@ class Router:
         for replica, numbers in assign(requests, loads, self._homes).items():
             share = {number: requests[number] for number in numbers}
             self._sent.setdefault(replica, {}).update(share)
-            self._start(self._serve(replica, share))
+            in_full = {number for number in numbers if self._tickets[number].lacks_images}
+            self._start(self._serve(replica, self._images[replica].pack(share, in_full)))
 
     async def _serve(self, replica: Replica, share: dict[int, Request]) -> None:
         async def collect() -> None:
@@ -185,7 +197,8 @@ class Router:
                 requests = {}
                 for number, completion in ended.items():
                     del share[number]
-                    self._take_back(replica, number, completion)
+                    self._tickets[number].lacks_images = completion is None
+                    self._take_back(replica, number, completion or _NOTHING)
 
         await self._watched(replica, collect())
         for number in share:  # of a replica that is lost

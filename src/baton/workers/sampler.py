@@ -29,10 +29,14 @@ from baton.sampler import NativeSampler
 from baton.sampler.interface import EngineSettings, InferenceEngine
 from baton.sync import WeightReceiver
 from baton.workers.base import BaseWorker, explaining_memory
+from baton.workers.sent_images import ImageStore
 
 logger = logging.getLogger(__name__)
 
 _POLL_S = 1.0
+
+# By ticket. None asks for the request again, with the bytes of all its images.
+Ended = dict[int, Completion | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +55,7 @@ class Replica(NamedTuple):
     group: WorkerGroup
     rank: int
 
-    async def generate(self, batch: int, requests: dict[int, Request]) -> dict[int, Completion]:
+    async def generate(self, batch: int, requests: dict[int, Request]) -> Ended:
         return await self.group.call_rank(self.rank, "generate", batch, requests)
 
     async def abort(self) -> None:
@@ -111,7 +115,7 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         )
         return self._loader.notices if self._loader else []
 
-    async def generate(self, batch: int, requests: dict[int, Request]) -> dict[int, Completion]:
+    async def generate(self, batch: int, requests: dict[int, Request]) -> Ended:
         with explaining_memory():
             return await self._server.generate(batch, requests)
 
@@ -120,6 +124,7 @@ class SamplerWorker(BaseWorker, WeightReceiver):
 
     async def drop_cache(self) -> None:
         assert self._engine is not None and self.weights_version is not None
+        self._server.images.age()
         await self._engine.wake(self.weights_version)
 
     async def sleep(self) -> None:
@@ -146,6 +151,7 @@ class SamplerWorker(BaseWorker, WeightReceiver):
             assert isinstance(self._engine, HostedEngine)
             await self._engine.load_adapter(self._splitter.take_factors())
         if self._engine is not None:
+            self._server.images.age()
             await self._engine.wake(version)
 
     def _sync_retains(self, frozen: Collection[str], *, asleep: bool) -> bool:
@@ -192,8 +198,9 @@ class EngineServer:
         """Another process's tokens cannot be seen, so some response must end within `timeout_s`."""
         self._sampler, self._timeout_s, self._news_at = sampler, timeout_s, monotonic()
         self._batches: dict[int, _Batch] = {}
+        self.images = ImageStore()
 
-    async def generate(self, name: int, requests: dict[int, Request]) -> dict[int, Completion]:
+    async def generate(self, name: int, requests: dict[int, Request]) -> Ended:
         """The first call for a batch brings its requests. Each gives what has ended since the last.
 
         It returns within a second or so, which shows the driver that the worker lives.
@@ -201,7 +208,7 @@ class EngineServer:
         if not self._batches:
             self._news_at = monotonic()
         if requests:
-            self._batches[name] = _Batch(self._sampler, requests)
+            self._batches[name] = _Batch(self._sampler, self.images.unpack(requests))
         batch = self._batches[name]
         with suppress(TimeoutError):
             await asyncio.wait_for(batch.news.wait(), _POLL_S)
@@ -231,22 +238,24 @@ class EngineServer:
 class _Batch:
     """The requests of one call from the router, while they are under way."""
 
-    def __init__(self, sampler: InferenceEngine, requests: dict[int, Request]) -> None:
+    def __init__(self, sampler: InferenceEngine, requests: dict[int, Request | None]) -> None:
         self.news = asyncio.Event()
         self.ended: list[int] = []
         self.tasks = {t: asyncio.create_task(_checked(sampler, r)) for t, r in requests.items()}
         for ticket, task in self.tasks.items():
             task.add_done_callback(partial(self._end, ticket))
 
-    def _end(self, ticket: int, task: asyncio.Task[Completion]) -> None:
+    def _end(self, ticket: int, task: asyncio.Task[Completion | None]) -> None:
         if not task.cancelled():
             task.exception()  # one failure fails them all, and asyncio would log each
         self.ended.append(ticket)
         self.news.set()
 
 
-async def _checked(sampler: InferenceEngine, request: Request) -> Completion:
+async def _checked(sampler: InferenceEngine, request: Request | None) -> Completion | None:
     """A NaN would pass the learner's check of the gap, and an empty reply never end a turn."""
+    if request is None:
+        return None
     completion = await sampler.generate(request)
     tokens, least = len(completion.token_ids), completion.stop_reason != StopReason.ABORT
     if not least <= tokens <= request.max_tokens:

@@ -59,7 +59,10 @@ function promptCard(group, means) {
       group.prompt.map((turn) => turnView(turn, group.run, true)),
     ),
     group.templated &&
-      disclosure("details", "template", "As the model saw it", h(".text", {}, group.templated)),
+      disclosure("details", "template", "As the model saw it", [
+        imagesView(group, group.run),
+        h(".text", {}, group.templated),
+      ]),
   );
 }
 

@@ -47,6 +47,18 @@ function explainToken({ target }) {
   target.title = `${JSON.stringify(target.textContent)}\nlog-probability ${value}`;
 }
 
+function imageView([digest, width, height], run) {
+  const size = `${width} × ${height}`;
+  const title = `Image of ${size} pixels, ${digest}`;
+  if (!Object.hasOwn(run.thumbnails, digest)) return h("span.absent", { title }, size);
+  return h("img", { src: `data:image/jpeg;base64,${run.thumbnails[digest]}`, alt: title, title });
+}
+
+function imagesView({ images }, run) {
+  const views = images?.map((image) => imageView(image, run));
+  return views && h(".images", {}, views);
+}
+
 function turnView(turn, run, isLabelled) {
   const frame = (text) => text && h("span.frame", {}, text);
   const body = [frame(turn.before), saidView(turn, run), frame(turn.after)];
@@ -56,6 +68,7 @@ function turnView(turn, run, isLabelled) {
     turn.given ? ".turn.given" : ".turn",
     {},
     isLabelled && turn.role && h(".role", {}, turn.role, aside && ` · ${aside}`),
+    imagesView(turn, run),
     h(".text", { dir: "auto", onpointerover: explainToken }, body),
   );
 }

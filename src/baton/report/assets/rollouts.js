@@ -131,9 +131,11 @@ function groupLink(group, isCurrent, hasStep, means) {
   const [low, high] = (group.run.rewards ??= rewardRange(group.run));
   const dot = ({ reward }) =>
     h("i", { style: `left: ${(100 * (reward - low)) / (high - low || 1)}%` });
+  const image = [...group.prompt, group].find((each) => each.images)?.images[0];
   return h(
     "a",
     { href: linkWith(group.place), "aria-current": isCurrent },
+    image && Object.hasOwn(group.run.thumbnails, image[0]) && imageView(image, group.run),
     h("span.gist", {}, gist(group).slice(0, 200) || "(empty)"),
     h(
       "span.spread",

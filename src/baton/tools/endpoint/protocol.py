@@ -6,7 +6,7 @@ sends it back, and can go on from the sampled tokens.
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from secrets import token_hex
 from typing import Annotated, Any, NamedTuple
 
@@ -14,9 +14,11 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from baton.errors import AgentError
+from baton.images import ImageRef
 from baton.records import Message, Reply, StopReason
 
 Json = dict[str, Any]
+ReadImage = Callable[[str, str], ImageRef]  # from a data URL, and its place for errors
 
 _ROLES = ("system", "user", "assistant", "tool")
 _SDK_FIELDS = ("annotations", "parsed")  # what the client's own classes add to a reply
@@ -83,7 +85,7 @@ class ChatRequest(BaseModel):
     def others(self) -> dict[str, Any]:
         return {k: v for k, v in (self.model_extra or {}).items() if v is not None}
 
-    def ask(self) -> TurnRequest:
+    def ask(self, read: ReadImage) -> TurnRequest:
         """The turn that it asks for. Raises AgentError if that is not what the agent means."""
         for name, value in self.others.items():
             if name in _LIMITS and value not in _LIMITS[name][0]:
@@ -99,7 +101,7 @@ class ChatRequest(BaseModel):
         limits = [limit for limit in (self.max_tokens, self.max_completion_tokens) if limit]
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return TurnRequest(
-            [_from_openai(message, f"messages[{i}]") for i, message in enumerate(self.messages)],
+            [_from_openai(each, f"messages[{i}]", read) for i, each in enumerate(self.messages)],
             None if self.others.get("tool_choice") == "none" else self.tools or None,
             min(limits, default=None),
             tuple(filter(None, stop)),  # "" would end every turn before it starts
@@ -136,7 +138,7 @@ def read_request(body: bytes) -> ChatRequest:
         raise AgentError(f"The request's {where} is wrong. {first['msg']}.") from None
 
 
-def _from_openai(sent: dict[str, Any], where: str) -> Message:
+def _from_openai(sent: dict[str, Any], where: str, read: ReadImage) -> Message:
     """Normalise a client's message. `where` names it in errors."""
     message = {k: v for k, v in sent.items() if v is not None and k not in _SDK_FIELDS}
     for name in _FOR_THINKING:
@@ -148,10 +150,12 @@ def _from_openai(sent: dict[str, Any], where: str) -> Message:
     if role not in _ROLES:
         raise AgentError(f"{where} has the role {role!r:.80}. Use one of {', '.join(_ROLES)}.")
     if "audio" in message:
-        raise AgentError(f"{where} has audio, but the model reads only text. Send text.")
+        raise AgentError(f"{where} has audio, which the endpoint does not take. Send text.")
     if role == "tool" and not isinstance(message.get("tool_call_id"), str):
         raise AgentError(f"{where} is a tool's result. Give it the tool_call_id of its call.")
-    message["content"] = _text(message.get("content", ""), f"{where}.content")
+    message["content"] = _content(message.get("content", ""), f"{where}.content", read)
+    if role == "assistant" and not isinstance(message["content"], str):
+        raise AgentError(f"{where} is the assistant's, but has an image. Move it to a user's.")
     if calls := message.pop("tool_calls", None):
         if role != "assistant" or not isinstance(calls, list):
             raise AgentError(f"{where}.tool_calls must be a list, in an assistant's message.")
@@ -170,24 +174,31 @@ def _to_openai(message: Message) -> dict[str, Any]:
     return sent
 
 
-def _text(content: Any, where: str) -> str:
+def _content(content: Any, where: str, read: ReadImage) -> str | list[Json]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise AgentError(f"{where} must be a string or a list of text parts.")
-    texts = []
+        raise AgentError(f"{where} must be a string or a list of parts.")
+    parts: list[Json] = []
     for index, part in enumerate(content):
         match part:
             case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
+                parts.append({"type": "text", "text": text})
+            case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+                parts.append({"type": "image", "image": read(url, f"{where}[{index}]")})
+            case {"type": "image_url" | "image"}:
+                raise AgentError(
+                    f'{where}[{index}] must be {{"type": "image_url", "image_url": {{"url": '
+                    '"data:image/png;base64,..."}}.'
+                )
             case {"type": str(kind)} if kind != "text":
                 raise AgentError(
-                    f"{where}[{index}] is of type {kind:.80}, but the model reads only text. "
-                    "Send text parts alone."
+                    f"{where}[{index}] is of type {kind:.80}, which the endpoint does not take. "
+                    "Send text and image_url parts alone."
                 )
             case _:
                 raise AgentError(f'{where}[{index}] must be {{"type": "text", "text": "..."}}.')
-    return "".join(texts)
+    return parts if any("image" in part for part in parts) else "".join(p["text"] for p in parts)
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

@@ -16,11 +16,14 @@ from dataclasses import dataclass, field
 from urllib.request import getproxies_environment
 
 from aiohttp import web
+from xxhash import xxh3_128_digest
 
-from baton.errors import AgentError
+from baton.errors import AgentError, BatonError
+from baton.images import ImageRef
 from baton.records import Reply
 from baton.tools.endpoint import protocol
 from baton.tools.endpoint.protocol import TurnRequest, read_request
+from baton.tools.images import CheckSize, kept_image
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +58,9 @@ class Endpoints:
         self._warned: set[str] = set()
 
     @asynccontextmanager
-    async def open(self, complete: Complete) -> AsyncIterator[Endpoint]:
+    async def open(
+        self, complete: Complete, check_size: CheckSize = None
+    ) -> AsyncIterator[Endpoint]:
         """Serve `complete`, whose calls may overlap. Leaving cancels those that have not ended."""
         loop = asyncio.get_running_loop()
         # Nothing is awaited before the episode is listed, so no two start or stop one server.
@@ -63,7 +68,8 @@ class Endpoints:
             _bypass_proxies()
             self._servers[loop] = _HttpServer(self._model, self._warn_once)
         server = self._servers[loop]
-        turns, key = _TurnCache(complete, server.stagger), f"sk-{secrets.token_hex(32)}"
+        turns = _TurnCache(complete, server.stagger, _ImageReader(check_size))
+        key = f"sk-{secrets.token_hex(32)}"
         server.episodes[_digest(key)] = turns
         try:
             if shortage := _make_room(len(server.episodes)):
@@ -92,6 +98,31 @@ class Endpoints:
             logger.warning(sentence)
 
 
+class _ImageReader:
+    """An episode's images. Each request repeats the earlier ones, which are decoded only once."""
+
+    def __init__(self, check_size: CheckSize) -> None:
+        self._check_size = check_size
+        self._known: dict[bytes, ImageRef] = {}
+
+    def read(self, url: str, where: str) -> ImageRef:
+        if not self._check_size:
+            raise AgentError(f"{where} is an image_url, but the model reads only text. Send text.")
+        if url[:5].lower() != "data:":
+            raise AgentError(
+                f"{where} is no data URL, and the endpoint opens no path or address. Send the "
+                "file's bytes, as data:image/png;base64,..."
+            )
+        if (key := xxh3_128_digest(url.encode(errors="replace"))) not in self._known:
+            try:
+                image = kept_image(url, where, allows_paths=False)
+                self._check_size(image.width, image.height)
+            except BatonError as error:
+                raise AgentError(f"{where}: {str(error).removeprefix(f'{where}: ')}") from None
+            self._known[key] = image
+        return self._known[key]
+
+
 @dataclass(slots=True)
 class _CachedTurn:
     task: asyncio.Task[Reply | Exception]
@@ -102,8 +133,10 @@ class _CachedTurn:
 class _TurnCache:
     """An episode's turns. They outlive connections, so that a retry never samples one again."""
 
-    def __init__(self, complete: Complete, stagger: Callable[[], Awaitable[None]]) -> None:
-        self._complete, self._stagger = complete, stagger
+    def __init__(
+        self, complete: Complete, stagger: Callable[[], Awaitable[None]], images: _ImageReader
+    ) -> None:
+        self._complete, self._stagger, self.images = complete, stagger, images
         # A handler would pass on the context of whichever episode started the server.
         self._context = contextvars.copy_context()
         self._by_ask: defaultdict[bytes, list[_CachedTurn]] = defaultdict(list)
@@ -138,7 +171,8 @@ class _TurnCache:
         return [turn for turns in self._by_ask.values() for turn in turns]
 
     def _find_or_start(self, ask: TurnRequest, is_retry: bool) -> _CachedTurn:
-        alike = self._by_ask[hashlib.sha256(json.dumps(ask).encode()).digest()]
+        text = json.dumps(ask, default=lambda image: image.digest)
+        alike = self._by_ask[hashlib.sha256(text.encode()).digest()]
         for turn in alike:
             if not turn.is_sent and not turn.waiting:  # its client hung up
                 return turn
@@ -221,11 +255,11 @@ class _HttpServer:
     async def _chat(self, http: web.Request, turns: _TurnCache) -> web.Response:
         try:
             request = read_request(await http.read())
-            ask = request.ask()
+            ask = request.ask(turns.images.read)
         except AgentError as error:
             return self._refuse(400, str(error))
         except web.HTTPRequestEntityTooLarge:
-            reason = f"The request is over {_MAX_BODY_MB} MB. Shorten its messages."
+            reason = f"The request is over {_MAX_BODY_MB} MB. Shorten its messages and images."
             return self._refuse(413, reason)
         for caveat in request.caveats(self._model):
             self._warn(caveat)
