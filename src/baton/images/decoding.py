@@ -55,7 +55,7 @@ def encode(given: Any) -> tuple[bytes, int, int]:
         _check(image)
         with _LOADING:
             image.load()
-            image.getexif()
+            _orientation(image)  # which the image reads once, and keeps
         shown = _shown(image)
         shown.save(buffer := BytesIO(), "PNG", compress_level=1)
         return buffer.getvalue(), *shown.size
