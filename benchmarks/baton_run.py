@@ -58,7 +58,8 @@ def main() -> None:
             {
                 "model.path": args.model or work.model,
                 "model.dtype": args.dtype or work.dtype,
-                "data.train": [{"prompt": p} for p in work.conversations(per_step * args.steps)],
+                "data.train": work.rows(per_step * args.steps),
+                "model.processor_kwargs": work.processor_kwargs,
                 "data.shuffle": False,
                 "reward.function": f"{Path(__file__).with_name('workloads.py')}:compute_score",
                 "rollout.group_size": work.group_size,

@@ -40,18 +40,7 @@ def show(name: str, result: dict, timed: int) -> None:
     )
 
 
-def compare(workload: str, model: str | None, args: argparse.Namespace) -> None:
-    work = WORKLOADS[workload]
-    timed = (args.steps or work.steps) - 1
-    model, dtype = model or work.model, args.dtype or work.dtype
-    common = [workload, f"--steps={timed + 1}", f"--model={model}", f"--dtype={dtype}"]
-    print(f"\n{workload:<38} tokens/s   s/step  generate   update  peak GiB  start s", flush=True)
-    ours = run("baton_run.py", *common)
-    show("baton", ours, timed)
-    if args.vllm:
-        show(
-            "baton on vLLM", run("baton_run.py", *common, "--engine=vllm", python=args.vllm), timed
-        )
+def show_floor(ours: dict, model: str, dtype: str, timed: int) -> None:
     machine = measure(getattr(torch, dtype))
     generate, update = floor_seconds(machine, model, getattr(torch, dtype), ours["steps"])
     least = {"seconds": generate + update, "generate_seconds": generate}
@@ -65,6 +54,22 @@ def compare(workload: str, model: str | None, args: argparse.Namespace) -> None:
         f"{lengths[0]} to {lengths[-1]} tokens, with a median of {lengths[len(lengths) // 2]}.",
         flush=True,
     )
+
+
+def compare(workload: str, model: str | None, args: argparse.Namespace) -> None:
+    work = WORKLOADS[workload]
+    timed = (args.steps or work.steps) - 1
+    model, dtype = model or work.model, args.dtype or work.dtype
+    common = [workload, f"--steps={timed + 1}", f"--model={model}", f"--dtype={dtype}"]
+    print(f"\n{workload:<38} tokens/s   s/step  generate   update  peak GiB  start s", flush=True)
+    ours = run("baton_run.py", *common)
+    show("baton", ours, timed)
+    if args.vllm:
+        show(
+            "baton on vLLM", run("baton_run.py", *common, "--engine=vllm", python=args.vllm), timed
+        )
+    if not work.image_side:  # the floor knows no tower
+        show_floor(ours, model, dtype, timed)
     if args.scale > 1:
         large = run("baton_run.py", *common, "--steps=2", f"--scale={args.scale}")
         show(f"baton, {args.scale} times the prompts", large, 1)

@@ -17,7 +17,7 @@ import torch
 import trl
 from datasets import Dataset
 from floor import peak_device_gib
-from transformers import TrainerCallback
+from transformers import AutoImageProcessor, AutoProcessor, TrainerCallback
 from workloads import WORKLOADS, compute_score
 
 parser = argparse.ArgumentParser()
@@ -71,14 +71,23 @@ with tempfile.TemporaryDirectory() as out:
         report_to="none",
         disable_tqdm=True,
     )
-    prompts = work.conversations(work.prompts_per_step * args.steps)
+    processor = None
+    if work.image_side:
+        processor = AutoProcessor.from_pretrained(args.model or work.model, padding_side="left")
+        processor.image_processor = AutoImageProcessor.from_pretrained(
+            args.model or work.model, **work.processor_kwargs
+        )
     trainer = trl.GRPOTrainer(
         model=args.model or work.model,
         reward_funcs=reward,
         args=config,
-        train_dataset=Dataset.from_dict({"prompt": prompts}),
+        train_dataset=Dataset.from_list(work.rows(work.prompts_per_step * args.steps)),
+        processing_class=processor,
         callbacks=[Clock()],
     )
+    if work.image_side:
+        for tower in (trainer.model.model.vision_model, trainer.model.model.connector):
+            tower.requires_grad_(False)
     trainer.train()
 
 seconds, tokens = step_ends[-1] - step_ends[0], sum(step_tokens[1:])

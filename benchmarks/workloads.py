@@ -7,12 +7,16 @@ per second of whole steps (generate, score, update, hand over weights), first st
 """
 
 import json
+import random
 import zlib
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 
+from PIL import Image, ImageDraw
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GSM8K = Path(__file__).resolve().parent / "gsm8k/train.jsonl"  # its first 200 rows
 
 
@@ -27,6 +31,17 @@ class Workload:
     trl_micro_batch: int = 8  # TRL's fastest, on the machines of docs/performance.md
     steps: int = 3  # of which the first is not timed
     asks: tuple[str, ...] = ()  # which follow the questions in turn, in place of a system prompt
+    image_side: int = 0  # the pixels that the processor scales each prompt's picture to, if any
+
+    def rows(self, count: int) -> list[dict]:
+        if self.image_side:
+            prompt = [{"role": "user", "content": "Describe the picture."}]
+            return [{"prompt": prompt, "image": picture(seed)} for seed in range(count)]
+        return [{"prompt": prompt} for prompt in self.conversations(count)]
+
+    @property
+    def processor_kwargs(self) -> dict:
+        return {"size": {"longest_edge": self.image_side}} if self.image_side else {}
 
     def conversations(self, count: int) -> list[list[dict[str, str]]]:
         rows = [json.loads(line) for line in GSM8K.read_text().splitlines()]
@@ -43,6 +58,14 @@ class Workload:
         ]
 
 
+def picture(seed: int) -> Image.Image:
+    image, rng = Image.new("RGB", (1024, 768), "white"), random.Random(seed)
+    for _ in range(12):
+        centre, colour = (rng.randrange(1024), rng.randrange(768)), tuple(rng.randbytes(3))
+        ImageDraw.Draw(image).regular_polygon((*centre, 90), rng.randint(3, 8), fill=colour)
+    return image
+
+
 WORD, STORY = "Is this about money? Say yes or no.", "Make a long story of this."
 CHAPTERS = (
     "Write a very long story about this, in ten chapters with titles. Each chapter has at least "
@@ -55,6 +78,8 @@ WORKLOADS = {
     "wide": Workload(0, 8, 8, 48),
     "uneven": Workload(0, 2, 8, 320, asks=(WORD, STORY), trl_micro_batch=4),
     "long-response": Workload(0, 2, 8, 1024, asks=(CHAPTERS,), trl_micro_batch=1, steps=2),
+    # Five tiles a picture. Neither side trains the tower.
+    "images": Workload(0, 2, 8, 48, model=SMOLVLM, trl_micro_batch=1, steps=2, image_side=1024),
     # For gpu.py, which gives them a model.
     "gpu": Workload(0, 16, 8, 256, dtype="bfloat16", trl_micro_batch=32),
     "gpu-long-response": Workload(0, 8, 8, 2048, dtype="bfloat16", trl_micro_batch=4, steps=2),
