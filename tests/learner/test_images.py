@@ -234,7 +234,7 @@ def test_new_weights_of_a_tower_reach_the_next_sample(case_of):
 
 def test_kept_features_stay_within_their_limit(case_of, monkeypatch):
     encoder = case_of("gemma3").policy().encoder
-    monkeypatch.setattr(encoding, "_KEPT_BYTES", 3 * 4 * 128 * 4)
+    monkeypatch.setattr(encoding, "_SAMPLER_BYTES", 3 * 4 * 128 * 4)
     for seed in range(6):
         encoder.encode(read_image(vision.picture(seed), ""), is_sampling=True)
     assert len(encoder._kept) == 3

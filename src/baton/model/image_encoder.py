@@ -23,7 +23,8 @@ from baton.model.towers import towers, trained_towers
 
 Features = dict[str, Any]  # those of `_OUTPUTS` that the model's `get_image_features` gives
 _OUTPUTS = ("pooler_output", "deepstack_features")
-_KEPT_BYTES = 2**30  # of features, on the host
+# Of features, on the host. The learner's are one step's, and a sampler may see a whole data set.
+_LEARNER_BYTES, _SAMPLER_BYTES = 2**32, 2**28
 _KEPT_SIZES = 2**16
 _SMALL = 16  # numbers in an input that only describes the image's shape
 
@@ -94,7 +95,8 @@ class ImageEncoder:
             features = self._run(image)
             self._kept[image] = tree_map_only(Tensor, Tensor.cpu, features)
         self._kept_bytes += _bytes(features)
-        while self._kept_bytes > _KEPT_BYTES and len(self._kept) > 1:
+        limit = _SAMPLER_BYTES if is_sampling else _LEARNER_BYTES
+        while self._kept_bytes > limit and len(self._kept) > 1:
             self._kept_bytes -= _bytes(self._kept.popitem(last=False)[1])
         return features
 

@@ -79,11 +79,20 @@ def _load(
 
 def load_towers(source: ModelSource, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
     """The whole class of the model, frozen, in which only the towers can run."""
-    settings = source.settings.model_copy(update={"lora_rank": None, "train_tower": False})
-    own = {each.name: getattr(source, each.name) for each in fields(source)}
-    whole = WholeSource(**own | {"settings": settings, "is_frozen": True})
+    whole = _whole(source)
     paths = towers(whole.skeleton())
     model, kept = _load(whole, dtype, lambda n, w: w if is_within(n, paths) else w.new_empty(0))
     for name, weight in model.named_parameters():
         weight.data = kept.pop(name).to(device).view(weight.shape if is_within(name, paths) else 0)
     return model.eval().to(device)
+
+
+def tower_parameters(source: ModelSource) -> int:
+    paths = towers(skeleton := _whole(source).skeleton())
+    return sum(w.numel() for name, w in skeleton.named_parameters() if is_within(name, paths))
+
+
+def _whole(source: ModelSource) -> WholeSource:
+    settings = source.settings.model_copy(update={"lora_rank": None, "train_tower": False})
+    own = {each.name: getattr(source, each.name) for each in fields(source)}
+    return WholeSource(**own | {"settings": settings, "is_frozen": True})

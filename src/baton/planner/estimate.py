@@ -16,6 +16,8 @@ from baton.model.architectures import why_not_fast
 from baton.model.batched_cost import BatchedCost
 from baton.model.configs import first_setting
 from baton.model.cost import TokenCost
+from baton.model.partial_loading import tower_parameters
+from baton.model.towers import towers
 from baton.parallel.footprint import Footprint
 from baton.parallel.mesh import DP_ONLY, ParallelSizes
 from baton.plan import Plan
@@ -82,6 +84,7 @@ class MemoryEstimator:
     prompt: int
     rewarder: int  # bytes of a reward model beside each trainer
     bucket: int  # bytes that a hand-over moves at once
+    tower: int = 0  # bytes of a frozen one that images pass
 
     @classmethod
     def of(cls, plan: Plan, hardware: Hardware) -> Self:
@@ -94,7 +97,10 @@ class MemoryEstimator:
             bucket = (
                 SyncBackend(plan.generation.sync).transport([hardware.device.type], 0).bucket_bytes
             )
-        return cls(plan, hardware, plan.workload.longest_prompt, rewarder, bucket)
+        tower = 0
+        if plan.workload.has_images and not plan.config.model.train_tower:
+            tower = tower_parameters(plan.source) * hardware.dtype.itemsize
+        return cls(plan, hardware, plan.workload.longest_prompt, rewarder, bucket, tower)
 
     def estimate(self, config: Config, shard_size: int, cache_bytes: int) -> MemoryEstimate:
         """`cache_bytes` is what one sampler asks for, over all its devices."""
@@ -111,7 +117,7 @@ class MemoryEstimator:
 
     def resting(self, config: Config, shard_size: int) -> int:
         """What a trainer holds between updates, when it has no gradients."""
-        size, total = self.hardware.dtype.itemsize, self.rewarder
+        size, total = self.hardware.dtype.itemsize, self.rewarder + self._tower_copy(shard_size)
         each = 4 * (3 if config.optim.name == "adamw" else 1)
         each += size if size < 4 and shard_size == 1 else 0  # FSDP2 rounds as it gathers
         if not self.plan.algorithm:
@@ -120,6 +126,12 @@ class MemoryEstimator:
             kept = model.kept(parallel_of(config), shard_size)
             total += kept["trained"] * each + (kept["frozen"] + kept["adapted"]) * size
         return total
+
+    def _tower_copy(self, shard_size: int) -> int:
+        """The image encoder's own, where the model has no tower or has it in shards."""
+        return (
+            self.tower if self.tower and (shard_size > 1 or not towers(self.plan.skeleton)) else 0
+        )
 
     @property
     def sequence(self) -> int:
@@ -157,6 +169,8 @@ class MemoryEstimator:
         device, dtype, parallel = self.hardware.device, self.hardware.dtype, parallel_of(config)
         sizes, is_fast = tuning(device), why_not_fast(model.config) is None
         cost = self.cost(role, self.sequence, parallel)
+        if role == "policy" and config.model.train_tower and self.plan.workload.has_images:
+            cost = cost.with_tower(model.config, dtype, self.prompt / self.sequence)
         passing = model.passing(dtype, parallel, shard_size, device)
         gradients = 4 * model.kept(parallel, shard_size)["trained"]
         state = resting + gradients
@@ -231,7 +245,7 @@ class MemoryEstimator:
         is_in_place = is_native and config.cluster.colocate and shard_size == 1
         weights = 0 if is_in_place else self._whole // ranks
         if not config.cluster.colocate:
-            resting = self._in_transit(config)
+            resting = self._in_transit(config) + self._tower_copy(1)
         elif device.type != "cpu":
             resting -= self._offloaded(config, shard_size, resting)
         if is_in_place and config.model.lora_rank and may_fuse(model, device, dtype):
@@ -263,7 +277,8 @@ class MemoryEstimator:
     def _offloaded(self, config: Config, shard_size: int, resting: int) -> int:
         if not (config.train.offload and config.cluster.colocate):
             return 0
-        return resting - self.rewarder - (self._whole if shard_size == 1 else 0)
+        stays = self.rewarder + self._tower_copy(shard_size)
+        return resting - stays - (self._whole if shard_size == 1 else 0)
 
     @property
     def _policy(self) -> Footprint:
