@@ -115,3 +115,25 @@ def test_reward_workers_and_print_need_no_torch():
         "import baton.compat.translate; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
+
+
+def test_geometry_is_graded_by_verls_grader_or_not_at_all(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mathruler", None)
+    with pytest.raises(RewardError, match="pip install mathruler"):
+        by_source("hiyouga/geometry3k", r"\boxed{3}", "3")
+
+
+@pytest.mark.parametrize(
+    ("response", "score"),
+    [
+        ("<think>\nHalf.</think> So \\boxed{0.5}.", 1),
+        (r"\boxed{7} or \boxed{\dfrac12}", 0.9),
+        (r" <think></think>\boxed{1/2}", 0.9),
+        (r"<think>\boxed{1/2}</think>", 0.9),
+        (r"<think></think>\boxed{2}", 0.1),
+        (r"<think></think>\boxed{1/2", 0),
+    ],
+)
+def test_geometry_has_a_part_for_the_format(response, score):
+    pytest.importorskip("mathruler")
+    assert by_source("hiyouga/geometry3k", response, r"\frac{1}{2}") == pytest.approx(score)

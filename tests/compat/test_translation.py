@@ -429,3 +429,27 @@ def test_batons_own_errors_name_verls_key():
     result = verl("--print algorithm.adv_estimator=grpo")
     assert result.exit_code == 2
     assert "rollout.group_size is actor_rollout_ref.rollout.n" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "is_trained"),
+    [
+        ("", True),
+        ("A.freeze_vision_tower=true", False),
+        ("baton.model.train_tower=false", False),
+        ("M.lora_rank=8", True),
+        ("M.lora_rank=8 M.exclude_modules=.*visual.*", False),
+        ("M.lora.rank=8", False),
+        ("M.lora.rank=8 M.lora.freeze_vision_model=false", True),
+    ],
+)
+def test_the_tower_is_trained_where_verl_would(command, is_trained):
+    assert translated(GRPO + command).trains_tower == is_trained
+
+
+def test_the_keys_for_images_are_translated():
+    found = settings(GRPO + "data.image_key=scans +data.mm_processor_kwargs={max_pixels:4096}")
+    assert found["data.image_key"] == "scans"
+    assert found["model.processor_kwargs"] == {"max_pixels": 4096}
+    with pytest.raises(BatonError, match="exclude_modules"):
+        translated(GRPO + "M.lora_rank=8 M.exclude_modules=.*mlp.*")

@@ -255,6 +255,7 @@ def test_the_image_feature_is_read_wherever_its_data_set_is(read, datasets, tmp_
         assert not any(span.image.data for prompt in prompts for span in prompt.images)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet"])
 def test_a_files_images_are_never_all_in_memory(read, tmp_path, name):
     rows = [{"prompt": "q", "images": [url(A + bytes([n]) * 200_000)]} for n in range(100)]
@@ -316,9 +317,10 @@ TURNS = [user(SLOT, "q"), said("r"), user("u", SLOT, "v"), said("s")]
             "u:[A]qa:(r)",
         ),
         ({"messages": TURNS, "images": [A, B]}, {}, "u:[A]qa:(r)u:u[B]va:(s)"),
+        (chat(SLOT, "q", image=A, choices=["x", "y"], answer=1), {}, "u:[A]q\n\nA. x\nB. ya:(B)"),
         (chat(PART_A, "q", completion=[user("q"), said("r")]), {}, "u:[A]qa:(r)"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_sft_rows_keep_their_images(read, source, row, settings, wanted):
     assert trained(source, *read([row], load_conversations, **settings)) == [wanted]
