@@ -100,7 +100,7 @@ def main():
     args = parser.parse_args()
     if args.run:
         return run(*args.run)
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     import vision
 
     files = list(photos(max(args.counts)))

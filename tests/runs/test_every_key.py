@@ -150,6 +150,7 @@ OTHERS = {
     "model.kernels",
     "model.trust_remote_code",
     "algorithm.teacher_coef",
+    *("data.image_key", "data.image_folder", "data.fetch_images"),
     "train.micro_batch_tokens",
     "train.recompute",
     "train.offload",
