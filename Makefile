@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 RCLONE := $(VENV)/rclone/bin/rclone
 
-.PHONY: install browser demo test test-slow test-cluster test-vllm lint format docs
+.PHONY: install browser demo demo-images test test-slow test-cluster test-vllm lint format docs
 .PHONY: bench bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel
 .PHONY: bench-overlap bench-report bench-shapes bench-limits bench-gpu bench-dpo
 .PHONY: bench-families bench-head
@@ -14,6 +14,9 @@ install: $(VENV)/.installed
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/sums/demo.py $(ARGS)
+
+demo-images: $(VENV)/.installed
+	$(BIN)/python examples/shapes/count.py $(ARGS)
 
 # tests/conftest.py makes the groups that the processes divide.
 test: lint $(RCLONE) browser

@@ -11,6 +11,13 @@ from families import EXPERTS, FAMILIES, GROUPED, QWEN3_5, QWEN_IDS, TEXT
 from safetensors.torch import load_file, save_file
 
 _ROUTED = EXPERTS | {"num_experts": 4}
+_SMOL = {
+    "text_config": TEXT | {"model_type": "llama"},
+    "vision_config": families.TOWER | {"image_size": 16},
+    "image_token_id": 264,
+    "scale_factor": 2,
+    "pad_token_id": 0,
+}
 _GEMMA4 = FAMILIES["gemma4"]
 # By name: the model type and its settings.
 MODELS = {name: (name, settings) for name, settings in FAMILIES.items()} | {
@@ -50,13 +57,14 @@ MODELS = {name: (name, settings) for name, settings in FAMILIES.items()} | {
             "audio_config": {"hidden_size": 32, "num_hidden_layers": 1, "output_proj_dims": 32},
         },
     ),
+    **{name: (name, _SMOL) for name in ("idefics3", "smolvlm")},
     "llava_next": (  # it is not on the fast path, and has a weight beside its tower
         "llava_next",
         FAMILIES["mistral3"]
         | {"vision_config": families.TOWER | {"image_size": 16, "model_type": "clip_vision_model"}},
     ),
 }
-OF_TOWER = re.compile("vis|multi_modal|audio|image_newline")
+OF_TOWER = re.compile("vis|connector|multi_modal|audio|image_newline")
 BLOCK = 32
 _E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 

@@ -9,7 +9,7 @@ import published
 import tiny
 import torch
 import transformers
-from families import TEXT, TOWER
+from families import TEXT
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -45,6 +45,8 @@ PROCESSORS = {
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), _QWEN),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _QWEN),
     "idefics3": _SMOL,
+    "smolvlm": _SMOL
+    | {"images": _SMOL["images"] | {"image_processor_type": "SmolVLMImageProcessor"}},
     "gemma3": {
         "tokens": ("<start_of_image>", "<end_of_image>", "<image_soft_token>"),
         "names": _GEMMA_TOKENS,
@@ -79,13 +81,6 @@ PROCESSORS = {
 }
 _CLIP_MODEL = published.MODELS["llava_next"][1]
 _MODELS = {name: settings for name, (_, settings) in published.MODELS.items()} | {
-    "idefics3": {
-        "text_config": TEXT | {"model_type": "llama"},
-        "vision_config": TOWER | {"image_size": 16},
-        "image_token_id": 264,
-        "scale_factor": 2,
-        "pad_token_id": 0,
-    },
     "llava": _CLIP_MODEL | {"vision_feature_layer": -1},
     "llava_next": _CLIP_MODEL | _PINS | {"vision_feature_layer": -1},
     "glm4v": {

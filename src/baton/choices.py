@@ -120,7 +120,11 @@ def as_listed(options: Options, text: str) -> Options | None:
 def shown_options(content: Any, columns: Mapping[str, Any], answer: Any) -> Options:
     """The options as the model sees them in a prompt's text or messages."""
     if isinstance(content, list):
-        content = "\n".join(each.get("content") or "" for each in content if each["role"] == "user")
+        asked = (each.get("content") or "" for each in content if each["role"] == "user")
+        content = "\n".join(
+            each if isinstance(each, str) else "".join(part.get("text", "") for part in each)
+            for each in asked
+        )
     if choices := choices_in(columns, answer):
         return as_listed(choices.options, content) or choices.options
     return options_in(content)

@@ -22,7 +22,8 @@ from baton.parallel.mesh import ParallelDims, ParallelSizes
 from baton.records import Prompt, Rollout, moved
 from baton.sampler import NativeSampler
 
-OTHER_FAST = ("qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "gemma4")
+OTHER_FAST = ("qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "gemma4", "smolvlm", "mistral3")
+NEEDS = {"smolvlm": "num2words", "mistral3": "torchvision"}  # for their processors
 BATCHED = ("llava", "llava_next", "glm4v")
 A, B, TALL = vision.picture(0), vision.picture(1), vision.picture(2, (20, 44))
 # The first two differ in their image alone.
@@ -46,6 +47,7 @@ class Case:
     """A tiny model, with prompts and examples for baton, and transformers' results for them."""
 
     def __init__(self, folder, name):
+        pytest.importorskip(NEEDS.get(name, "PIL"))
         self.path, self.name = vision.save(folder, name), name
         self.net, processor = vision.load(self.path)
         self.inputs = [vision.inputs(processor, user(content)) for content in CONTENTS]

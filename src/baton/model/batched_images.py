@@ -16,11 +16,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from baton.device.memory import upload
 from baton.errors import ConfigError
 from baton.images import ImageRef
-from baton.model.image_encoder import Features, ImageEncoder
+from baton.model.image_encoder import TOKEN_TYPES, Features, ImageEncoder
 from baton.model.towers import towers
 from baton.records import Images
 
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # 1 on an image's tokens
 # They see their whole prompt at once, or reach an image through cross-attention.
 _REFUSED = ("paligemma", "git", "idefics", "mllama")
 
@@ -53,7 +52,7 @@ def row_inputs(
     inputs.arguments = {
         "input_ids": ids,
         "pixel_values": torch.zeros(1, 1, 1, 1, dtype=policy.dtype, device=policy.device),
-        **{name: is_image.long() for name in _TOKEN_TYPES if name in named},
+        **{name: is_image.long() for name in TOKEN_TYPES if name in named},
         **{
             name: upload(torch.cat([each[name] for each in shapes]), policy.device)
             for name in shapes[0].keys() & named.keys()

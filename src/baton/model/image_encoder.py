@@ -22,6 +22,7 @@ from baton.model.partial_loading import load_towers
 from baton.model.towers import towers, trained_towers
 
 Features = dict[str, Any]  # those of `_OUTPUTS` that the model's `get_image_features` gives
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # 1 on an image's tokens
 _OUTPUTS = ("pooler_output", "deepstack_features")
 # Of features, on the host. The learner's are one step's, and a sampler may see a whole data set.
 _LEARNER_BYTES, _SAMPLER_BYTES = 2**32, 2**28
@@ -100,6 +101,7 @@ class ImageEncoder:
             self._kept_bytes -= _bytes(self._kept.popitem(last=False)[1])
         return features
 
+    @torch.inference_mode(False)  # the learner may get what the sampler has prepared
     def _prepare(self, image: ImageRef) -> dict[str, Any]:
         inputs = self.source.processor.inputs(image)
         self._shapes[image.width, image.height] = {
@@ -115,12 +117,14 @@ class ImageEncoder:
         inputs, owner = self._prepared.pop(image, None) or self._prepare(image), self.owner
         method = type(owner).get_image_features  # the batched path replaces the instance's
         named = inspect.signature(method).parameters.keys() & inputs.keys()
+        is_image = inputs["input_ids"] == self.source.processor.token
+        self._check_taken(inputs, {*named, *self.shapes(image)}, is_image)
         given = tree_map_only(Tensor, self._on_device, {name: inputs[name] for name in named})
         recomputed = tower_recomputation(self._model) if torch.is_grad_enabled() else nullcontext()
         with attention_kernels(), recomputed:
             output = method(owner, **given, return_dict=True)
         features = {name: output[name] for name in _OUTPUTS if output.get(name) is not None}
-        tokens = int((inputs["input_ids"] == self.source.processor.token).sum())
+        tokens = int(is_image.sum())
         found = sum(t[..., 0].numel() for t in tree_leaves(features.get("pooler_output", [])))
         if found != tokens:
             raise ConfigError(
@@ -128,6 +132,13 @@ class ImageEncoder:
                 f"but its tower gives {found} features. Check model.processor_kwargs."
             )
         return features
+
+    def _check_taken(self, inputs: dict[str, Any], taken: set[str], is_image: Tensor) -> None:
+        """All that the processor gives and the model reads must reach it."""
+        read = inspect.signature(self.owner.forward).parameters.keys() & inputs.keys()
+        for name in sorted(read - taken - {"input_ids", "attention_mask"}):
+            if name not in TOKEN_TYPES or not torch.equal(inputs[name].bool(), is_image):
+                raise self.refusal(f"it needs its processor's {name}")
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         tensor = upload(tensor, self._device)

@@ -94,5 +94,6 @@ def tower_parameters(source: ModelSource) -> int:
 
 def _whole(source: ModelSource) -> WholeSource:
     settings = source.settings.model_copy(update={"lora_rank": None, "train_tower": False})
-    own = {each.name: getattr(source, each.name) for each in fields(source)}
-    return WholeSource(**own | {"settings": settings, "is_frozen": True})
+    own: dict[str, Any] = {each.name: getattr(source, each.name) for each in fields(source)}
+    own.update(settings=settings, is_frozen=True)
+    return WholeSource(**own)

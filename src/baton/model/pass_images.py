@@ -67,8 +67,8 @@ class PassImages:
         encoded = {}
         for image in dict.fromkeys(piece.image for piece in self._pieces):
             found = self._encoder.encode(image, is_sampling=self._is_sampling)
-            levels = found["pooler_output"], *found.get("deepstack_features", ())
-            encoded[image] = torch.stack(list(map(as_rows, levels)))
+            nested = found["pooler_output"], *found.get("deepstack_features", ())
+            encoded[image] = torch.stack(list(map(as_rows, nested)))
         for image, runs in (span for _, images in self._runs for span in images):
             if image in encoded and encoded[image].shape[1] != sum(b - a for a, b in runs):
                 raise ConfigError(
