@@ -4,6 +4,7 @@ import inspect
 from importlib.util import find_spec
 
 from baton.engines.adapters import AdapterLayout
+from baton.engines.images import check_takes_images as check_takes_images
 from baton.errors import ConfigError, suggestion
 from baton.sampler.interface import EngineSettings, InferenceEngine
 from baton.support.callables import is_user_code, load_callable

@@ -1,7 +1,7 @@
 """A LoRA adapter's way into an engine: as an adapter where it takes one, or else merged."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -12,28 +12,30 @@ from baton.errors import SyncError
 from baton.model import lora
 from baton.model.handover import expected_in
 from baton.model.loading import ModelSource
-from baton.model.towers import is_within, towers
+from baton.model.towers import frozen_towers, is_within
 
 Named = list[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True, slots=True)
 class AdapterLayout:
-    """An adapter without its values."""
+    """An adapter without the values that hand-overs bring."""
 
     rank: int
     alpha: float
     shapes: Mapping[str, tuple[int, ...]]  # each adapted layer's `layer_shape`, by its name
+    frozen: lora.Factors = field(default_factory=dict)  # a given adapter's, in a frozen tower
 
     @classmethod
     def of(cls, source: ModelSource, skeleton: PreTrainedModel) -> Self | None:
         if not source.lora_rank:
             return None
         alpha = source.adapter.alpha if source.adapter else lora.new_alpha(source.settings)
-        unreached = towers(skeleton)
-        layers = [n for n in source.adapted_layers(skeleton) if not is_within(n, unreached)]
-        shapes = {layer: lora.layer_shape(skeleton, layer) for layer in layers}
-        return cls(source.lora_rank, alpha, shapes)
+        layers, apart = source.adapted_layers(skeleton), frozen_towers(skeleton)
+        shapes = {n: lora.layer_shape(skeleton, n) for n in layers if not is_within(n, apart)}
+        given = lora.read_factors(skeleton, source.adapter, source.key) if source.adapter else {}
+        frozen = {layer: pair for layer, pair in given.items() if layer not in shapes}
+        return cls(source.lora_rank, alpha, shapes, frozen)
 
     def factor_shapes(self, layer: str) -> dict[str, tuple[int, ...]]:
         return lora.factor_shapes(self.shapes[layer], self.rank)

@@ -37,7 +37,8 @@ class Abilities(NamedTuple):
 class EngineBackend(Protocol):
     """An adapter of one engine, which its module's `start(launch)` returns.
 
-    `HostedEngine` keeps the order of calls, and has checked names and shapes.
+    `HostedEngine` keeps the order of calls, and has checked names and shapes. One that is launched
+    with `has_images` also has `add_image` and `drop_image`, for a `PixelSender`.
     """
 
     abilities: Abilities

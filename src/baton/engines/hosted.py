@@ -10,7 +10,7 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -26,14 +26,18 @@ from baton.device.ipc import has_ipc
 from baton.device.kernels import close_torch_cache
 from baton.engines.adapters import AdapterLayout
 from baton.engines.backend import Abilities, EngineLaunch
+from baton.engines.frozen_tower import FrozenTower
 from baton.engines.host import LOG
+from baton.engines.images import image_refusal
 from baton.engines.model_files import engine_folder
+from baton.engines.pixels import PixelSender
 from baton.engines.sharing import share, share_on_device
 from baton.engines.weights import WeightManifest
 from baton.errors import BatonError, ConfigError, EngineLostError, SyncError, TrainingError
 from baton.model.loading import ModelSource
 from baton.model.lora import Factors
-from baton.records import Completion, Request
+from baton.model.towers import is_within, towers
+from baton.records import Completion, Request, StopReason
 from baton.sampler.interface import EngineSettings
 from baton.support.process import Child, ChildLost
 
@@ -81,6 +85,10 @@ class HostedEngine:
         self._updating = False
         self._keeps_base = False  # this update has brought none of the model's own weights so far
         self._lacks_adapter = False
+        self._pixels: PixelSender | None = None  # if it takes images
+        self._refusal = f"A request has an image, but {name} was started for text only."
+        self._tower: FrozenTower | None = None
+        self._lacks_tower = True
         self._keys = map(str, itertools.count())
         self._files = ExitStack()
 
@@ -95,7 +103,9 @@ class HostedEngine:
         try:
             path = engine._files.enter_context(engine_folder(source))
             model = settings.model.model_copy(update={"path": path})
-            await engine._start(replace(launch, settings=replace(settings, model=model)), adapter)
+            engine._prepare_for_images(name, source, adapter)
+            own = replace(settings, model=model, has_images=engine._pixels is not None)
+            await engine._start(replace(launch, settings=own), adapter)
             await engine.sleep(update_follows=True)
         except BaseException:
             engine.close()
@@ -118,6 +128,16 @@ class HostedEngine:
                 f"for {self._settings.max_tokens}. Lower rollout.max_response_tokens or "
                 "data.max_prompt_tokens."
             )
+        if not request.images:
+            return await self._generate(request, version)
+        if not self._pixels:
+            raise ConfigError(self._refusal)
+        async with self._pixels.holding(span.image for span in request.images) as has_all:
+            if not has_all:
+                return Completion((), (), (), StopReason.ABORT)
+            return await self._generate(request, version)
+
+    async def _generate(self, request: Request, version: int) -> Completion:
         key = next(self._keys)
         try:
             sampled, reason = await self._host.call("generate", key, request, timeout_s=None)
@@ -129,6 +149,8 @@ class HostedEngine:
         return Completion(tuple(tokens), tuple(logprobs), (version,) * len(tokens), reason, routes)
 
     async def abort(self) -> None:
+        if self._pixels:
+            self._pixels.abort()
         await self._host.call("abort")
 
     async def sleep(self, *, update_follows: bool = False) -> None:
@@ -139,6 +161,7 @@ class HostedEngine:
             return
         if update_follows and self._on_device and self._abilities.discards:
             self._manifest.begin()
+            self._lacks_tower = True
             await self._host.call("discard")
         else:
             await self._host.call("release")
@@ -161,10 +184,7 @@ class HostedEngine:
             self._manifest.begin()
         self._manifest.check(weights)
         if any(tensor.numel() for _, tensor in weights):
-            stored = self._manifest.as_stored(weights)
-            sharing = share_on_device(stored, self._device) if self._on_device else share(stored)
-            with sharing as tensors:
-                await self._host.call("load", tensors)
+            await self._send(self._manifest.as_stored(weights))
         self._manifest.note_loaded(weights)
 
     async def load_adapter(self, factors: Factors) -> None:
@@ -193,8 +213,10 @@ class HostedEngine:
         if self._lacks_adapter:
             raise SyncError("The engine serves nothing until an update brings its adapter.")
         if self._updating:
+            for part in self._tower.parts() if self._tower and self._lacks_tower else ():
+                await self._send(part)
             await self._host.call("finish")
-            self._updating = False
+            self._updating = self._lacks_tower = False
         await self._host.call("resume")
         self._version = version
 
@@ -202,14 +224,38 @@ class HostedEngine:
         self._host.close()
         self._files.close()
 
+    def _prepare_for_images(
+        self, name: str, source: ModelSource, adapter: AdapterLayout | None
+    ) -> None:
+        settings, on_cpu = self._settings, self._device.type == "cpu"
+        if not (settings.has_images or settings.model.train_tower):
+            return
+        if refusal := image_refusal(name, source, settings.kwargs, on_cpu=on_cpu):
+            if settings.model.train_tower:
+                raise ConfigError(refusal)
+            self._refusal = refusal
+            return
+        self._pixels = PixelSender(source.processor, settings.dtype, self._host.call_and_wait)
+        self._files.callback(self._pixels.close)
+        if not settings.model.train_tower:
+            self._tower = FrozenTower(source, self._manifest.published, settings.dtype, adapter)
+
+    async def _send(self, stored: Iterable[tuple[str, Tensor]]) -> None:
+        sharing = share_on_device(stored, self._device) if self._on_device else share(stored)
+        with sharing as tensors:
+            await self._host.call("load", tensors)
+
     async def _start(self, launch: EngineLaunch, adapter: AdapterLayout | None) -> None:
         why = None
         if adapter:
             stored = {self._manifest.stored_layer(n) or "": s for n, s in adapter.shapes.items()}
-            if "" in stored:
+            paths = towers(self._manifest.published)
+            if any(is_within(layer, paths) for layer in adapter.shapes):
+                why = "it adapts the vision tower"
+            elif "" in stored:
                 why = "it adapts fused experts, or weights that the model's files hold in parts"
             else:
-                launch = replace(launch, adapter=replace(adapter, shapes=stored))
+                launch = replace(launch, adapter=replace(adapter, shapes=stored, frozen={}))
         self._abilities = await self._host.call("start", launch, timeout_s=_START_TIMEOUT_S)
         if self._abilities.takes_adapter:
             self._adapter = adapter
@@ -285,6 +331,10 @@ class HostProcess:
             message = f"{self._name} did not answer {method} within {timeout_s:g} s.{self._tail()}"
             self.close()
             raise EngineLostError(message) from None
+
+    def call_and_wait(self, method: str, *args: Any) -> Any:
+        """For a thread without an event loop."""
+        return asyncio.run(self.call(method, *args))
 
     def close(self) -> None:
         with suppress(EngineLostError):

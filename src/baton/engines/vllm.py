@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from vllm.v1.engine import FinishReason
 
 from baton.engines.backend import Abilities, EngineLaunch, Sampled
 from baton.engines.sharing import DeviceTensors, SharedTensors
+from baton.engines.vllm_images import ARGUMENTS, item_of, prompt_of
 from baton.engines.vllm_lora import VllmAdapter, lora_arguments, why_not
 from baton.engines.vllm_routes import routes_of
 from baton.engines.vllm_sampling import processor_for
@@ -48,12 +48,14 @@ def start(launch: EngineLaunch) -> "Vllm":
     }
     if launch.routed_layers:
         fixed["enable_return_routed_experts"] = True
+    if settings.has_images:
+        fixed |= ARGUMENTS
     defaults = {
         "max_model_len": settings.max_tokens,
         "enable_prefix_caching": True,
         "enforce_eager": on_cpu,
         "disable_log_stats": True,
-        "language_model_only": True,  # a tower then takes no memory
+        "language_model_only": not settings.has_images,  # a tower then takes no memory
     }
     if on_cpu:
         defaults["block_size"] = 32  # with 128, short sequences would waste most of the cache
@@ -94,7 +96,7 @@ def start(launch: EngineLaunch) -> "Vllm":
         adapter_fault=fault,
     )
     adapter = adapter if abilities.takes_adapter else None
-    return Vllm(engine, abilities, adapter, launch.routed_layers)
+    return Vllm(engine, abilities, adapter, launch)
 
 
 def _config(arguments: dict[str, Any]) -> VllmConfig:
@@ -142,9 +144,11 @@ class Vllm:
         engine: LLMEngine,
         abilities: Abilities,
         adapter: VllmAdapter | None,
-        routed_layers: Sequence[int],
+        launch: EngineLaunch,
     ) -> None:
-        self._routed_layers = routed_layers
+        self._routed_layers, self._has_tower = launch.routed_layers, launch.settings.has_images
+        self._lacks_tower = self._has_tower  # so the next update must bring all of that too
+        self._images: dict[str, Any] = {}  # by digest
         self.abilities, self._engine, self._adapter = abilities, engine, adapter
         self._options = processor_for(engine.vllm_config).options
         self._jobs: dict[str, _Generation] = {}
@@ -166,7 +170,7 @@ class Vllm:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,  # others cost host time at every token
         )
-        prompt = {"type": "token", "prompt_token_ids": list(request.prompt_ids)}
+        prompt = prompt_of(request, self._images)
         lora = self._adapter and self._adapter.request
         inner_id = self._engine.add_request(key, prompt, params, lora_request=lora)
         result = asyncio.get_running_loop().create_future()
@@ -182,11 +186,18 @@ class Vllm:
             self._end(key, state.make_request_output([], None, FinishReason.ABORT, None).outputs[0])
         self._engine.abort_request(keys)
 
+    async def add_image(self, digest: str, tensors: SharedTensors) -> None:
+        self._images[digest] = item_of(tensors.open())
+
+    async def drop_image(self, digest: str) -> None:
+        self._images.pop(digest, None)
+
     async def release(self) -> None:
         self._sleep(level=1)
 
     async def discard(self) -> None:
         self._sleep(level=2)
+        self._lacks_tower = self._has_tower
 
     async def begin(self) -> None:
         self._drain()
@@ -199,7 +210,7 @@ class Vllm:
 
     async def load(self, tensors: SharedTensors | DeviceTensors) -> None:
         if not self._is_loading:
-            self._engine.collective_rpc("baton_begin")
+            self._engine.collective_rpc("baton_begin", args=(self._lacks_tower,))
             self._is_loading = True
         self._engine.collective_rpc("baton_load", args=(tensors,))
 
@@ -210,11 +221,14 @@ class Vllm:
     async def finish(self) -> None:
         for missing in self._engine.collective_rpc("baton_finish"):
             refuse_missing(missing)
+        self._lacks_tower = False
 
     async def resume(self) -> None:
         self._drain()
         self._take_back("weights")
         self._take_back("kv_cache")
+        if self._has_tower:
+            self._engine.reset_encoder_cache()
         if not self._engine.reset_prefix_cache():
             raise SyncError(
                 "vLLM refused to drop its prefix cache, which older weights have filled. Set "
@@ -246,6 +260,9 @@ class Vllm:
         try:
             while self._jobs:
                 for output in self._engine.step():
+                    asked = self._jobs[output.request_id].request
+                    if asked.images and tuple(output.prompt_token_ids) != asked.prompt_ids:
+                        raise TrainingError("vLLM changed the tokens of a prompt with images.")
                     self._end(output.request_id, output.outputs[0])
                 await asyncio.sleep(0)
         except Exception as error:

@@ -16,8 +16,8 @@ from vllm.model_executor.models.interfaces import supports_multimodal
 from baton.errors import SyncError
 
 
-def random_tensors(model: Any) -> set[str]:
-    """The names of all that vLLM starts with random values, and that text passes through."""
+def random_tensors(model: Any, with_tower: bool) -> set[str]:
+    """The names of all that vLLM starts with random values, and that text or images pass."""
     names = {name for name, _ in model.named_parameters()}
     for name, buffer in model.named_buffers():
         path, _, own = name.rpartition(".")
@@ -26,7 +26,7 @@ def random_tensors(model: Any) -> set[str]:
         # Attention sets its cache's scales by itself.
         if is_stored and not is_deferred_attention_layer(layer):
             names.add(name)
-    text = model.get_language_model() if supports_multimodal(model) else model
+    text = model.get_language_model() if supports_multimodal(model) and not with_tower else model
     prefix = next(f"{path}." for path, layer in model.named_modules() if layer is text)
     return names if text is model else {name for name in names if name.startswith(prefix)}
 

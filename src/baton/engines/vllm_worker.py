@@ -14,6 +14,8 @@ from vllm.model_executor.model_loader.reload import (
     finalize_layerwise_reload,
     initialize_layerwise_reload,
 )
+from vllm.multimodal import encoder_budget
+from vllm.multimodal.processing import BaseMultiModalProcessor
 from vllm.platforms import current_platform
 
 from baton.device.memory import release_memory
@@ -28,6 +30,18 @@ layer_utils._CPU_SGL_GEMM_MAX_WEIGHT_BYTES = 0
 RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
 
 
+def _most_image_tokens(processor: Any, mm_counts: Any, cache: Any) -> dict[str, int]:
+    """For the size of the cache of features. An image may be as long as any prompt."""
+    model = processor.info.ctx.model_config
+    most = getattr(model.hf_config, "mm_tokens_per_image", model.max_model_len)
+    return dict.fromkeys(mm_counts, most)
+
+
+# Images come prepared, so vLLM needs neither a tokenizer nor a trial of its own processor.
+BaseMultiModalProcessor.requires_tokenizer = False
+encoder_budget.get_mm_max_toks_per_item = _most_image_tokens
+
+
 class Updates:
     """The worker extension that loads weights, which vLLM mixes into its worker class.
 
@@ -40,10 +54,10 @@ class Updates:
     _baton_missing: set[str] | None = None
     _baton_reloading = False
 
-    def baton_begin(self) -> None:
+    def baton_begin(self, with_tower: bool) -> None:
         self.baton_finish()
         model = self.model_runner.get_model()
-        names = random_tensors(model)
+        names = random_tensors(model, with_tower)
         self._baton_reloading = True
         if current_platform.is_cpu():
             # There, experts are packed for their kernel only as it is built, and not on a reload.
@@ -53,7 +67,7 @@ class Updates:
         with set_current_vllm_config(self.vllm_config):
             initialize_layerwise_reload(model)
         # What vLLM derives from other weights, as for latent attention, is gone until the end.
-        self._baton_missing = set(map(_unwrapped, names & random_tensors(model)))
+        self._baton_missing = set(map(_unwrapped, names & random_tensors(model, with_tower)))
 
     def baton_load(self, tensors: SharedTensors | DeviceTensors) -> None:
         if isinstance(tensors, DeviceTensors):

@@ -25,10 +25,10 @@ class WeightManifest:
         self._expected = handed_over(skeleton)
         self._missing = set(self._expected)
         self._buffers: dict[str, Tensor] = {}  # as last loaded
-        self._published = _published(skeleton, config or skeleton.config)
-        self._places = _places(skeleton, self._published, self._expected)
+        self.published = _published(skeleton, config or skeleton.config)
+        self._places = _places(skeleton, self.published, self._expected)
         placed = {self._places[name]: tensor for name, tensor in self._expected.items()}
-        stored = revert_weight_conversion(self._published, placed)
+        stored = revert_weight_conversion(self.published, placed)
         names = {id(tensor): name for name, tensor in stored.items()}
         self._renamed = {n: names[id(t)] for n, t in self._expected.items() if id(t) in names}
         self._transposed: set[str] = set()
@@ -43,7 +43,7 @@ class WeightManifest:
                 "rollout.engine=native."
             )
         # Engines expect its experts as published, and transformers saves them transposed.
-        if self._published.config.model_type == "qwen3_vl_moe":
+        if self.published.config.model_type == "qwen3_vl_moe":
             self._transposed = {name for name in self._renamed if ".mlp.experts." in name}
 
     def begin(self) -> None:
@@ -92,7 +92,7 @@ class WeightManifest:
                 yield self._renamed[name], tensor.mT if name in self._transposed else tensor
             else:
                 placed = {self._places[name]: tensor}
-                yield from revert_weight_conversion(self._published, placed).items()
+                yield from revert_weight_conversion(self.published, placed).items()
 
 
 def _published(skeleton: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:

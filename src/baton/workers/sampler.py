@@ -21,6 +21,7 @@ from baton.engines import open_engine
 from baton.engines.adapters import AdapterLayout, AdapterSplitter
 from baton.engines.buffers import BufferRouter
 from baton.engines.hosted import HostedEngine
+from baton.engines.images import guarded
 from baton.errors import EngineLostError, TrainingError
 from baton.model import ModelSource, Policy
 from baton.model.handover import expected_in, handed_over
@@ -173,7 +174,7 @@ class SamplerWorker(BaseWorker, WeightReceiver):
             merges = not (hosted and hosted.takes_adapter)
             self._splitter = AdapterSplitter(skeleton, adapter, settings.dtype, merges=merges)
             self._weights = self._splitter.expected
-        return engine
+        return hosted or guarded(engine, name, source, adapter)
 
     def _native(self, settings: EngineSettings) -> tuple[NativeSampler, dict[str, Tensor]]:
         model = ModelSource.open(settings.model).load(settings.dtype, get_device())
