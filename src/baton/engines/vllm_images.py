@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.inputs.engine import mm_input
+from vllm.multimodal import encoder_budget
 from vllm.multimodal.inputs import (
     MultiModalFieldConfig,
     MultiModalKwargsItem,
     MultiModalKwargsItems,
     PlaceholderRange,
 )
+from vllm.multimodal.processing import BaseMultiModalProcessor
 
 from baton.records import ImageSpan, Request
 
@@ -24,6 +26,18 @@ ARGUMENTS = {  # of an engine that takes images
     "mm_processor_cache_gb": 0,
     "skip_mm_profiling": True,
 }
+
+
+def _most_image_tokens(processor: Any, mm_counts: Any, cache: Any) -> dict[str, int]:
+    """For the size of the cache of features. An image may be as long as any prompt."""
+    model = processor.info.ctx.model_config
+    most = getattr(model.hf_config, "mm_tokens_per_image", model.max_model_len)
+    return dict.fromkeys(mm_counts, most)
+
+
+# Images come prepared, so vLLM needs neither a tokenizer nor a trial of its own processor.
+BaseMultiModalProcessor.requires_tokenizer = False
+encoder_budget.get_mm_max_toks_per_item = _most_image_tokens
 
 
 def item_of(inputs: Iterable[tuple[str, Tensor]]) -> MultiModalKwargsItem:

@@ -1,5 +1,6 @@
 """What baton adds to each of vLLM's workers: updates in several parts, and their checks."""
 
+import re
 from typing import Any
 
 import torch
@@ -14,32 +15,22 @@ from vllm.model_executor.model_loader.reload import (
     finalize_layerwise_reload,
     initialize_layerwise_reload,
 )
-from vllm.multimodal import encoder_budget
-from vllm.multimodal.processing import BaseMultiModalProcessor
 from vllm.platforms import current_platform
 
+import baton.engines.vllm_images  # noqa: F401 (each worker needs its changes to vLLM)
 from baton.device.memory import release_memory
 from baton.engines.sharing import DeviceTensors, SharedTensors, unpack
 from baton.engines.vllm_reload import DirectCopies, random_tensors
 from baton.errors import SyncError
+
+# transformers 5 saves Gemma 3's tower without a level that vLLM still has.
+_FLAT_TOWER = re.compile(r"\bvision_tower\.(?!vision_model\.)")
 
 # On a CPU, these kernels keep a packed copy of each matrix. That of a tied head would go stale.
 _custom_ops._supports_onednn = False
 layer_utils._CPU_SGL_GEMM_MAX_WEIGHT_BYTES = 0
 # That kernel silently misreads queries with an axis for heads, as DeepSeek's and LFM2's have.
 RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
-
-
-def _most_image_tokens(processor: Any, mm_counts: Any, cache: Any) -> dict[str, int]:
-    """For the size of the cache of features. An image may be as long as any prompt."""
-    model = processor.info.ctx.model_config
-    most = getattr(model.hf_config, "mm_tokens_per_image", model.max_model_len)
-    return dict.fromkeys(mm_counts, most)
-
-
-# Images come prepared, so vLLM needs neither a tokenizer nor a trial of its own processor.
-BaseMultiModalProcessor.requires_tokenizer = False
-encoder_budget.get_mm_max_toks_per_item = _most_image_tokens
 
 
 class Updates:
@@ -74,6 +65,8 @@ class Updates:
             weights = unpack(_receive(tensors, self.device), tensors.entries)
         else:
             weights = tensors.open()
+        if self.vllm_config.model_config.hf_config.model_type == "gemma3":
+            weights = [(_FLAT_TOWER.sub(r"\g<0>vision_model.", n), each) for n, each in weights]
         model = self.model_runner.get_model()
         with set_current_vllm_config(self.vllm_config), torch.no_grad(), DirectCopies(model):
             loaded = model.load_weights(weights)

@@ -25,10 +25,11 @@ from baton.errors import ConfigError, suggestion
 from baton.model.activations import replaced_forwards
 from baton.model.experts import is_experts, projections, router_paths, use_own_forward
 from baton.model.files import LoadedNames, ModelFiles, sample_hash
-from baton.model.towers import frozen_towers, is_within
+from baton.model.towers import frozen_towers, is_within, towers, trained_towers
 
 ALL_LINEAR, EXPERTS = "all-linear", "experts"  # in `model.lora_targets`
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_OF_A_TOWER = re.compile(r"\.(visual|vision_\w+|multi_modal_projector)\.")
 # peft could then not load the adapter.
 _REFUSED_BY_PEFT = dict.fromkeys(
     ["falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"], ".out_proj"
@@ -124,7 +125,19 @@ def targets(model: PreTrainedModel, settings: ModelConfig) -> list[str]:
                 "for all linear layers."
             )
         chosen.update(found)
+    if _misses_tower(model, chosen):
+        known = sorted({n.rpartition(".")[2] for n in linear if not _misses_tower(model, [n])})
+        raise ConfigError(
+            "model.train_tower is true, but model.lora_targets names no layer of the tower. Add "
+            f"some of {', '.join(known)}, or remove one of the two keys."
+        )
     return [name for name in (*linear, *experts) if name in chosen]
+
+
+def _misses_tower(model: PreTrainedModel, layers: Iterable[str]) -> bool:
+    """Whether a tower is to be trained, and an adapter of these layers would leave it as it is."""
+    paths = trained_towers(model)
+    return bool(paths) and not any(is_within(layer, paths) for layer in layers)
 
 
 def adapter_parameters(model: PreTrainedModel, layers: Iterable[str], rank: int) -> int:
@@ -269,13 +282,20 @@ def read_factors(model: PreTrainedModel, adapter: Adapter, key: str) -> Factors:
 
     for name, values in load_file(adapter.folder / ADAPTER_WEIGHTS).items():
         match = _FACTOR.fullmatch(name)
-        if match and (fused := wrapped.get(match[1])):
+        paths = _spellings(match[1]) if match else []
+        if match and (fused := next(filter(None, map(wrapped.get, paths)), None)):
             count = layer_shape(model, fused)[0]
             if values.ndim != 2 or values.shape[match[2] == "B"] != count * adapter.rank:
                 raise unfit(f"{name} is not of {count} experts with rank {adapter.rank}")
             factors.setdefault(fused, {})[match[2]] = _from_peft(match[2], values, count)
             continue
-        weight = loaded(f"{match[1]}.weight") if match else None
+        weight = next(filter(None, (loaded(f"{path}.weight") for path in paths)), None)
+        if not weight and _OF_A_TOWER.search(name) and not towers(model):
+            raise ConfigError(
+                f"{key} is {adapter.folder}, an adapter that also changes a vision tower, which "
+                f"{type(model).__name__} is loaded without. Set model.train_tower=true, or name "
+                "the merged model."
+            )
         layer = weight.name.removesuffix(".weight") if weight and not weight.part else None
         if not match or not layer or layer not in linear:
             raise unfit(f"{name} is of no linear layer of the language model")
@@ -288,7 +308,18 @@ def read_factors(model: PreTrainedModel, adapter: Adapter, key: str) -> Factors:
             raise unfit(f"{layer} has {size} weights, and factors of {shapes}")
     if not factors:
         raise unfit("it holds no weights")
+    if _misses_tower(model, factors):
+        raise ConfigError(
+            f"model.train_tower is true, but the adapter at {key} ({adapter.folder}) has no layer "
+            "of the tower. Remove the key, or name the merged model for a new adapter."
+        )
     return factors
+
+
+def _spellings(path: str) -> list[str]:
+    """An adapter may name a layer as the whole model does, or as its language model alone."""
+    whole = "model.language_model."
+    return [path, path.replace(*(whole, "model.")[:: 1 if whole in path else -1], 1)]
 
 
 def _fused(model: nn.Module, adapter: Adapter) -> list[str]:

@@ -1,5 +1,6 @@
 """What a trainer rank saves and loads, and the export of the ranks' weights."""
 
+import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,9 +14,11 @@ from baton.checkpoint import CheckpointManager
 from baton.checkpoint.export.base import BaseReader, BaseRecord
 from baton.checkpoint.export.folder import write_layout
 from baton.checkpoint.export.layout import layout_of
-from baton.checkpoint.export.source import CONFIG, CRITIC, ExportSource, LazyTensor
+from baton.checkpoint.export.processor import processor_files
+from baton.checkpoint.export.source import BASE_RECORD, CONFIG, CRITIC, ExportSource, LazyTensor
 from baton.checkpoint.parts import Pairs, Part, describe
 from baton.checkpoint.paths import StoragePath
+from baton.checkpoint.reader import Checkpoint
 from baton.checkpoint.series import Pruner
 from baton.checkpoint.storage import storage_path
 from baton.config.models import ADAPTER_CONFIG
@@ -117,7 +120,7 @@ class RankState(CheckpointManager):
         self._is_run, self._pruner = is_run, Pruner(is_on=is_run)
         self._learners, self._run = learners, _Run()
         self._description = {} if self.rank else _describe(learners, source)
-        self._blocking = SaveResult(0.0, None)
+        self._blocking, self._trains_tower = SaveResult(0.0, None), source.settings.train_tower
         self.register("learner", learner)
         self.register("run", self._run)
         for critic in critics:
@@ -131,6 +134,16 @@ class RankState(CheckpointManager):
         for name in parts.keys() & {"model", "optimizer", "critic_optimizer"}:
             parts[name] = _WithoutOldTowers(parts[name], paths)
         return parts
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        """A frozen tower is the base's in every sampler and export, whatever a trainer holds."""
+        record = json.loads(checkpoint.described(BASE_RECORD) or "{}")
+        if (was := record.get("trains_tower", False)) != self._trains_tower:
+            raise CheckpointError(
+                f"{checkpoint.place} was saved with model.train_tower={str(was).lower()}. Set it "
+                "so to go on, or `baton export` the checkpoint and name the result as model.path."
+            )
+        super()._load(checkpoint)
 
     def load_rng_state(self, rng_state: Any) -> None:
         if self._is_run:
@@ -191,6 +204,7 @@ def _describe(learners: Sequence[BaseLearner], source: ModelSource) -> dict[str,
     files |= {ADAPTER_CONFIG: adapter_config(model)} if has_adapter(model) else {}
     files |= {CRITIC + CONFIG: describe(critics[0], None)[CONFIG]} if critics else {}
     try:
+        files |= processor_files(source)
         # An adapter needs its base in any case.
         is_loaded = LoadedNames(model) if source.trains_all else lambda _: True
         return files | BaseRecord.of(source, files, is_loaded).description()

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 from torch import Tensor
 
+from baton.checkpoint.export.processor import PROCESSOR_FILES, has_other_template
 from baton.checkpoint.export.source import (
     BASE,
     BASE_RECORD,
@@ -24,6 +25,7 @@ from baton.checkpoint.export.source import (
     GENERATION,
     ExportSource,
     LazyTensor,
+    as_json,
 )
 from baton.checkpoint.format import DTYPE_OF, DTYPES
 from baton.config import ModelConfig
@@ -103,6 +105,7 @@ class BaseRecord:
     files: Mapping[str, bytes]  # config.json is the unpacked model's
     quantization: Quantization | None = None
     untrained: bytes = b""  # safetensors
+    trains_tower: bool = False
 
     @classmethod
     def of(
@@ -151,6 +154,7 @@ class BaseRecord:
             files=recorded,
             quantization=model.packing,
             untrained=save(untrained) if untrained else b"",
+            trains_tower=model.settings.train_tower,
         )
 
     @classmethod
@@ -175,6 +179,8 @@ class BaseRecord:
     def description(self) -> dict[str, bytes]:
         record = asdict(replace(self, files={}))
         del record["files"], record["untrained"]
+        if not self.trains_tower:  # so that earlier releases still read it
+            del record["trains_tower"]
         files = {BASE + name: data for name, data in self.files.items()}
         files |= {BASE_TENSORS: self.untrained} if self.untrained else {}
         return files | {BASE_RECORD: json.dumps(record).encode()}
@@ -330,12 +336,15 @@ def _has_weights(base: BaseRecord) -> bool:
 
 def as_trained(base: BaseRecord, trained: Mapping[str, bytes]) -> dict[str, bytes]:
     """The base's files, with the settings that the run changed in its `trained` ones."""
-    files = dict(base.files)
+    files = {**base.files, **{name: trained[name] for name in PROCESSOR_FILES if name in trained}}
     files[GENERATION] = _with_stop_ids(files.get(GENERATION) or trained[GENERATION], base.stop_ids)
     if base.has_other_tokenizer:
         files = {name: data for name, data in files.items() if not _OF_A_TOKENIZER.match(name)}
         files |= {name: data for name, data in trained.items() if _OF_A_TOKENIZER.match(name)}
-    if TEMPLATE not in trained or (template := trained[TEMPLATE].decode()) == _template(files):
+    if TEMPLATE not in trained:
+        return files
+    template = trained[TEMPLATE].decode()
+    if template == _template(files) and not has_other_template(files, template):
         return files
     for name in _HOLD_A_TEMPLATE:
         if "chat_template" in (settings := json.loads(files.get(name, "{}"))):
@@ -353,10 +362,6 @@ def _with_stop_ids(generation: bytes, stop_ids: list[int]) -> bytes:
         return generation
     settings.pop("_from_model_config", None)  # or transformers may make it anew from the config
     return as_json(settings | {"eos_token_id": ids + missing})
-
-
-def as_json(settings: Mapping[str, Any]) -> bytes:
-    return (json.dumps(settings, indent=2, sort_keys=True) + "\n").encode()
 
 
 def _template(files: Mapping[str, bytes]) -> str | None:

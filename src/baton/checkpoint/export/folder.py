@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from baton.checkpoint.export.base import as_json, find_base
+from baton.checkpoint.export.base import find_base
 from baton.checkpoint.export.layout import ExportLayout, layout_of, standalone
 from baton.checkpoint.export.skeleton import DTYPES, read_config
 from baton.checkpoint.export.source import (
@@ -20,6 +20,7 @@ from baton.checkpoint.export.source import (
     GENERATION,
     ExportSource,
     LazyTensor,
+    as_json,
     from_checkpoint,
 )
 from baton.checkpoint.format import (

@@ -14,14 +14,14 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from transformers import PreTrainedModel
 
 from baton.checkpoint.export import lora, skeleton
-from baton.checkpoint.export.base import BaseReader, BaseRecord, as_json, as_trained
+from baton.checkpoint.export.base import BaseReader, BaseRecord, as_trained
 from baton.checkpoint.export.skeleton import State, as_saved, rename_as_loaded
-from baton.checkpoint.export.source import CONFIG, GENERATION, ExportSource, LazyTensor
+from baton.checkpoint.export.source import CONFIG, GENERATION, ExportSource, LazyTensor, as_json
 from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASH
 from baton.errors import CheckpointError
 from baton.model.files import LoadedName, LoadedNames
 from baton.model.lora import expert_layers, is_of_experts, linear_layers, peft_names
-from baton.model.towers import is_within, towers
+from baton.model.towers import freeze_towers, frozen_towers, is_within
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +124,8 @@ def _on_base(
 
     config, merger = json.loads(base.files[CONFIG]), lora.LoraMerger(source, dtype)
     usual = _dtype_of(config) or _dtype_of(config.get("text_config") or {})
-    shards, apart, placed = reader.weights(dtype), towers(model), set()
+    freeze_towers(model, trains_vision=base.trains_tower)
+    shards, apart, placed = reader.weights(dtype), frozen_towers(model), set()
     # A bfloat16 run has rounded a wider tower, which only the base holds as it was.
     needs_base = _dtype_of(skeleton.read_config(source)) != torch.float32
     for weights in shards.values():

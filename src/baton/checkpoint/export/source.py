@@ -1,5 +1,6 @@
 """A trained model, in storage or in workers, whose weights are read one at a time."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -49,6 +50,10 @@ class ExportSource:
 
     def under(self, folder: str) -> dict[str, bytes]:
         return {n[len(folder) :]: d for n, d in self.description.items() if n.startswith(folder)}
+
+
+def as_json(settings: Mapping[str, Any]) -> bytes:
+    return (json.dumps(settings, indent=2, sort_keys=True) + "\n").encode()
 
 
 def from_checkpoint(checkpoint: Checkpoint, *, is_critic: bool = False) -> ExportSource:
