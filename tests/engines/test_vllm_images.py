@@ -209,7 +209,7 @@ def test_request_ends_at_an_abort_while_its_image_waits(tmp_path):
 
     async def run():
         await case.update(0)
-        asked = [case.asking(vision.picture(n), "?", max_tokens=600) for n in range(50)]
+        asked = [case.asking(vision.picture(n), "?", max_tokens=500) for n in range(50)]
         tasks = [asyncio.create_task(engine.generate(each)) for each in asked]
         await asyncio.sleep(0)
         await case.update(1)

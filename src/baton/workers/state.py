@@ -136,6 +136,10 @@ class RankState(CheckpointManager):
         return parts
 
     def _load(self, checkpoint: Checkpoint) -> None:
+        self._group.all(partial(self._check_tower, checkpoint))
+        super()._load(checkpoint)
+
+    def _check_tower(self, checkpoint: Checkpoint) -> None:
         """A frozen tower is the base's in every sampler and export, whatever a trainer holds."""
         record = json.loads(checkpoint.described(BASE_RECORD) or "{}")
         if (was := record.get("trains_tower", False)) != self._trains_tower:
@@ -143,7 +147,6 @@ class RankState(CheckpointManager):
                 f"{checkpoint.place} was saved with model.train_tower={str(was).lower()}. Set it "
                 "so to go on, or `baton export` the checkpoint and name the result as model.path."
             )
-        super()._load(checkpoint)
 
     def load_rng_state(self, rng_state: Any) -> None:
         if self._is_run:
