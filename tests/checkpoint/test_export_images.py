@@ -36,7 +36,9 @@ def base(folder, family):
     path = vision.save(folder / "base", family)
     if family == "gemma3":
         weights = load_file(file := folder / "base/model.safetensors")
-        old = {n.replace("vision_tower.", "vision_tower.vision_model."): w for n, w in weights.items()}
+        old = {
+            n.replace("vision_tower.", "vision_tower.vision_model."): w for n, w in weights.items()
+        }
         save_file(old, file, {"format": "pt"})
     options = OPTIONS.get(family, {"max_pixels": 1024})
     return {"model.path": path, "model.processor_kwargs": options, "optim.lr": 0.01}
@@ -133,7 +135,10 @@ def test_adapter_that_would_leave_a_trained_tower_alone_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("more", "was"),
-    [(LORA, True), *(pytest.param(*c, marks=slow) for c in [(LORA, False), ({}, True), ({}, False)])],
+    [
+        (LORA, True),
+        *(pytest.param(*c, marks=slow) for c in [(LORA, False), ({}, True), ({}, False)]),
+    ],
 )
 def test_checkpoint_does_not_load_with_the_other_setting(more, was, tmp_path):
     settings = base(tmp_path, "idefics3") | more
@@ -179,7 +184,10 @@ def test_run_resumes_exports_and_evaluates_its_tower(family, more, tmp_path):
     rows = [{"prompt": "What?", "images": [vision.picture(n, (48, 40))]} for n in range(2)]
     settings = base(tmp_path, family) | TOWER | more
     settings |= {"data.train": rows, "reward": {"function": reward, "workers": 0}}
-    settings |= {"rollout": {"group_size": 4, "max_response_tokens": 4}, "optim.schedule": "constant"}
+    settings |= {
+        "rollout": {"group_size": 4, "max_response_tokens": 4},
+        "optim.schedule": "constant",
+    }
     settings |= {"train.prompts_per_step": 2}
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     for steps, folder in ((2, whole), (1, parts), (2, parts)):

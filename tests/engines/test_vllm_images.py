@@ -4,6 +4,7 @@ import asyncio
 import zlib
 from dataclasses import replace
 
+import engine_families
 import pytest
 import torch
 import vision
@@ -66,9 +67,8 @@ def saved(folder, family):
     folder = folder / "model"
     with pytest.MonkeyPatch.context() as patch:
         own = vision._MODELS[family]
-        text = own["text_config"] | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-        if family.startswith("qwen3_5"):
-            patch.setitem(vision._MODELS, family, own | {"text_config": text})
+        if family.startswith("qwen3_5") or family == "qwen3_vl_moe":
+            patch.setitem(vision._MODELS, family, engine_families.CASES[family][1])
         if family == "gemma3":
             patch.setitem(vision._MODELS, family, own | {"mm_tokens_per_image": 1})
             patch.setitem(vision.PROCESSORS[family], "processor", {"image_seq_length": 1})
@@ -126,7 +126,9 @@ class Case:
         if images:
             text = [processor.placeholder * len(images)]
             inputs = dict(processor.own(text=text, images=[images], return_tensors="pt"))
-            inputs |= dict.fromkeys(inputs.keys() & {"token_type_ids", "mm_token_type_ids"}, is_image)
+            inputs |= dict.fromkeys(
+                inputs.keys() & {"token_type_ids", "mm_token_type_ids"}, is_image
+            )
             del inputs["attention_mask"]
         hidden = (ids == processor.token) & (is_image == 0)
         if STRAY in ids:  # it was sampled, which the reference cannot tell from the stand-in
@@ -162,7 +164,7 @@ class Case:
 
 
 @pytest.mark.parametrize("train_tower", [False, True])
-@pytest.mark.parametrize("family", vision.FAST)
+@pytest.mark.parametrize("family", [*vision.FAST, "qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe"])
 def test_vllm_reads_images_as_transformers_does(family, train_tower, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(WATCHED)
     monkeypatch.syspath_prepend(tmp_path)

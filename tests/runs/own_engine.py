@@ -49,3 +49,7 @@ class WholeEngine(Engine):
     async def load_buffers(self, buffers):
         for name, values in buffers:
             self._model.get_buffer(name).copy_(values)
+
+
+class SeeingEngine(Engine):
+    takes_images = True

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 from xxhash import xxh64_intdigest
 
 from baton.config import ModelConfig
@@ -266,6 +267,13 @@ def check_base(adapter: Adapter, files: ModelFiles, key: str) -> None:
             f"{adapter.base} holds now. Put those back, or name the merged model. To use it on "
             f"these all the same, delete {record}."
         )
+
+
+def processor_place(adapter: Adapter | None, base: ModelFiles) -> ModelFiles:
+    """An adapter may have its own processor, with the settings that it was trained under."""
+    names = (IMAGE_PROCESSOR_NAME, PROCESSOR_NAME)
+    has_own = adapter and any((adapter.folder / name).exists() for name in names)
+    return ModelFiles(str(adapter.folder), None) if adapter and has_own else base
 
 
 def read_factors(model: PreTrainedModel, adapter: Adapter, key: str) -> Factors:

@@ -13,6 +13,7 @@ from transformers.utils import (
 
 from baton.checkpoint.export.source import as_json
 from baton.model import ModelSource
+from baton.model.lora import processor_place
 
 PROCESSOR_FILES = (IMAGE_PROCESSOR_NAME, PROCESSOR_NAME, "video_preprocessor_config.json")
 
@@ -21,8 +22,9 @@ def processor_files(source: ModelSource) -> dict[str, bytes]:
     """None for a model that takes no images. A file that needs no change keeps its bytes."""
     if source.processor.refusal:
         return {}
-    names = source.files.sizes().keys() & PROCESSOR_FILES
-    files = {name: source.files.get(name).read_bytes() for name in sorted(names)}
+    place = processor_place(source.adapter, source.files)
+    names = place.sizes().keys() & PROCESSOR_FILES
+    files = {name: place.get(name).read_bytes() for name in sorted(names)}
     stored = {name: json.loads(files.get(name, "{}")) for name in PROCESSOR_FILES[:2]}
     images, whole = (dict(each) for each in stored.values())
     whole.pop("chat_template", None)  # it would win over the one that the tokenizer is saved with
