@@ -1,5 +1,6 @@
 """What baton adds to each of vLLM's workers: updates in several parts, and their checks."""
 
+import re
 from typing import Any
 
 import torch
@@ -16,10 +17,14 @@ from vllm.model_executor.model_loader.reload import (
 )
 from vllm.platforms import current_platform
 
+import baton.engines.vllm_images  # noqa: F401 (each worker needs its changes to vLLM)
 from baton.device.memory import release_memory
 from baton.engines.sharing import DeviceTensors, SharedTensors, unpack
 from baton.engines.vllm_reload import DirectCopies, random_tensors
 from baton.errors import SyncError
+
+# transformers 5 saves Gemma 3's tower without a level that vLLM still has.
+_FLAT_TOWER = re.compile(r"\bvision_tower\.(?!vision_model\.)")
 
 # On a CPU, these kernels keep a packed copy of each matrix. That of a tied head would go stale.
 _custom_ops._supports_onednn = False
@@ -40,10 +45,10 @@ class Updates:
     _baton_missing: set[str] | None = None
     _baton_reloading = False
 
-    def baton_begin(self) -> None:
+    def baton_begin(self, with_tower: bool) -> None:
         self.baton_finish()
         model = self.model_runner.get_model()
-        names = random_tensors(model)
+        names = random_tensors(model, with_tower)
         self._baton_reloading = True
         if current_platform.is_cpu():
             # There, experts are packed for their kernel only as it is built, and not on a reload.
@@ -53,13 +58,15 @@ class Updates:
         with set_current_vllm_config(self.vllm_config):
             initialize_layerwise_reload(model)
         # What vLLM derives from other weights, as for latent attention, is gone until the end.
-        self._baton_missing = set(map(_unwrapped, names & random_tensors(model)))
+        self._baton_missing = set(map(_unwrapped, names & random_tensors(model, with_tower)))
 
     def baton_load(self, tensors: SharedTensors | DeviceTensors) -> None:
         if isinstance(tensors, DeviceTensors):
             weights = unpack(_receive(tensors, self.device), tensors.entries)
         else:
             weights = tensors.open()
+        if self.vllm_config.model_config.hf_config.model_type == "gemma3":
+            weights = [(_FLAT_TOWER.sub(r"\g<0>vision_model.", n), each) for n, each in weights]
         model = self.model_runner.get_model()
         with set_current_vllm_config(self.vllm_config), torch.no_grad(), DirectCopies(model):
             loaded = model.load_weights(weights)
