@@ -2,15 +2,19 @@
 
 import asyncio
 import math
+import pickle
 import random
+from dataclasses import replace
 
 import pytest
 
 from baton.controller import LocalWorkerGroup
 from baton.controller.worker import worker_error
 from baton.errors import EngineLostError, TrainingError
+from baton.images import ImageRef
 from baton.loops.loop import Stop, StoppedError
-from baton.records import Completion, Request, StopReason
+from baton.records import Completion, ImageSpan, Request, StopReason
+from baton.workers import sent_images
 from baton.workers.sampler import EngineServer
 from baton.workers.sampler_pool import ReplicaRestarter, SamplerPool
 
@@ -128,6 +132,63 @@ def test_request_that_kills_every_sampler_ends_the_run(size, monkeypatch):
     monkeypatch.setattr(Counting, "generate", deadly)
     with pytest.raises(TrainingError, match=r"All samplers are lost.*Rank 0 died"):
         asyncio.run(asyncio.wait_for(main(), 60))
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_bytes_of_an_image_reach_a_sampler_once_while_it_has_room(is_full, monkeypatch, tmp_path):
+    files = [bytes([number]) * 1000 for number in range(4)]
+    wire, seen = [], []
+    generate, sample = Counting.generate, Counting.Engine.generate
+
+    def asking(seed, *numbers):
+        images = (ImageRef(f"{n:032}", 1, 1, str(tmp_path / "gone"), files[n]) for n in numbers)
+        spans = tuple(ImageSpan(image, ((0, 1),)) for image in images)
+        return replace(request(seed), max_tokens=60, images=spans)
+
+    async def pickled(self, name, requests):
+        wire.append(pickle.dumps(requests))
+        return await generate(self, name, pickle.loads(wire[-1]))
+
+    async def reading(self, asked):
+        seen.extend((int(image.digest), image.read()) for image, _ in asked.images)
+        return await sample(self, asked)
+
+    async def main():
+        fleet = fleet_of(1, lambda: False, 0)
+        await fleet.wake(0)
+        replies = []
+        for step in range(1, 4):  # each turn has one more image, and is cut by a hand-over
+            turns = [fleet.router.submit(asking(seed, *range(step + 1))) for seed in range(4)]
+            while len(seen) < 4 * (step + 1):
+                await asyncio.sleep(0)
+            await fleet.wake(step)
+            replies += await asyncio.gather(*turns)
+            assert all(data == files[number] for number, data in seen)
+            seen.clear()
+        return replies
+
+    monkeypatch.setattr(Counting, "generate", pickled)
+    monkeypatch.setattr(Counting.Engine, "generate", reading)
+    monkeypatch.setattr(sent_images, "_STORE_BYTES", 1500 if is_full else 4000)
+    replies = asyncio.run(asyncio.wait_for(main(), 60))
+    assert {reply.token_ids for reply in replies} == {tuple(range(60))}
+    assert all(len(set(reply.policy_versions)) == 2 for reply in replies)
+    counts = [sum(each.count(data) for each in wire) for data in files]
+    assert counts == ([6, 6, 4, 2] if is_full else [1, 1, 1, 1])
+
+
+def test_sampler_forgets_an_image_after_a_step_without_it():
+    store, sent = sent_images.ImageStore(), sent_images.SentImages()
+    image = ImageRef("0" * 32, 1, 1, data=b"pixels")
+    asked = {0: replace(request(0), images=(ImageSpan(image, ((0, 1),)),))}
+    assert store.unpack(sent.pack(asked, set())) == asked
+    stripped = sent.pack(asked, set())
+    store.age()
+    assert b"pixels" not in pickle.dumps(stripped) and store.unpack(stripped) == asked
+    for end in (store, store, sent, sent):
+        end.age()
+    assert store.unpack(stripped) == {0: None}
+    assert sent.pack(asked, set()) == asked
 
 
 def test_stop_cuts_the_wait_for_a_replacement_short():

@@ -26,8 +26,8 @@ def refuse() -> str:
 
 
 @server.tool()
-def picture() -> Image:
-    return Image(data=b"png", format="png")
+def picture(digits: str = "706e67") -> Image:
+    return Image(data=bytes.fromhex(digits), format="png")
 
 
 @server.tool()

@@ -8,9 +8,9 @@ from typing import Any
 from baton.agents.transcript import Transcript
 from baton.chat.messages import NOT_A_MESSAGE, Tools, images_of, is_message
 from baton.errors import AgentError, DataError
-from baton.images import read_parts
+from baton.images import read_image, read_parts
 from baton.records import Message, Reply
-from baton.tools.images import as_part, is_image, kept_image
+from baton.tools.images import as_part, is_image
 from baton.tools.toolbox import ToolRunner
 
 _ORIGIN = "The agent's messages"
@@ -84,7 +84,7 @@ def _checked(message: Any) -> Message:
     if has_parts:
         parts = map(as_part, content if isinstance(content, list | tuple) else [content])
         try:
-            read = read_parts(list(parts), _ORIGIN, partial(kept_image, origin=_ORIGIN))
+            read = read_parts(list(parts), _ORIGIN, partial(read_image, origin=_ORIGIN))
         except DataError as error:
             raise AgentError(str(error)) from None
         return message if read == content else message | {"content": read}

@@ -61,12 +61,16 @@ def prompt_images(content: Any, columns: Mapping[str, Any]) -> Any:
 
 def openai_part(image: ImageRef) -> dict[str, Any]:
     """It holds the file's own bytes, so the image is known again when it comes back."""
+    data = image.read()
+    url = f"data:{media_type(data)};base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def media_type(data: bytes) -> str:
     from PIL import Image
 
-    data = image.read()
     kind = Image.open(BytesIO(data)).get_format_mimetype()
-    url = f"data:{kind};base64,{base64.b64encode(data).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return "image/jpeg" if kind == "image/mpo" else str(kind)  # as many cameras save a JPEG
 
 
 def _is_part(value: Any) -> bool:

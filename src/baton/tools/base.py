@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from baton.errors import AgentError, DataError
-from baton.images import ImageRef, read_parts
+from baton.images import ImageRef, read_image, read_parts
 from baton.images.values import prompt_images, refs_in, replaced
 from baton.records import Prompt
 from baton.support.plugins import Parameters
-from baton.tools.images import as_part, is_image, kept_image, kind_of_media
+from baton.tools.images import as_part, is_image, kind_of_media
 
 logger = logging.getLogger(__name__)
 
@@ -184,22 +184,21 @@ def as_result(value: Any) -> ToolResult:
         if not is_image(each):
             return _plain(each)
         held.append(each)
-        return _IMAGE
+        return f"{_IMAGE}{len(held) - 1}{_IMAGE}"
 
     text = _as_text([value] if is_image(value) else value, plain)
     items = value if isinstance(value, list | tuple) else [value]
     if any(map(kind_of_media, items)):
         pieces = [piece for item in items for piece in _item(item)]
         return ToolResult(pieces, without_images=None if held else text)
-    first, *rest = text.split(_IMAGE)
-    pairs = zip(map(image_piece, held), rest, strict=False)
-    return ToolResult([first, *(piece for pair in pairs for piece in pair)])
+    texts = enumerate(text.split(_IMAGE))
+    return ToolResult([image_piece(held[int(each)]) if n % 2 else each for n, each in texts])
 
 
 def image_piece(given: Any, *, allows_paths: bool = True) -> ImageRef | LeftOut:
     """Call it as the tool returns, before that can draw on the same image again."""
     try:
-        return kept_image(given, _ORIGIN, allows_paths=allows_paths)
+        return read_image(given, _ORIGIN, allows_paths=allows_paths)
     except DataError as error:
         return LeftOut("image", str(error))
 
@@ -208,7 +207,7 @@ def _item(item: Any) -> list[Piece]:
     """One of a list in which there are images."""
     if (kind := kind_of_media(item)) == "image":
         try:
-            parts = read_parts([as_part(item)], _ORIGIN, partial(kept_image, origin=_ORIGIN))
+            parts = read_parts([as_part(item)], _ORIGIN, partial(read_image, origin=_ORIGIN))
         except DataError as error:
             return [LeftOut("image", str(error))]
         return [*refs_in(parts)]
@@ -233,8 +232,17 @@ def _as_text(value: Any, plain: Callable[[Any], Any]) -> str:
         try:
             return json.dumps(value, ensure_ascii=False, default=plain)
         except (TypeError, ValueError):  # a key that is no string, or a cycle
-            pass
+            with suppress(TypeError, RecursionError):
+                text = json.dumps(_with_text_keys(value), ensure_ascii=False, default=plain)
+                if _IMAGE in text:  # which str would lose
+                    return text
     return _ADDRESS.sub("", str(value))
+
+
+def _with_text_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _with_text_keys(each) for key, each in value.items()}
+    return list(map(_with_text_keys, value)) if isinstance(value, list | tuple) else value
 
 
 def _plain(value: Any) -> Any:

@@ -7,14 +7,15 @@ from typing import Any
 
 from PIL.Image import Image
 
-from baton.errors import DataError
-from baton.images import ImageRef, read_image
+from baton.images import ImageRef
+from baton.images.reading import SOURCES
 
 # Raises DataError for a width and height that the model refuses. None if it takes no images.
 CheckSize = Callable[[int, int], object] | None
 
 _FILE_START = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP", re.DOTALL)
-_SOURCES = {"image", "image_url", "url", "path", "base64", "video", "video_url"}
+_SOURCES = {*SOURCES, "video", "video_url"}
+_BESIDES = ("type", "detail", "mimeType", "mime_type")
 _KINDS = dict.fromkeys(("image", "image_url", "input_image"), "image")
 _KINDS |= dict.fromkeys(("video", "video_url"), "video")
 
@@ -31,7 +32,7 @@ def kind_of_media(value: Any) -> str | None:
         return "image"
     if not (isinstance(value, dict) and isinstance(value.get("type"), str)):
         return None
-    is_part = value.keys() & _SOURCES and value.keys() <= {"type", "detail", *_SOURCES}
+    is_part = value.keys() & _SOURCES and value.keys() <= {*_BESIDES, *_SOURCES}
     return _KINDS.get(value["type"]) if is_part else None
 
 
@@ -41,20 +42,3 @@ def as_part(item: Any) -> Any:
         return {"type": "text", "text": item}
     is_bare = isinstance(item, bytes | PathLike) or is_image(item)
     return {"type": "image", "image": item} if is_bare else item
-
-
-def kept_image(given: Any, origin: str, *, allows_paths: bool = True) -> ImageRef:
-    """The image as it is now, whatever becomes of its object or file. Raises DataError."""
-    if isinstance(given, ImageRef):
-        return given
-    if given is None:
-        raise DataError(f'{origin}: a part has no image. Write {{"type": "image", "image": ...}}.')
-    given = bytes(given) if isinstance(given, bytearray) else given
-    try:
-        image = read_image(given, origin, allows_paths=allows_paths)
-        image = ImageRef(image.digest, image.width, image.height, data=image.read())
-        if not isinstance(given, Image):
-            image.open()  # or a file that is cut short would fail in a sampler, and end the run
-    except (OSError, ValueError) as error:
-        raise DataError(f"{origin}: the image cannot be read ({error}).") from None
-    return image

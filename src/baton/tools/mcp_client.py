@@ -198,7 +198,7 @@ def _piece(block: Any) -> Piece:
     if block.type != "image" and not (getattr(held, "mime_type", "") or "").startswith("image/"):
         return base.LeftOut(block.type)
     encoded = block.data if block.type == "image" else held.blob
-    return base.image_piece(f"data:image/*;base64,{encoded}", allows_paths=False)
+    return base.image_piece(f"data:;base64,{encoded}", allows_paths=False)
 
 
 def _explained(error: BaseException, server: McpConfig) -> str:

@@ -15,6 +15,7 @@ from baton.records import Metrics, Rollout
 from baton.support.callables import callable_name
 from baton.support.files import atomic_file
 from baton.support.secrets import hide, redact
+from baton.tracking.row_images import RowImageWriter
 
 
 def write_config(folder: Path, config: Config) -> None:
@@ -23,6 +24,7 @@ def write_config(folder: Path, config: Config) -> None:
     for key in settings["data"].keys() & {"train", "val"}:
         if _are_rows(rows := getattr(config.data, key)):
             (folder / "rows").mkdir(exist_ok=True)
+            rows = map(RowImageWriter(folder / "rows" / "images", config.data).stored, rows)
             replace_file(path := folder / "rows" / f"{key}.jsonl", map(_json_line, rows))
             settings["data"][key] = str(path)
     if "checkpoint" in settings:  # it was meant for one change, and would hide the next

@@ -19,11 +19,11 @@ from aiohttp import web
 from xxhash import xxh3_128_digest
 
 from baton.errors import AgentError, BatonError
-from baton.images import ImageRef
+from baton.images import ImageRef, read_image
 from baton.records import Reply
 from baton.tools.endpoint import protocol
 from baton.tools.endpoint.protocol import TurnRequest, read_request
-from baton.tools.images import CheckSize, kept_image
+from baton.tools.images import CheckSize
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class _ImageReader:
             )
         if (key := xxh3_128_digest(url.encode(errors="replace"))) not in self._known:
             try:
-                image = kept_image(url, where, allows_paths=False)
+                image = read_image(url, where, allows_paths=False)
                 self._check_size(image.width, image.height)
             except BatonError as error:
                 raise AgentError(f"{where}: {str(error).removeprefix(f'{where}: ')}") from None
