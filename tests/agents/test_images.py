@@ -272,6 +272,17 @@ def test_bad_image_fails_the_episode(model, message, words):
         model.play(agent)
 
 
+def test_template_that_moves_an_image_to_the_start_is_refused(model):
+    async def agent(chat):
+        await chat.generate()
+        chat.add(said("user", B, "And?"))
+        await chat.generate()
+
+    first = "{% for m in messages if m.content is not string %}<|image_pad|>{% endfor %}"
+    with pytest.raises(RewardError, match="moves an image from its message"):
+        model.play(agent, settings={"data.chat_template": first + vision.template("")})
+
+
 @pytest.mark.parametrize("is_raw", [False, True])
 def test_model_of_text_refuses_an_agents_image(play, is_raw):
     async def agent(chat):

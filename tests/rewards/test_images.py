@@ -1,14 +1,18 @@
 """What each kind of reward gets of a rollout's images."""
 
+import asyncio
 import pickle
 
 import pytest
-from rewards import scoring
+import tiny
+from rewards import classifiers, scoring
 from vision import picture
 
+from baton.config.schema import RewardModelConfig
 from baton.images import ImageRef, read_image
 from baton.rewards import inputs, pool
 from baton.rewards.judge import Rubric
+from baton.rewards.model import RewardModel
 
 A, B = picture(0), picture(1)
 REF, LATER = read_image(A, ""), read_image(B, "")
@@ -86,10 +90,21 @@ def test_choice_reads_the_options_beside_an_image():
     assert scoring.values(scoring.score("choice", ["dog", "cat"], ROW, workers=0)) == [1, 0]
 
 
-def test_readers_of_text_see_a_mark():
+def test_judge_sees_a_mark():
     question = Rubric("{{ image }} {{ prompt }} {{ response }}").question(ROW, EPISODE.messages)
     assert question.text.startswith("[image] [image]Which?\n")
     assert f"tool-{question.tag}: [image]\n" in question.text
-    chat = inputs.as_chat(ROW, EPISODE.messages)
-    assert [each["content"][:13] for each in chat] == ["[image]Which?", "Zoom.", "[image]", "B"]
-    assert EPISODE.prompt.content[0]["content"] is CONTENT
+
+
+@pytest.mark.parametrize(("form", "marks"), [("chat", 2), ("joined", 1), ("pair", 1)])
+def test_reward_model_sees_a_mark_and_says_so(tmp_path, caplog, form, marks):
+    async def classify(rows):
+        return [[float(tiny.tokenizer().decode(row.ids).count("[image]"))] for row in rows]
+
+    path = classifiers.save(tmp_path, template=tiny.TEMPLATE)
+    model = RewardModel(RewardModelConfig(path=path, text=form), False)
+    model.connect(classify, is_raw=False)
+    model.check([ROW])
+    inputs._warn_of_images.cache_clear()
+    assert scoring.values(asyncio.run(model.score([EPISODE]))) == [marks]
+    assert "The reward model reads only text" in caplog.text

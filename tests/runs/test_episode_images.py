@@ -14,14 +14,15 @@ from PIL import Image, ImageChops
 from plain_update import SGD
 from safetensors.torch import load_file
 
-import baton
 from baton.images import ImageRef, read_image
+from baton.records import ImageSpan
 from baton.tracking import thumbnails
 from baton.workers.sampler import Replica
 
 PICTURES = [vision.picture(seed) for seed in range(6)]
 BY_DIGEST = {read_image(each, "").digest: each for each in PICTURES}
 ROWS = [{"prompt": "Look.", "image": PICTURES[0]}, {"prompt": "No picture."}]
+TYPES = ("token_type_ids", "mm_token_type_ids")
 APART = {"cluster": {"runtime": "ray", "trainers": 1, "samplers": 1, "colocate": False}}
 
 
@@ -30,7 +31,7 @@ def by_pixels(response, response_images):
 
 
 def zooming():
-    """All of a group begin alike, so that its episodes differ in a tool's image alone."""
+    """A group has two first turns at most, so some episodes differ in a tool's image alone."""
     episodes = iter(range(999))
 
     async def agent(chat):
@@ -48,27 +49,31 @@ def zooming():
 
 def settings_for(path):
     own = {"model.path": path, "data.train": ROWS, "reward.function": by_pixels}
-    return own | {"rollout.agent": zooming(), "rollout.max_response_tokens": 200}
+    return own | {"rollout.agent": zooming(), "rollout.max_response_tokens": 600}
 
 
 def sampled_logprobs(net, processor, line):
     """By transformers, from the line's ids and the pictures that its digests name."""
-    ids, mask, token = line["response_ids"], line["response_mask"], net.config.image_token_id
+    ids, mask = line["response_ids"], line["response_mask"]
+    # An image token that was sampled is an ordinary one, so the real ones get an unused id.
+    token = min({*range(200, 264)} - {*ids, *line["prompt_ids"]})
+    net.config.image_token_id = net.model.image_token_id = token
     for start, end in pairwise([0, *line["restarts"], len(ids)]):
         lead = [] if start else line["prompt_ids"]
         images = [each for each in line["response_images"] if start <= each["runs"][0][0] < end]
-        images = ([] if start else line.get("prompt_images", [])) + images
+        whole = torch.tensor([lead + ids[start:end]])
+        for first, last in (run for each in images for run in each["runs"]):
+            whole[0, first + len(lead) - start : last + len(lead) - start] = token
+        images = (leading := [] if start else line.get("prompt_images", [])) + images
+        for first, last in (run for each in leading for run in each["runs"]):
+            whole[0, first:last] = token
         pictures = [BY_DIGEST[each["digest"]] for each in images]
         text = processor.image_token * len(pictures)
         inputs = dict(processor(text=[text], images=[pictures], return_tensors="pt"))
-        whole = torch.tensor([lead + ids[start:end]])
         inputs |= {"input_ids": whole, "attention_mask": torch.ones_like(whole)}
         inputs |= dict.fromkeys(inputs.keys() & set(TYPES), (whole == token).long())
         logprobs = net(**inputs).logits[0, :-1].log_softmax(-1).gather(1, whole[0, 1:, None])[:, 0]
         yield logprobs[torch.tensor([0] * len(lead) + mask[start:end])[1:].bool()]
-
-
-TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 def assert_step_is_plain(result, path):
@@ -103,11 +108,10 @@ def path(tmp_path_factory):
 )
 def test_step_with_tools_images_equals_transformers(run, tmp_path, name):
     path = vision.save(tmp_path, name)
-    result = run(SGD | settings_for(path) | {"rollout.top_k": 1})
-    first, second = result.rollouts()[:2]
-    start = first["response_images"][0]["runs"][-1][1]
-    assert first["response_ids"][:start] == second["response_ids"][:start]
-    assert first["response_images"][0]["digest"] != second["response_images"][0]["digest"]
+    result = run(SGD | settings_for(path) | {"rollout.top_k": 2})
+    firsts = [(line, line["response_images"][0]) for line in result.rollouts()[:3]]
+    starts = {tuple(line["response_ids"][: image["runs"][-1][1]]) for line, image in firsts}
+    assert len(starts) < len({image["digest"] for _, image in firsts})
     assert_step_is_plain(result, path)
 
 
@@ -128,14 +132,14 @@ def test_each_image_is_sent_to_a_sampler_on_ray_once(run, path, monkeypatch):
                 if isinstance(image, ImageRef):
                     fields = image.digest, image.width, image.height, "", image.read()
                     image = own.setdefault(id(image), Counted(*fields))
-                spans.append(baton.records.ImageSpan(image, runs))
+                spans.append(ImageSpan(image, runs))
             requests = requests | {ticket: replace(request, images=tuple(spans))}
         uses.extend(span.image.digest for each in requests.values() for span in each.images)
         return await generate(self, batch, requests)
 
     uses = []
     monkeypatch.setattr(Replica, "generate", counting)
-    result = run(SGD | settings_for(path) | APART | {"rollout.top_k": 1})
+    result = run(SGD | settings_for(path) | APART | {"rollout.top_k": 2})
     assert sorted(sent) == sorted(list(BY_DIGEST)[:5]) and len(uses) > 30
     assert_step_is_plain(result, path)
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import scripted
+import vision
 from playwright.sync_api import expect, sync_playwright
 from reports import command, ids, line, report, write_lines, write_run
 
@@ -621,3 +622,35 @@ def test_users_page_is_not_replaced(browser, tmp_path):
     with browser.new_page() as page:
         page.goto(own.as_uri())
         assert (page.title(), done.exit_code) == ("My site", 2)
+
+
+def test_images_are_shown_in_prompts_and_turns(visit, run, tmp_path):
+    async def agent(chat):
+        await chat.generate(max_tokens=4)
+        crops = [vision.picture(1, (600, 300)), "Closer.", vision.picture(2)]
+        chat.add({"role": "tool", "name": "zoom", "content": crops})
+        await chat.generate(max_tokens=4)
+        chat.add({"role": "user", "content": vision.picture(3, (30, 30))})
+
+    def widths(where):
+        read = "all => Promise.all(all.map(i => i.decode().then(() => i.naturalWidth)))"
+        return page.locator(f"{where} img").evaluate_all(read)
+
+    rows = [{"prompt": "Look.", "image": vision.picture(0, (40, 20))}]
+    settings = {"model.path": vision.save(tmp_path, "qwen2_5_vl"), "rollout.agent": agent}
+    settings |= {"data.train": rows, "rollout.max_response_tokens": 99, "train.steps": 1}
+    result = run(settings | {"train.prompts_per_step": 1})
+    [lost] = result.path.glob(f"*/*/{result.rollouts()[0]['response_images'][1]['digest']}.jpg")
+    lost.write_bytes(lost.read_bytes()[:300])
+    page = visit(result.path)
+    click(page, "Rollouts", "link")
+    expect(page.locator(".prompt .turns .text")).to_have_text("[image]Look.")
+    assert widths(".prompt .turns") == widths(".prompt details") == widths(".groups") == [40]
+    assert widths(".detail .response") == [256, 30] * 2
+    tool, unseen = page.locator(".detail .response").first.locator(".given").all()
+    expect(tool.locator(".role")).to_have_text("tool zoom")
+    expect(tool.locator(".absent")).to_have_text("24 \u00d7 16")
+    expect(tool.locator(".said")).to_have_text(
+        "[image]<|vision_end|>Closer.<|vision_start|>[image]"
+    )
+    expect(unseen.locator(".role")).to_have_text("user · not seen by the model")

@@ -174,7 +174,8 @@ def test_bytes_of_an_image_reach_a_sampler_once_while_it_has_room(is_full, monke
     assert {reply.token_ids for reply in replies} == {tuple(range(60))}
     assert all(len(set(reply.policy_versions)) == 2 for reply in replies)
     counts = [sum(each.count(data) for each in wire) for data in files]
-    assert counts == ([6, 6, 4, 2] if is_full else [1, 1, 1, 1])
+    # A request that comes back is sent again with all its images, also the newest.
+    assert counts == ([6, 6, 5, 3] if is_full else [1, 1, 1, 1])
 
 
 def test_sampler_forgets_an_image_after_a_step_without_it():

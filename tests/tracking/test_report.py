@@ -307,3 +307,21 @@ def test_report_of_any_release_is_replaced_and_nothing_beside_it(tmp_path):
     for _ in ("the released one", "this one"):
         assert report(folder).is_symlink() and len(runs_in(page)) == 1
     assert (beside.read_text(), page.stat().st_mode & 0o777) == ("mine", 0o600)
+
+
+def test_thumbnails_count_towards_the_pages_room(tmp_path, monkeypatch):
+    def pictured(row):
+        digests = [f"{row:030}{n:02}" for n in range(8)]
+        parts = [
+            {"type": "image", "image": {"digest": d, "width": 9, "height": 9}} for d in digests
+        ]
+        for digest in digests:
+            (folder / f"{digest}.jpg").write_bytes(b"\xff\xd8" + bytes(3000) + b"\xff\xd9")
+        return line(row) | {"prompt": [{"role": "user", "content": parts}]}
+
+    (folder := tmp_path / "thumbnails/step_1").mkdir(parents=True)
+    monkeypatch.setattr("baton.report.page.RESPONSE_BYTES", 240_000)
+    [run] = runs_in(report(write_run(tmp_path, [list(map(pictured, range(40)))])))
+    held = len(json.dumps([run["training"], run["thumbnails"]], separators=(",", ":")))
+    assert 200_000 < held < 240_000 and len(run["thumbnails"]) == 4 * len(groups(run))
+    assert any("images are shown only by their size" in note for note in run["notes"])

@@ -294,6 +294,13 @@ class Template:
             self._check_shown(before, new, tools)
         text, is_terminated = self._after(before, new, tools)
         ids = self._ids(text)
+        if images := images_of(*new):
+            shown = self.placed(ids, [*before, *new]).images
+            if [span.image for span in shown] != images:
+                raise AgentError(
+                    "The chat template moves an image from its message, so it cannot follow the "
+                    "model's turn. Set data.chat_template to one that prints each where it stands."
+                )
         # The model has written the terminator itself.
         return ids[1:] if is_closed and (is_terminated or ids[:1] == (last_id,)) else ids
 
