@@ -43,6 +43,7 @@ def test_each_form_gives_the_same_image(tmp_path):
     forms = [PNG, bytearray(PNG), path, f" {path} ", path.as_uri(), f"file://{path}", url, TEXT]
     forms += [base64.encodebytes(PNG).decode(), base64.urlsafe_b64encode(PNG).decode().rstrip("=")]
     forms += [{"bytes": PNG, "path": "gone.png"}, {"bytes": None, "path": str(path)}, {"url": url}]
+    forms += [tmp_path / "a b e\u0301.png"]
     assert {read_image(form, "") for form in forms} == {read_image(PNG, "")}
     assert read_image(f"{tmp_path.name}\\{path.name}", "", folder=tmp_path.parent).path == str(path)
     for form in (PNG, NOISE, numpy.asarray(NOISE), Image.open(path)):

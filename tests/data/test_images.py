@@ -103,6 +103,7 @@ LAYOUTS = [
     ({"prompt": "q", "image": None, "images": [B]}, "[B]q"),
     *(({"prompt": "q", "images": blank}, "q") for blank in (None, [], "", "[]", "N/A", {})),
     ({"prompt": "an <image> tag", "image": "python:3.11"}, "an <image> tag"),
+    ({"prompt": "q", "image": "docker://ubuntu"}, "q"),
     ({"prompt": "x<image>y<image>", "images": [B, A]}, "x[B]y[A]"),
     ({"question": "<image>q", "choices": ["x", "y"], "image": A}, "[A]q\n\nA. x\nB. y"),
     (chat("q", PART_A, choices=["x", "y"]), "q[A]\n\nA. x\nB. y"),
@@ -157,7 +158,7 @@ def test_settings_compose_with_images(read):
     assert seen(*read([row | {"image": []}], prompt_template="{{ image }}?")) == "?"
     with pytest.raises(DataError, match="images it would lose"):
         read([row], prompt_template="{{ messages[0].content[1].text }}")
-    with pytest.raises(DataError, match="image_key is 'scans'.*scan"):
+    with pytest.raises(DataError, match=r"image_key is 'scans'.*scan"):
         read([row], image_key="scans")
 
 

@@ -98,7 +98,7 @@ def test_a_run_resumes_on_the_same_images_wherever_they_are(on_files, tmp_path, 
     (tmp_path / "data").rename(tmp_path / "moved")
     moved = on_files | {"data.train": str(tmp_path / "moved/rows.json")}
     (tmp_path / "moved/3.png").write_bytes(png(4))
-    with pytest.raises(BatonError, match="data.train gives other prompts"):
+    with pytest.raises(BatonError, match=r"data\.train gives other prompts"):
         baton.train(moved)
     (tmp_path / "moved/3.png").write_bytes(png(3))
     resumed = result_at(baton.train(moved).output_dir)
@@ -147,9 +147,9 @@ def test_verl_trains_the_tower_where_its_data_has_images(folder, tmp_path, resul
         *("verl", f"data.train_files={tmp_path}/train.parquet", "data.image_key=images"),
         *(f"actor_rollout_ref.model.path={folder}", f"trainer.default_local_dir={tmp_path}/run"),
         f"custom_reward_function.path={tmp_path}/reward.py",
-        *"algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=4 data.train_batch_size=2".split(),
-        *"actor_rollout_ref.actor.ppo_mini_batch_size=2 data.max_response_length=8".split(),
-        *"data.max_prompt_length=128 trainer.n_gpus_per_node=1 trainer.total_epochs=1".split(),
+        *["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=4", "data.train_batch_size=2"],
+        *["actor_rollout_ref.actor.ppo_mini_batch_size=2", "data.max_response_length=8"],
+        *["data.max_prompt_length=128", "trainer.n_gpus_per_node=1", "trainer.total_epochs=1"],
         *("trainer.logger=console", "baton.reward.workers=0"),
     )
     assert done.exit_code == 0, done.output

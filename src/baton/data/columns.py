@@ -19,7 +19,7 @@ from baton.choices import LIST_KEYS, choices_in, unpacked
 from baton.config import DataConfig
 from baton.data.limits import check_limits
 from baton.errors import ConfigError, DataError, suggestion
-from baton.images import ImageRef, read_image
+from baton.images import ImageRef, reading
 from baton.images.parts import MARK
 
 CHAT_KEYS = ("conversations", "conversation")
@@ -63,7 +63,7 @@ class Row(NamedTuple):
     images: tuple[ImageRef, ...] = ()  # those of its column for them
     image_column: str = ""  # that column's name, also if the cell is empty
     pictured: tuple[str, ...] = ()  # its columns whose messages hold images
-    read_image: Callable[[Any], ImageRef] = partial(read_image, origin="a row")
+    read_image: Callable[[Any], ImageRef] = partial(reading.read_image, origin="a row")
 
 
 def make_row(origin: str, columns: Any) -> Row:

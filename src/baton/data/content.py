@@ -47,7 +47,7 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
 _CLIP_COLUMN = re.compile("(video|audio)s?")
-_LINK = re.compile(r"\s*(data:|https?:|file:|\w+://|\[[^\]])", re.IGNORECASE)
+_LINK = re.compile(r"\s*(data:|https?:|file:|(s3|gs|hf)://|\[[^\]])", re.IGNORECASE)
 _CELL_TEXT = re.compile(rf"""\s*(\[|\{{\s*["']({"|".join(SOURCES)})["'])""")
 _NO_IMAGE = ("", "none", "null", "nan", "n/a", "na", "-")
 
@@ -100,6 +100,8 @@ def read_whole(row: Row, columns: Columns, key: str, value: Any, notes: Notes) -
             "of messages. Correct the row, or set data.prompt_key or data.prompt_template."
         )
     _check_length(row, key, prompt)
+    if prompt == "":
+        notes.add(origin, f"the prompt ({key}) has no text beside its image. Check that is meant.")
     read = {key.partition(".")[0], key, tools_key, "chat_template_kwargs", "enable_thinking"}
     # verl's layout has whole prompts, beside whatever columns they were made from.
     is_whole, whole = not isinstance(prompt, str) and "reward_model" in cells, prompt

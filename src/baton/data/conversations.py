@@ -30,6 +30,7 @@ from baton.data.columns import (
 )
 from baton.data.content import read_messages, read_whole, refuse_clips, unpack_reply
 from baton.data.images import RowImages
+from baton.data.layouts import with_text
 from baton.data.placing import note_unseen, with_images
 from baton.data.prompts import report_lengths
 from baton.errors import DataError
@@ -348,9 +349,7 @@ def with_reply(messages: list[Message], reply: str) -> list[Message]:
     """The messages and the assistant's reply, which continues any turn of its own at their end."""
     if messages[-1]["role"] != "assistant":
         return [*messages, {"role": "assistant", "content": reply}]
-    last = messages[-1]
-    more = [{"type": "text", "text": reply}] if images_of(last) else reply
-    return [*messages[:-1], last | {"content": (last.get("content") or "") + more}]
+    return [*messages[:-1], with_text(messages[-1], reply)]
 
 
 def continued(row: Row, prompt: list[Message], reply: list[Message], asked: Any) -> list[Message]:

@@ -47,10 +47,15 @@ def whole_task(
     asked = next((message for message in reversed(prompt) if message["role"] == "user"), None)
     if not (listed and asked):
         return prompt, read
-    text: Any = "\n\n".join([text_of(asked), *listed])
-    if images_of(asked):
-        text = [*asked["content"], {"type": "text", "text": text.removeprefix(text_of(asked))}]
-    return [m | {"content": text} if m is asked else m for m in prompt], read
+    longer = with_text(asked, "\n\n".join(["", *listed]))
+    return [longer if m is asked else m for m in prompt], read
+
+
+def with_text(message: Message, text: str) -> Message:
+    """The message with `text` at its end."""
+    if images_of(message):
+        return message | {"content": [*message["content"], {"type": "text", "text": text}]}
+    return message | {"content": text_of(message) + text}
 
 
 def _parts(

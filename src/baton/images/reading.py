@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from baton.errors import DataError
@@ -103,13 +104,17 @@ def is_inline(value: Any) -> bool:
 
 
 def path_of(text: str, folder: Path | None) -> str:
-    """In full, as workers have other working folders. Windows' separator is understood."""
+    """In full, as workers have other working folders. Windows and macOS spell some otherwise."""
     if text[:5].lower() == "file:":
         text = re.sub(r"(?i)^file:(//(localhost(?=/))?)?", "", text)
         spellings = [text, unquote(text)]  # many write a path there as it is
     else:
         spellings = [text, text.replace("\\", "/")]
-    paths = [str((folder or Path()).absolute() / os.path.expanduser(s)) for s in spellings]  # noqa: PTH111
+    spellings += [normalize(form, each) for each in spellings for form in ("NFC", "NFD")]
+    # The name's bytes are UTF-8 also where the locale is not.
+    spellings += [os.fsdecode(each.encode(errors="replace")) for each in spellings]
+    start = (folder or Path()).absolute()
+    paths = [str(start / os.path.expanduser(each)) for each in dict.fromkeys(spellings)]  # noqa: PTH111
     return next(filter(os.path.exists, paths), paths[0])
 
 

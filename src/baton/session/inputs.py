@@ -267,8 +267,8 @@ def check_is_no_runs(place: StoragePath) -> None:
 
 def stored_settings(plan: Plan) -> dict[str, Any]:
     """What `load` and `baton export` need to know of the session that saved a checkpoint."""
-    config, keys = plan.config, ("model.path", "model.trust_remote_code", *_FIXED)
-    keys += (_TOWER, "model.processor_kwargs")
+    config = plan.config
+    keys = ("model.path", "model.trust_remote_code", "model.processor_kwargs", _TOWER, *_FIXED)
     own = {"command": config.command, _MODEL: fingerprint(config.model.path)}
     return {key: config.get(key) for key in keys} | own
 
