@@ -9,11 +9,12 @@ import on_ranks
 import parts
 import pytest
 import reference
+import tiny
 import torch
 import vision
 
 from baton.chat import Content, Notes, Renderer
-from baton.config import DataConfig, ModelConfig
+from baton.config import DataConfig, ModelConfig, TrainConfig
 from baton.errors import ConfigError
 from baton.images import read_image
 from baton.model import ModelSource, Policy
@@ -214,9 +215,30 @@ def test_an_image_is_encoded_once_for_its_group(case_of, monkeypatch, name, trai
     assert len(encoded) == len(set(encoded)) == 2
     learner = on_ranks.learner_of(policy, ParallelDims())
     if policy.fast:
-        learner.reader._config = learner.reader._config.model_copy(update={"micro_batch_tokens": 8})
+        learner.reader._config = TrainConfig(micro_batch_tokens=8)
     learner.step(1, [examples])
     assert len(encoded) == (4 if train_tower else 2)  # a frozen tower's are the sampler's
+
+
+@pytest.mark.parametrize("name", cases(BATCHED, "glm4v"))
+def test_responses_go_on_from_their_prompts_cache_on_the_batched_path(case_of, name):
+    case, responses = case_of(name), [[7 + n, 20, 30 + n] for n in range(8)]
+    policy, examples = case.policy(), [case.example(3, each, 1.0) for each in responses]
+    learner, passes = on_ranks.learner_of(policy, ParallelDims()), parts.count_tokens(policy)
+    learner.reader._config = TrainConfig(micro_batch_tokens=600)
+    for found, response in zip(learner.logprobs(examples), responses, strict=True):
+        expected = vision.logprobs(case.net, case.inputs[3], response).detach()
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert passes == [len(case.prompts[3].ids), 8 * 2]
+
+
+@pytest.mark.parametrize("name", cases((*vision.FAST, "llava"), "qwen2_5_vl"))
+def test_bfloat16_stays_close(case_of, name):
+    case = case_of(name)
+    [result] = case.train(here, 1, [case.examples], True, dtype=torch.bfloat16)
+    found, expected = result["gradients"][0], case.gradient()
+    found, expected = (torch.cat([each[n].flatten() for n in found]) for each in (found, expected))
+    assert torch.cosine_similarity(found, expected, 0) > 0.97
 
 
 def test_new_weights_of_a_tower_reach_the_next_sample(case_of):
@@ -262,6 +284,44 @@ def test_an_image_token_that_was_sampled_is_an_ordinary_token(case_of, name):
     learner = on_ranks.learner_of(case.policy(), ParallelDims())
     [found] = learner.logprobs([case.example(0, response, 1.0)])
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", cases(("qwen3_vl", "idefics3", "gemma3"), "qwen3_vl", "idefics3"))
+def test_sizes_that_share_an_expansion_get_the_processors_own(case_of, name):
+    processor, rng = (
+        ModelSource.open(ModelConfig(path=case_of(name).path)).processor,
+        random.Random(0),
+    )
+    for size in [(rng.randrange(4, 90), rng.randrange(4, 90)) for _ in range(60)]:
+        own = processor.inputs(read_image(vision.picture(0, size), ""))["input_ids"]
+        assert list(processor.expansion(*size).ids) == own[0].tolist()
+
+
+def test_a_typed_placeholder_is_no_image_and_any_template_shows_one(case_of):
+    source = ModelSource.open(ModelConfig(path=case_of("qwen3_vl").path))
+    chat = user(["<|image_pad|>", A, "?"], lambda each: read_image(each, ""))
+    in_parts = tiny.TEMPLATE.replace(
+        "{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}"
+    )
+    found = []
+    for template in (None, tiny.TEMPLATE, in_parts):  # the others know no image
+        config = DataConfig(chat_template=template)
+        renderer = Renderer(config, source.tokenizer, Notes(), source.processor)
+        found += renderer.encode([Content("", chat, None)])
+    assert found[0] == found[1] == found[2]
+    (ids, [span]), token = found[0], source.processor.token
+    assert ids[3] == token and span.runs == ((5, 11),) and ids.count(token) == 7
+
+
+def test_a_misspelt_setting_of_the_processor_is_named(case_of):
+    settings = ModelConfig(path=case_of("qwen3_vl").path, processor_kwargs={"max_pixel": 400})
+    with pytest.raises(ConfigError, match=r"has max_pixel, .*max_pixels"):
+        ModelSource.open(settings).processor.expansion(20, 20)
+    size = {"size": {"shortest_edge": 64, "longest_edge": 256}}
+    with pytest.raises(ConfigError, match="max_pixels override it"):
+        ModelSource.open(settings.model_copy(update={"processor_kwargs": size})).processor.inline  # noqa: B018
+    settings = settings.model_copy(update={"processor_kwargs": {"max_pixels": 256}})
+    assert ModelSource.open(settings).processor.expansion(400, 400).features == 4
 
 
 def test_a_processor_that_does_not_fit_the_tower_is_named(case_of):

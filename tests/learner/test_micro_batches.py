@@ -66,6 +66,17 @@ def test_long_uneven_responses_keep_ranks_busy(limit, least):
     assert costs.sum(1).max() / costs.max(0).sum() > least
 
 
+def test_one_rank_with_a_trained_towers_image_makes_all_hold_their_prompts():
+    rng, budget = np.random.default_rng(0), TokenBudget(720, 7200, None, 72_000, COST)
+    lengths = rng.integers(20, 690, (2, 32))
+    shares = [[example([n // 8] * 25, [1] * k) for n, k in enumerate(own)] for own in lengths]
+    assert not any(packed.holds_prompts for packed in plans(shares, budget)[1])
+    told = []
+    plan_passes(shares[0], budget, 1000, lambda own: told.append(own) or [own], must_share=True)
+    plan = plan_passes(shares[1], budget, 1000, lambda own: [*told, own])
+    assert all(packed.holds_prompts for packed in plan)
+
+
 def test_pairs_with_a_second_prompt_hold_none():
     pairs = [(example([1] * 50, [n]), example([n] * 400, [n])) for n in range(2, 18)]
     share = [e for first, second in pairs for e in (first, second._replace(joins_previous=True))]

@@ -143,6 +143,10 @@ class Processor:
                 f"{_KEY} has {unknown}, which {type(images).__name__} does not take."
                 f"{suggestion(unknown, known)}"
             )
+        if any(images.size.get(edge) != size for edge, size in own.get("size", {}).items()):
+            raise ConfigError(
+                f"{_KEY} has size, but the model's min_pixels and max_pixels override it. Set those."
+            )
         settings = {n: value for n, value in (stored | self._options).items() if n in names}
         given = {"image_processor": images, "tokenizer": deepcopy(self._tokenizer)}  # it may add
         unchecked = type(base.__name__, (base,), {"check_argument_for_proper_class": _any_part})
