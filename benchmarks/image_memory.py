@@ -25,7 +25,7 @@ ROW = {"prompt": "What does the picture show?"}
 
 
 def photos(count):
-    """JPEG files of 640 x 480 pixels and about 75 kB."""
+    """JPEG files of 640 x 480 pixels and about 60 kB."""
     import numpy
     from PIL import Image
 

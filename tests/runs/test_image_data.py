@@ -108,6 +108,24 @@ def test_a_run_resumes_on_the_same_images_wherever_they_are(on_files, tmp_path, 
 
 
 @pytest.mark.slow
+def test_eval_reads_a_folder_of_images_with_its_metadata(on_files, tmp_path):
+    pytest.importorskip("datasets")
+    (tmp_path / "data/rows.json").unlink()
+    rows = [{"file_name": f"{seed}.png", "prompt": "What?", "answer": seed} for seed in range(4)]
+    (tmp_path / "data/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    seen = {}
+
+    def reward(images, answer):
+        seen[answer] = [image.tobytes() for image in images]
+        return 0
+
+    settings = {key: on_files[key] for key in ("model.path", "output_dir", "reward.workers")}
+    settings |= {"data.val": f"{tmp_path}/data:train", "rollout.max_response_tokens": 2}
+    baton.evaluate(settings | {"reward.function": reward})
+    assert seen == {seed: [vision.picture(seed).tobytes()] for seed in range(4)}
+
+
+@pytest.mark.slow
 def test_killed_again_and_again_it_is_the_unbroken_run(on_files, tmp_path, result_at):
     rows = [{"prompt": "What?", "images": [{"bytes": png(seed)}]} for seed in range(5)]
     parquet.write_table(pyarrow.Table.from_pylist(rows), path := tmp_path / "rows.parquet")
@@ -146,10 +164,11 @@ def test_verl_trains_the_tower_where_its_data_has_images(folder, tmp_path, resul
     done = injection.command(
         *("verl", f"data.train_files={tmp_path}/train.parquet", "data.image_key=images"),
         *(f"actor_rollout_ref.model.path={folder}", f"trainer.default_local_dir={tmp_path}/run"),
+        "data.train_batch_size=2",
         f"custom_reward_function.path={tmp_path}/reward.py",
-        *["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=4", "data.train_batch_size=2"],
-        *["actor_rollout_ref.actor.ppo_mini_batch_size=2", "data.max_response_length=8"],
-        *["data.max_prompt_length=128", "trainer.n_gpus_per_node=1", "trainer.total_epochs=1"],
+        *("algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=4"),
+        *("actor_rollout_ref.actor.ppo_mini_batch_size=2", "data.max_response_length=8"),
+        *("data.max_prompt_length=128", "trainer.n_gpus_per_node=1", "trainer.total_epochs=1"),
         *("trainer.logger=console", "baton.reward.workers=0"),
     )
     assert done.exit_code == 0, done.output

@@ -115,6 +115,7 @@ def _read_parquet(path: Path, allowance: Allowance) -> Iterator[Row]:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             rows = min((limits.batch_rows(group, BATCH_ROWS) for group in groups), default=1)
             yield from arrow_rows(str(path), file.iter_batches(rows, use_threads=False))
+        pyarrow.default_memory_pool().release_unused()  # a page may have held a thousand images
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(
             f"{path} cannot be read as Parquet ({error}). It may be cut off, or be a Git LFS "

@@ -190,7 +190,7 @@ def measure_parquet(name: str, path: Path, allowance: Allowance) -> None:
     The metadata tell the rows, the values and the size without compression. They do not tell what
     a dictionary comes to, whose one long text may stand in every row, so its indices are read too.
     """
-    from pyarrow import parquet
+    from pyarrow import default_memory_pool, parquet
 
     metadata = parquet.read_metadata(path)
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
@@ -215,6 +215,7 @@ def measure_parquet(name: str, path: Path, allowance: Allowance) -> None:
                     size = max(size, group.total_byte_size)
                     break
             allowance.take(name, bytes=size)
+    default_memory_pool().release_unused()
 
 
 def open_parquet(path: Path, **options: Any) -> Any:

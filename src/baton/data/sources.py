@@ -273,6 +273,7 @@ def _batches(dataset: Any) -> Iterator[Any]:
             for batch in pyarrow.ipc.open_stream(file):
                 rows = max(min(_BATCH_BYTES * len(batch) // max(batch.nbytes, 1), BATCH_ROWS), 1)
                 yield from (batch.slice(first, rows) for first in range(0, len(batch), rows))
+    pyarrow.default_memory_pool().release_unused()
 
 
 def _read_text_file(
