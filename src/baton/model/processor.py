@@ -136,7 +136,7 @@ class Processor:
         names = {*inspect.signature(base.__init__).parameters} - {"self", "kwargs", *parts}
         own = {name: value for name, value in self._options.items() if name not in names}
         # By its module, as transformers 5.17's top-level name asks for torchvision.
-        images = AutoImageProcessor.from_pretrained(self._files.path, **place, **own)
+        images = AutoImageProcessor.from_pretrained(self._files.path, **place, **deepcopy(own))
         known = {*images.valid_kwargs.__annotations__, *names}
         if unknown := min(own.keys() - known, default=None):
             raise ConfigError(
@@ -145,7 +145,7 @@ class Processor:
             )
         if any(images.size.get(edge) != size for edge, size in own.get("size", {}).items()):
             raise ConfigError(
-                f"{_KEY} has size, but the model's min_pixels and max_pixels override it. Set those."
+                f"{_KEY} has size, but the model's min_pixels and max_pixels override it. Set them."
             )
         settings = {n: value for n, value in (stored | self._options).items() if n in names}
         given = {"image_processor": images, "tokenizer": deepcopy(self._tokenizer)}  # it may add
