@@ -15,6 +15,7 @@ import injection
 import pytest
 import tiny
 import torch
+import vision
 import yaml
 from rewards.judges import serving
 
@@ -67,6 +68,15 @@ def rows_for(command):
         ways.command(command, "model.path=runs/sums/model", f"data.train={ways.saved(example)}")
 
     return way
+
+
+def pictured_rows(example):
+    Path("pictures").mkdir()
+    for seed, name in enumerate(["pictures/7.png", "a.jpg", "b.jpg"]):
+        vision.picture(seed).save(name)
+    model, rows = vision.save(Path("seeing"), "qwen2_5_vl"), ways.saved(example)
+    settings = (f"model.path={model}", f"data.train={rows}", "output_dir=runs/seeing")
+    assert "3 different, in 3 of" in ways.command("train", "run.yaml", *settings)
 
 
 def exported(example):
@@ -128,6 +138,7 @@ ADAPTED = {
     ("training", "model/adapter"): from_adapter,
     ("rewards", "judge:"): judged,
     ("", "examples/sentiment"): with_more("train.steps=1"),
+    ("data", "How many circles?"): pictured_rows,
     ("sft", '"messages"'): rows_for("sft"),
     ("dpo", '"chosen"'): rows_for("dpo"),
     ("tools", "reward.function=math"): with_more("reward.workers=0"),  # they would each load sympy
