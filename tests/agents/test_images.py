@@ -9,6 +9,7 @@ import pytest
 import scripted
 import vision
 from chat_models import from_trl
+from docs.pages import examples
 from PIL import Image
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
@@ -213,8 +214,8 @@ def test_another_image_in_an_earlier_message_starts_a_sequence(model):
     rollout = model.play(agent)
     assert pixels(rollout.images) == of(B, A, vision.picture(3))
     assert_placed(rollout.response_ids, rollout.images, model.token)
-    examples = rollout.examples(0)
-    assert [each.images for each in examples] == [each.images for each in model.requests[2:]]
+    sequences = rollout.examples(0)
+    assert [each.images for each in sequences] == [each.images for each in model.requests[2:]]
 
 
 def test_agents_own_first_request_has_its_own_images(model):
@@ -226,6 +227,12 @@ def test_agents_own_first_request_has_its_own_images(model):
     rollout = model.play(agent)
     assert (pixels(rollout.prompt.images), rollout.images) == (of(TALL, A.rotate(180)), ())
     assert rollout.prompt_ids == model.ids([said("user", "Mine: ", TALL, A)])
+
+
+def test_example_of_the_docs(model, tmp_path):
+    [code] = [each.text for each in examples("docs/agents.md") if "def closer" in each.text]
+    (tmp_path / "page.py").write_text(code)
+    assert pixels(model.play(f"{tmp_path}/page.py:closer").images) == of(A.crop((0, 0, 12, 16)))
 
 
 def test_image_that_does_not_fit_is_left_out_whole(model):

@@ -132,6 +132,8 @@ ADAPTED = {
     ("dpo", '"chosen"'): rows_for("dpo"),
     ("tools", "reward.function=math"): with_more("reward.workers=0"),  # they would each load sympy
     ("tools", "class Guessing"): TOOLS,
+    ("tools", "class Viewer"): left_to("tests/tools/test_images.py"),
+    ("agents", "async def closer"): left_to("tests/agents/test_images.py"),
     ("tools", "SANDBOX_URL"): TOOLS,
     ("tracking", "def track"): tracker,
     ("", "baton verl"): with_more(*SMALL_VERL.split()),

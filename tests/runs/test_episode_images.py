@@ -144,6 +144,26 @@ def test_each_image_is_sent_to_a_sampler_on_ray_once(run, path, monkeypatch):
     assert_step_is_plain(result, path)
 
 
+@pytest.mark.cluster
+def test_episodes_go_on_over_hand_overs(run, path):
+    async def agent(chat):
+        for picture in PICTURES[1:]:
+            await chat.generate(max_tokens=30)
+            chat.add({"role": "tool", "content": picture})
+
+    # The weights hardly move, so the first ones can check every token.
+    settings = {"rollout.agent": agent, "rollout.max_lag": 2, "train.steps": 6, "optim.lr": 1e-9}
+    result = run(settings_for(path) | APART | settings)
+    lines = [line for step in range(1, 7) for line in result.rollouts(step)]
+    crossing = [line for line in lines if len(set(line["policy_versions"])) > 1]
+    assert crossing
+    net, processor = vision.load(path)
+    for line in crossing:
+        sampled = torch.tensor(line["logprobs"])[torch.tensor(line["response_mask"]).bool()]
+        [own] = sampled_logprobs(net, processor, line)
+        torch.testing.assert_close(own, sampled, atol=1e-4, rtol=0)
+
+
 def kept(folder):
     return {digest: file.parent.name for digest, file in thumbnails.thumbnail_files(folder).items()}
 

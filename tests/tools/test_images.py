@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from docs.pages import examples
 from PIL import Image
 from vision import picture
 
@@ -127,6 +128,15 @@ def test_class_gets_the_rows_images_and_may_draw_on_them():
     with box(Canvas) as toolbox:
         for _ in range(2):
             assert seen(toolbox, "look", "draw", prompt=PICTURED)[0] == ["<A>", "<B>"]
+
+
+def test_example_of_the_docs(tmp_path, monkeypatch):
+    [code] = [each.text for each in examples("docs/tools.md") if "class Viewer" in each.text]
+    (tmp_path / "page.py").write_text(code)
+    monkeypatch.setitem(NAMES, A.crop((1, 2, 9, 8)).tobytes(), "<part>")
+    call = "zoom", {"left": 1, "top": 2, "right": 9, "bottom": 8}
+    with box(f"{tmp_path}/page.py:Viewer") as toolbox:
+        assert seen(toolbox, call, prompt=PICTURED)[0] == ["<part>The part that you asked for."]
 
 
 def test_image_from_reset_is_not_dropped():
