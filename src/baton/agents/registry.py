@@ -51,8 +51,9 @@ class Agent:
     def check(self, prompt: Prompt) -> dict[str, Any]:
         """Return the row's values that it takes, or raise AgentError if the row lacks one."""
         offered = offered_by(prompt, self.parameters)
-        found, known = self.parameters.bind(offered, any_case=True), [*_HANDLES, *offered]
+        found = self.parameters.bind(offered, any_case=True)
         if name := self.parameters.missing([*_HANDLES, *found]):
+            known = list(dict.fromkeys([*_HANDLES, *offered, "images"]))
             raise AgentError(
                 f"The agent {self.name} requires the argument {name}, which {prompt.origin} "
                 f"cannot supply.{suggestion(name, known)} On offer are: {', '.join(known)}. "

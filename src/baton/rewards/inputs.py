@@ -37,7 +37,7 @@ def row_arguments(signature: Parameters, prompt: Prompt, kwargs: Collection[str]
     by_name = signature._replace(names=names, takes_any=False)
     arguments = by_name.bind(fallbacks) | by_name.bind(offered, any_case=True)
     if name := signature.missing({*arguments, *own, *kwargs}):
-        raise _missing(name, prompt, [*own, *offered, *kwargs])
+        raise _missing(name, prompt, list(dict.fromkeys([*own, *offered, "images", *kwargs])))
     if signature.takes_any:
         # verl passes its four names and nothing else, and its functions may hand **kwargs on.
         arguments = (_verl(prompt) if "solution_str" in signature.names else offered) | arguments
