@@ -324,8 +324,9 @@ def model_and_native_sampler(settings):
     from baton.model import ModelSource, Policy
     from baton.sampler import NativeSampler
 
-    model = ModelSource.open(settings.model).load(settings.dtype, torch.device("cpu"))
-    return model, NativeSampler(Policy(model), settings.cache_bytes)
+    source = ModelSource.open(settings.model)
+    model = source.load(settings.dtype, torch.device("cpu"))
+    return model, NativeSampler(Policy(model, source=source), settings.cache_bytes)
 
 
 # What a run must do without

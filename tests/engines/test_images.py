@@ -40,6 +40,13 @@ def test_engine_that_takes_no_images_is_named(source, name, kwargs, cause):
         check_takes_images(name, source, kwargs)
 
 
+def test_data_with_images_is_refused_before_a_worker_starts(source, tmp_path):
+    settings = {"model.path": source.files.path, "data.train": [{"prompt": CHAT, "answer": "1"}]}
+    settings |= {"reward.function": "exact", "output_dir": str(tmp_path)}
+    with pytest.raises(ConfigError, match="takes_images = True"):  # it could not even be built
+        baton.train(settings | {"rollout.engine": f"{OWN}:Engine"})
+
+
 def test_own_engine_samples_text_and_gets_images_only_if_it_says_so(source):
     settings = {"model.path": source.files.path, "rollout.engine_kwargs.devices": 1}
     with baton.Session(settings | {"rollout.engine": f"{OWN}:Engine"}) as session:

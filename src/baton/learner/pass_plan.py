@@ -57,7 +57,8 @@ def plan_passes(
     unshared = tuple(unshared_pack(examples, span, extra))
     own = _Share(budget, None if has_mixed else tuple(packs), unshared, must_share)
     shares = list(dict.fromkeys(gather(own)))  # ranks that split the layers have the same work
-    budgets, rank, plans = [share.budget for share in shares], shares.index(own), []
+    budgets, rank = [share.budget for share in shares], shares.index(own)
+    plans: list[list[tuple[PackedBatch, float]]] = []
     layouts: dict[bool, list[Any]] = {
         True: [s.shared for s in shares],
         False: [s.unshared for s in shares],

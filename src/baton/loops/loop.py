@@ -164,6 +164,7 @@ class PromptData:
                 f"{room + response}. Set data.max_prompt_tokens to {room} or less."
             )
         check_embedded(((p.origin, keyed(p.token_ids, p.images)) for p in prompts), source)
+        generation.check_images(config, source, prompts)
         generation.scorer.check(prompts)
         agents.prepare(source, prompts, room)
         return cls(config, source, generation, train, val)

@@ -107,7 +107,8 @@ class ModelSource:
         if adapter:
             with _reading("weights", key, path):
                 lora.check_base(adapter, files, key)
-        processor = Processor(files, config, tokenizer, settings.processor_kwargs, key)
+        processor_files = lora.processor_place(adapter, files)
+        processor = Processor(processor_files, config, tokenizer, settings.processor_kwargs, key)
         if settings.train_tower and processor.refusal:
             raise ConfigError(f"model.train_tower is true, but {processor.refusal}, or remove it.")
         parts = (settings, config, tokenizer, token_count, frozenset(stop_ids), files, processor)

@@ -13,13 +13,13 @@ from transformers import PreTrainedModel
 from baton.agents import Agents
 from baton.config import Config
 from baton.config.models import ADAPTER_CONFIG
-from baton.engines import check_engine
+from baton.engines import check_engine, check_takes_images
 from baton.errors import ConfigError, DataError
 from baton.model import ModelSource
 from baton.model.configs import context_tokens
 from baton.plan.algorithm import Algorithm
 from baton.plan.models import AuxModels, find_aux_models
-from baton.records import TokenIds
+from baton.records import Prompt, TokenIds
 from baton.rewards.scorer import Scorer
 from baton.sync.config import CheckpointEngineConfig, SyncBackend
 
@@ -55,6 +55,10 @@ class Generation:
         except ConfigError as error:
             raise ConfigError(f"Check sync.backend and sync.engine_kwargs. {error}") from None
         return cls(scorer, agents, sync)
+
+    def check_images(self, config: Config, source: ModelSource, prompts: list[Prompt]) -> None:
+        if any(prompt.images for prompt in prompts):
+            check_takes_images(config.rollout.engine, source, config.rollout.engine_kwargs)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -15,6 +15,7 @@ import torch
 from pydantic import ValidationError
 
 from baton.algorithms.calls import names
+from baton.chat.renderer import load_jinja
 from baton.checkpoint.format import state_folders
 from baton.checkpoint.paths import StoragePath
 from baton.checkpoint.reader import Checkpoint
@@ -61,6 +62,8 @@ def session_plan(config: Config, stack: ExitStack) -> Plan:
         )
     generation = Generation.open(config, stack, Scorer.of, needs_reward=False)
     config, source = open_policy(with_steps(config, steps) if steps else config)
+    if template := config.data.chat_template:  # now, as the workers keep it for the export
+        source.tokenizer.chat_template = load_jinja(template, "data.chat_template")
     config, room = with_response_limit(config, source)
     wanted = config.data.max_prompt_tokens or DEFAULT_PROMPT_TOKENS
     room = min(wanted, room or wanted)
@@ -296,6 +299,9 @@ def open_checkpoint(path: str | os.PathLike[str], plan: Plan) -> Checkpoint:
         raise CheckpointError(
             f"{place} does not fit this session: {'; '.join(faults)}. Open one with those settings."
         )
+    if before[_MODEL] != now[_MODEL] and plan.workload.has_images and not now[_TOWER]:
+        text = "%s is of %s, but samplers and exports take the frozen tower of model.path."
+        logger.warning(text, place, before["model.path"])
     return checkpoint
 
 
