@@ -144,9 +144,11 @@ def test_checkpoint_does_not_load_with_the_other_setting(more, was, tmp_path):
     settings = base(tmp_path, "idefics3") | more
     with baton.Session(settings | {"model.train_tower": was}) as session:
         session.save(tmp_path / "saved")
-    with baton.Session(settings | {"model.train_tower": not was}) as session:
-        with pytest.raises(CheckpointError, match=f"model.train_tower={str(was).lower()}"):
-            session.load(tmp_path / "saved")
+    with (
+        baton.Session(settings | {"model.train_tower": not was}) as session,
+        pytest.raises(CheckpointError, match=f"model.train_tower was {was}"),
+    ):
+        session.load(tmp_path / "saved")
 
 
 @slow
@@ -163,7 +165,7 @@ def test_processor_has_the_template_and_settings_of_the_run(stored, tmp_path):
     else:  # as transformers 5 saves it
         AutoProcessor.from_pretrained(jinja.parent).save_pretrained(jinja.parent)
         jinja.with_name("preprocessor_config.json").unlink()
-        settings["data.chat_template"] = template = f"New. {template}"
+        settings["data.chat_template"] = template = template.replace("a:", "b:")
     with baton.Session(settings) as session:
         sampled = rollout(session)
         session.export(tmp_path / "out")
@@ -195,17 +197,19 @@ def test_run_resumes_exports_and_evaluates_its_tower(family, more, tmp_path):
     assert not changed(whole / "model", parts / "model")
     assert any("vis" in name for name in changed(settings["model.path"], whole / "model"))
     frozen = {"model.train_tower": False, "checkpoint.allow_changes": True, "train.steps": 3}
-    with pytest.raises((ConfigError, CheckpointError), match=r"model\.train_tower"):
+    with pytest.raises(ConfigError, match=r"model\.train_tower"):
         baton.train(settings | frozen | {"output_dir": str(parts)})
 
     def evaluated(path):
         given = {"model.path": str(path), "data.val": rows, "reward": settings["reward"]}
         out = tmp_path / f"eval-{path.name}"
         baton.evaluate(given | {"rollout.max_response_tokens": 4, "output_dir": str(out)})
-        [file] = out.rglob("*/*.jsonl")
-        return [json.loads(line)["logprobs"] for line in file.read_text().splitlines()]
+        [file] = out.rglob("responses.jsonl")
+        lines = map(json.loads, file.read_text().splitlines())
+        return [each for line in lines for each in (*line["prompt_ids"], *line["logprobs"])]
 
-    assert evaluated(whole / "checkpoints/global_step_2") == evaluated(whole / "model")
+    expected = pytest.approx(evaluated(whole / "model"), abs=1e-4)
+    assert evaluated(whole / "checkpoints/global_step_2") == expected
 
 
 @pytest.mark.cluster

@@ -35,7 +35,7 @@ if "baton.engines.host" in sys.orig_argv:
     from baton.engines import vllm
 
     def start(launch, start=vllm.start):
-        backend = start(launch)
+        backend, devices = start(launch), launch.settings.devices
         [model] = backend._engine.apply_model(lambda model: model)
         embed, sleep = model.embed_multimodal, backend._engine.sleep
 
@@ -47,7 +47,7 @@ if "baton.engines.host" in sys.orig_argv:
 
         def forgetful(level):
             sleep(level=level)
-            for weight in model.parameters() if level == 2 and launch.settings.devices == [""] else ():
+            for weight in model.parameters() if level == 2 and not any(devices) else ():
                 weight.data.fill_(float("nan"))
 
         model.embed_multimodal, backend._engine.sleep = noted, forgetful

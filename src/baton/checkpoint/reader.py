@@ -98,10 +98,6 @@ class Checkpoint:
         names = [name for name in self.manifest.files if name.startswith(DESCRIPTION)]
         return {name.removeprefix(DESCRIPTION): self._read(name) for name in names}
 
-    def described(self, name: str) -> bytes | None:
-        """One of those files, if it has it."""
-        return self._read(DESCRIPTION + name) if DESCRIPTION + name in self.manifest.files else None
-
     @torch.no_grad()
     def fill(self, pairs: Sequence[tuple[StoredTensor, Tensor]]) -> None:
         """Copy stored tensors into others of their shape, however either side is sharded."""

@@ -327,7 +327,8 @@ def read_factors(model: PreTrainedModel, adapter: Adapter, key: str) -> Factors:
 def _spellings(path: str) -> list[str]:
     """An adapter may name a layer as the whole model does, or as its language model alone."""
     whole = "model.language_model."
-    return [path, path.replace(*(whole, "model.")[:: 1 if whole in path else -1], 1)]
+    old, new = (whole, "model.") if whole in path else ("model.", whole)
+    return [path, path.replace(old, new, 1)]
 
 
 def _fused(model: nn.Module, adapter: Adapter) -> list[str]:

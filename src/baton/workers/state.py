@@ -1,6 +1,5 @@
 """What a trainer rank saves and loads, and the export of the ranks' weights."""
 
-import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,10 +14,9 @@ from baton.checkpoint.export.base import BaseReader, BaseRecord
 from baton.checkpoint.export.folder import write_layout
 from baton.checkpoint.export.layout import layout_of
 from baton.checkpoint.export.processor import processor_files
-from baton.checkpoint.export.source import BASE_RECORD, CONFIG, CRITIC, ExportSource, LazyTensor
+from baton.checkpoint.export.source import CONFIG, CRITIC, ExportSource, LazyTensor
 from baton.checkpoint.parts import Pairs, Part, describe
 from baton.checkpoint.paths import StoragePath
-from baton.checkpoint.reader import Checkpoint
 from baton.checkpoint.series import Pruner
 from baton.checkpoint.storage import storage_path
 from baton.config.models import ADAPTER_CONFIG
@@ -120,7 +118,7 @@ class RankState(CheckpointManager):
         self._is_run, self._pruner = is_run, Pruner(is_on=is_run)
         self._learners, self._run = learners, _Run()
         self._description = {} if self.rank else _describe(learners, source)
-        self._blocking, self._trains_tower = SaveResult(0.0, None), source.settings.train_tower
+        self._blocking = SaveResult(0.0, None)
         self.register("learner", learner)
         self.register("run", self._run)
         for critic in critics:
@@ -134,19 +132,6 @@ class RankState(CheckpointManager):
         for name in parts.keys() & {"model", "optimizer", "critic_optimizer"}:
             parts[name] = _WithoutOldTowers(parts[name], paths)
         return parts
-
-    def _load(self, checkpoint: Checkpoint) -> None:
-        self._group.all(partial(self._check_tower, checkpoint))
-        super()._load(checkpoint)
-
-    def _check_tower(self, checkpoint: Checkpoint) -> None:
-        """A frozen tower is the base's in every sampler and export, whatever a trainer holds."""
-        record = json.loads(checkpoint.described(BASE_RECORD) or "{}")
-        if (was := record.get("trains_tower", False)) != self._trains_tower:
-            raise CheckpointError(
-                f"{checkpoint.place} was saved with model.train_tower={str(was).lower()}. Set it "
-                "so to go on, or `baton export` the checkpoint and name the result as model.path."
-            )
 
     def load_rng_state(self, rng_state: Any) -> None:
         if self._is_run:
