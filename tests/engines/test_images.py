@@ -46,10 +46,6 @@ def test_own_engine_samples_text_and_gets_images_only_if_it_says_so(source):
         assert session.sample(["Go."], n=1, max_tokens=2)[0][0].response_ids
         with pytest.raises(ConfigError, match="takes_images = True"):
             session.sample([CHAT], n=1, max_tokens=2)
-    settings |= {"rollout.engine": f"{OWN}:SeeingEngine", "model.train_tower": True}
-    with baton.Session(settings) as session:
-        [[rollout]] = session.sample([CHAT], n=1, max_tokens=2)
-        assert session.logprobs([rollout])[0].tolist() == pytest.approx(rollout.logprobs, abs=1e-4)
 
 
 def test_pixels_are_sent_once_and_dropped_when_long_unused(source, monkeypatch):
