@@ -8,7 +8,7 @@ import torch
 import vision
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoImageProcessor, AutoProcessor
+from transformers import AutoProcessor
 
 import baton
 from baton.checkpoint.export.folder import export_model
@@ -64,7 +64,7 @@ def in_transformers(folder, sampled, adapter=None):
     net, processor = vision.load(folder)
     if adapter:
         net = PeftModel.from_pretrained(net, adapter)
-        processor.image_processor = AutoImageProcessor.from_pretrained(adapter)
+        processor.image_processor = type(processor.image_processor).from_pretrained(adapter)
     elif not net.config.model_type.startswith("qwen"):  # whose part for video needs torchvision
         processor = AutoProcessor.from_pretrained(folder)
     inputs = vision.inputs(processor, CHAT)
