@@ -166,19 +166,9 @@ def test_verl_trains_the_tower_where_its_data_has_images(folder, tmp_path, resul
         *(f"actor_rollout_ref.model.path={folder}", f"trainer.default_local_dir={tmp_path}/run"),
         "data.train_batch_size=2",
         f"custom_reward_function.path={tmp_path}/reward.py",
-<<<<<<< HEAD
         *("algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=4"),
         *("actor_rollout_ref.actor.ppo_mini_batch_size=2", "data.max_response_length=8"),
         *("data.max_prompt_length=128", "trainer.n_gpus_per_node=1", "trainer.total_epochs=1"),
-=======
-        *[
-            "algorithm.adv_estimator=grpo",
-            "actor_rollout_ref.rollout.n=4",
-            "data.train_batch_size=2",
-        ],
-        *["actor_rollout_ref.actor.ppo_mini_batch_size=2", "data.max_response_length=8"],
-        *["data.max_prompt_length=128", "trainer.n_gpus_per_node=1", "trainer.total_epochs=1"],
->>>>>>> agents
         *("trainer.logger=console", "baton.reward.workers=0"),
     )
     assert done.exit_code == 0, done.output
