@@ -148,6 +148,7 @@ OTHERS = {
     "dpo.loss",
     "model.path",
     "model.kernels",
+    *("model.train_tower", "model.processor_kwargs"),
     "model.trust_remote_code",
     "algorithm.teacher_coef",
     *("data.image_key", "data.image_folder", "data.fetch_images"),

@@ -19,6 +19,8 @@ from pyarrow import parquet
 
 import baton
 from baton import BatonError, Rollout
+from baton.agents import Episodes
+from baton.loops import evaluation
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -225,3 +227,17 @@ def test_a_rollout_whose_images_no_longer_fit_is_refused(session):
         with pytest.raises(BatonError, match=message):
             session.forward_backward([rollout], loss="cross_entropy")
     assert len(session.logprobs([part(0, len(ids) - 1)])[0]) == sum(mask) - 1
+
+
+def test_an_evaluation_has_few_images_under_way_at_once(folder, tmp_path, monkeypatch):
+    sizes, run = [], Episodes.run
+    monkeypatch.setattr(evaluation, "BATCH_IMAGE_PROMPTS", 2)
+    monkeypatch.setattr(
+        Episodes, "run", lambda own, draws, step: sizes.append(len(draws)) or run(own, draws, step)
+    )
+    rows = [{"prompt": "What?", "image": png(seed)} for seed in range(5)]
+    baton.evaluate(
+        {"model.path": folder, "data.val": rows, "rollout.max_response_tokens": 2}
+        | {"reward.function": lambda response: 1, "reward.workers": 0, "output_dir": tmp_path}
+    )
+    assert sizes == [2, 2, 1]

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 # Only one batch's responses are held. It is large, because samplers idle as it runs out.
 BATCH_TOKENS = 2**24
+BATCH_IMAGE_PROMPTS = 256  # whose bytes are all on their way to the samplers at once
 BATCH_RESPONSES = 512, 8192  # the least and the most
 _PROGRESS_EVERY_S = 30.0
 
@@ -212,6 +213,8 @@ async def _evaluate(
     episodes = replace(session.episodes(rollout), on_end=on_end, routes_every=0)
     least, most = BATCH_RESPONSES
     responses = min(max(BATCH_TOKENS // (rollout.max_response_tokens or 1), least), most)
+    if any(prompt.images for prompt in prompts):
+        responses = min(responses, BATCH_IMAGE_PROMPTS * rollout.group_size)
     while left := len(prompts) - results.prompts:
         # Even batches, or a few failed rewards could be most of a small last one.
         size = math.ceil(left / math.ceil(left * rollout.group_size / responses))
