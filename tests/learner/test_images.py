@@ -228,17 +228,26 @@ def test_responses_go_on_from_their_prompts_cache_on_the_batched_path(case_of, n
     learner.reader._config = TrainConfig(micro_batch_tokens=600)
     for found, response in zip(learner.logprobs(examples), responses, strict=True):
         expected = vision.logprobs(case.net, case.inputs[3], response).detach()
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=0)
     assert passes == [len(case.prompts[3].ids), 8 * 2]
 
 
-@pytest.mark.parametrize("name", cases((*vision.FAST, "llava"), "qwen2_5_vl"))
+ON_GPU = [pytest.param(n, marks=pytest.mark.gpu, id=f"{n}-gpu") for n in ("qwen3_vl", "gemma3")]
+
+
+@pytest.mark.parametrize("name", [*cases((*vision.FAST, "llava"), "qwen2_5_vl"), *ON_GPU])
 def test_bfloat16_stays_close(case_of, name):
     case = case_of(name)
     [result] = case.train(here, 1, [case.examples], True, dtype=torch.bfloat16)
     found, expected = result["gradients"][0], case.gradient()
     found, expected = (torch.cat([each[n].flatten() for n in found]) for each in (found, expected))
     assert torch.cosine_similarity(found, expected, 0) > 0.97
+    sampled = parts.sample(case.policy(dtype=torch.bfloat16), case.requests)
+    gaps = [
+        vision.logprobs(case.net, case.inputs[n // 3], got.token_ids) - torch.tensor(got.logprobs)
+        for n, got in enumerate(sampled)
+    ]
+    assert torch.cat(gaps).abs().mean() < 0.1
 
 
 def test_new_weights_of_a_tower_reach_the_next_sample(case_of):
@@ -283,7 +292,7 @@ def test_an_image_token_that_was_sampled_is_an_ordinary_token(case_of, name):
     expected = torch.cat(output.logits).log_softmax(-1)[range(len(response)), response]
     learner = on_ranks.learner_of(case.policy(), ParallelDims())
     [found] = learner.logprobs([case.example(0, response, 1.0)])
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", cases(("qwen3_vl", "idefics3", "gemma3"), "qwen3_vl", "idefics3"))
