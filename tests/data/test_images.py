@@ -208,6 +208,13 @@ def test_an_image_that_the_model_does_not_get_is_pointed_out(read, load, caplog)
         load([{"prompt": "q", "image": A}])
 
 
+def test_a_mark_without_an_image_is_pointed_out_where_the_model_takes_images(read, load, caplog):
+    load([row := {"prompt": "<image>q"}])
+    assert not caplog.text
+    read([{"prompt": "<image>q", "image": A}, row])
+    assert "1 of 2 rows (first: data.train, row 2), the prompt has an <image> mark" in caplog.text
+
+
 def _csv(rows):
     writer = csv.DictWriter(text := StringIO(), rows[0], delimiter=";")
     writer.writeheader()

@@ -165,7 +165,7 @@ def load_conversations(
         if (content := replies.read(row)) is None:
             continue
         is_text = renderer.is_raw and isinstance(content.prompt, str)
-        note_unseen(row, content := with_images(row, content), notes)
+        note_unseen(row, content := with_images(row, content), notes, processor)
         if content.prompt and not is_text:
             content = _as_chat(content, notes)
         collector.add(row, [content], turn_tokenizer)

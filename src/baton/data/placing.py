@@ -1,7 +1,7 @@
 """Put the images of a row's column into their places in its messages."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from baton.chat.messages import Content, Notes, as_messages, images_of, parts_of, text_of
 from baton.data.columns import Row, fold, unread_columns
@@ -10,6 +10,9 @@ from baton.images import ImageRef
 from baton.images.parts import MARK
 from baton.images.reading import IMAGE_ENDING, is_inline
 from baton.records import Message
+
+if TYPE_CHECKING:  # reading text needs no torch
+    from baton.model.processor import Processor
 
 _SLOT = {"type": "image", "image": None}  # a part that leaves its image to the column
 
@@ -53,9 +56,13 @@ def placed(
     return [_filled(message, left) for message in chat]
 
 
-def note_unseen(row: Row, content: Content, notes: Notes) -> None:
+def note_unseen(row: Row, content: Content, notes: Notes, processor: "Processor | None") -> None:
     """For a row whose prompt has no image, although it seems to have one."""
-    if isinstance(content.prompt, str) or not images_of(*content.prompt):
+    if not images_of(*(chat := as_messages(content.prompt))):
+        is_marked = any(MARK in text_of(each) for each in chat if each["role"] != "assistant")
+        if is_marked and processor and not processor.refusal:
+            fix = "Give it one in a column named images, or set data.image_key."
+            notes.add(row.origin, f"the prompt has an {MARK} mark, but the row has no image. {fix}")
         for name in unread_columns(row.columns, content.read):
             if name in row.pictured or _seems_image(row.columns[name]):
                 key = "data.prompt_key" if name in row.pictured else "data.image_key"

@@ -58,7 +58,7 @@ def load_preferences(
         except _UnusableError as error:
             notes.add(row.origin, f"{(reason := str(error))}, so the row is skipped.")
             continue
-        note_unseen(row, pair[0], notes)
+        note_unseen(row, pair[0], notes, processor)
         is_text = pair[0].reply is not None
         collector.add(row, pair, TurnTokenizer(raw if is_text else renderer, stop_ids))
     notes.warn(key, len(rows))

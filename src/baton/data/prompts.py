@@ -56,7 +56,7 @@ def load_prompts(
     prompts: list[Prompt] = []
     too_long: list[tuple[int, str]] = []
     renderer = Renderer(config, tokenizer, notes, processor)
-    rows = enumerate(_answered(source, config, key, notes, tools_for))
+    rows = enumerate(_answered(source, config, key, notes, tools_for, processor))
     while batch := list(islice(rows, _BATCH_ROWS)):
         encoded = renderer.encode([content for _, (_, content, _) in batch])
         for (index, (row, content, answer)), (ids, images) in zip(batch, encoded, strict=True):
@@ -87,7 +87,12 @@ def load_prompts(
 
 
 def _answered(
-    source: DataSource, config: DataConfig, key: str, notes: Notes, tools_for: ToolsFor
+    source: DataSource,
+    config: DataConfig,
+    key: str,
+    notes: Notes,
+    tools_for: ToolsFor,
+    processor: "Processor | None",
 ) -> Iterator[tuple[Row, Content, Any]]:
     """Yield each row with its checked prompt and its answer."""
     columns = Columns(config)
@@ -101,7 +106,7 @@ def _answered(
             raise type(error)(f"{row.origin}: {error}") from None
         answer_key, answer = columns.answer(row)
         content = content._replace(read=columns.read(content.read, answer_key))
-        note_unseen(row, content, notes)
+        note_unseen(row, content, notes, processor)
         has_answers |= answer is not MISSING
         if is_blank(answer) and content.reply:
             answer = content.reply
