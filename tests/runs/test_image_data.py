@@ -179,6 +179,35 @@ def test_verl_trains_the_tower_where_its_data_has_images(folder, tmp_path, resul
     assert all(map(torch.equal, before.parameters(), after.parameters())) != has_images
 
 
+@pytest.mark.slow
+def test_a_critic_reads_images_by_the_processor_of_the_policys_adapter(
+    on_files, result_at, tmp_path
+):
+    small = {"model.processor_kwargs": {"do_image_splitting": False}}
+    baton.train(on_files | small | {"model.lora_rank": 2, "train.steps": 1})
+    again = on_files | {"model.path": str(tmp_path / "out/model/adapter"), "model.lora_rank": 2}
+    again |= {"algorithm.advantage": "gae"}
+    wanted = result_at(baton.train(again | small | {"output_dir": tmp_path / "told"}).output_dir)
+    found = result_at(baton.train(again | {"output_dir": tmp_path / "found"}).output_dir)
+    assert found.metrics[-1]["critic/loss"] == wanted.metrics[-1]["critic/loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_vl", "glm4v"])
+def test_a_teacher_whose_processor_differs_is_named_with_the_fix(on_files, tmp_path, name):
+    policy, teacher = (vision.save(tmp_path / each, name) for each in ("policy", "teacher"))
+    file = Path(teacher, "preprocessor_config.json")
+    own = json.loads(file.read_text())
+    size = {"shortest_edge": 128, "longest_edge": 256}
+    key, value = ("size", size) if "size" in own else ("max_pixels", 256)
+    file.write_text(json.dumps(own | {key: value}))
+    settings = on_files | {"model.path": policy, "algorithm.teacher": teacher, "train.steps": 1}
+    with pytest.raises(BatonError, match=r"6 tokens .*algorithm\.teacher.*processor_kwargs"):
+        baton.train(settings)
+    fix = {"model.processor_kwargs": {key: value}, "output_dir": tmp_path / "fixed"}
+    assert baton.train(settings | fix).output_dir.joinpath("model").is_dir()
+
+
 @pytest.fixture(scope="module")
 def session(folder):
     settings = {"model.path": folder, "model.dtype": "float32", "rollout.max_response_tokens": 4}

@@ -64,7 +64,10 @@ class ForwardRunner:
         else:  # no prompt is held for other micro-batches
             longest = max(map(length_of, examples), default=0)
             cost, held = policy.batched_cost(longest), 0
-        if any(e.images for e in examples) and policy.encoder.is_trained:
+        spans = [span for example in examples for span in example.images]
+        if spans and policy.encoder.source.key != "model.path":
+            policy.encoder.check(spans)
+        if spans and policy.encoder.is_trained:
             share = max(sum(s.end - s.start for s in e.images) / length_of(e) for e in examples)
             cost = cost.with_tower(policy.encoder.source.config, policy.dtype, share)
         budget = TokenBudget.choose(self._config, cost, policy.tuning, self._free, held)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections import OrderedDict
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,7 @@ from baton.model.linear import use_fast_layers
 from baton.model.loading import ModelSource
 from baton.model.partial_loading import load_towers
 from baton.model.towers import towers, trained_towers
+from baton.records import ImageSpan
 
 Features = dict[str, Any]  # those of `_OUTPUTS` that the model's `get_image_features` gives
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # 1 on an image's tokens
@@ -77,6 +79,17 @@ class ImageEncoder:
             f"baton cannot give images to the model at {self.source.key}, as {cause}. Name one "
             "that docs/images.md lists."
         )
+
+    def check(self, spans: Iterable[ImageSpan]) -> None:
+        """The policy's processor has made the spans, and another model's may not agree."""
+        counts = {(s.image.width, s.image.height): sum(b - a for a, b in s.runs) for s in spans}
+        for (width, height), count in counts.items():
+            if (own := self.source.processor.expansion(width, height).features) != count:
+                raise ConfigError(
+                    f"An image of {width} x {height} pixels has {count} tokens for the policy, but "
+                    f"{own} for the model at {self.source.key}. Set model.processor_kwargs, which "
+                    "both get, to the settings in which their processors differ."
+                )
 
     def shapes(self, image: ImageRef) -> dict[str, Tensor]:
         """The processor's outputs that depend on the size alone, such as `image_grid_thw`."""

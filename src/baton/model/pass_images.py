@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from baton.attention import KeyPath, Run, Scoring
 from baton.device.kernels import attention_kernels
 from baton.device.memory import upload
-from baton.errors import ConfigError
 from baton.images import ImageRef
 from baton.model.architectures import architecture_of
 from baton.model.image_encoder import ImageEncoder, as_rows
@@ -69,12 +68,6 @@ class PassImages:
             found = self._encoder.encode(image, is_sampling=self._is_sampling)
             nested = found["pooler_output"], *found.get("deepstack_features", ())
             encoded[image] = torch.stack(list(map(as_rows, nested)))
-        for image, runs in (span for _, images in self._runs for span in images):
-            if image in encoded and encoded[image].shape[1] != sum(b - a for a, b in runs):
-                raise ConfigError(
-                    f"The model at {self._encoder.source.key} gives an image another number of "
-                    "tokens than it has here. Name one with the processor that made those."
-                )
         levels = torch.cat([encoded[p.image][:, p.features] for p in self._pieces], 1)
         rows, device = np.r_[tuple(piece.rows for piece in self._pieces)], embeddings.device
         if ulysses:

@@ -235,6 +235,9 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
 
     def _load(self, source: ModelSource) -> Policy:
         dtype, device = self._here.dtype, self._here.device
+        if self.models and not source.adapter and source.files == self.policy.encoder.source.files:
+            # The policy may be an adapter of this model, with a processor of its own.
+            source = replace(source, processor=self.policy.encoder.source.processor)
         with explaining_memory(), _reporting_progress():
             if self._spec.shard_size > 1:
                 policy: Policy = ShardedPolicy(source, dtype, device, self._ranks)
