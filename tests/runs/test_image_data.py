@@ -208,6 +208,29 @@ def test_a_teacher_whose_processor_differs_is_named_with_the_fix(on_files, tmp_p
     assert baton.train(settings | fix).output_dir.joinpath("model").is_dir()
 
 
+@pytest.mark.parametrize("has_image", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_only_images_bring_in_the_template_that_the_processor_alone_reads(
+    base, tmp_path, result_at, has_image
+):
+    folder = Path(vision.save(tmp_path / "model", "idefics3"))
+    for_images = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    for_text = "{% for m in messages %}{{ 'T:' + m.content + eos_token }}{% endfor %}"
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": for_images}))
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"chat_template": for_text}))
+    rows = [{"prompt": "What?"} | ({"image": png(0)} if has_image else {})] * 2
+    settings = {"model.path": str(folder), "data.train": rows, "train.steps": 1}
+    run = result_at(baton.train(base | settings | {"output_dir": tmp_path / "out"}).output_dir)
+    processor = vision.load(run.path / "model")[1]
+    assert processor.tokenizer.chat_template == (for_images if has_image else for_text)
+    message = asked(0) if has_image else {"role": "user", "content": "What?"}
+    wanted = vision.inputs(processor, [message])["input_ids"][0].tolist()
+    assert run.rollouts()[0]["prompt_ids"] == wanted
+    kept = json.loads((run.path / "model/chat_template.json").read_text())
+    assert kept["chat_template"] == for_images
+
+
 @pytest.fixture(scope="module")
 def session(folder):
     settings = {"model.path": folder, "model.dtype": "float32", "rollout.max_response_tokens": 4}

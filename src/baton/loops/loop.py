@@ -9,7 +9,7 @@ from fractions import Fraction
 from itertools import groupby
 from typing import Any, Generic, Self, TypeVar
 
-from baton.config import Config
+from baton.config import Config, DataSource
 from baton.data import PromptSet, load_prompts
 from baton.data.columns import fold, unread_columns
 from baton.errors import ConfigError, DataError
@@ -30,6 +30,7 @@ from baton.session import RunSession
 from baton.tracking import Observer
 
 T = TypeVar("T")
+_Set = TypeVar("_Set")
 Row = TypeVar("Row")
 PromptLoop = TypeVar("PromptLoop", bound="Loop[Any]")
 
@@ -148,13 +149,14 @@ class PromptData:
         config, source = open_policy(config)
         config, room = with_response_limit(config, source)
         limit, agents = config.data.max_prompt_tokens or room, generation.agents
-        train, val = (
-            PromptSet([], 0)
-            if files is None
-            else load_prompts(
+        train, val = read_sets(
+            config,
+            source,
+            lambda files, key: load_prompts(
                 files, config.data, source.tokenizer, limit, key, agents.tools_for, source.processor
-            )
-            for key, files in (("data.train", config.data.train), ("data.val", config.data.val))
+            ),
+            PromptSet([], 0),
+            lambda found: found.prompts,
         )
         prompts, response = [*train.prompts, *val.prompts], config.rollout.max_response_tokens or 0
         if room and (long := next((p for p in prompts if len(p.token_ids) > room), None)):
@@ -192,6 +194,26 @@ class PromptData:
         return kind(
             plan, train, val, self.train.dropped + self.val.dropped, list(dict.fromkeys(unread))
         )
+
+
+def read_sets(
+    config: Config,
+    source: ModelSource,
+    load: Callable[[DataSource, str], _Set],
+    empty: _Set,
+    rows: Callable[[_Set], Sequence[Any]],
+) -> list[_Set]:
+    """`data.train` and `data.val`. They are read again if images call for another template."""
+    data = config.data
+    named = {"data.train": data.train, "data.val": data.val}
+
+    def read() -> list[_Set]:
+        return [empty if files is None else load(files, key) for key, files in named.items()]
+
+    sets = read()
+    has_images = any(row.images for each in sets for row in rows(each))
+    is_open = has_images and not (data.chat_template or data.raw_text)
+    return read() if is_open and source.use_processor_template() else sets
 
 
 def readable(source: ModelSource, keys: Sequence[int], *, follows: bool = False) -> str:

@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 from baton.config import Config
 from baton.data import Conversation, load_conversations, visits
 from baton.errors import ConfigError
-from baton.loops.loop import RunContext, TrainingLoop, readable, with_batch_size
+from baton.loops.loop import RunContext, TrainingLoop, read_sets, readable, with_batch_size
 from baton.model.configs import context_tokens
 from baton.plan import MakeScorer, Plan, Workload, check_embedded, open_policy
 from baton.plan.algorithm import CROSS_ENTROPY, Algorithm, make_objective
@@ -55,13 +55,14 @@ class SupervisedLoop(TrainingLoop[Conversation]):
                 f"data.max_row_tokens is {limit}, which exceeds the model's context of {context}. "
                 "Lower it, or remove it."
             )
-        (train, dropped), (val, dropped_val) = (
-            ([], 0)
-            if files is None
-            else cls.load_rows(
+        (train, dropped), (val, dropped_val) = read_sets(
+            config,
+            source,
+            lambda files, key: cls.load_rows(
                 files, config.data, source.tokenizer, source.stop_ids, limit, key, source.processor
-            )
-            for key, files in (("data.train", config.data.train), ("data.val", config.data.val))
+            ),
+            ([], 0),
+            lambda found: found[0],
         )
         rows = [*train, *val]
         check_embedded(((row.origin, s.keyed_ids) for row in rows for s in row.sequences), source)

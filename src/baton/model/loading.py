@@ -1,5 +1,6 @@
 """Read a language model or a critic, with its tokenizer, from a folder or the Hub."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -21,7 +22,11 @@ from transformers.conversion_mapping import (
     register_checkpoint_conversion_mapping,
 )
 from transformers.modeling_layers import GenericForTokenClassification
-from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+from transformers.utils import (
+    GENERATION_CONFIG_NAME,
+    LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE,
+    cached_file,
+)
 from transformers.utils import logging as transformers_logging
 
 import baton.model.lora as lora
@@ -36,7 +41,6 @@ from baton.model.pretrained import (
     has_towers,
     read_config,
     read_tokenizer,
-    use_processor_template,
 )
 from baton.model.processor import Processor
 from baton.model.quantized import Quantization
@@ -85,8 +89,6 @@ class ModelSource:
             tokenizer = read_tokenizer(place, settings.trust_remote_code, commit)
             if not tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("It has no vocabulary; save the tokenizer beside the model.")
-            if has_towers(config) and not has_own:
-                use_processor_template(tokenizer, files)
         # The generation config gives its end-of-sequence ids and nothing else.
         holders = [tokenizer, config, config.get_text_config(decoder=True)]
         with _reading("generation config", key, path):
@@ -113,6 +115,22 @@ class ModelSource:
             raise ConfigError(f"model.train_tower is true, but {processor.refusal}, or remove it.")
         parts = (settings, config, tokenizer, token_count, frozenset(stop_ids), files, processor)
         return cls(*parts, adapter, key, is_frozen, packing=packing)
+
+    def use_processor_template(self) -> bool:
+        """Some models keep the template that knows images in a file that only a processor reads.
+
+        It is not for text alone, as the tokenizer's may know more, such as tools. Gives whether
+        the tokenizer now has another template.
+        """
+        name, tokenizer = LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE, self.tokenizer
+        has_own = self.adapter and (self.adapter.folder / "tokenizer_config.json").exists()
+        if has_own or self.processor.refusal or name not in self.files.sizes():
+            return False
+        if "image" in str(before := tokenizer.chat_template):
+            return False
+        with _reading("chat template", self.key, self.files.path):
+            tokenizer.chat_template = json.loads(self.files.get(name).read_bytes())["chat_template"]
+        return tokenizer.chat_template != before
 
     @property
     def quantization(self) -> str | None:

@@ -1,6 +1,5 @@
 """A published checkpoint as transformers should see it: whose code runs, and unpacked weights."""
 
-import json
 import logging
 from functools import cache
 from typing import Any
@@ -17,7 +16,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils import GENERATION_CONFIG_NAME, LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from baton.errors import ConfigError
 from baton.model.files import ModelFiles
@@ -79,13 +78,6 @@ def read_tokenizer(path: str, trust_remote_code: bool, commit: str | None = None
     return AutoTokenizer.from_pretrained(
         path, revision=commit, trust_remote_code=trust_remote_code, mistral_format=False
     )
-
-
-def use_processor_template(tokenizer: Any, files: ModelFiles) -> None:
-    """Some models keep the template that knows images in a file that only their processor reads."""
-    name = LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
-    if "image" not in str(tokenizer.chat_template) and name in files.sizes():
-        tokenizer.chat_template = json.loads(files.get(name).read_bytes())["chat_template"]
 
 
 def _refusal(key: str, files: ModelFiles, how: str) -> ConfigError:

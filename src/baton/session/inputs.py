@@ -64,6 +64,8 @@ def session_plan(config: Config, stack: ExitStack) -> Plan:
     config, source = open_policy(with_steps(config, steps) if steps else config)
     if template := config.data.chat_template:  # now, as the workers keep it for the export
         source.tokenizer.chat_template = load_jinja(template, "data.chat_template")
+    elif not source.tokenizer.chat_template:  # whether images will come is not known
+        source.use_processor_template()
     config, room = with_response_limit(config, source)
     wanted = config.data.max_prompt_tokens or DEFAULT_PROMPT_TOKENS
     room = min(wanted, room or wanted)

@@ -41,8 +41,8 @@ def processor_files(source: ModelSource) -> dict[str, bytes]:
 
 
 def has_other_template(files: Mapping[str, bytes], template: str) -> bool:
-    """Whether there is a processor, and it would not read `template`."""
-    if files.keys().isdisjoint(PROCESSOR_FILES):
+    """Whether `template` is one for images, and there is a processor that would not read it."""
+    if "image" not in template or files.keys().isdisjoint(PROCESSOR_FILES):
         return False
     if legacy := files.get(LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE):
         return bool(json.loads(legacy).get("chat_template") != template)
