@@ -61,7 +61,7 @@ class SupervisedLoop(TrainingLoop[Conversation]):
             lambda files, key: cls.load_rows(
                 files, config.data, source.tokenizer, source.stop_ids, limit, key, source.processor
             ),
-            ([], 0),
+            (list[Conversation](), 0),
             lambda found: found[0],
         )
         rows = [*train, *val]
