@@ -95,7 +95,7 @@ def compare(workload: str, model: str | None, args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    on_cpu = [name for name in WORKLOADS if not name.startswith("gpu")]
+    on_cpu = [name for name in WORKLOADS if not name.startswith("gpu") and "images" not in name]
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, help="the first is not timed")
     parser.add_argument("--search", action="store_true", help="find TRL's fastest settings here")

@@ -44,9 +44,11 @@ def reward(completions, completion_ids, **_):
 
 class Clock(TrainerCallback):
     def on_step_begin(self, *_, **__):
-        # The first step only warms up, so long responses need not be waited for there.
+        # The first step only warms up, so long responses and tiles need not be waited for there.
         limit = work.max_response_tokens
         trainer.generation_config.max_new_tokens = limit if step_starts else min(limit, 128)
+        if processor:
+            processor.image_processor.do_image_splitting = bool(step_starts)
         step_starts.append(time.time())
 
     def on_step_end(self, *_, **__):

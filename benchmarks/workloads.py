@@ -78,8 +78,9 @@ WORKLOADS = {
     "wide": Workload(0, 8, 8, 48),
     "uneven": Workload(0, 2, 8, 320, asks=(WORD, STORY), trl_micro_batch=4),
     "long-response": Workload(0, 2, 8, 1024, asks=(CHAPTERS,), trl_micro_batch=1, steps=2),
-    # Five tiles a picture. Neither side trains the tower.
-    "images": Workload(0, 2, 8, 48, model=SMOLVLM, trl_micro_batch=1, steps=2, image_side=1024),
+    # 13 tiles a picture, which is the model's default, and 5. Neither side trains the tower.
+    "images": Workload(0, 2, 8, 48, model=SMOLVLM, trl_micro_batch=1, steps=2, image_side=2048),
+    "small-images": Workload(0, 2, 8, 48, SMOLVLM, trl_micro_batch=1, steps=2, image_side=1024),
     # For gpu.py, which gives them a model.
     "gpu": Workload(0, 16, 8, 256, dtype="bfloat16", trl_micro_batch=32),
     "gpu-long-response": Workload(0, 8, 8, 2048, dtype="bfloat16", trl_micro_batch=4, steps=2),
