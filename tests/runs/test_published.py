@@ -174,8 +174,7 @@ def test_run_that_gave_towers_moments_or_adapters_goes_on(run, tmp_path, monkeyp
     settings = SHORT | method | {"model.path": tiny.save(base, build("gemma3"))}
     settings |= {"optim.weight_decay": 0.5, "optim.max_grad_norm": None}
     with monkeypatch.context() as patches:  # as the first release did
-        for module in ("model.towers", "model.lora", "model.handover"):
-            patches.setattr(f"baton.{module}.towers", lambda _: [])
+        patches.setattr("baton.model.towers.towers", lambda _: [])
         path = run(settings).path
     (shard,) = path.glob("checkpoints/global_step_1/*/shard_0.safetensors")
     assert any(name.startswith("optimizer/") for name in of_towers(load_file(shard)))
