@@ -135,5 +135,4 @@ def test_geometry_is_graded_by_verls_grader_or_not_at_all(monkeypatch):
     ],
 )
 def test_geometry_has_a_part_for_the_format(response, score):
-    pytest.importorskip("mathruler")
     assert by_source("hiyouga/geometry3k", response, r"\frac{1}{2}") == pytest.approx(score)

@@ -100,7 +100,7 @@ def search_r1(solution_str: str, ground_truth: dict[str, Any]) -> float:
 
 def geo3k(solution_str: str, ground_truth: str) -> float:
     """0.9 if mathruler, which verl asks, passes the last box, and 0.1 for a thought before one."""
-    from mathruler import grader  # type: ignore[import-not-found]
+    from mathruler import grader
 
     is_right = grader.grade_answer(grader.extract_boxed_content(solution_str), ground_truth)
     box = solution_str.partition("</think>")[2].partition("\\boxed{")[2]
