@@ -8,7 +8,7 @@ RCLONE := $(VENV)/rclone/bin/rclone
 .PHONY: install browser demo demo-images test test-slow test-cluster test-vllm lint format docs
 .PHONY: bench bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel
 .PHONY: bench-overlap bench-report bench-shapes bench-limits bench-gpu bench-dpo
-.PHONY: bench-families bench-head
+.PHONY: bench-families bench-head bench-scale
 
 install: $(VENV)/.installed
 
@@ -57,7 +57,7 @@ bench-head: $(VENV)/.installed-dev
 bench-gpu: $(VENV)/.installed-dev $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
-bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel bench-overlap bench-report bench-shapes bench-limits bench-families: bench-%: $(VENV)/.installed-dev
+bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel bench-overlap bench-report bench-shapes bench-limits bench-families bench-scale: bench-%: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
