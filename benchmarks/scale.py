@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 from scale_meter import ALL, DRIVER, HERE, KINDS, STORE, Figures, TooLarge, measure
+from scale_start import data_rows, worker_rows
 from workloads import GSM8K, MODEL
 
 RELEASE = "48c6fc3"
@@ -187,6 +188,15 @@ def reward(bench: Bench) -> None:
     table(["One worker, s a step", "Two workers", "Speed", "Limit", "Met"], [row])
 
 
+def start(bench: Bench) -> None:
+    say("start-up")
+    args = bench.args
+    found = [*worker_rows(args.devices, args.workers), *data_rows(bench.model, args.rows)]
+    print("### Start-up\n")
+    rows = ([name, f"{n:,}", short(a), short(b), f"{a / b:.2f}"] for name, n, a, b in found)
+    table(["Phase", "How many", "baton, s", "The plain way, s", "Ratio"], rows)
+
+
 def make_model(folder: Path) -> None:
     """A real tokenizer, on weights so few that handing them over costs nothing."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -225,7 +235,7 @@ def say(text: str) -> None:
 
 
 def main() -> None:
-    parts = {"steps": steps, "reward": reward}
+    parts = {"steps": steps, "reward": reward, "start": start}
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=parts, default=list(parts))
@@ -233,6 +243,9 @@ def main() -> None:
     add("--sizes", nargs="+", type=float, metavar="MILLIONS", help="of tokens a step")
     add("--release-sizes", nargs="*", type=float, metavar="MILLIONS", help=f"those of {RELEASE}")
     add("--rollout-workers", type=int, default=2)
+    add("--devices", nargs="+", type=int, default=[128, 1024], help="logical GPUs to reserve")
+    add("--workers", nargs="+", type=int, default=[8, 32], help="to start")
+    add("--rows", nargs="+", type=int, default=[10_000, 100_000], help="of data to start with")
     add("--memory-gb", type=float, help=f"for a run; by default {MEMORY_SHARE} of what is free")
     add("--set", nargs="+", default=[], metavar="KEY=JSON", help="further settings")
     add("--profile", default="", metavar="FILE", help="py-spy's stacks of this tree's last run")

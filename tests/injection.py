@@ -687,6 +687,7 @@ def _after_group_starts(patch, act):
     from baton.controller.runtime import RayRuntime
 
     _after(patch, RayRuntime, "group", lambda group, _, __, cls: act(group, cls))
+    _after(patch, RayRuntime, "groups", lambda groups, _, __, of, *___: [*map(act, groups, of)])
 
 
 def record_latest_pids(patch):

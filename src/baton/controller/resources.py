@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from baton.errors import ClusterError
 
@@ -34,7 +35,7 @@ class ResourcePool:
 def divide(size: int, room: Sequence[int]) -> list[int] | None:
     """Processes per node: on as few nodes as possible, and as evenly as those allow."""
     largest = sorted(room, reverse=True)
-    needed = next((n for n in range(1, len(room) + 1) if sum(largest[:n]) >= size), None)
+    needed = next((n for n, slots in enumerate(accumulate(largest), 1) if slots >= size), None)
     if needed is None:
         return None
     counts: list[int] = []
@@ -43,15 +44,15 @@ def divide(size: int, room: Sequence[int]) -> list[int] | None:
     return counts
 
 
-def place(counts: Sequence[int], room: Mapping[str, int]) -> list[str] | None:
-    """A node for each count: one of its own where that works, and else a shared one."""
-    for apart in (True, False):
+def place(counts: Sequence[int], room: Mapping[str, int], packs: bool = False) -> list[str] | None:
+    """A node for each count: one of its own where that works, unless it `packs` them."""
+    for apart in (False,) if packs else (True, False):
         left, chosen = dict(room), dict[int, str]()
         for entry in sorted(range(len(counts)), key=lambda entry: -counts[entry]):
             fitting = [node for node in left if left[node] >= counts[entry]]
             if not fitting:
                 break
-            node = min(fitting, key=lambda node: (apart and node in chosen.values(), left[node]))
+            node = min(fitting, key=lambda node: (apart and left[node] < room[node], left[node]))
             chosen[entry] = node
             left[node] -= counts[entry]
         else:

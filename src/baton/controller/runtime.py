@@ -3,7 +3,7 @@
 import os
 import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -34,12 +34,22 @@ class Runtime:
         """Reserve `size` accelerators, or CPUs where there are none, on as few nodes as it can."""
         return ResourcePool([size])
 
+    def pools(self, size: int, count: int) -> Sequence[ResourcePool]:
+        """Reserve `count` pools at once, each of `size` on one node."""
+        return [self.pool(size) for _ in range(count)]
+
     def group(
         self, pool: Any, cls: type, *args: Any, env: Mapping[str, str] | None = None
     ) -> WorkerGroup:
         """Construct `cls(*args)` in each of the pool's slots."""
         group = ThreadWorkerGroup(cls, *args, world_size=pool.world_size, worker_env=env)
         return self._cleanup.enter_context(group)
+
+    def groups(
+        self, pools: Sequence[Any], classes: Sequence[type], env: Mapping[str, str] | None = None
+    ) -> Sequence[WorkerGroup]:
+        """A `group` for each pool and class. They start side by side."""
+        return [self.group(pool, cls, env=env) for pool, cls in zip(pools, classes, strict=True)]
 
     def describe(self) -> list[Node]:
         cpus = {"CPU": float(os.cpu_count() or 1)}
@@ -66,12 +76,24 @@ class RayRuntime(Runtime):
         pool.get_placement_groups()
         return pool
 
+    def pools(self, size: int, count: int) -> Sequence[ResourcePool]:
+        pools = self._ray.pool.single_node_pools(size, count, self._impatience) if count else []
+        self._cleanup.callback(self._ray.pool.release_pools, pools)
+        return pools
+
     def group(
         self, pool: Any, cls: type, *args: Any, env: Mapping[str, str] | None = None
     ) -> WorkerGroup:
         recipe = self._ray.RayClassWithInitArgs(cls, *args)
         group = self._ray.RayWorkerGroup(pool, recipe, worker_env=env, timeout_s=self._timeout_s)
         return self._cleanup.enter_context(group)
+
+    def groups(
+        self, pools: Sequence[Any], classes: Sequence[type], env: Mapping[str, str] | None = None
+    ) -> Sequence[WorkerGroup]:
+        groups = self._ray.group.start_groups(pools, classes, env, self._timeout_s)
+        self._cleanup.callback(self._ray.group.close_groups, groups)
+        return groups
 
     def describe(self) -> list[Node]:
         return self._ray.cluster.nodes()

@@ -36,6 +36,7 @@ from baton.data.prompts import report_lengths
 from baton.errors import DataError
 from baton.images import ImageRef
 from baton.records import Images, Message, Rollout, TokenIds, keyed, moved
+from baton.support.progress import counting
 
 if TYPE_CHECKING:  # reading text needs no torch
     from baton.model.processor import Processor
@@ -159,16 +160,18 @@ def load_conversations(
     renderer = Renderer(config, tokenizer, notes, processor)
     turn_tokenizer = TurnTokenizer(renderer, stop_ids)
     collector = RowCollector(max_tokens, renderer.marks)
-    rows = list(RowImages(config, columns, key).read(source))
+    with counting(f"Reading {key}", RowImages(config, columns, key).read(source)) as each:
+        rows = list(each)
     replies = _ReplyFinder(rows, columns, notes)
-    for row in rows:
-        if (content := replies.read(row)) is None:
-            continue
-        is_text = renderer.is_raw and isinstance(content.prompt, str)
-        note_unseen(row, content := with_images(row, content), notes, processor)
-        if content.prompt and not is_text:
-            content = _as_chat(content, notes)
-        collector.add(row, [content], turn_tokenizer)
+    with counting(f"Tokenizing {key}", rows) as each:
+        for row in each:
+            if (content := replies.read(row)) is None:
+                continue
+            is_text = renderer.is_raw and isinstance(content.prompt, str)
+            note_unseen(row, content := with_images(row, content), notes, processor)
+            if content.prompt and not is_text:
+                content = _as_chat(content, notes)
+            collector.add(row, [content], turn_tokenizer)
     notes.warn(key, len(rows))
     skipped = f"all {len(rows)} rows are marked label: false, or have no text."
     return collector.result(key, skipped if rows else None)

@@ -21,6 +21,7 @@ from baton.data.images import RowImages
 from baton.data.placing import note_unseen, with_images
 from baton.errors import DataError
 from baton.records import Message
+from baton.support.progress import counting
 
 if TYPE_CHECKING:  # reading text needs no torch
     from baton.model.processor import Processor
@@ -50,17 +51,19 @@ def load_preferences(
     renderer = Renderer(config, tokenizer, notes, processor)
     raw = Renderer(config.model_copy(update={"raw_text": True}), tokenizer, notes, processor)
     collector, reason = RowCollector(max_tokens, renderer.marks), ""
-    rows = list(RowImages(config, columns, key).read(source))
+    with counting(f"Reading {key}", RowImages(config, columns, key).read(source)) as each:
+        rows = list(each)
     _refuse_indices(rows, columns)
-    for row in rows:
-        try:
-            pair = _read_pair(row, columns, notes, renderer.is_raw)
-        except _UnusableError as error:
-            notes.add(row.origin, f"{(reason := str(error))}, so the row is skipped.")
-            continue
-        note_unseen(row, pair[0], notes, processor)
-        is_text = pair[0].reply is not None
-        collector.add(row, pair, TurnTokenizer(raw if is_text else renderer, stop_ids))
+    with counting(f"Tokenizing {key}", rows) as each:
+        for row in each:
+            try:
+                pair = _read_pair(row, columns, notes, renderer.is_raw)
+            except _UnusableError as error:
+                notes.add(row.origin, f"{(reason := str(error))}, so the row is skipped.")
+                continue
+            note_unseen(row, pair[0], notes, processor)
+            is_text = pair[0].reply is not None
+            collector.add(row, pair, TurnTokenizer(raw if is_text else renderer, stop_ids))
     notes.warn(key, len(rows))
     skipped = f"no row can be used. In the last, {reason}. Correct the rows."
     return collector.result(key, skipped if rows else None)

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_intdigest
@@ -17,7 +16,8 @@ from baton.data.content import read_content
 from baton.data.images import RowImages
 from baton.data.placing import note_unseen
 from baton.errors import ConfigError, DataError
-from baton.records import Draw, Prompt, keyed
+from baton.records import Draw, Images, Prompt, TokenIds, keyed
+from baton.support.progress import counting
 
 if TYPE_CHECKING:  # reading text needs no torch
     from baton.model.processor import Processor
@@ -56,10 +56,12 @@ def load_prompts(
     prompts: list[Prompt] = []
     too_long: list[tuple[int, str]] = []
     renderer = Renderer(config, tokenizer, notes, processor)
-    rows = enumerate(_answered(source, config, key, notes, tools_for, processor))
-    while batch := list(islice(rows, _BATCH_ROWS)):
-        encoded = renderer.encode([content for _, (_, content, _) in batch])
-        for (index, (row, content, answer)), (ids, images) in zip(batch, encoded, strict=True):
+    answered = _answered(source, config, key, notes, tools_for, processor)
+    with counting(f"Reading {key}", answered) as each:
+        rows = list(each)
+    with counting(f"Tokenizing {key}", rows) as each:
+        encoded = zip(each, _encoded(renderer, [content for _, content, _ in rows]), strict=True)
+        for index, ((row, content, answer), (ids, images)) in enumerate(encoded):
             check_has_tokens(row.origin, keyed(ids, images))
             if max_tokens is not None and len(ids) > max_tokens:
                 too_long.append((len(ids), row.origin))
@@ -84,6 +86,14 @@ def load_prompts(
     fix = "Raise data.max_prompt_tokens to keep them."
     report_lengths(key, "prompts", len(prompts), too_long, max_tokens, fix)
     return PromptSet(prompts, len(too_long))
+
+
+def _encoded(renderer: Renderer, contents: list[Content]) -> Iterator[tuple[TokenIds, Images]]:
+    """Equal ids become one object, as each would take four times the memory of its place."""
+    shared = dict[int, int]().setdefault
+    for first in range(0, len(contents), _BATCH_ROWS):
+        for ids, images in renderer.encode(contents[first : first + _BATCH_ROWS]):
+            yield tuple(map(shared, ids, ids)), images
 
 
 def _answered(

@@ -1,9 +1,10 @@
 """What the built-in loops have in common: their data, their length, and what a run gives them."""
 
 import asyncio
+import gc
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import groupby
@@ -27,6 +28,7 @@ from baton.plan import (
 from baton.plan.algorithm import Algorithm
 from baton.records import Progress, keyed
 from baton.session import RunSession
+from baton.support.progress import phase
 from baton.tracking import Observer
 
 T = TypeVar("T")
@@ -168,7 +170,8 @@ class PromptData:
         check_embedded(((p.origin, keyed(p.token_ids, p.images)) for p in prompts), source)
         generation.check_images(config, source, prompts)
         generation.scorer.check(prompts)
-        agents.prepare(source, prompts, room)
+        with phase("Checking the rows for the agents"):
+            agents.prepare(source, prompts, room)
         return cls(config, source, generation, train, val)
 
     def loop(
@@ -176,8 +179,9 @@ class PromptData:
     ) -> PromptLoop:
         """`config` is this one's, with the sizes of a step filled in."""
         train, val, generation = self.train.prompts, self.val.prompts, self.generation
-        by_length = sorted(train or val, key=lambda prompt: len(prompt.token_ids))
-        shortest = keyed(by_length[0].token_ids, by_length[0].images)
+        lengths = [len(prompt.token_ids) for prompt in train or val]
+        least = (train or val)[lengths.index(min(lengths))]
+        shortest = keyed(least.token_ids, least.images)
         workload = Workload(
             longest_prompt=max(len(prompt.token_ids) for prompt in (*train, *val)),
             prompt_room=generation.agents.prompt_room,
@@ -187,7 +191,7 @@ class PromptData:
             or (generation.agents.has_turns and not self.source.processor.refusal),
             shortest_prompt=tuple(token for token in shortest if token >= 0),  # without images
         )
-        tokens = len(by_length[-1].token_ids) + (config.rollout.max_response_tokens or 0)
+        tokens = max(lengths) + (config.rollout.max_response_tokens or 0)
         plan = Plan.of(config, self.source, workload, algorithm, generation, tokens)
         named = {fold(name) for name in generation.scorer.columns | generation.agents.columns}
         unread = (c for p in (*train, *val) for c in unread_columns(p.columns, p.read | named))
@@ -196,6 +200,18 @@ class PromptData:
         )
 
 
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Each would go through all rows so far again. Young garbage is still collected."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_without_full_collections()
 def read_sets(
     config: Config,
     source: ModelSource,

@@ -19,6 +19,7 @@ from baton.images import ImageRef
 from baton.loops.loop import Loop
 from baton.model.files import fingerprint
 from baton.records import Prompt
+from baton.support.progress import phase
 from baton.support.secrets import redact
 from baton.tracking.files import describe, plain
 from baton.user_code import ARGUMENTS, SETTING, UserCode, changed_parts
@@ -111,17 +112,16 @@ def settings_of(loop: Loop[Any], has_whole_epochs: bool) -> Settings:
     flat = {key: nested.pop(key) for key in ("output_dir", "recipe")}
     flat |= {f"{name}.{key}": v for name, section in nested.items() for key, v in section.items()}
     flat["command"] = config.command
-    for key, source, prompts in (
-        ("data.train", config.data.train, loop.train),
-        ("data.val", config.data.val, loop.val),
-    ):
-        is_rows = isinstance(source, list) and source and isinstance(source[0], dict)
-        flat[key] = (
-            f"rows from Python ({of_prompts(prompts, answer_key)[:8]})" if is_rows else source
-        )
-    flat |= {_READING: _READING_VERSION, WHOLE_EPOCHS: has_whole_epochs}
     if not loop.fingerprints:
-        loop.fingerprints.update(fingerprints(loop))
+        with phase("Hashing the data, the models and the code"):
+            loop.fingerprints.update(fingerprints(loop))
+    for key, source in (("data.train", config.data.train), ("data.val", config.data.val)):
+        flat[key] = source
+        if isinstance(source, list) and source and isinstance(source[0], dict):
+            is_train = key == "data.train"
+            digest = loop.fingerprints[PROMPTS] if is_train else of_prompts(loop.val, answer_key)
+            flat[key] = f"rows from Python ({digest[:8]})"
+    flat |= {_READING: _READING_VERSION, WHOLE_EPOCHS: has_whole_epochs}
     return redact(flat) | loop.fingerprints | {COMMITS: loop.plan.aux.commits}
 
 

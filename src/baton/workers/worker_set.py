@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -18,6 +17,7 @@ from baton.plan import Plan
 from baton.planner.placement import place
 from baton.records import Request
 from baton.sampler.interface import EngineSettings
+from baton.support.progress import phase, tasks_done
 from baton.sync import CheckpointEngineManager
 from baton.workers.learner import LearnerClient, LearnerSpec, LearnerWorker
 from baton.workers.reward import RewardClient, RewardSpec, RewardWorker
@@ -50,19 +50,14 @@ class WorkerSet:
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self.plan, self._runtime, config = plan, runtime, plan.config
         classes, pools = zip(*self._reserve(), strict=True)
-        if len(pools) == 1:
-            groups = [self._start(pools[0], classes[0])]
-        else:
-            with ThreadPoolExecutor(len(pools)) as threads:
-                groups = list(threads.map(self._start, pools, classes))
+        groups = list(map(self._checked, runtime.groups(pools, classes, _ENVIRONMENT), classes))
         self.trainers = groups[0]
         started = list(zip(classes, groups, pools, strict=True))
         self._samplers = {group: pool for cls, group, pool in started if cls is SamplerWorker}
         self._rewarder = next(((g, pool) for cls, g, pool in started if cls is RewardWorker), None)
         self._processes = Counter(node for group in groups for node in group.nodes)
         if config.cluster.runtime != "local":
-            for group in groups:
-                self._share_hosts(group)
+            self._share_hosts(*groups)
         hardware = self.trainers.hardware(config.model.dtype)
         self.placement = place(plan, hardware, self.trainers.nodes)
         end_idle_threads()  # of the planner or the user's program, beside a local worker's
@@ -86,16 +81,20 @@ class WorkerSet:
                 client = RewardClient(group, spec, restart, config.cluster.max_restarts)
             else:
                 client = RewardClient(self.trainers, spec, None, 0)
-            await client.load()
+            with phase("Loading the reward model"):
+                await client.load()
             is_raw = config.data.raw_text or not self.plan.source.tokenizer.chat_template
             model.connect(client.classify, is_raw=is_raw)
-        await self.learner.load(LearnerSpec.of(self.plan, self.placement.shard_size, commits))
+        with phase("Loading the trainers' weights"):
+            await self.learner.load(LearnerSpec.of(self.plan, self.placement.shard_size, commits))
 
     async def start_samplers(self) -> SamplerPool:
         """The trainers must be loaded. The pool is asleep."""
         config, replicas = self.plan.config, list(self._samplers) or [self.trainers]
         assert self.plan.generation
-        await asyncio.gather(*map(self._start_engines, replicas))
+        starts = [asyncio.create_task(self._start_engines(group)) for group in replicas]
+        with phase("Starting the samplers", partial(tasks_done, starts)):
+            await asyncio.gather(*starts)
         manager = CheckpointEngineManager(self.plan.generation.sync, self.trainers, replicas)
         limit = config.cluster.max_restarts * len(replicas)
         restarter = ReplicaRestarter(self._replace, limit) if self._samplers else None
@@ -113,19 +112,24 @@ class WorkerSet:
         trainers, rewarders = wanted.pop("cluster.trainers"), wanted["reward_model.workers"]
         pools: list[tuple[type, ResourcePool]] = [(LearnerWorker, self._runtime.pool(trainers))]
         try:
-            for _ in range(wanted["cluster.samplers"] // size):
-                pools.append((SamplerWorker, self._runtime.pool(size)))
+            replicas = self._runtime.pools(size, wanted["cluster.samplers"] // size)
+            pools += [(SamplerWorker, pool) for pool in replicas]
             if rewarders:
                 pools.append((RewardWorker, self._runtime.pool(rewarders)))
         except ClusterError as error:
             more = " and ".join(f"{n} more for {key}" for key, n in wanted.items() if n)
+            if size > 1 and wanted["cluster.samplers"]:
+                more += f", each sampler's {size} (rollout.tensor_parallel) on one node"
             raise ClusterError(
                 f"The run wants {trainers} devices for cluster.trainers and {more}. {error}"
             ) from None
         return pools
 
     def _start(self, pool: ResourcePool, cls: type) -> WorkerGroup:
-        group, config = self._runtime.group(pool, cls, env=_ENVIRONMENT), self.plan.config
+        return self._checked(self._runtime.group(pool, cls, env=_ENVIRONMENT), cls)
+
+    def _checked(self, group: WorkerGroup, cls: type) -> WorkerGroup:
+        config = self.plan.config
         size = config.rollout.tensor_parallel
         samples = cls is (LearnerWorker if config.cluster.colocate else SamplerWorker)
         if samples and any(count % size for count in Counter(group.nodes).values()):
@@ -135,12 +139,15 @@ class WorkerSet:
             )
         return group
 
-    def _share_hosts(self, group: WorkerGroup) -> None:
-        threads = os.environ.get("OMP_NUM_THREADS", "")
-        group.own_process(
-            [max(self._processes[node], group.nodes.count(node)) for node in group.nodes],
-            [int(threads) if threads.isdigit() else None] * group.world_size,
-        )
+    def _share_hosts(self, *groups: WorkerGroup) -> None:
+        given, calls = os.environ.get("OMP_NUM_THREADS", ""), []
+        for group in groups:
+            on_node = Counter(group.nodes)
+            counts = [max(self._processes[node], on_node[node]) for node in group.nodes]
+            threads = [int(given) if given.isdigit() else None] * group.world_size
+            calls.append(group.execute_all_async("own_process", counts, threads))
+        for group, refs in zip(groups, calls, strict=True):
+            group.resolve(refs)
 
     async def _start_engines(self, group: WorkerGroup) -> None:
         plan, rollout = self.plan, self.plan.config.rollout

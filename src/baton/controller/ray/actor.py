@@ -253,9 +253,14 @@ def hold_port(candidates: Iterable[int]) -> int:
     raise ClusterError(f"No port of {candidates} is free on {address}. Widen master_port_range.")
 
 
-def prepare(variables: Mapping[str, str], paths: Sequence[str], interface: str | None) -> None:
+def prepare(
+    variables: Mapping[str, str],
+    paths: Sequence[str],
+    interface: str | None,
+    accelerators: Sequence[str],  # the cluster's kinds
+) -> None:
     """Set up the process. The driver's `paths` and `interface` count where this node has them."""
-    os.environ.update({**_device_variables(), **variables})
+    os.environ.update({**_device_variables(accelerators), **variables})
     if index := int(os.environ["LOCAL_RANK"]):  # the first is current already, without torch
         device.set_device_id(index)
     sys.path.extend(path for path in paths if path not in sys.path)
@@ -283,7 +288,7 @@ def interface_of(address: str) -> str | None:
     return socket.if_nameindex()[0][1] if distributed.is_loopback(address) else None
 
 
-def _device_variables() -> dict[str, str]:
+def _device_variables(accelerators: Sequence[str]) -> dict[str, str]:
     assigned = ray.get_runtime_context().get_accelerator_ids()
     variables = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     shows_all = any(
@@ -294,6 +299,6 @@ def _device_variables() -> dict[str, str]:
         if (ids := assigned.get(kind.resource)) and shows_all:
             visible = private.visible_accelerators(kind.resource)
             variables["LOCAL_RANK"] = str(visible.index(ids[0]) if ids[0] in visible else ids[0])
-        elif not ids and not shows_all and ray.cluster_resources().get(kind.resource):
+        elif not ids and not shows_all and kind.resource in accelerators:
             variables[kind.visible_devices] = ""  # they are other pools' to use
     return variables

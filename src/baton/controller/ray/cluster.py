@@ -208,10 +208,14 @@ def nodes() -> list[Node]:
     return sorted(found, key=lambda node: (node.address, node.id))
 
 
-def accelerator() -> str | None:
-    """Ray's name for the cluster's accelerators. The driver's own machine may have none."""
+def accelerators() -> list[str]:
+    """Ray's names for the cluster's accelerators. The driver's own machine may have none."""
     resources = ray.cluster_resources()
-    return next((kind.resource for kind in ACCELERATORS if resources.get(kind.resource)), None)
+    return [kind.resource for kind in ACCELERATORS if resources.get(kind.resource)]
+
+
+def accelerator() -> str | None:
+    return next(iter(accelerators()), None)
 
 
 def autoscale_timeout_s() -> float:

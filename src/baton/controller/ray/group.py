@@ -10,8 +10,9 @@ import threading
 import time
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import Any, Self
 
@@ -20,7 +21,14 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.controller import distributed
-from baton.controller.dispatch import REGISTRATION, materialize, methods_of, registration_of
+from baton.controller.dispatch import (
+    REGISTRATION,
+    Deferred,
+    is_ref,
+    materialize,
+    methods_of,
+    registration_of,
+)
 from baton.controller.group import Calls, WorkerGroup
 from baton.controller.ray import cluster
 from baton.controller.ray.actor import (
@@ -34,18 +42,24 @@ from baton.controller.ray.actor import (
 )
 from baton.controller.ray.cluster import ensure_connected
 from baton.controller.ray.pool import RayResourcePool, Slot
-from baton.controller.ray.watch import CallWatcher
+from baton.controller.ray.watch import CallWatcher, how_far
 from baton.controller.worker import Worker, checked_environment
 from baton.errors import ClusterError
+from baton.support import progress
 from baton.support.retry import wait_until
 
 _MIN_START_TIMEOUT_S = 120.0  # importing torch on a busy node is slow, but is no stall
 _EXIT_TIMEOUT_S = 20.0
 _REMEMBERED_CALLS = 8192
+_MANY_RANKS = 8  # from here on, an argument that all get is stored once
+_SHORT = 1000  # characters
 # A rank may wait in one collective through many of the driver's deadlines, while another reports
 # progress. The driver can name the rank at fault and torch cannot, so torch must not be first.
 _COLLECTIVE_PATIENCE = 20
 _MAX_COLLECTIVE_TIMEOUT_S = 20 * 86400.0
+
+# Sends the calls of one step of starting up, yields what it is with their refs, and then waits.
+_Startup = Iterator[tuple[str, list[Any]]]
 
 
 class RayClassWithInitArgs:
@@ -147,15 +161,11 @@ class RayWorkerGroup(WorkerGroup):
         recipe = ray_cls_with_init
         if recipe is not None and not isinstance(recipe, RayClassWithInitArgs):
             raise TypeError(f"ray_cls_with_init is {recipe!r}. Wrap it in RayClassWithInitArgs.")
-        self.name_prefix = prefix = name_prefix or secrets.token_hex(3)
-        self._ranks = ranks = RankActors(timeout_s)
-        self._roles: Mapping[str, type] = getattr(recipe and recipe.cls, "_roles", {})
-        self._aliases: Mapping[str, str] = {}  # in a role's group: its methods' full names
-        self._bind(methods_of(recipe.cls) if recipe else {})
-
+        self._begin(recipe, name_prefix, timeout_s)
         if resource_pool is None and (worker_names or worker_handles):
             ensure_connected()
-            ranks.attach(worker_names, worker_handles)
+            self._ranks.attach(worker_names, worker_handles)
+            self.nodes = [each.node for each in self._ranks.identities]
         elif resource_pool is None or recipe is None:
             raise ValueError(
                 "A group needs resource_pool and ray_cls_with_init, or else the worker_names or "
@@ -163,16 +173,37 @@ class RayWorkerGroup(WorkerGroup):
             )
         else:
             slots = resource_pool._reserved("STRICT_PACK" if bin_pack else "PACK")
-            ranks.occupy(slots, resource_pool.max_colocate_count)
-            share = math.floor(1e4 / resource_pool.max_colocate_count) / 1e4  # Ray's precision
             master = (master_addr, master_port) if master_addr and master_port else None
             ports = range(*master_port_range) if master_port_range else [0]
-            try:
-                ranks.start(slots, recipe, share, prefix, detached, env)
-                ranks.construct(recipe, prefix, env, master, ports)
-            except BaseException:
-                ranks.close()
-                raise
+            limit, kinds = resource_pool.max_colocate_count, cluster.accelerators()
+            startup = self._startup(slots, limit, recipe, env, kinds, detached, master, ports)
+            _start_side_by_side([self], [startup])
+
+    def _begin(
+        self, recipe: RayClassWithInitArgs | None, name_prefix: str | None, timeout_s: float
+    ) -> None:
+        self.name_prefix = name_prefix or secrets.token_hex(3)
+        self._ranks = RankActors(timeout_s)
+        self._roles: Mapping[str, type] = getattr(recipe and recipe.cls, "_roles", {})
+        self._aliases: Mapping[str, str] = {}  # in a role's group: its methods' full names
+        self._bind(methods_of(recipe.cls) if recipe else {})
+
+    def _startup(
+        self,
+        slots: Sequence[Slot],
+        max_colocate_count: int,
+        recipe: RayClassWithInitArgs,
+        env: Mapping[str, str],
+        accelerators: Sequence[str],
+        detached: bool = False,
+        master: tuple[str, int | str] | None = None,
+        ports: Sequence[int] = (0,),
+    ) -> _Startup:
+        ranks, prefix = self._ranks, self.name_prefix
+        ranks.occupy(slots, max_colocate_count)
+        share = math.floor(1e4 / max_colocate_count) / 1e4  # Ray's precision
+        yield from ranks.start(slots, recipe, share, prefix, detached, env)
+        yield from ranks.construct(recipe, prefix, env, master, ports, accelerators)
         self.nodes = [each.node for each in ranks.identities]
 
     @classmethod
@@ -248,13 +279,14 @@ class RayWorkerGroup(WorkerGroup):
             actor._baton_apply.remote(distributed.join, url, rank, self.world_size, timeout_s)
             for rank, actor in enumerate(ranks.actors)
         ]
-        ranks.start_step(phase, joining)
+        with progress.phase("Connecting the workers", partial(how_far, joining)):
+            ranks.start_step(phase, joining)
 
     def resolve(self, refs: Sequence[Any]) -> list[Any]:
         return self._ranks.resolve(refs)
 
     def close(self) -> None:
-        self._ranks.close()
+        close_groups([self])
 
     def _submit(self, method: str, calls: Calls) -> list[Any]:
         method = self._aliases.get(method, method)
@@ -274,6 +306,46 @@ class RayWorkerGroup(WorkerGroup):
         method = self._aliases.get(method, method)
         refs = self._ranks.submit(method, calls)
         return self._ranks.watch(method, dict(zip(refs, calls, strict=True)))
+
+
+def start_groups(
+    pools: Sequence[RayResourcePool],
+    classes: Sequence[type],
+    worker_env: Mapping[str, str] | None,
+    timeout_s: float,
+) -> list[RayWorkerGroup]:
+    """A group for each pool and class, in the time that one group of all their ranks would take."""
+    reserved = [pool._reserved() for pool in pools]
+    env, kinds = checked_environment(worker_env), cluster.accelerators()
+    groups, startups = [], []
+    for pool, slots, cls in zip(pools, reserved, classes, strict=True):
+        group, recipe = RayWorkerGroup.__new__(RayWorkerGroup), RayClassWithInitArgs(cls)
+        group._begin(recipe, None, timeout_s)
+        groups.append(group)
+        startups.append(group._startup(slots, pool.max_colocate_count, recipe, env, kinds))
+    _start_side_by_side(groups, startups)
+    return groups
+
+
+def _start_side_by_side(groups: Sequence[RayWorkerGroup], startups: Sequence[_Startup]) -> None:
+    """Every group's calls are under way while any is waited for. If one fails, all are closed."""
+    try:
+        steps = list(map(next, startups))
+        while steps:
+            refs = [ref for _, own in steps for ref in own]
+            with progress.phase(steps[0][0], partial(how_far, refs)):
+                steps = [step for each in startups if (step := next(each, None))]
+    except BaseException:
+        close_groups(groups)
+        raise
+
+
+def close_groups(groups: Sequence[RayWorkerGroup]) -> None:
+    """End all their workers, and only then wait until they are gone."""
+    ending = [group._ranks for group in groups if group._ranks.kill()]
+    deadline = time.monotonic() + _EXIT_TIMEOUT_S
+    for ranks in ending:
+        ranks.await_exit(deadline)
 
 
 class RankActors:
@@ -325,7 +397,7 @@ class RankActors:
         prefix: str,
         detached: bool,
         env: Mapping[str, str],
-    ) -> None:
+    ) -> _Startup:
         """Start an empty actor in each slot, with `share` of its device."""
         cls, title = actor_class(recipe.cls), recipe.cls.__name__
         for rank, slot in enumerate(slots):
@@ -341,7 +413,8 @@ class RankActors:
                 ) from error
             self.actor_names.append(name)
             self.titles.append(f"Rank {rank} of {title} on {slot.address}")
-        self._identify()
+        yield "Starting the workers' processes", (refs := self._ask_identities())
+        self.identities = self.start_step("start-up", refs)
 
     def attach(self, names: Sequence[str] | None, handles: Sequence[Any] | None) -> None:
         """Take over living actors."""
@@ -358,13 +431,12 @@ class RankActors:
             )
         self.actor_names = list(names or [])
         self.titles = [f"Rank {rank}" for rank in range(len(self.actors))]
-        self._identify()
+        self.identities = self.start_step("start-up", self._ask_identities())
         self.titles = [f"Rank {n} on {each.address}" for n, each in enumerate(self.identities)]
         self.variables = self.identities[0].variables
 
-    def _identify(self) -> None:
-        refs = [actor._baton_aside.remote(identity) for actor in self.actors]
-        self.identities = self.start_step("start-up", refs)
+    def _ask_identities(self) -> list[Any]:
+        return [actor._baton_aside.remote(identity) for actor in self.actors]
 
     def construct(
         self,
@@ -373,11 +445,13 @@ class RankActors:
         env: Mapping[str, str],
         master: tuple[str, int | str] | None,
         ports: Sequence[int],
-    ) -> None:
+        accelerators: Sequence[str],
+    ) -> _Startup:
         """Give the processes their environment, and only then import and construct the workers."""
         first = self.identities[0]
         if master is None:
             holding = self.actors[0]._baton_apply.remote(hold_port, ports)
+            yield "Finding ports for the workers", [holding]
             master = first.address, self.start_step("start-up", [holding])[0]
         self.variables = shared = {
             "WORLD_SIZE": str(len(self.actors)),
@@ -395,15 +469,17 @@ class RankActors:
         prepared = []
         for rank, (actor, each) in enumerate(zip(self.actors, self.identities, strict=True)):
             own = shared | {"RANK": str(rank), "RAY_LOCAL_WORLD_SIZE": str(on_node[each.node])}
-            prepared.append(actor._baton_apply.remote(prepare, own, paths, interface))
+            prepared.append(actor._baton_apply.remote(prepare, own, paths, interface, accelerators))
+        yield "Preparing the workers", prepared
         self.start_step("start-up", prepared)
         arguments = (recipe.args, recipe.kwargs)
         built = [actor._baton_construct.remote(recipe.cls, arguments) for actor in self.actors]
+        yield "Importing the workers' code", built
         self.start_step("__init__", built)
 
     def submit(self, method: str, calls: Calls) -> list[Any]:
         self.check_open(method)
-        refs = []
+        refs, calls = [], _stored_once(calls) if len(calls) >= _MANY_RANKS else calls
         with self._sending:
             for rank, arguments in calls.items():
                 number = self._sent.get(rank, 0)
@@ -452,18 +528,21 @@ class RankActors:
             state = "the group is closed" if self._closed else "Ray has been shut down"
             raise ClusterError(f"Cannot call {method}: {state}. Create a new group.")
 
-    def close(self) -> None:
+    def kill(self) -> bool:
+        """Close the group. Returns whether there are processes to wait for."""
         was_open, self._closed = not self._closed, True
         self._vacate()
         if not was_open or not self.actors or not cluster.is_up():
-            return
+            return False
         init_method = self.variables.get(distributed.VARIABLE) or ""
         if init_method.startswith("file:"):
             removal = self.actors[0]._baton_aside.remote(distributed.remove_file, init_method)
             ray.wait([removal], timeout=2)
         for actor in self.actors:
             ray.kill(actor)
-        deadline = time.monotonic() + _EXIT_TIMEOUT_S
+        return True
+
+    def await_exit(self, deadline: float) -> None:
         for actor in self.actors:
             with suppress(ray.exceptions.RayError):  # which is the sign that it has gone
                 while (left_s := deadline - time.monotonic()) > 0:
@@ -472,7 +551,28 @@ class RankActors:
         with suppress(TimeoutError):
             left_s = deadline - time.monotonic()
             wait_until(lambda: not any(map(_runs_here, self.identities)), left_s, "exit", 0.01)
-        distributed.remove_file(init_method)  # in case that rank 0 could not
+        # In case that rank 0 could not.
+        distributed.remove_file(self.variables.get(distributed.VARIABLE) or "")
+
+
+def _stored_once(calls: Calls) -> Calls:
+    """The calls with a ref for each argument that all have, which Ray would copy for each."""
+    uses = Counter(id(v) for args, kwargs in calls.values() for v in (*args, *kwargs.values()))
+    refs: dict[int, Any] = {}
+
+    def sent(value: Any) -> Any:
+        is_short = isinstance(value, str | bytes) and len(value) < _SHORT
+        is_plain = is_short or isinstance(value, int | float | Deferred | None) or is_ref(value)
+        if is_plain or uses[id(value)] < _MANY_RANKS:
+            return value
+        if id(value) not in refs:
+            refs[id(value)] = ray.put(value)
+        return refs[id(value)]
+
+    return {
+        rank: (list(map(sent, args)), {key: sent(value) for key, value in kwargs.items()})
+        for rank, (args, kwargs) in calls.items()
+    }
 
 
 def _count(slots: Sequence[Slot], change: int) -> None:

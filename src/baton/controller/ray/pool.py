@@ -27,6 +27,7 @@ _SLIVER = 0.001
 _GRACE_S = 3.0  # Ray's view of what is free lags, and an earlier job may just be leaving
 _GRANT_TIMEOUT_S = 30.0
 _REMINDER_S = 60.0
+_LISTED = 8  # equal counts in a message
 
 
 @dataclass(slots=True, eq=False)
@@ -83,8 +84,10 @@ class _Demand:
         room = self.room(nodes)
         have = {node.id: int(node.total.get(self.resource, 0) / self.amount) for node in nodes}
         each = ", ".join(f"{room[node.id]} of {have[node.id]} on {node.address}" for node in nodes)
+        is_long = len(counts) > _LISTED and len(set(counts)) == 1
+        layout = f"{len(counts)} times {counts[0]}" if is_long else list(counts)
         return (
-            f"The pool wants {sum(counts)} {kind}, as {list(counts)} per node, and the cluster has "
+            f"The pool wants {sum(counts)} {kind}, as {layout} per node, and the cluster has "
             f"{sum(room.values())} free ({each})."
         )
 
@@ -116,6 +119,7 @@ class RayResourcePool(ResourcePool):
         self._slots: list[Slot] = []
         self._is_impatient: Callable[[], bool] = bool  # true ends a wait for the autoscaler
         self._is_view = False  # of slots that another pool has reserved
+        self._is_batch = False  # its entries are about to become pools of their own
 
     def get_placement_groups(
         self, strategy: str = "STRICT_PACK", name: str | None = None, device_name: str | None = None
@@ -173,7 +177,7 @@ class RayResourcePool(ResourcePool):
         request = partial(self._request, demand, strategy, name)
         while True:
             room = demand.room(cluster.nodes())
-            plan: Sequence[str | None] | None = place(counts, room)
+            plan: Sequence[str | None] | None = place(counts, room, packs=self._is_batch)
             if strategy != "STRICT_PACK" and sum(room.values()) >= sum(counts):
                 plan = [None] * len(counts)
             if plan and (groups := request(plan, lambda group: group.wait(_GRACE_S))):
@@ -215,10 +219,13 @@ class RayResourcePool(ResourcePool):
     ) -> list[Any]:
         """Placement groups on the nodes `targets`, or none at all unless each is `granted`."""
         groups: list[Any] = []
+        latest: dict[str | None, Any] = {}  # by node
         bundle = demand.bundle(cluster.nodes())
         with ExitStack() as undo:
             undo.callback(_release, groups)
             for entry, (count, target) in enumerate(zip(self.store, targets, strict=True)):
+                if target in latest:  # one after the other, so that device ids rise with the ranks
+                    latest[target].wait(_GRACE_S)
                 try:
                     group = ray.util.placement_group(
                         [bundle] * count,
@@ -232,8 +239,8 @@ class RayResourcePool(ResourcePool):
                         f"Ray refused the pool {name}: {error} Give the pool another name_prefix."
                     ) from error
                 groups.append(group)
-                if target is not None:  # one at a time, so that device ids rise with the ranks
-                    group.wait(_GRACE_S)
+                if target is not None and not self._is_batch:
+                    latest[target] = group
             if not all(map(granted, groups)):
                 return []
             undo.pop_all()
@@ -257,6 +264,21 @@ def packed_pool(size: int, impatience: Event) -> RayResourcePool:
     pool = RayResourcePool(counts, use_gpu=demand.resource != "CPU")
     pool._is_impatient = impatience.is_set
     return pool
+
+
+def single_node_pools(size: int, count: int, impatience: Event) -> list[RayResourcePool]:
+    """`count` pools of `size` on one node each. They are reserved at once, but lost one by one."""
+    batch = RayResourcePool([size] * count, use_gpu=_Demand.of(use_gpu=True).resource != "CPU")
+    batch._is_impatient, batch._is_batch = impatience.is_set, True
+    pools = split_resource_pool(batch, size)
+    for pool in pools:
+        pool._is_view = pool._is_batch = False
+    return pools
+
+
+def release_pools(pools: Sequence[RayResourcePool]) -> None:
+    """`release` for several pools that share no reservation, with one wait for all."""
+    _release([group for pool in pools for group in _placement_groups(pool._slots)])
 
 
 def split_resource_pool(

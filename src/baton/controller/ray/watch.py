@@ -76,16 +76,16 @@ class CallWatcher:
         # One `get` is the cheapest way, but it does not always return at the first error.
         with suppress(RayError):
             return ray.get(refs, timeout=_QUICK_S)
-        values = {}
-        while pending := [ref for ref in refs if ref not in values]:
-            done, _ = ray.wait(pending, timeout=self._left_s(), fetch_local=False)
+        values, pending = {}, refs
+        while pending:  # a wait for the first would go through all refs again for each result
+            done, pending = _settled(pending, min(self._left_s(), _QUICK_S))
             if not done:
                 self._check_progress()
-                continue
-            try:
-                values[done[0]] = ray.get(done[0], timeout=max(self._timeout_s, _ANSWER_TIMEOUT_S))
-            except RayError as error:
-                raise self._failure(done[0], error) from None
+            for ref in done:
+                try:
+                    values[ref] = ray.get(ref, timeout=max(self._timeout_s, _ANSWER_TIMEOUT_S))
+                except RayError as error:
+                    raise self._failure(ref, error) from None
         return [values[ref] for ref in refs]
 
     async def wait_async(self) -> list[Any]:
@@ -145,8 +145,13 @@ class CallWatcher:
 
     def _ask(self, timeout_s: float) -> list[_Answer]:
         refs = [actor._baton_status.remote(self._method) for actor in self._actors]
-        done, _ = _settled(refs, timeout_s)
+        done = set(_settled(refs, timeout_s)[0])
         return [_answer(ref) if ref in done else None for ref in refs]
+
+
+def how_far(refs: list[Any]) -> str:
+    """For a `phase`, with a ref for each worker."""
+    return f"{len(_settled(refs, 0)[0]):,} of {len(refs):,} done" if cluster.is_up() else ""
 
 
 def _settled(refs: list[Any], timeout_s: float) -> tuple[list[Any], list[Any]]:
