@@ -28,7 +28,7 @@ from baton.parallel.mesh import ParallelDims
 from baton.records import Example, Request
 from baton.sampler import NativeSampler
 from baton.sampler.sampling import draw_tokens
-from baton.workers.learner import share_out
+from baton.workers.shares import share_out
 
 SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
 MODELS = {

@@ -559,7 +559,7 @@ def after_overlapped_part(patch, act):
 
     async def adding(self, examples, kl_coef, add_chunk=RunSession.add_chunk):
         await add_chunk(self, examples, kl_coef)
-        act(self.step + 1, [example.prompt_ids for example in examples])
+        act(self.step + 1, [example.rollout.prompt.token_ids for example in examples])
 
     patch.setattr(RunSession, "add_chunk", adding)
 
@@ -593,12 +593,14 @@ def cut_into_parts(prompts, lengths, order, min_groups, min_tokens):
     from baton.loops.overlap import ChunkScheduler
     from baton.planner.placement import ChunkSize
     from baton.records import Prompt, Rollout, StopReason
+    from baton.summaries import RolloutSummary
 
     cutter, parts = ChunkScheduler(prompts, ChunkSize(min_groups, min_tokens)), []
     for index in order:
         ids = (7,) * lengths[index]
         prompt = Prompt(index, "", "", prompts[index])
-        group = [Rollout("", "", prompt, "", ids, ids, (), (), StopReason.STOP)] if ids else []
+        whole = Rollout("", "", prompt, "", ids, ids, ids, ids, StopReason.STOP)
+        group = [RolloutSummary.of(whole, None)] if ids else []
         parts += [[group[0].prompt.index for group in part] for part in cutter.add(index, group)]
     return sorted(parts)
 
@@ -847,7 +849,8 @@ def update_on_rank(loop, responses):
     from baton.parallel.plan import local
     from baton.plan.models import parallel_of
     from baton.records import Example
-    from baton.workers.learner import LearnerSpec, share_out
+    from baton.workers.learner import LearnerSpec
+    from baton.workers.shares import share_out
 
     plan = loop.plan
     spec, parallel = (

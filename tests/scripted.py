@@ -3,14 +3,18 @@
 import asyncio
 import copy
 from contextlib import ExitStack
+from functools import partial
 from itertools import compress
 
 import tiny
 
-from baton.agents import Episodes
+from baton.agents import Collector
+from baton.agents.episodes import PlaySettings
 from baton.cli.launch import prepare
 from baton.config import load_config
 from baton.records import Completion, Draw, StopReason
+from baton.summaries import load
+from baton.workers.rollout import play_here
 
 # Like Qwen3's: it drops the reasoning of every turn but the last.
 REWRITING = (
@@ -59,7 +63,12 @@ class Script:
     is_one = False  # whether every new seed is another sequence of one episode
 
 
-def play(model_path, sampler, settings, group_size=1, how=Episodes.run):
+def collector(generation, sampler, rollout):
+    here = partial(play_here, generation, sampler)
+    return Collector(here, generation.scorer, PlaySettings(rollout, 0))
+
+
+def play(model_path, sampler, settings, group_size=1, how=Collector.run):
     """The rollouts of all rows, in order."""
     base = {
         "model.path": model_path,
@@ -74,6 +83,6 @@ def play(model_path, sampler, settings, group_size=1, how=Episodes.run):
         loop = prepare(config, stack)
         plan, generation = loop.plan, loop.plan.generation
         rollout = plan.config.rollout.model_copy(update={"group_size": group_size})
-        episodes = Episodes(sampler, generation.scorer, generation.agents, rollout, 0)
+        episodes = collector(generation, sampler, rollout)
         groups = asyncio.run(how(episodes, [Draw(prompt) for prompt in loop.train], 1))
-    return [rollout for group in groups for rollout in group]
+    return load([rollout for group in groups for rollout in group])

@@ -56,6 +56,10 @@ class SyncError(TrainingError):
     """Weights did not reach a sampler whole, or are not the ones that it expects."""
 
 
+class RolloutsLostError(TrainingError):
+    """The node that held some rollouts' tokens is lost."""
+
+
 class EngineLostError(TrainingError):
     """An inference engine's own process has died or stalled."""
 

@@ -1,12 +1,13 @@
 """The records that the stages of a step hand to each other. Token ids are the truth."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import pairwise
 from operator import index
 from typing import Any, Literal, NamedTuple, Self
 
+from baton.arrays import Floats, Ints, Mask
 from baton.errors import SessionError
 from baton.images import ImageRef
 from baton.reasoning import reply_of
@@ -15,7 +16,9 @@ __all__ = ["Completion", "StopReason"]  # what a user's own engine returns
 
 Message = dict[str, Any]
 Metrics = dict[str, float]
-TokenIds = tuple[int, ...]
+TokenIds = tuple[int, ...] | Ints  # a prompt's are a tuple, and a response's an array
+Numbers = tuple[float, ...] | Floats
+Flags = tuple[int, ...] | Mask
 Span = tuple[int, int]  # a start and an end, as in a slice
 # What the trainers' models can say of each sampled token, without learning from it.
 Reading = Literal["logprobs", "reference", "teacher", "values", "energies"]
@@ -118,10 +121,11 @@ class Request:
 
     def after(self, completion: "Completion") -> Self:
         """The request for what is left to sample once `completion` has been."""
-        tokens = completion.token_ids
+        if not (tokens := completion.token_ids):
+            return self
         return replace(
             self,
-            prompt_ids=self.prompt_ids + tokens,
+            prompt_ids=Ints(self.prompt_ids) + tokens,
             max_tokens=self.max_tokens - len(tokens),
             sampled=self.sampled + len(tokens),
         )
@@ -129,17 +133,23 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """A sampler's answer to a request."""
+    """A sampler's answer to a request. It takes any sequences, and holds them as arrays."""
 
     token_ids: TokenIds
-    logprobs: tuple[float, ...]  # of softmax(logits / temperature), before any top-p or top-k cut
-    policy_versions: tuple[int, ...]
+    logprobs: Numbers  # of softmax(logits / temperature), before any top-p or top-k cut
+    policy_versions: TokenIds
     stop_reason: StopReason
     # If wanted, a mixture's choices of experts for the prompt and all tokens but the last.
     routes: bytes = b""
 
+    def __post_init__(self) -> None:
+        for name, kind in (("token_ids", Ints), ("logprobs", Floats), ("policy_versions", Ints)):
+            object.__setattr__(self, name, kind(getattr(self, name)))
+
     def __add__(self, more: "Completion") -> "Completion":
         """This one, continued by `more`."""
+        if not (self.token_ids or self.routes):
+            return more
         return Completion(
             self.token_ids + more.token_ids,
             self.logprobs + more.logprobs,
@@ -156,7 +166,7 @@ class Reply:
     text: str
     message: Message  # the assistant's, with any `tool_calls` parsed
     token_ids: TokenIds
-    logprobs: tuple[float, ...]
+    logprobs: Numbers
     stop_reason: StopReason
     context_tokens: int
 
@@ -208,13 +218,12 @@ class Rollout:
     prompt: Prompt
     response: str
     response_ids: TokenIds
-    response_mask: tuple[int, ...]  # 1 on the tokens that the policy sampled
-    logprobs: tuple[float, ...]
-    policy_versions: tuple[int, ...]
+    response_mask: Flags  # 1 on the tokens that the policy sampled
+    logprobs: Numbers
+    policy_versions: TokenIds
     stop_reason: StopReason
     score: Score = Score(None)
-    advantage: float | tuple[float, ...] | None = None  # None leaves it out of the loss
-    greedy: "Rollout | None" = None  # to the same prompt, where the advantage asks for it
+    advantage: float | Numbers | None = None  # None where it was left out of the loss
     temperature: float | None = None  # that it was sampled at
     weights_id: str = ""  # tells a session's own weights from others of the same version
     routes: tuple[bytes, ...] = ()  # for each of its sequences, as in a Completion, if recorded
@@ -268,23 +277,23 @@ class Rollout:
     def examples(self, version: int | None, **values: Any) -> list["Example"]:
         """Its sequences, of which most have one, for a learner whose weights have `version`.
 
-        `values` are fields of an `Example`: a number, or a tuple with one for each sampled token.
+        `values` are fields of an `Example`: a number, or one for each sampled token.
         A restart's context is its prompt, and so is shared in the learner's tree like any other.
         """
         ids, mask, examples = keyed(self.response_ids, self.images), self.response_mask, []
         prompt = keyed(self.prompt_ids, self.prompt.images)
         for number, (start, end) in enumerate(pairwise((0, *self.restarts, len(ids)))):
             first = mask.index(1, start) if start else 0
-            before, after = sum(mask[:first]), sum(mask[end:])
-            own = slice(before, sum(mask) - after)
+            before, after = mask[:first].count(1), mask[end:].count(1)
+            own = slice(before, mask.count(1) - after)
             fields: dict[str, Any] = {
-                n: v[own] if isinstance(v, tuple) else v for n, v in values.items()
+                n: v[own] if isinstance(v, Sequence) else v for n, v in values.items()
             }
             images = tuple(each for each in self.images if start <= each.start < end)
             images = moved(images, -start if start else len(prompt))
             examples.append(
                 Example(
-                    prompt_ids=ids[start:first] if start else prompt,
+                    prompt_ids=tuple(ids[start:first]) if start else prompt,
                     response_ids=ids[first:end],
                     response_mask=mask[first:end],
                     sampler_logprobs=self.logprobs[first:end],
@@ -317,19 +326,24 @@ class Example(NamedTuple):
 
     prompt_ids: TokenIds
     response_ids: TokenIds
-    response_mask: tuple[int, ...]
-    sampler_logprobs: tuple[float, ...]
-    advantage: float | tuple[float, ...]  # these tuples hold the tokens with mask 1 only
+    response_mask: Flags
+    sampler_logprobs: Numbers
+    advantage: float | Numbers  # this and the later ones hold the tokens with mask 1 only
     is_stale: bool = False  # older weights than the learner's sampled some of it
-    reference_logprobs: tuple[float, ...] = ()
-    values: tuple[float, ...] = ()  # the critic's, before this step
-    returns: tuple[float, ...] = ()
+    reference_logprobs: Numbers = ()
+    values: Numbers = ()  # the critic's, before this step
+    returns: Numbers = ()
     tokens_before: int = 0  # trained ones in its episode's other sequences
     tokens_after: int = 0
     routes: bytes = b""  # the sampler's, as in a Completion
-    old_logprobs: tuple[float, ...] = ()  # for the loss's ratio, in place of the learner's own
+    old_logprobs: Numbers = ()  # for the loss's ratio, in place of the learner's own
     joins_previous: bool = False  # the loss must get it in one call with the example before it
     images: Images = ()  # in the prompt and the response together
+
+    @property
+    def trained(self) -> int:
+        """Its tokens with mask 1."""
+        return self.response_mask.count(1)
 
 
 @dataclass(slots=True)

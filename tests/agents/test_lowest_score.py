@@ -6,6 +6,7 @@ import tiny
 from scripted import Script
 
 from baton.loops.rollouts import with_greedy
+from baton.summaries import load
 
 
 def signed(response, answer):
@@ -41,7 +42,7 @@ def test_group_with_a_failure_is_not_trained_on_before_its_step_has_ended(model_
 
     rollouts = scripted.play(model_path, sampler, settings | {"data.train": rows}, how=run)
     assert [rollout.score.value for rollout in rollouts] == [-1, -1]
-    assert early == {0: [], 1: rollouts[1:]}
+    assert (early[0], load(early[1])) == ([], rollouts[1:])
 
 
 def test_failure_does_not_beat_a_wrong_greedy_response(model_path, settings):
@@ -49,7 +50,12 @@ def test_failure_does_not_beat_a_wrong_greedy_response(model_path, settings):
     sampled = Pair(lambda request: "Hi" in scripted.text(request.prompt_ids), "x</s>", "7</s>")
     sampler = Pair(lambda request: request.temperature == 0, "5</s>")
     sampler.scripts.append(sampled)
-    failed, right = scripted.play(
-        model_path, sampler, settings | {"data.train": rows}, how=with_greedy
-    )
+    groups = []
+
+    async def run(*arguments):
+        groups.extend(await with_greedy(*arguments))
+        return groups
+
+    scripted.play(model_path, sampler, settings | {"data.train": rows}, how=run)
+    [failed], [right] = groups
     assert (failed.score.value, failed.greedy.score.value, right.score.value) == (-1, -1, 1)

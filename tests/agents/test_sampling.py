@@ -4,12 +4,13 @@ import asyncio
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
-from scripted import REWRITING, Script, ids
+from scripted import REWRITING, Script, collector, ids
 
-from baton.agents import Agents, Episodes
+from baton.agents import Agents
 from baton.config import load_config
 from baton.errors import AgentError, RewardError
 from baton.model import ModelSource
@@ -32,7 +33,7 @@ class Routed(Script):
 
 
 def every(count):
-    return lambda episodes, *arguments: replace(episodes, routes_every=count).run(*arguments)
+    return lambda episodes, *arguments: episodes.changed(routes_every=count).run(*arguments)
 
 
 def readers(rollout):
@@ -72,8 +73,8 @@ def test_turn_that_is_taken_back_leaves_each_sequence_its_own_routes(play):
 @pytest.mark.parametrize(("count", "temperature"), [(0, 0.7), (3, 0.7), (1, 0)])
 def test_seed_and_temperature_decide_which_episodes_record_routes(play, count, temperature):
     def how(episodes, *arguments):
-        config = episodes.config.model_copy(update={"temperature": temperature})
-        return every(count)(replace(episodes, config=config), *arguments)
+        config = episodes.settings.config.model_copy(update={"temperature": temperature})
+        return every(count)(episodes.changed(config=config), *arguments)
 
     rollouts = play(script := Routed("7</s>"), {}, group_size=12, how=how)
     wanted = [bool(count and temperature and r.seed % count == 0) for r in script.requests]
@@ -112,7 +113,8 @@ def unrewarded(tmp_path):
         }
         config = load_config(settings)
         agents, source = Agents(config, needs_reward=False), ModelSource.open(config.model)
-        return Episodes(Script("7</s>"), Scorer(config.reward), agents, config.rollout, 0), source
+        generation = SimpleNamespace(scorer=Scorer(config.reward), agents=agents)
+        return collector(generation, Script("7</s>"), config.rollout), agents, source
 
     return make
 
@@ -121,8 +123,8 @@ def row(text, **columns):
     return Prompt(0, "a row", text, ids(text), columns=columns)
 
 
-def sample(episodes, source, *prompts):
-    episodes.agents.prepare(source, prompts, None)
+def sample(episodes, agents, source, *prompts):
+    agents.prepare(source, prompts, None)
     groups = asyncio.run(episodes.run([Draw(prompt) for prompt in prompts], 1))
     return [rollout.score for group in groups for rollout in group]
 
@@ -146,17 +148,17 @@ def test_agent_still_scores_and_fails_where_no_reward_is_needed(unrewarded):
 
 
 def test_room_for_prompts_never_shrinks(unrewarded):
-    episodes, source = unrewarded("single_turn")
+    episodes, agents, source = unrewarded("single_turn")
     for text, room in (("Hello", 5), ("Hi", 5), ("Good morning", 12)):
-        sample(episodes, source, row(text))
-        assert episodes.agents.prompt_room == room
+        sample(episodes, agents, source, row(text))
+        assert agents.prompt_room == room
 
 
 def test_refused_rows_leave_the_agents_as_they_were(unrewarded):
     async def agent(chat, level):
         await chat.generate()
 
-    episodes, source = unrewarded(agent)
+    made = unrewarded(agent)
     with pytest.raises(AgentError, match="requires the argument level"):
-        sample(episodes, source, row("Hi"))
-    assert sample(episodes, source, row("Hi", level=1)) == [Score(None)] * 2
+        sample(*made, row("Hi"))
+    assert sample(*made, row("Hi", level=1)) == [Score(None)] * 2

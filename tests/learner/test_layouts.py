@@ -16,7 +16,7 @@ from baton.model.architectures import FAST_MODEL_TYPES
 from baton.model.routing import expert_count
 from baton.parallel.mesh import ParallelSizes
 from baton.parallel.plan import why_not_split
-from baton.workers.learner import share_out
+from baton.workers.shares import share_out
 
 TEXT = {f"{kind}-{n}": (kind, settings) for n, (kind, settings) in enumerate(tiny.FAST)}
 WRAPPED = {

@@ -19,7 +19,7 @@ from baton.learner import Learner
 from baton.model import ModelSource
 from baton.parallel.mesh import ParallelSizes
 from baton.parallel.plan import ShardingPlan
-from baton.workers.learner import share_out
+from baton.workers.shares import share_out
 
 SMALL = {"micro_batch_tokens": 24, "recompute": True}
 COEF = 0.3

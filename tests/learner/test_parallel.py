@@ -19,7 +19,7 @@ from baton.model import ModelSource
 from baton.model.partial_loading import load_shards
 from baton.parallel.mesh import ParallelSizes
 from baton.parallel.plan import ShardingPlan
-from baton.workers.learner import share_out
+from baton.workers.shares import share_out
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MODELS = {

@@ -15,7 +15,7 @@ from parts import Rig
 
 from baton.errors import WorkerError
 from baton.parallel.mesh import ParallelDims, ParallelSizes
-from baton.workers.learner import share_out
+from baton.workers.shares import share_out
 
 MODEL = tiny.model(tie_word_embeddings=True)
 BATCH = parts.batch(MODEL)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from baton.learner.packing import balance
 from baton.records import Example
-from baton.workers.learner import share_out
+from baton.workers.shares import share_out
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), max_size=8)
 

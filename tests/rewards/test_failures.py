@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from methods import summary
 from rewards.scoring import FAILED, group, prompt, run, score, scorer, values
 
 from baton.loops.evaluation import EvalResults, PassRule
@@ -47,7 +48,7 @@ def test_failure_never_passes_an_evaluation(least):
     rollouts = group(["4", "four", "down", "4"])
     with scorer(signed, workers=0) as running:
         scores = run(running, rollouts)
-    scored = [replace(r, score=s) for r, s in zip(rollouts, scores, strict=True)]
+    scored = [summary(replace(r, score=s)) for r, s in zip(rollouts, scores, strict=True)]
     results = EvalResults(4, PassRule({"signed": 1}, least))
     results.add([scored])
     metrics = results.metrics()

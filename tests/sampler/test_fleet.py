@@ -15,8 +15,9 @@ from baton.images import ImageRef
 from baton.loops.loop import Stop, StoppedError
 from baton.records import Completion, ImageSpan, Request, StopReason
 from baton.workers import sent_images
+from baton.workers.restarter import Restarter
 from baton.workers.sampler import EngineServer
-from baton.workers.sampler_pool import ReplicaRestarter, SamplerPool
+from baton.workers.sampler_pool import SamplerPool
 
 
 def request(seed):
@@ -52,9 +53,9 @@ class Counting:
         if self._is_dead:
             raise worker_error("Rank 0 died", 0)
 
-    async def generate(self, name, requests):
+    async def generate(self, name, requests, router):
         self.check()
-        return await self._desk.generate(name, requests)
+        return await self._desk.generate(name, requests, router)
 
     async def abort(self):
         self.check()
@@ -91,7 +92,7 @@ def fleet_of(size, dies, limit, start_s=lambda: 0):
         return LocalWorkerGroup(Counting, dies)
 
     manager = Manager([LocalWorkerGroup(Counting, dies) for _ in range(size)])
-    return SamplerPool(manager, 1, ReplicaRestarter(replace, limit), None)
+    return SamplerPool(manager, 1, Restarter("sampler", replace, limit), None)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -1,10 +1,10 @@
-"""The agent loop: from prompts to scored groups of episodes, none of which waits for another."""
+"""The agent loop: from a prompt to its episodes, none of which waits for another."""
 
 import asyncio
 import os
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -20,96 +20,70 @@ from baton.images import ImageRef
 from baton.images.values import refs_in
 from baton.records import Draw, Prompt, Rollout, Score, StopReason
 from baton.rewards.calls import read_one
-from baton.rewards.scorer import PartlyScored, Scorer, floored
+from baton.rewards.scorer import PartlyScored, Scorer
 from baton.support.aio import discard, gather, in_thread
 from baton.support.process import exit_if_forked
 from baton.support.retry import is_outage
 
-Ended = Callable[[int, list[Rollout]], None]  # a draw's place, and its scored group
-_Begun = tuple[list[Rollout], list[PartlyScored]]
-
 _TICKS = 100  # a time-out is counted in these, so an agent that blocks the loop costs others one
 _GRACE_S = 10.0  # for a cancelled agent's `finally`
 _PACKAGE = str(Path(__file__).parents[1])
-_UNSCORED = Score(None)
+UNSCORED = Score(None)
+
+
+@dataclass(frozen=True, slots=True)
+class PlaySettings:
+    """How a batch of prompts is played."""
+
+    config: RolloutConfig
+    seed: int
+    routes_every: int = 0  # one in so many episodes records a mixture's choices of experts
+    with_logprobs: bool = False  # whether the driver needs the sampled tokens'
+
+
+def needs_scorer(scorer: Scorer, own: Score) -> bool:
+    return bool(scorer.weights) and own == UNSCORED
 
 
 @dataclass(frozen=True, slots=True)
 class Episodes:
-    """Plays and scores `config.group_size` episodes for each prompt."""
+    """Plays a prompt's episodes, and scores them as far as one group can be."""
 
     sampler: SupportsGenerate
     scorer: Scorer
     agents: Agents
-    config: RolloutConfig
-    seed: int
-    on_end: Callable[[], None] = lambda: None
-    routes_every: int = 0  # one in so many episodes records a mixture's choices of experts
+    settings: PlaySettings
 
-    def greedy(self) -> "Episodes":
-        """The same episodes with one response each, made of the likeliest tokens."""
-        config = self.config.model_copy(update={"temperature": 0, "group_size": 1})
-        return replace(self, config=config)
-
-    async def run(
-        self, draws: Sequence[Draw], step: int, ended: Ended | None = None
-    ) -> list[list[Rollout]]:
-        """A scored group for each draw. Scoring begins as each ends, while others generate.
-
-        `ended` hears of each at once, and so cannot go with a reward model, which waits for all.
-        A group with a failure is empty there, since its score depends on the other groups.
-        """
-
-        async def one(index: int, draw: Draw) -> _Begun:
-            images = {image: image for image in refs_in(draw.prompt.content)}
-            samples = range(self.config.group_size)
-            group = await gather(self._play(draw, step, n, images) for n in samples)
-            begun = group, await self.scorer.begin(list(filter(self._needs_scorer, group)))
-            if ended:
-                assert not self.scorer.model
-                [group] = await self._scored([begun])
-                ended(index, [] if any(r.score.is_failure for r in group) else group)
-            return begun
-
-        groups = await self._scored(await gather(one(*each) for each in enumerate(draws)))
-        # To have no score is no failure, where nothing gives one.
-        scores = [Score(0.0) if r.score == _UNSCORED else r.score for g in groups for r in g]
-        self.scorer.raise_if_failing(scores)
-        return groups
-
-    def _needs_scorer(self, rollout: Rollout) -> bool:
-        return bool(self.scorer.weights) and rollout.score == _UNSCORED
-
-    async def _scored(self, begun: Sequence[_Begun]) -> list[list[Rollout]]:
-        sums = iter(await self.scorer.finish([each for _, parts in begun for each in parts]))
-        every = [next(sums) if self._needs_scorer(r) else r.score for g, _ in begun for r in g]
-        scores = iter(floored(every))  # agents' own scores and failures have their part too
-        return [[replace(r, score=next(scores)) for r in group] for group, _ in begun]
+    async def play(self, draw: Draw, step: int) -> tuple[list[Rollout], list[PartlyScored]]:
+        """The group, and the reward's parts for those that their agent has not scored."""
+        images = {image: image for image in refs_in(draw.prompt.content)}
+        samples = range(self.settings.config.group_size)
+        group = await gather(self._play(draw, step, n, images) for n in samples)
+        unscored = [rollout for rollout in group if needs_scorer(self.scorer, rollout.score)]
+        return group, await self.scorer.begin(unscored)
 
     async def _play(
         self, draw: Draw, step: int, sample: int, images: dict[ImageRef, ImageRef]
     ) -> Rollout:
         agents, prompt, name = self.agents, draw.prompt, f"{draw.group}-{sample}"
-        agent = agents.of(prompt.columns) if agents.has_turns else agents.in_use[0]
+        agent = agents.playing(prompt)
         transcript = Transcript(
             sampler=self.sampler,
-            config=self.config,
+            config=self.settings.config,
             template=agents.template.of_row(prompt),
             parser=agents.parser if agent.has_turns else None,
             draw=draw,
             step=step,
-            key=f"{self.seed}/{step}/{name}",
+            key=f"{self.settings.seed}/{step}/{name}",
             prompt_room=agents.prompt_room,
-            routes_every=self.routes_every,
+            routes_every=self.settings.routes_every,
             images=images,
         )
         if agent.has_turns:
-            rollout = await self._play_agent(agent, transcript, name)
-        else:  # it cannot fail or hang, so it needs no watching
-            await transcript.complete(agents.template.messages(prompt), prompt.tools, None, ())
-            rollout = replace(transcript.rollout(name), score=self._own_score(None, prompt))
-        self.on_end()
-        return rollout
+            return await self._play_agent(agent, transcript, name)
+        # It cannot fail or hang, so it needs no watching.
+        await transcript.complete(agents.template.messages(prompt), prompt.tools, None, ())
+        return replace(transcript.rollout(name), score=self._own_score(None, prompt))
 
     async def _play_agent(self, agent: Agent, transcript: Transcript, name: str) -> Rollout:
         agents, prompt = self.agents, transcript.draw.prompt
@@ -127,7 +101,7 @@ class Episodes:
 
         task = asyncio.create_task(act())
         try:
-            failed = await _watch(task, transcript, self.config.agent_timeout_s)
+            failed = await _watch(task, transcript, self.settings.config.agent_timeout_s)
         finally:
             transcript.is_closed = True
             if left := {each for each in (task, *transcript.askers) if not each.done()}:
@@ -185,7 +159,7 @@ class Episodes:
             if not (error := (score := read_one(returned)).error):
                 return score
         elif self.scorer.weights:
-            return _UNSCORED
+            return UNSCORED
         elif self.agents.default_score:
             return self.agents.default_score
         else:

@@ -163,16 +163,24 @@ class Agents:
         if built_in and not (self.default_score or config.has_reward):
             raise ConfigError("A built-in agent gives no reward of its own. Set reward.function.")
         self.toolbox.check([prompt for prompt in prompts if prompt.tools])
-        if not self.in_use:
-            self.template = Template(config.data, source)
-        if has_turns and not self.parser:
-            self.parser = ToolParser(source.tokenizer, config.tools.format)
         room = max(len(prompt.token_ids) for prompt in prompts)
         if len(built_in) < len(in_use):  # a user's agent may write a prompt of its own
             wanted = config.data.max_prompt_tokens or room + _ROOM_FOR_OWN_PROMPT
             room = min(wanted, most or wanted)
-        self.in_use, self.has_turns = in_use, has_turns
-        self.prompt_room = max(self.prompt_room, room)
+        self.get_ready(source, has_turns, room)
+        self.in_use = in_use
+
+    def get_ready(self, source: ModelSource, has_turns: bool, prompt_room: int) -> None:
+        """For episodes of rows that `prepare` has checked, here or in the driver."""
+        if not self.prompt_room:
+            self.template = Template(self._config.data, source)
+        if has_turns and not self.parser:
+            self.parser = ToolParser(source.tokenizer, self._config.tools.format)
+        self.has_turns |= has_turns
+        self.prompt_room = max(self.prompt_room, prompt_room)
+
+    def playing(self, prompt: Prompt) -> Agent:
+        return self.of(prompt.columns) if self.has_turns else self._load("single_turn", "")
 
     def _load_anew(self, name: str, key: str) -> Agent:
         """A bare name is a built-in's, or that of a function beside `rollout.agent`."""

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import xxhash
 
+from baton.arrays import Floats, Ints, Mask
 from baton.chat.harmony import in_fields
 from baton.chat.images import Placed
 from baton.chat.messages import Tools, images_of, parts_of, thought_of
@@ -88,7 +89,7 @@ class _Branch:
     prompt: Placed  # empty for a restart, whose context is given as a part of the response
     context_tokens: int  # before its first turn
     response: Completion = _NO_TOKENS
-    mask: tuple[int, ...] = ()
+    mask: Mask = field(default_factory=Mask)
     images: Images = ()  # in `response`
     messages: list[Message] = field(default_factory=list)
     spans: list[tuple[Message, Span]] = field(default_factory=list)  # places in `response`
@@ -98,8 +99,10 @@ class _Branch:
     def context(self, given: Placed) -> Placed:
         """All that the model has seen, and then `given`."""
         prompt, response = self.prompt, self.response.token_ids
+        if not (response or given.ids):  # a group's requests then share it, also in a pickle
+            return prompt
         images = moved(self.images + moved(given.images, len(response)), len(prompt.ids))
-        return Placed((*prompt.ids, *response, *given.ids), prompt.images + images)
+        return Placed(Ints(prompt.ids) + response + Ints(given.ids), prompt.images + images)
 
     def add(self, given: Placed, turn: Completion, messages: list[Message]) -> None:
         """Append a turn after the `given` ids. The last of the new `messages` is the model's."""
@@ -107,9 +110,9 @@ class _Branch:
         self.images += moved(given.images, len(self.mask))
         if self.mask or not self.prompt.ids:  # or else the others are the prompt
             self.spans += [(message, (len(self.mask), start)) for message in messages[:-1]]
-        versions = turn.policy_versions[:1] * count
-        self.response += Completion(given.ids, (0.0,) * count, versions, turn.stop_reason) + turn
-        self.mask += (0,) * count + (1,) * len(turn.token_ids)
+        zeros, versions = Floats([0]) * count, turn.policy_versions[:1] * count
+        self.response += Completion(given.ids, zeros, versions, turn.stop_reason) + turn
+        self.mask += Mask(b"\0" * count + b"\1" * len(turn.token_ids))
         self.spans.append((messages[-1], (start, len(self.mask))))
         self.messages += messages
 
@@ -208,7 +211,7 @@ class Transcript:
             prompt=prompt,
             response="\n".join(each.text for each in self._texts),
             response_ids=whole.token_ids,
-            response_mask=sum((each.mask for each in branches), ()),
+            response_mask=sum((each.mask for each in branches), Mask()),
             logprobs=whole.logprobs,
             policy_versions=whole.policy_versions,
             stop_reason=self._stop_reason,
@@ -283,7 +286,10 @@ class Transcript:
         self._last = LastTurn(own.open_thought + own.text, has_ended)
         self._left, self._stop_reason = left - len(ids), turn.stop_reason
         self._turns += 1
-        return Reply(text, message, ids, turn.logprobs, turn.stop_reason, len(context))
+        logprobs = turn.logprobs
+        if parser:  # an agent may hand them to any library
+            ids, logprobs = tuple(ids), tuple(logprobs)
+        return Reply(text, message, ids, logprobs, turn.stop_reason, len(context))
 
     def _place(self, messages: list[Message], tools: Tools) -> tuple[_Branch, Placed, int]:
         """The sequence that the turn goes on, the ids to add to it first, and what they count."""

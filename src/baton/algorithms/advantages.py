@@ -2,13 +2,16 @@
 
 One that names `groups` sees the whole step, and any other sees one group at a time. Per-token
 tensors are [responses, tokens] and hold sampled tokens only, with zeros after a response's end.
+So that a step is never padded, one that `is_whitened` sees any responses of similar length, and
+leaves the `whitening` over the step's tokens to its caller.
 
 A group of one has nothing to be compared with, and gets 0.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,11 +49,9 @@ def gpg(rewards: Tensor, groups: Tensor) -> Tensor:
     return _by_group(_centred, rewards, groups) * len(rewards) / max(int((rewards != 0).sum()), 1)
 
 
-def reinforce_plus_plus(
-    token_rewards: Tensor, mask: Tensor, groups: Tensor, *, gamma: float
-) -> Tensor:
-    """Discounted returns, standardised over the step's tokens."""
-    return _whitened(_discounted(token_rewards, gamma), mask)
+def reinforce_plus_plus(token_rewards: Tensor, *, gamma: float) -> Tensor:
+    """Discounted returns."""
+    return _discounted(token_rewards, gamma)
 
 
 def reinforce_plus_plus_baseline(rewards: Tensor, lengths: Tensor, groups: Tensor) -> Tensor:
@@ -90,12 +91,12 @@ def gdpo(
 
 
 def gae(
-    token_rewards: Tensor, values: Tensor, mask: Tensor, groups: Tensor, *, gamma: float, lam: float
+    token_rewards: Tensor, values: Tensor, *, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:
-    """Generalised advantages, standardised over the step's tokens, and the critic's targets."""
+    """Generalised advantages, and the critic's targets."""
     following = torch.nn.functional.pad(values[:, 1:], (0, 1))
     advantages = _discounted(token_rewards + gamma * following - values, gamma * lam)
-    return _whitened(advantages, mask), advantages + values
+    return advantages, advantages + values
 
 
 def optimal_token_baseline(token_rewards: Tensor, energies: Tensor, mask: Tensor) -> Tensor:
@@ -115,6 +116,19 @@ def overlong_penalty(lengths: Tensor, limit: int, share: float, factor: float) -
     return factor * ((lengths / limit - (1 - share)) / share).clamp(min=0)
 
 
+def is_whitened(function: Callable[..., Any]) -> bool:
+    return any(getattr(function, "func", function) is own for own in (gae, reinforce_plus_plus))
+
+
+def whitening(rows: Sequence[np.ndarray]) -> tuple[float, float]:
+    """What to subtract and then multiply by, for mean 0 and unbiased variance 1 over all rows."""
+    if min(row.min() for row in rows) == max(row.max() for row in rows):
+        return 0.0, 0.0
+    total = sum(map(len, rows))
+    mean = sum(row.sum() for row in rows) / total
+    return mean, (sum(np.square(row - mean).sum() for row in rows) / (total - 1) + 1e-8) ** -0.5
+
+
 def _centred(rewards: Tensor) -> Tensor:
     """Exactly 0 without spread, where a later division would magnify the mean's rounding."""
     return torch.zeros_like(rewards) if rewards.min() == rewards.max() else rewards - rewards.mean()
@@ -131,10 +145,11 @@ def _discounted(terms: Tensor, factor: float) -> Tensor:
     """Each position's sum of the terms from there on."""
     if factor == 1:
         return terms.flip(1).cumsum(1).flip(1)
-    sums = terms.T.clone(memory_format=torch.contiguous_format)
-    for position in reversed(range(len(sums) - 1)):
-        sums[position].add_(sums[position + 1], alpha=factor)
-    return sums.T
+    sums, reach = terms.clone(), 1
+    while reach < sums.shape[1]:  # each sum has `reach` terms so far
+        sums[:, :-reach] += factor**reach * sums[:, reach:]
+        reach *= 2
+    return sums
 
 
 def _whitened(values: Tensor, counts: Tensor) -> Tensor:

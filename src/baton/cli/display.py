@@ -24,6 +24,7 @@ from transformers.utils import logging as transformers_logging
 from baton.chat.messages import as_messages, parts_of
 from baton.images.parts import MARK
 from baton.records import Rollout
+from baton.summaries import load
 from baton.support.secrets import hide, hide_known
 from baton.tracking import StepReport
 
@@ -145,7 +146,7 @@ class Display(logging.Handler):
             parts += [] if self._console.is_terminal else [left]
         self.say("  ".join([f"step {step}/{self._steps}", *parts]))
         if report.rollouts and (step == self._first + 1 or step % SAMPLE_EVERY == 0):
-            self._sample(report.rollouts[0])
+            self._sample(*load(report.rollouts[:1]))
 
     def _sample(self, rollout: Rollout) -> None:
         parts = parts_of(as_messages(rollout.prompt.content)[-1])

@@ -12,7 +12,7 @@ from baton.errors import RewardError
 from baton.model import ModelSource
 from baton.records import Prompt, Rollout, Score
 from baton.rewards.inputs import has_channels, response_messages
-from baton.rewards.scorer import PartlyScored, Scorer
+from baton.rewards.scorer import Scorer
 from baton.support.callables import split_name
 
 _CALLS = {"batch": WithLists, "prime": ByPosition}
@@ -52,14 +52,11 @@ class _Manager(Scorer):
                 raise RewardError(f"Cannot score {prompt.origin}. {error}") from None
         super().check(prompts)
 
-    async def begin(self, group: Sequence[Rollout]) -> list[PartlyScored]:
+    async def _parts(self, group: Sequence[Rollout]) -> list[Mapping[str, Score]]:
         if not self._run.verl.reward_manager:
-            return await super().begin(group)
-        begun = await super().begin([self._as_verl_shows(rollout) for rollout in group])
-        return [
-            PartlyScored(rollout, self._managed(each.parts, rollout))
-            for rollout, each in zip(group, begun, strict=True)
-        ]
+            return await super()._parts(group)
+        parts = await super()._parts([self._as_verl_shows(rollout) for rollout in group])
+        return list(map(self._managed, parts, group))
 
     def _as_verl_shows(self, rollout: Rollout) -> Rollout:
         """All that follows the prompt, with the tools' output and without special tokens."""

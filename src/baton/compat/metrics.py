@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, compress, groupby
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from baton.loops.loop import Loop
-from baton.records import Metrics, Rollout, Score
+from baton.records import Metrics, Score
+from baton.summaries import RolloutSummary
 from baton.tracking import StepReport
 
 _RENAMED = {
@@ -69,17 +70,16 @@ class VerlMetrics:
             self._groups.clear()
         return replace(report, metrics=own | added)
 
-    def _of_step(self, step: int, rollouts: Sequence[Rollout], own: Metrics) -> Metrics:
+    def _of_step(self, step: int, rollouts: Sequence[RolloutSummary], own: Metrics) -> Metrics:
         plan, config = self._plan, self._plan.config
-        prompts = [len(rollout.prompt.token_ids) for rollout in rollouts]
-        responses = [len(rollout.response_ids) for rollout in rollouts]
+        prompts = [rollout.prompt_length for rollout in rollouts]
+        responses = [rollout.length for rollout in rollouts]
         tokens = sum(prompts) + sum(responses)
         scores = [rollout.score.value for rollout in rollouts if rollout.score.value is not None]
-        advantages = np.concatenate([_by_token(rollout) for rollout in rollouts])
-        turns = [_turns(rollout) for rollout in rollouts]
+        # The prompt counts as one, and so does all that answers one of the model's.
+        turns = [1 + rollout.turns + (rollout.answers or 0) for rollout in rollouts]
         spreads = {
             "critic/score": scores,
-            "critic/advantages": advantages,
             "response_length": responses,
             "prompt_length": prompts,
             "training/num_turns": turns,
@@ -87,16 +87,18 @@ class VerlMetrics:
         }
         if "kl/mean" not in own or config.algorithm.kl_in == "loss":
             spreads["critic/rewards"] = scores
-        if config.algorithm.advantage not in ("gae", "reinforce_plus_plus", "remax"):
-            spreads["critic/returns"] = advantages
         metrics = {
             f"{name}/{kind}": float(reduce(np.asarray(values)))
             for name, values in spreads.items()
             for kind, reduce in (("mean", np.mean), ("max", np.max), ("min", np.min))
         }
+        for kind, value in _of_tokens(rollouts).items():
+            metrics[f"critic/advantages/{kind}"] = value
+            if config.algorithm.advantage not in ("gae", "reinforce_plus_plus", "remax"):
+                metrics[f"critic/returns/{kind}"] = value
         if own.get("tokens/trained") == 0:  # all advantages are 0, so no token met the learner
-            drawn = (compress(rollout.logprobs, rollout.response_mask) for rollout in rollouts)
-            metrics |= {"actor/entropy": -fmean(chain(*drawn)), "actor/pg_clipfrac": 0.0}
+            entropy = -sum(rollout.logprob_sum for rollout in rollouts) / own["tokens/response"]
+            metrics |= {"actor/entropy": entropy, "actor/pg_clipfrac": 0.0}
         limit = config.data.max_prompt_tokens
         return metrics | {
             "prompt_length/clip_ratio": fmean(length == limit for length in prompts),
@@ -126,17 +128,16 @@ class VerlMetrics:
         return metrics
 
 
-def _by_token(rollout: Rollout) -> np.ndarray:
-    if rollout.advantage is None:
-        return np.empty(0)
-    mask = np.array(rollout.response_mask, dtype=bool)
-    return np.broadcast_to(rollout.advantage, mask.shape)[mask]
-
-
-def _turns(rollout: Rollout) -> int:
-    """The prompt counts as one, and so does all that answers one of the model's."""
-    runs = groupby(message["role"] != "assistant" for message in rollout.messages)
-    return 1 + rollout.turns + sum(is_answer for is_answer, _ in runs)
+def _of_tokens(rollouts: Sequence[RolloutSummary]) -> Metrics:
+    """The mean, the highest and the lowest of the sampled tokens' advantages."""
+    counted = [rollout for rollout in rollouts if rollout.advantage is not None]
+    rows = [np.asarray(rollout.advantage) for rollout in counted]
+    means = [row.mean(dtype=float) for row in rows]
+    return {
+        "mean": fmean(means, [rollout.sampled for rollout in counted]),
+        "max": float(max(row.max() for row in rows)),
+        "min": float(min(row.min() for row in rows)),
+    }
 
 
 def _variables(score: Score) -> Metrics:

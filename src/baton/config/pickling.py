@@ -2,6 +2,7 @@
 
 import io
 import marshal
+import pickle
 import sys
 from types import CodeType, FunctionType
 from typing import Any
@@ -16,6 +17,13 @@ def dumps(value: Any) -> bytes:
     file = io.BytesIO()
     _Pickler(file).dump(value)
     return file.getvalue()
+
+
+class ByValue(list[Any]):
+    """A list that any pickler sends as `dumps` does, since a user's objects may be in it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (dumps(list(self)),)
 
 
 class _Pickler(cloudpickle.Pickler):

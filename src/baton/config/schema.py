@@ -498,6 +498,9 @@ class ClusterConfig(Section):
     """How many separate samplers there are. Colocated ones use all the trainers' devices."""
     colocate: bool = True
     """`false` gives the samplers [their own devices](samplers.md)."""
+    rollout_workers: CountOrZero | None = None
+    """Processes that [play and score episodes](cluster.md#rollout-workers); with 0 the driver does.
+    Default: by a step's tokens."""
 
 
 class SyncConfig(Section):

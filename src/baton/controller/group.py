@@ -109,6 +109,14 @@ class WorkerGroup(ABC):
             raise ValueError(f"There is no rank {rank}. Give 0 to {self.world_size - 1}.")
         return (await self._run_async(method, {rank: (args, kwargs)}))[0]
 
+    async def call_storing(self, rank: int, method: str, /, *args: Any) -> tuple[Any, Any]:
+        """`call_rank` for a method that returns a pair, of which the second comes as a ref.
+
+        On Ray that stays in the rank's node's object store, and outlives the rank's process.
+        """
+        value, stored = await self.call_rank(rank, method, *args)
+        return value, LocalRef.of(stored)
+
     def execute_all_sync(self, method_name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call any method on each rank. If all arguments are lists by rank, each gets its own."""
         return self._run(method_name, dict(enumerate(spread((args, kwargs), self.world_size))))

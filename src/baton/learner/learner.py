@@ -74,7 +74,7 @@ class BaseLearner:
         """This rank's responses, against those of all ranks. An episode's sequences are one."""
         lengths = self._of_all_ranks(episode_lengths(batch))
         by_length = dict(zip(lengths.tolist(), weights(lengths).tolist(), strict=True))
-        return [by_length[e.tokens_before + sum(e.response_mask) + e.tokens_after] for e in batch]
+        return [by_length[e.tokens_before + e.trained + e.tokens_after] for e in batch]
 
     def _of_all_ranks(self, own: list[int]) -> Tensor:
         numbers = [number for share in self._ranks.gather(own) for number in share]
@@ -368,7 +368,7 @@ class Critic(BaseLearner):
 
     def step(self, step: int, batches: Batches) -> Metrics:
         """One update for each of `batches`, in each epoch."""
-        batches = [[e for e in batch if any(e.response_mask)] for batch in batches]
+        batches = [[e for e in batch if e.trained] for batch in batches]
         updates = [(batch, self._weigh(batch, self._weights)) for batch in batches]
         logged, norms = MetricAccumulator(self._ranks), []
         try:
@@ -395,7 +395,7 @@ class Critic(BaseLearner):
 
 def _is_fresh(example: Example) -> bool:
     """Whether the learner's weights sampled it, so that both should agree on it."""
-    return bool(example.sampler_logprobs) and not example.is_stale and any(example.response_mask)
+    return bool(example.sampler_logprobs) and not example.is_stale and example.trained > 0
 
 
 def _one_fresh(examples: Sequence[Example]) -> list[Example]:

@@ -1,15 +1,17 @@
 """One forward pass's examples, with its outputs."""
 
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Sequence, Sized
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from baton.device.memory import upload
 from baton.learner.heads import Outputs
 from baton.records import Example
+
+PerToken = float | Sequence[float] | np.ndarray
 
 
 class MicroBatch(NamedTuple):
@@ -21,25 +23,33 @@ class MicroBatch(NamedTuple):
 
     def by_example(self) -> dict[int, Tensor]:
         """The first output, by each example's index."""
-        lengths = [sum(example.response_mask) for example in self.examples]
+        lengths = [example.trained for example in self.examples]
         return dict(zip(self.indices, self.outputs[0].detach().split(lengths), strict=True))
 
     def joined(self, rows: Sequence[Tensor]) -> Tensor:
         """This micro-batch's tokens, from a tensor for each of all examples."""
         return torch.cat([rows[index] for index in self.indices])
 
-    def per_token(self, values: Sequence[float | Sequence[float]]) -> Tensor:
+    def per_token(self, values: Sequence[PerToken]) -> Tensor:
         return per_token(values, self.examples, self.outputs[0].device)
 
 
 def per_token(
-    values: Sequence[float | Sequence[float]], examples: Sequence[Example], device: torch.device
+    values: Sequence[PerToken], examples: Sequence[Example], device: torch.device
 ) -> Tensor:
     """One number for each trained token, from one for each example or for each of its tokens."""
-    flat: list[float] = []
-    for value, example in zip(values, examples, strict=True):
-        flat += value if isinstance(value, Sequence) else [value] * sum(example.response_mask)
-    return upload(flat, device, torch.float32)
+    rows = [
+        np.asarray(value, np.float32)
+        if isinstance(value, Sized)
+        else np.full(e.trained, value, "f")
+        for value, e in zip(values, examples, strict=True)
+    ]
+    return upload(np.concatenate(rows), device)
+
+
+def where_trained(values: Sequence[float], example: Example) -> np.ndarray:
+    """Of a number for each token of the response, those of the tokens with mask 1."""
+    return np.asarray(values)[np.asarray(example.response_mask, bool)]
 
 
 def backward_zeros(output: Tensor) -> None:
@@ -49,5 +59,5 @@ def backward_zeros(output: Tensor) -> None:
 
 
 def target_ids(batch: Sequence[Example], device: torch.device) -> Tensor:
-    tokens = [token for e in batch for token in compress(e.response_ids, e.response_mask)]
-    return upload(tokens, device)
+    rows = [where_trained(example.response_ids, example) for example in batch]
+    return upload(np.concatenate(rows, dtype=np.int64), device)

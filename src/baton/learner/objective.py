@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
@@ -18,7 +19,7 @@ from baton.device.memory import upload
 from baton.errors import ConfigError
 from baton.learner.heads import LogProbs
 from baton.learner.metrics import MetricAccumulator
-from baton.learner.micro_batch import MicroBatch, per_token
+from baton.learner.micro_batch import MicroBatch, per_token, where_trained
 from baton.parallel.mesh import ParallelDims
 from baton.records import Example
 
@@ -64,9 +65,11 @@ class Objective:
 
     def needs_model(self, example: Example) -> bool:
         """Whether the response has a gradient. Any other skips the model."""
-        advantage = example.advantage
-        is_zero = not (any(advantage) if isinstance(advantage, tuple) else advantage)
-        return any(example.response_mask) and not (is_zero and self.skips_zeros)
+        return example.trained > 0 and self.has_gradient(example.advantage)
+
+    def has_gradient(self, advantage: float | Sequence[float]) -> bool:
+        is_zero = not (any(advantage) if isinstance(advantage, Sequence) else advantage)
+        return not (is_zero and self.skips_zeros)
 
     def importance_scale(
         self,
@@ -77,7 +80,7 @@ class Objective:
         """The factor on a step's importance weights. All ranks must call this together."""
         if not (self.normalizes and (correction := self.correction)):
             return 1.0
-        examples = [e for e in examples if e.sampler_logprobs and any(e.response_mask)]
+        examples = [e for e in examples if e.sampler_logprobs and e.trained]
         found = MetricAccumulator(ranks)
         for example, own in zip(examples, logprobs(examples), strict=True):
             weights = correction.weights(*_log_ratio(own, [example]))
@@ -124,7 +127,7 @@ class MiniBatch:
     ) -> None:
         useful = list(map(objective.needs_model, batch))
         self.objective, self.examples = objective, list(compress(batch, useful))
-        self.tokens = sum(sum(example.response_mask) for example in self.examples)
+        self.tokens = sum(example.trained for example in self.examples)
         self.old_logprobs: list[Tensor] | None = None  # None until the step has moved the weights
         self._weights = list(compress(weights, useful))
         self._picked: list[Tensor] = []
@@ -205,20 +208,20 @@ class MiniBatch:
 
 def sampler_logprobs(examples: Sequence[Example], own: Tensor) -> Tensor:
     """The sampler's log-probabilities, and the learner's `own`, [tokens], for text not sampled."""
-    values = [list(compress(e.sampler_logprobs, e.response_mask)) for e in examples]
+    values = [where_trained(e.sampler_logprobs, e) if e.sampler_logprobs else () for e in examples]
     return _where_given(values, examples, own)
 
 
 def _where_given(
-    values: Sequence[Sequence[float]], examples: Sequence[Example], others: Tensor
+    values: Sequence[Sequence[float] | np.ndarray], examples: Sequence[Example], others: Tensor
 ) -> Tensor:
     """Each example's `values`, or its part of `others` if it has none."""
-    if not any(values):
+    if not any(is_given := [len(each) > 0 for each in values]):
         return others
-    given = per_token([each or 0.0 for each in values], examples, others.device)
-    if all(values):
+    given = per_token([each if len(each) else 0.0 for each in values], examples, others.device)
+    if all(is_given):
         return given
-    return given.where(per_token(list(map(bool, values)), examples, others.device).bool(), others)
+    return given.where(per_token(is_given, examples, others.device).bool(), others)
 
 
 def _correct(
@@ -246,9 +249,9 @@ def _lengths(examples: Sequence[Example], device: torch.device) -> Tensor:
     """Each sequence's trained tokens, or each episode's where its sequences stay together."""
     if any(example.joins_previous for example in examples):
         return upload(episode_lengths(examples), device, torch.long)
-    return upload([sum(example.response_mask) for example in examples], device, torch.long)
+    return upload([example.trained for example in examples], device, torch.long)
 
 
 def episode_lengths(batch: Sequence[Example]) -> list[int]:
     """The trained tokens of each episode."""
-    return [sum(e.response_mask) + e.tokens_after for e in batch if not e.tokens_before]
+    return [e.trained + e.tokens_after for e in batch if not e.tokens_before]

@@ -1,133 +1,36 @@
 """From scored groups to what the learner takes: penalties, advantages and a critic's targets."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from itertools import compress, groupby
-from math import nan
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from math import isfinite, nan
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from baton.algorithms.advantages import overlong_penalty
-from baton.algorithms.calls import call, described, names
+from baton.algorithms.advantages import is_whitened, overlong_penalty, whitening
+from baton.algorithms.calls import Offer, names
 from baton.algorithms.losses import adaptation, kl
+from baton.arrays import Floats
 from baton.config import AlgorithmConfig
 from baton.errors import ConfigError, DivergedError, RewardError
-from baton.records import Example, Metrics, Reading, Rollout
+from baton.loops.padding import Block, Estimate, Row, by_length, numbers
+from baton.records import Metrics, Reading
+from baton.summaries import ExampleRef, RolloutSummary, floats
 
-Read = Callable[[Sequence[Rollout], Reading], Awaitable[list[Tensor]]]
-Readings = dict[str, dict[Reading, Tensor]]  # by rollout, a number for each sampled token
-
-
-def numbers(values: Sequence[Any]) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64, device="cpu")
-
-
-class PaddedBatch:
-    """Responses as padded tensors, [responses, tokens], for an advantage function to take.
-
-    Rows hold sampled tokens only, so an observation neither discounts nor adds to a length.
-    """
-
-    def __init__(self, rollouts: Sequence[Rollout], groups: Sequence[int]) -> None:
-        self._rollouts, self.groups = rollouts, list(groups)
-        self.counts = [sum(rollout.response_mask) for rollout in rollouts]
-        self.lengths = numbers(self.counts)
-
-    @cached_property
-    def mask(self) -> Tensor:
-        return torch.arange(max(self.counts), device="cpu") < self.lengths[:, None]
-
-    @cached_property
-    def logprobs(self) -> Tensor:
-        flat = [p for r in self._rollouts for p in compress(r.logprobs, r.response_mask)]
-        return self.padded([numbers(flat)])
-
-    @cached_property
-    def extras(self) -> dict[str, Tensor]:
-        rows = [{**r.score.extras, "score": r.score.value} for r in self._rollouts]
-        found = dict.fromkeys(name for row in rows for name in row)
-        return {name: numbers([row.get(name, nan) for row in rows]) for name in found}
-
-    def padded(self, rows: Sequence[Tensor]) -> Tensor:
-        return self.lengths.new_zeros(self.mask.shape).masked_scatter_(
-            self.mask, torch.cat(list(rows)).double()
-        )
-
-    def at_end(self, values: Tensor) -> Tensor:
-        """Each row's value on its last token."""
-        last = self.lengths.long()[:, None] - 1
-        return values.new_zeros(self.mask.shape).scatter_(1, last, values[:, None])
-
-    def rows(self, values: Tensor) -> list[tuple[float, ...]]:
-        return [tuple(row[:count].tolist()) for row, count in zip(values, self.counts, strict=True)]
-
-    def estimate(self, function: Callable[..., Any], columns: Mapping[str, Any]) -> list[Tensor]:
-        """The advantages, a number for each row or each token, and for a critic the returns."""
-        sizes = [len(self.groups)]
-        if "groups" not in names(function):
-            sizes = [len(list(members)) for _, members in groupby(self.groups)]
-        parts, start = [], 0
-        for size in sizes:
-            parts.append(self._call(function, columns, slice(start, start := start + size)))
-        return [self._joined(outputs) for outputs in zip(*parts, strict=True)]
-
-    def _call(
-        self, function: Callable[..., Any], columns: Mapping[str, Any], rows: slice
-    ) -> list[Tensor]:
-        count, width = rows.stop - rows.start, max(self.counts[rows])
-
-        def cut(value: Any) -> Any:  # a copy, which the function may write to
-            if isinstance(value, Mapping):
-                return {name: cut(each) for name, each in value.items()}
-            return (value[rows, :width] if value.ndim == 2 else value[rows]).clone()
-
-        offer = {name: lambda v=value: cut(v) for name, value in columns.items()}
-        with torch.device("cpu"):
-            result = call(function, offer, "algorithm.advantage")
-        is_pair = isinstance(result, tuple) and len(result) == 2
-        if is_pair != ("values" in columns):
-            raise ConfigError(
-                f"The function of algorithm.advantage returned {described(result)}. Return the "
-                "advantages, or if it names values, a pair of those and the critic's returns."
-            )
-        outputs = list(result) if is_pair else [result]
-        for output in outputs:
-            if not torch.is_tensor(output) or output.shape not in ((count,), (count, width)):
-                raise ConfigError(
-                    f"The function of algorithm.advantage returned {described(output)}. Return a "
-                    f"tensor with a number for each response, [{count}], or for each token, "
-                    f"[{count}, {width}]."
-                )
-        return [output.detach().to("cpu", torch.float64) for output in outputs]
-
-    def _joined(self, outputs: Sequence[Tensor]) -> Tensor:
-        if all(output.ndim == 1 for output in outputs):
-            joined = torch.cat(list(outputs))
-        else:
-            joined = self.lengths.new_zeros(self.mask.shape)
-            for rows, output in zip(joined.split(list(map(len, outputs))), outputs, strict=True):
-                rows[:, : output.shape[1] if output.ndim == 2 else None] = output.view(
-                    len(rows), -1
-                )
-            joined.masked_fill_(~self.mask, 0)
-        if not (is_finite := joined.isfinite().view(len(joined), -1).all(1)).all():
-            origin = self._rollouts[int(is_finite.int().argmin())].prompt.origin
-            raise ConfigError(
-                f"The function of algorithm.advantage gave NaN or infinity for {origin}. Check how "
-                "it treats a group whose rewards are all the same, or a group of one."
-            )
-        return joined
+Read = Callable[[Sequence[RolloutSummary], Reading], Awaitable[list[Tensor]]]
+Readings = dict[str, dict[Reading, Row]]  # by rollout
 
 
 class TrainBatch(NamedTuple):
     """A step's rollouts with their advantages, and the same as the learner's examples."""
 
-    rollouts: list[Rollout]
-    updates: list[list[Example]]  # equal runs of whole groups, in the order of their prompts
+    rollouts: list[RolloutSummary]
+    updates: list[list[ExampleRef]]  # equal runs of whole groups, in the order of their prompts
     metrics: Metrics
     kl_coef: float
     next_kl_scale: float
@@ -146,14 +49,14 @@ class AdvantageEstimator:
 
     async def estimate(
         self,
-        groups: Sequence[Sequence[Rollout]],
-        version: int,
+        groups: Sequence[Sequence[RolloutSummary]],
         kl_scale: float = 1.0,
         known: Readings | None = None,
     ) -> TrainBatch:
         """A response without a reward gets no advantage, and has no part in any other's.
 
-        `known` is empty, or has what earlier calls have read of all the responses.
+        `known` is empty, or has what earlier calls have read of all the responses. Only with it
+        does the batch keep its `readings`.
         """
         config = self.config
         every = [(number, rollout) for number, group in enumerate(groups) for rollout in group]
@@ -161,57 +64,45 @@ class AdvantageEstimator:
         if not places:
             raise RewardError("No response of this step has both a reward and a baseline.")
         counted = [every[place][1] for place in places]
-        responses = PaddedBatch(counted, [every[place][0] for place in places])
-        if known:
-            found = {name: [known[r.id][name] for r in counted] for name in self.wanted}
-        else:
-            found = {name: await self.read(counted, name) for name in self.wanted}
-        readings = _checked({reading: responses.padded(rows) for reading, rows in found.items()})
-
+        readings = {name: await self._rows(counted, name, known) for name in self.wanted}
         kl_scale = kl_scale if config.kl_target else 1.0
-        coef, penalties = config.kl_coef * kl_scale, None
+        coef = config.kl_coef * kl_scale
+        step = _Responses(self, counted, [every[place][0] for place in places], readings, coef)
+
         metrics: Metrics = {}
         if coef:
-            divergence = kl(responses.logprobs, readings["reference"], config.kl_estimator)
-            observed = (divergence.sum(1) / responses.lengths).mean().item()
+            observed = (step.divergences / step.lengths).mean().item()
             metrics |= {"kl/mean": observed, "kl/coef": coef}
-            penalties = coef * divergence if config.kl_in == "reward" else None
             if config.kl_target:
                 kl_scale *= adaptation(observed, config.kl_target, len(places), config.kl_horizon)
         if config.overlong_share:
-            metrics["overlong/mean"] = self._overlong(counted).mean().item()
-        advantages, *returns = responses.estimate(
-            self.advantage, self._columns(counted, responses, readings, penalties)
-        )
+            metrics["overlong/mean"] = step.overlong.mean().item()
+        advantages, returns = step.estimate()
         if config.teacher:  # the reverse KL's gradient, token by token
-            lead = readings["teacher"] - responses.logprobs
-            advantages = advantages.view(len(lead), -1) + config.teacher_coef * lead
-            metrics["teacher/kl"] = -lead[responses.mask].mean().item()
-
-        own = advantages.tolist() if advantages.ndim == 1 else responses.rows(advantages)
-        fields: dict[str, list[Any]] = {"advantage": own}
-        if coef and config.kl_in == "loss":
-            fields["reference_logprobs"] = responses.rows(readings["reference"])
+            total = 0.0
+            for row, teacher in enumerate(readings["teacher"]):
+                lead = np.subtract(teacher, step.logprobs[row], dtype=float)
+                advantages[row] = advantages[row] + config.teacher_coef * lead
+                total += lead.sum()
+            metrics["teacher/kl"] = -float(total) / sum(step.counts)
         if returns:
-            targets = returns[0].view(len(own), -1).expand(responses.mask.shape)
-            fields |= {
-                "values": responses.rows(readings["values"]),
-                "returns": responses.rows(targets),
-            }
-            metrics |= _critic_metrics(readings["values"][responses.mask], targets[responses.mask])
-        metrics["advantage/zero"] = fmean(not (any(a) if isinstance(a, tuple) else a) for a in own)
+            metrics |= _critic_metrics(readings["values"], returns)
+        metrics["advantage/zero"] = fmean(not np.any(each) for each in advantages)
 
         rollouts, size = [rollout for _, rollout in every], len(groups) // self.updates
-        batches: list[list[Example]] = [[] for _ in range(self.updates)]
+        batches: list[list[ExampleRef]] = [[] for _ in range(self.updates)]
         for row, place in enumerate(places):
-            rollouts[place] = _with_advantage(rollouts[place], own[row])
-            values = {name: rows[row] for name, rows in fields.items()}
-            batches[responses.groups[row] // size] += counted[row].examples(version, **values)
+            own, advantages[row] = advantages[row], 0.0  # so that its float64 is freed
+            values: dict[str, Any] = {"advantage": own if isinstance(own, float) else floats(own)}
+            if coef and config.kl_in == "loss":
+                values["reference_logprobs"] = floats(readings["reference"][row])
+            if returns:
+                values |= {"values": floats(readings["values"][row]), "returns": returns[row]}
+            rollouts[place] = counted[row]._replace(advantage=values["advantage"])
+            batches[step.groups[row] // size].append(ExampleRef(counted[row], values))
         read = {
-            rollout.id: {
-                name: rows[row, : responses.counts[row]] for name, rows in readings.items()
-            }
-            for row, rollout in enumerate(counted)
+            rollout.id: {name: rows[row] for name, rows in readings.items()}
+            for row, rollout in enumerate(counted if known is not None else ())
         }
         return TrainBatch(rollouts, batches, metrics, coef, kl_scale, read)
 
@@ -225,69 +116,148 @@ class AdvantageEstimator:
         }
         return [reading for reading, wish in wanted.items() if wish]
 
-    def _columns(
-        self,
-        rollouts: Sequence[Rollout],
-        responses: PaddedBatch,
-        readings: dict[Reading, Tensor],
-        penalties: Tensor | None,
-    ) -> dict[str, Any]:
-        """The arguments that the advantage names."""
-        rewards = cache(lambda: self._rewards(rollouts))
-        overlong = {"overlong": -self._overlong(rollouts)} if self.config.overlong_share else {}
-        offer: dict[str, Callable[[], Any]] = {
-            "rewards": lambda: rewards() - (0 if penalties is None else penalties.sum(1)),
-            "token_rewards": lambda: (
-                responses.at_end(rewards()) - (0 if penalties is None else penalties)
-            ),
-            "lengths": lambda: responses.lengths,
-            "mask": lambda: responses.mask.double(),
-            "groups": lambda: torch.tensor(responses.groups, device="cpu"),
-            "extras": lambda: responses.extras | overlong,
-            "logprobs": lambda: responses.logprobs,
-            "values": lambda: readings["values"],
-            "energies": lambda: readings["energies"],
-            "greedy_rewards": lambda: self._rewards([r.greedy for r in rollouts if r.greedy]),
-        }
-        return {name: offer[name]() for name in names(self.advantage) if name in offer}
+    @property
+    def needs_logprobs(self) -> bool:
+        """Whether the summaries must have the sampler's."""
+        config = self.config
+        return bool(config.kl_coef or config.teacher or "logprobs" in names(self.advantage))
 
-    def _rewards(self, rollouts: Sequence[Rollout]) -> Tensor:
-        scores = numbers([rollout.score.value for rollout in rollouts])
-        return scores - self._overlong(rollouts) if self.config.overlong_share else scores
-
-    def _overlong(self, rollouts: Sequence[Rollout]) -> Tensor:
-        lengths, config = numbers([sum(r.response_mask) for r in rollouts]), self.config
-        return overlong_penalty(
-            lengths, self.max_response_tokens, config.overlong_share, config.overlong_penalty
-        )
-
-
-def is_counted(rollout: Rollout) -> bool:
-    has_baseline = rollout.greedy is None or rollout.greedy.score.value is not None
-    return rollout.score.value is not None and has_baseline and any(rollout.response_mask)
-
-
-def _checked(readings: dict[Reading, Tensor]) -> dict[Reading, Tensor]:
-    for reading, values in readings.items():
-        if not values.isfinite().all():
+    async def _rows(
+        self, rollouts: Sequence[RolloutSummary], reading: Reading, known: Readings | None
+    ) -> list[Row]:
+        if known:
+            return [known[rollout.id][reading] for rollout in rollouts]
+        rows = [row.numpy() for row in await self.read(rollouts, reading)]
+        if not all(np.isfinite(row).all() for row in rows):
             raise DivergedError(
                 f"The numbers read as {reading!r} from this step's responses are not finite. "
                 "Lower critic.lr or optim.lr, or try model.dtype=float32."
             )
-    return readings
+        return rows
 
 
-def _with_advantage(rollout: Rollout, advantage: float | tuple[float, ...]) -> Rollout:
-    if isinstance(advantage, tuple):
-        values = iter(advantage)
-        advantage = tuple(next(values) if sampled else 0.0 for sampled in rollout.response_mask)
-    return replace(rollout, advantage=advantage)
+@dataclass
+class _Responses:
+    """A step's responses that count, with all that an advantage function may name of them."""
+
+    estimator: AdvantageEstimator
+    rollouts: Sequence[RolloutSummary]
+    groups: list[int]
+    readings: dict[Reading, list[Row]]
+    kl_coef: float
+
+    def __post_init__(self) -> None:
+        self._config, self._function = self.estimator.config, self.estimator.advantage
+        self._penalty = self.kl_coef if self._config.kl_in == "reward" else 0.0
+        self.counts = [rollout.sampled for rollout in self.rollouts]
+        self.lengths = numbers(self.counts)
+        self.overlong = self._overlong(self.lengths)
+        self._scores = numbers([rollout.score.value for rollout in self.rollouts]) - self.overlong
+
+    @cached_property
+    def logprobs(self) -> list[Row]:
+        return [np.asarray(rollout.logprobs) for rollout in self.rollouts]
+
+    @cached_property
+    def divergences(self) -> Tensor:
+        """Each response's sum over its tokens."""
+        sums = torch.zeros_like(self.lengths)
+        for block in by_length(self.counts):
+            sums[block.places] = self._divergence(block).sum(1)
+        return sums
+
+    def estimate(self) -> tuple[list[Estimate], list[Floats]]:
+        """Each response's advantage, and for a critic its returns."""
+        advantages: dict[int, Estimate] = {}
+        returns: dict[int, Floats] = {}
+        for block in self._blocks():
+            outputs = block.estimate(self._function, self._offer(block))
+            for place, *own in zip(block.places, *outputs, strict=True):
+                if not all(map(_is_finite, own)):
+                    raise ConfigError(
+                        "The function of algorithm.advantage gave NaN or infinity for "
+                        f"{self.rollouts[place].prompt.origin}. Check how it treats a group whose "
+                        "rewards are all the same, or a group of one."
+                    )
+                advantages[place] = own[0]
+                if own[1:]:
+                    returns[place] = floats(np.broadcast_to(own[1], self.counts[place]))
+        found = [advantages[place] for place in sorted(advantages)]
+        if is_whitened(self._function):
+            mean, scale = whitening([np.asarray(row) for row in found])
+            for row in found:
+                row -= mean
+                row *= scale
+        return found, [returns[place] for place in sorted(returns)]
+
+    def _blocks(self) -> Iterable[Block]:
+        places = range(len(self.groups))
+        if is_whitened(self._function):
+            return by_length(self.counts)
+        if "groups" in names(self._function):
+            return [Block(places, self.counts)]
+        return (Block([*run], self.counts) for _, run in groupby(places, self.groups.__getitem__))
+
+    def _offer(self, block: Block) -> Offer:
+        """Each is a copy, which the function may write to."""
+        own, penalty = block.own, self._penalty
+        return {
+            "rewards": lambda: own(self._scores) - (penalty and penalty * own(self.divergences)),
+            "token_rewards": lambda: (
+                block.at_end(self._scores) - (penalty and penalty * self._divergence(block))
+            ),
+            "lengths": lambda: own(self.lengths),
+            "mask": block.mask,
+            "groups": lambda: own(torch.tensor(self.groups, device="cpu")),
+            "extras": lambda: {name: own(values) for name, values in self._extras.items()},
+            "logprobs": lambda: block.padded(self.logprobs),
+            "values": lambda: block.padded(self.readings["values"]),
+            "energies": lambda: block.padded(self.readings["energies"]),
+            "greedy_rewards": lambda: own(self._greedy_rewards),
+        }
+
+    @cached_property
+    def _extras(self) -> dict[str, Tensor]:
+        rows = [{**r.score.extras, "score": r.score.value} for r in self.rollouts]
+        found = dict.fromkeys(name for row in rows for name in row)
+        extras = {name: numbers([row.get(name, nan) for row in rows]) for name in found}
+        return extras | ({"overlong": -self.overlong} if self._config.overlong_share else {})
+
+    @cached_property
+    def _greedy_rewards(self) -> Tensor:
+        greedy = [rollout.greedy for rollout in self.rollouts if rollout.greedy]
+        lengths = numbers([each.sampled for each in greedy])
+        return numbers([each.score.value for each in greedy]) - self._overlong(lengths)
+
+    def _divergence(self, block: Block) -> Tensor:
+        rows = self.logprobs, self.readings["reference"]
+        return kl(block.padded(rows[0]), block.padded(rows[1]), self._config.kl_estimator)
+
+    def _overlong(self, lengths: Tensor) -> Tensor:
+        config, limit = self._config, self.estimator.max_response_tokens
+        if not config.overlong_share:
+            return torch.zeros_like(lengths)
+        return overlong_penalty(lengths, limit, config.overlong_share, config.overlong_penalty)
 
 
-def _critic_metrics(values: Tensor, returns: Tensor) -> Metrics:
-    unexplained = (returns - values).var(correction=0) / (returns.var(correction=0) + 1e-5)
+def is_counted(rollout: RolloutSummary) -> bool:
+    has_baseline = rollout.greedy is None or rollout.greedy.score.value is not None
+    return rollout.score.value is not None and has_baseline and rollout.sampled > 0
+
+
+def _is_finite(estimate: Estimate) -> bool:
+    return isfinite(estimate) if isinstance(estimate, float) else bool(np.isfinite(estimate).all())
+
+
+def _critic_metrics(values: Sequence[Row], returns: Sequence[Floats]) -> Metrics:
+    sums = np.zeros(4)
+    for value, row in zip(values, returns, strict=True):
+        target = np.asarray(row, float)
+        error = target - value
+        sums += target.sum(), np.square(target).sum(), error.sum(), np.square(error).sum()
+    mean, square, bias, squared_error = (sums / sum(map(len, returns))).tolist()
     return {
-        "critic/value": values.mean().item(),
-        "critic/return": returns.mean().item(),
-        "critic/explained_variance": 1 - unexplained.item(),
+        "critic/value": mean - bias,
+        "critic/return": mean,
+        "critic/explained_variance": 1 - (squared_error - bias**2) / (square - mean**2 + 1e-5),
     }

@@ -12,10 +12,11 @@ from typing import Self
 from baton.config import Config
 from baton.loops.loop import Loop, PromptData
 from baton.plan import MakeScorer, Plan
-from baton.records import Draw, Metrics, Prompt, Rollout, Score
+from baton.records import Draw, Metrics, Prompt, Score
 from baton.rewards.builtin import BUILTIN_REWARDS
 from baton.rewards.scorer import score_metrics
 from baton.session import Session
+from baton.summaries import RolloutSummary
 from baton.tracking import Clock, Observer, StepReport, rollout_metrics
 from baton.tracking.estimates import Estimate, majority_at, mean_of_shares, mean_of_values, pass_at
 
@@ -27,7 +28,7 @@ BATCH_IMAGE_PROMPTS = 256  # whose bytes are all on their way to the samplers at
 BATCH_RESPONSES = 512, 8192  # the least and the most
 _PROGRESS_EVERY_S = 30.0
 
-Keep = Callable[[list[Rollout]], None]  # gets each batch's responses
+Keep = Callable[[list[RolloutSummary]], None]  # gets each batch's responses
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +88,7 @@ class EvalResults:
     def prompts(self) -> int:
         return len(self._outcomes)
 
-    def add(self, groups: Sequence[Sequence[Rollout]]) -> None:
+    def add(self, groups: Sequence[Sequence[RolloutSummary]]) -> None:
         self._batches.append(rollout_metrics([rollout for group in groups for rollout in group]))
         self._outcomes += map(self._outcome, groups)
 
@@ -109,7 +110,7 @@ class EvalResults:
             metrics |= own if source is None else {f"{source}/{k}": v for k, v in own.items()}
         return {f"val/{key}": value for key, value in metrics.items()}
 
-    def _outcome(self, group: Sequence[Rollout]) -> _Outcome:
+    def _outcome(self, group: Sequence[RolloutSummary]) -> _Outcome:
         scored = [rollout.score for rollout in group if rollout.score.value is not None]
         verdicts, answers = list(map(self._rule, scored)), [score.pred for score in scored]
         self._is_binary &= all(score.value in (0, 1) for score in scored)
@@ -173,9 +174,9 @@ class EvalLoop(Loop[Prompt]):
         samples, said_at = session.config.eval.samples, monotonic()
         done, total = samples * results.prompts, samples * len(self.val)
 
-        def count() -> None:
+        def count(responses: int) -> None:
             nonlocal done, said_at
-            done += 1
+            done += responses
             if monotonic() - said_at >= _PROGRESS_EVERY_S:
                 said_at = monotonic()
                 logger.info("Sampled %d of %d responses.", done, total)
@@ -185,11 +186,11 @@ class EvalLoop(Loop[Prompt]):
 
 async def validate(
     session: Session, prompts: Sequence[Prompt], observe: Observer
-) -> tuple[list[Rollout], Metrics]:
+) -> tuple[list[RolloutSummary], Metrics]:
     """The last batch of responses, and the metrics of all. Earlier batches go to `observe`."""
     results, clock, last = EvalResults.of(session.plan), Clock(), []
 
-    def keep(rollouts: list[Rollout]) -> None:
+    def keep(rollouts: list[RolloutSummary]) -> None:
         if results.prompts < len(prompts):
             observe(StepReport(session.step, {}, [], rollouts))
         else:
@@ -207,10 +208,10 @@ async def _evaluate(
     prompts: Sequence[Prompt],
     results: EvalResults,
     keep: Keep,
-    on_end: Callable[[], None] = lambda: None,
+    on_end: Callable[[int], None] = lambda _: None,
 ) -> None:
     rollout = session.config.eval.sampling(session.config.rollout)
-    episodes = replace(session.episodes(rollout), on_end=on_end, routes_every=0)
+    episodes = replace(session.episodes(rollout).changed(routes_every=0), on_end=on_end)
     least, most = BATCH_RESPONSES
     responses = min(max(BATCH_TOKENS // (rollout.max_response_tokens or 1), least), most)
     if any(prompt.images for prompt in prompts):

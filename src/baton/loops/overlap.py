@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
 from typing import Self
 
+from baton.agents.collector import Group
 from baton.loops.advantages import Readings, TrainBatch, is_counted
 from baton.loops.rollouts import Groups, RolloutQueue
 from baton.model.prefix_tree import shared_length
-from baton.records import Draw, Metrics, Rollout, TokenIds, keyed
+from baton.records import Draw, Metrics, TokenIds, keyed
 from baton.session import ChunkSize, RunSession
 from baton.support.aio import discard
 
-Group = list[Rollout]
 _TOKENS_PER_REPEATED = 8  # a prefix that chunks share passes through the model for each
 
 
@@ -53,7 +53,7 @@ class ChunkScheduler:
         if len(held) < groups:
             return False
         own = sum(len(self._prompts[leaf]) - max(shared[leaf : leaf + 2]) for leaf in held)
-        own += sum(len(rollout.response_ids) for group in held.values() for rollout in group)
+        own += sum(rollout.length for group in held.values() for rollout in group)
         edges = set(held) ^ {leaf + 1 for leaf in held}  # between a member and another prompt
         repeated = max(shared[edge] for edge in edges)
         return own >= groups * max(tokens, _TOKENS_PER_REPEATED * repeated)
@@ -138,7 +138,7 @@ class Overlap:
     async def _serve(self) -> None:
         while (chunk := await self._chunks.get()) and not self._is_abandoned:
             self._busy_since = perf_counter()
-            batch = await self._estimate(chunk)
+            batch = await self._estimate(chunk, {})
             self._readings |= batch.readings
             await self._session.add_chunk(batch.updates[0], batch.kl_coef)
             self._busy_s += perf_counter() - self._busy_since

@@ -1,5 +1,7 @@
 """The RL loop of `baton train`: sample, score, estimate advantages, update."""
 
+import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
@@ -7,6 +9,7 @@ from typing import Any, Self
 
 from baton.config import Config
 from baton.data import draws
+from baton.errors import RolloutsLostError
 from baton.loops.advantages import AdvantageEstimator, Readings, TrainBatch
 from baton.loops.evaluation import validate
 from baton.loops.loop import PromptData, RunContext, TrainingLoop, with_batch_size
@@ -14,10 +17,13 @@ from baton.loops.overlap import Overlap
 from baton.loops.rollouts import Groups, RolloutQueue, with_greedy
 from baton.plan import DEFAULT_PROMPTS_PER_STEP, MakeScorer
 from baton.plan.algorithm import make_algorithm
-from baton.records import Metrics, Prompt, Rollout
+from baton.records import Metrics, Prompt
 from baton.rewards.scorer import score_metrics
 from baton.session import RunSession
+from baton.summaries import RolloutSummary
 from baton.tracking import Clock, StepReport, rollout_metrics
+
+logger = logging.getLogger(__name__)
 
 Take = Callable[[int], Coroutine[Any, Any, tuple[Groups, Metrics]]]
 Estimate = Callable[[Groups], Awaitable[TrainBatch]]
@@ -35,34 +41,54 @@ class RlLoop(TrainingLoop[Prompt]):
         return data.loop(cls, config, make_algorithm(config, data.generation.scorer.weights))
 
     async def run(self, session: RunSession, context: RunContext) -> None:
-        progress, stop = context.progress, context.stop
         if not context.is_validated:
             await self._conclude(session, context, {}, [])
-        async with self._stages(session, context) as (queue, take_rollouts, estimate_advantages):
-            for step in range(session.step + 1, self.plan.steps + 1):
-                clock = Clock()
-                session.reset_idle_timer()
-                with clock("rollout"):
-                    groups, metrics = await stop.may_drop(take_rollouts(step))
-                with clock("update"):
-                    batch = await estimate_advantages(groups)
-                    metrics |= await session.update(batch.updates, batch.kl_coef)
-                progress.drawn, progress.kl_scale = queue.drawn, batch.next_kl_scale
-                metrics |= score_metrics([rollout.score for rollout in batch.rollouts])
-                metrics |= rollout_metrics(batch.rollouts) | batch.metrics
-                await self._conclude(session, context, metrics, batch.rollouts, clock)
-                await context.save(step)
+        losses = Counter[int]()  # by step
+        while session.step < self.plan.steps:
+            try:
+                async with self._stages(session, context) as stages:
+                    while session.step < self.plan.steps:
+                        await self._step(session, context, *stages)
+                        await context.save(session.step)
+            except RolloutsLostError as error:  # before the step has changed any weight
+                losses[session.step] += 1
+                if losses[session.step] > self.plan.config.cluster.max_restarts:
+                    raise
+                logger.warning("%s\nStep %d is sampled again.", error, session.step + 1)
+                await session.zero_grad_async()
+                await session.pause_sampling()
+                await session.sync_weights(context.stop.may_drop)
+
+    async def _step(
+        self,
+        session: RunSession,
+        context: RunContext,
+        queue: RolloutQueue,
+        take_rollouts: Take,
+        estimate_advantages: Estimate,
+    ) -> None:
+        clock = Clock()
+        session.reset_idle_timer()
+        with clock("rollout"):
+            groups, metrics = await context.stop.may_drop(take_rollouts(session.step + 1))
+        with clock("update"):
+            batch = await estimate_advantages(groups)
+            metrics |= await session.update(batch.updates, batch.kl_coef)
+        context.progress.drawn, context.progress.kl_scale = queue.drawn, batch.next_kl_scale
+        metrics |= score_metrics([rollout.score for rollout in batch.rollouts])
+        metrics |= rollout_metrics(batch.rollouts) | batch.metrics
+        await self._conclude(session, context, metrics, batch.rollouts, clock)
 
     async def _conclude(
         self,
         session: RunSession,
         context: RunContext,
         metrics: Metrics,
-        rollouts: Sequence[Rollout],
+        rollouts: Sequence[RolloutSummary],
         clock: Clock | None = None,
     ) -> None:
         """Sync the weights, validate, and report. A failure here does not unmake the step."""
-        validation: list[Rollout] = []
+        validation: list[RolloutSummary] = []
         try:
             if clock:
                 with clock("sync"):
@@ -88,7 +114,14 @@ class RlLoop(TrainingLoop[Prompt]):
         """Where a step's rollouts and advantages come from, with any lag and overlap inside."""
         plan, config, algorithm = self.plan, self.plan.config, self.plan.algorithm
         assert algorithm and algorithm.advantage
-        episodes = session.episodes(config.rollout)
+        estimator = AdvantageEstimator(
+            algorithm.advantage,
+            config.algorithm,
+            session.read,
+            plan.max_response_tokens,
+            config.train.updates_per_step,
+        )
+        episodes = session.episodes(config.rollout).changed(with_logprobs=estimator.needs_logprobs)
         queue = RolloutQueue(
             sample=partial(with_greedy, episodes) if algorithm.samples_greedily else episodes.run,
             draws=partial(draws, self.train, seed=config.train.seed, shuffle=config.data.shuffle),
@@ -100,16 +133,9 @@ class RlLoop(TrainingLoop[Prompt]):
             max_refills=config.algorithm.max_refills,
             refill_metric=config.algorithm.refill_metric,
         )
-        estimator = AdvantageEstimator(
-            algorithm.advantage,
-            config.algorithm,
-            session.read,
-            plan.max_response_tokens,
-            config.train.updates_per_step,
-        )
 
         def estimate(groups: Groups, known: Readings | None = None) -> Awaitable[TrainBatch]:
-            return estimator.estimate(groups, session.step, context.progress.kl_scale, known)
+            return estimator.estimate(groups, context.progress.kl_scale, known)
 
         with closing(queue):
             if (least := session.least_chunk()) is None:

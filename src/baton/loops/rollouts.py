@@ -4,22 +4,21 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import compress
 from statistics import fmean
 from typing import Any
 
-from baton.agents import Episodes
-from baton.agents.episodes import Ended
+from baton.agents import Collector
+from baton.agents.collector import Ended, Group
 from baton.errors import RewardError, SyncError, TrainingError, suggestion
-from baton.records import Draw, Metrics, Rollout
+from baton.records import Draw, Metrics
 from baton.rewards.scorer import floored
 from baton.support.aio import discard, gather
 
 logger = logging.getLogger(__name__)
 
-Groups = list[list[Rollout]]
+Groups = list[Group]
 Watch = Callable[[Sequence[Draw]], Ended]
 
 
@@ -58,16 +57,19 @@ class RolloutQueue:
             groups, metrics = [await self._next() for _ in range(self.size)], {}
         if not self.max_lag:
             self._ahead.clear()  # spare groups would be stale, so their prompts come again
-        versions = (compress(r.policy_versions, r.response_mask) for g in groups for r in g)
-        lags = [step - 1 - version for each in versions for version in each] or [0]
-        if not 0 <= min(lags) <= max(lags) <= self.max_lag:
+        versions = [r.versions for group in groups for r in group if r.versions]
+        oldest = min((each.oldest for each in versions), default=step - 1)
+        newest = max((each.newest for each in versions), default=step - 1)
+        if not step - 1 - self.max_lag <= oldest <= newest < step:
             raise SyncError(
-                f"Step {step} got tokens from the weights of steps {step - 1 - max(lags)} to "
-                f"{step - 1 - min(lags)}, but rollout.max_lag is {self.max_lag}. A sampler has "
+                f"Step {step} got tokens from the weights of steps {oldest} to "
+                f"{newest}, but rollout.max_lag is {self.max_lag}. A sampler has "
                 "missed a hand-over, or gives wrong policy versions."
             )
         await self.wait_for_probe()
-        return groups, metrics | {"lag/mean": fmean(lags), "lag/max": max(lags)}
+        tokens = sum(rollout.sampled for group in groups for rollout in group)
+        lag = (tokens * (step - 1) - sum(each.total for each in versions)) / max(tokens, 1)
+        return groups, metrics | {"lag/mean": lag, "lag/max": step - 1 - oldest}
 
     def close(self) -> None:
         for task in {task for task, _ in self._ahead}:
@@ -79,10 +81,10 @@ class RolloutQueue:
         task = asyncio.create_task(self.sample(draws, step, ended))
         self._ahead.extend((task, index) for index in range(count))
 
-    def _tell(self, ended: Ended, index: int, group: list[Rollout]) -> None:
+    def _tell(self, ended: Ended, index: int, group: Group) -> None:
         ended(index, group if not self.max_refills or self._has_spread(group) else [])
 
-    async def _next(self) -> list[Rollout]:
+    async def _next(self) -> Group:
         task, index = self._ahead[0]
         groups = await task
         self._ahead.popleft()
@@ -105,10 +107,10 @@ class RolloutQueue:
         metrics = {"refill/dropped_groups": len(dropped), "refill/reward_mean": fmean(rewards)}
         return (kept + dropped)[: self.size], metrics
 
-    def _has_spread(self, group: list[Rollout]) -> bool:
+    def _has_spread(self, group: Group) -> bool:
         return len(set(self._judged(group))) > 1
 
-    def _judged(self, group: list[Rollout]) -> list[float]:
+    def _judged(self, group: Group) -> list[float]:
         scores = [r.score for r in group if r.score.value is not None]
         if (name := self.refill_metric) in (None, "score"):
             return [score.value for score in scores if score.value is not None]
@@ -135,12 +137,12 @@ class RolloutQueue:
 
 
 async def with_greedy(
-    episodes: Episodes, draws: Sequence[Draw], step: int, ended: Ended | None = None
+    episodes: Collector, draws: Sequence[Draw], step: int, ended: Ended | None = None
 ) -> Groups:
     """Groups whose rollouts each know their prompt's greedy response."""
-    halves: tuple[dict[int, list[Rollout]], ...] = {}, {}
+    halves: tuple[dict[int, Group], ...] = {}, {}
 
-    def pair(half: dict[int, list[Rollout]], index: int, group: list[Rollout]) -> None:
+    def pair(half: dict[int, Group], index: int, group: Group) -> None:
         half[index] = group
         if ended and all(index in each for each in halves):
             ended(index, _knowing(*(each[index] for each in halves)))
@@ -152,11 +154,11 @@ async def with_greedy(
     # A failure on one side must not beat a wrong answer on the other.
     scores = iter(floored([rollout.score for group in groups + greedy for rollout in group]))
     groups, greedy = (
-        [[replace(rollout, score=next(scores)) for rollout in group] for group in half]
+        [[rollout._replace(score=next(scores)) for rollout in group] for group in half]
         for half in (groups, greedy)
     )
     return list(map(_knowing, groups, greedy))
 
 
-def _knowing(group: list[Rollout], greedy: list[Rollout]) -> list[Rollout]:
-    return [replace(rollout, greedy=greedy[0]) for rollout in group if greedy]
+def _knowing(group: Group, greedy: Group) -> Group:
+    return [rollout._replace(greedy=greedy[0]) for rollout in group if greedy]

@@ -7,6 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import (
@@ -162,15 +163,18 @@ class ModelSource:
         with _reading("adapter", self.key, self.settings.path):
             return lora.read_factors(model, self.adapter, self.key)
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """Text as it was generated. A spare row of the embedding has none, nor an image's key."""
-        known = [token for token in ids if 0 <= token < self.token_count]
+        every = np.asarray(ids, np.int64)
+        known = every[(every >= 0) & (every < self.token_count)].tolist()
         return self.tokenizer.decode(known, clean_up_tokenization_spaces=False)
 
     def decode_following(self, ids: Sequence[int]) -> str:
         """The text that `ids` add to others. At a text's start, some tokenizers drop a space."""
         lead = self.tokenizer.encode("a", add_special_tokens=False)
-        return self.decode([*lead, *ids]).removeprefix(self.decode(lead))
+        return self.decode(np.concatenate([lead, np.asarray(ids, np.int64)])).removeprefix(
+            self.decode(lead)
+        )
 
     def skeleton(self) -> PreTrainedModel:
         """The model without memory behind it, for its shapes. It has no adapter."""

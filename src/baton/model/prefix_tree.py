@@ -64,6 +64,8 @@ class TreeStates:
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """The length of the common prefix."""
+    if first is second:
+        return len(first)
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
@@ -98,5 +100,5 @@ def prefix_tree(
         positions += range(len(prefix) + len(known), len(prefix) + len(sequence))
         runs.append(Run(np.concatenate([prefix, nodes[index] + prefix_nodes]), new))
         last = index
-    ids, places = upload(tokens, device), upload(positions, device)
+    ids, places = (upload(np.array(each, np.int64), device) for each in (tokens, positions))
     return PrefixTree(ids, places, runs, nodes, order, prefix_nodes)

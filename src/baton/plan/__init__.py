@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from transformers import PreTrainedModel
 
 from baton.agents import Agents
+from baton.choices import ReferenceReader
 from baton.config import Config
 from baton.config.models import ADAPTER_CONFIG
 from baton.engines import check_engine, check_takes_images
@@ -31,6 +32,14 @@ DEFAULT_PROMPTS_PER_STEP = 8
 MakeScorer = Callable[[Config], Scorer]
 
 
+class Checked(NamedTuple):
+    """What checking the prompts has found out, and a rollout worker would not from its own."""
+
+    has_turns: bool
+    prompt_room: int
+    references: ReferenceReader | None
+
+
 @dataclass(frozen=True, slots=True)
 class Generation:
     """What plays and scores episodes, and how the samplers get their weights."""
@@ -38,6 +47,8 @@ class Generation:
     scorer: Scorer
     agents: Agents
     sync: CheckpointEngineConfig
+    make_scorer: MakeScorer
+    needs_reward: bool
 
     @classmethod
     def open(
@@ -54,7 +65,19 @@ class Generation:
             SyncBackend(sync)  # checks it now, and not once the weights are loaded
         except ConfigError as error:
             raise ConfigError(f"Check sync.backend and sync.engine_kwargs. {error}") from None
-        return cls(scorer, agents, sync)
+        return cls(scorer, agents, sync, make_scorer, needs_reward)
+
+    @property
+    def checked(self) -> Checked:
+        functions = self.scorer.functions
+        references = functions.references if functions else None
+        return Checked(self.agents.has_turns, self.agents.prompt_room, references)
+
+    def adopt(self, checked: Checked, source: ModelSource) -> None:
+        """Be ready to play, as if this process had checked the prompts."""
+        self.agents.get_ready(source, checked.has_turns, checked.prompt_room)
+        if self.scorer.functions and checked.references:
+            self.scorer.functions.references = checked.references
 
     def check_images(self, config: Config, source: ModelSource, prompts: list[Prompt]) -> None:
         if any(prompt.images for prompt in prompts):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from baton import algorithms
-from baton.algorithms.advantages import ADVANTAGES, gdpo
+from baton.algorithms.advantages import ADVANTAGES, gdpo, is_whitened
 from baton.algorithms.calls import names
 from baton.algorithms.losses import LOSSES, PICKERS, Correction
 from baton.config import AlgorithmConfig, Config
@@ -47,6 +47,11 @@ class Algorithm:
     @property
     def advantage_arguments(self) -> list[str]:
         return names(self.advantage) if self.advantage else []
+
+    @property
+    def sees_whole_step(self) -> bool:
+        function = self.advantage
+        return function is not None and ("groups" in names(function) or is_whitened(function))
 
     @property
     def has_critic(self) -> bool:

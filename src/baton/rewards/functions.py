@@ -50,7 +50,7 @@ class RewardFunctions:
         self._builtins = {  # by their places among the functions
             n: t for n, t in enumerate(self._targets) if isinstance(t, str) and t in BUILTIN_REWARDS
         }
-        self._references = ReferenceReader(())
+        self.references = ReferenceReader(())
 
     def __enter__(self) -> Self:
         if IN_WORKER in os.environ:  # or else each worker would start workers, without end
@@ -171,7 +171,7 @@ class RewardFunctions:
     def _check_references(self, index: int, builtin: str, prompts: Sequence[Prompt]) -> None:
         """A built-in reads its reference first, so scoring an empty response tests that."""
         if builtin == "choice":
-            self._references = ReferenceReader(map(self._choice_row, prompts))
+            self.references = ReferenceReader(map(self._choice_row, prompts))
         if builtin != "math":
             for prompt in prompts:
                 try:
@@ -198,7 +198,7 @@ class RewardFunctions:
             return {"answer": self._config.kwargs.get("answer", prompt.answer)}
         layout, answer, options = self._choice_row(prompt)
         try:
-            return {"answer": self._references.label(layout, answer, options), "options": options}
+            return {"answer": self.references.label(layout, answer, options), "options": options}
         except DataError as error:
             raise RewardError(str(error)) from None
 

@@ -1,4 +1,4 @@
-"""The driver's side of a reward model: from rollouts to token ids, and from logits to scores."""
+"""A reward model apart from its weights: from rollouts to token ids, and from logits to scores."""
 
 import logging
 import math
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from baton.arrays import Ints
 from baton.config.schema import RewardModelConfig
 from baton.errors import ConfigError, RewardError, suggestion
 from baton.records import Message, Prompt, Rollout, Score, StopReason
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _NO_LIMIT = 10**9  # a tokenizer that states none has a larger number
 Classify = Callable[[Sequence[ClassifierInput]], Awaitable[list[list[float]]]]
+Encoded = tuple[ClassifierInput, bool] | Score  # a row and whether it was cut, or why there is none
 
 
 class RewardModel:
@@ -39,15 +41,15 @@ class RewardModel:
         self._label, self._kind = _label(config, settings), settings.problem_type
         self._encoder = RolloutEncoder(config.text, self.source.tokenizer(), settings)
         self._classify: Classify | None = None
-        self._is_raw = self._has_warned = False
+        self.is_raw = False  # whether the policy continues its prompts as plain text
+        self._has_warned = False
 
     @property
     def probe(self) -> ClassifierInput:
         return self._try(Prompt(0, "a trial prompt", "How are you?", ()), "Well.")
 
     def connect(self, classify: Classify, *, is_raw: bool) -> None:
-        """Score with `classify`. `is_raw`: the policy continues its prompts as plain text."""
-        self._classify, self._is_raw = classify, is_raw
+        self._classify, self.is_raw = classify, is_raw
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Try a prompt of each sequence of roles, as only a chat template can refuse one."""
@@ -68,16 +70,21 @@ class RewardModel:
                     "save the model with its own tokenizer."
                 )
 
-    async def score(self, rollouts: Sequence[Rollout]) -> list[Score]:
-        assert self._classify, "connect comes first"
+    def encode(self, rollouts: Sequence[Rollout]) -> list[Encoded]:
         warn_of_images("The reward model", ((r.prompt.content, r.messages) for r in rollouts))
-        encoded: dict[int, tuple[ClassifierInput, bool]] = {}
-        scores: dict[int, Score] = {}
-        for index, rollout in enumerate(rollouts):
+        found: list[Encoded] = []
+        for rollout in rollouts:
             try:
-                encoded[index] = self._encoder.encode(rollout, is_raw=self._is_raw)
+                row, is_cut = self._encoder.encode(rollout, is_raw=self.is_raw)
+                found.append((ClassifierInput(*map(Ints, row)), is_cut))
             except RewardError as error:  # a template may refuse what one episode did
-                scores[index] = Score.failure(str(error))
+                found.append(Score.failure(str(error)))
+        return found
+
+    async def score(self, given: Sequence[Encoded]) -> list[Score]:
+        assert self._classify, "connect comes first"
+        scores = {index: each for index, each in enumerate(given) if isinstance(each, Score)}
+        encoded = {index: each for index, each in enumerate(given) if not isinstance(each, Score)}
         # Equal texts run once. In two batches they could differ by rounding, which an advantage
         # that divides by the group's spread would magnify.
         rows = list(dict.fromkeys(row for row, _ in encoded.values()))
@@ -85,7 +92,7 @@ class RewardModel:
         if (cuts := sum(is_cut for _, is_cut in encoded.values())) and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                f"{cuts} of {len(rollouts)} texts exceed the reward model's context of "
+                f"{cuts} of {len(given)} texts exceed the reward model's context of "
                 f"{self._encoder.context} tokens, so it reads only their ends. "
                 "reward/reward_model/truncated/mean has each step's share."
             )
@@ -95,11 +102,11 @@ class RewardModel:
                 if math.isfinite(values[row])
                 else Score.failure("Its logits are not finite. Try model.dtype=float32.")
             )
-        return [scores[index] for index in range(len(rollouts))]
+        return [scores[index] for index in range(len(given))]
 
     def _try(self, prompt: Prompt, response: str) -> ClassifierInput:
         rollout = Rollout("", "", prompt, response, (), (), (), (), StopReason.STOP)
-        return self._encoder.encode(rollout, is_raw=self._is_raw)[0]
+        return self._encoder.encode(rollout, is_raw=self.is_raw)[0]
 
     def _value(self, logits: list[float]) -> float:
         if len(logits) == 1 or self._kind == "regression":

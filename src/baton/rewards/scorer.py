@@ -18,7 +18,7 @@ from baton.support.aio import discard
 
 if TYPE_CHECKING:
     from baton.rewards.judge import Judge
-    from baton.rewards.model import RewardModel
+    from baton.rewards.model import Encoded, RewardModel
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,10 @@ _JUDGE, _MODEL = "judge", "reward_model"
 class PartlyScored(NamedTuple):
     """A rollout between `Scorer.begin` and `Scorer.finish`."""
 
-    rollout: Rollout
+    group: str
+    origin: str  # of its prompt
     parts: Mapping[str, Score]  # by name; all but the reward model's
+    encoded: "Encoded | None" = None  # for the reward model
 
 
 class Scorer:
@@ -44,8 +46,8 @@ class Scorer:
         self._config, self._judge, self.model = config, judge, model
         parts = ((_JUDGE, judge), (_MODEL, model))
         others = {name: part.config.weight for name, part in parts if part}
-        self._functions = RewardFunctions(config, list(others)) if config.functions else None
-        names = self._functions.names if self._functions else []
+        self.functions = RewardFunctions(config, list(others)) if config.functions else None
+        names = self.functions.names if self.functions else []
         # Of the reward's parts, by their names in `Score.extras`.
         self.weights = dict(zip(names, config.weights or [1.0] * len(names), strict=True)) | others
         self._is_one_function = len(names) == 1 and not others
@@ -66,7 +68,7 @@ class Scorer:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            for part in (self._functions, self._judge):
+            for part in (self.functions, self._judge):
                 if part:
                     stack.enter_context(part)
             self._stack = stack.pop_all()
@@ -78,17 +80,17 @@ class Scorer:
     @property
     def columns(self) -> set[str]:
         """The names by which its parts take a row's columns."""
-        return {name for part in (self._functions, self._judge) if part for name in part.columns}
+        return {name for part in (self.functions, self._judge) if part for name in part.columns}
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Raise RewardError unless every part can score a response to every prompt."""
-        for part in (self._functions, self._judge, self.model):
+        for part in (self.functions, self._judge, self.model):
             if part:
                 part.check(prompts)
 
     def trial_response(self, prompt: Prompt) -> str:
         """A response for a dry run: the row's own reference, if it has one."""
-        own = self._functions.reference_text(prompt) if self._functions else None
+        own = self.functions.reference_text(prompt) if self.functions else None
         return own or ("Hello." if prompt.answer is None else str(prompt.answer))
 
     async def score(self, group: Sequence[Rollout]) -> list[Score]:
@@ -96,10 +98,17 @@ class Scorer:
         return self._summed(await self.begin(group))
 
     async def begin(self, group: Sequence[Rollout]) -> list[PartlyScored]:
-        """Run the functions and the judge on the responses to one prompt."""
+        """Run the functions and the judge on one prompt's responses, and encode for the model."""
         if not group:
             return []
-        functions, judge = self._functions, self._judge
+        encoded = self.model.encode(group) if self.model else [None] * len(group)
+        return [
+            PartlyScored(rollout.group, rollout.prompt.origin, parts, row)
+            for rollout, parts, row in zip(group, await self._parts(group), encoded, strict=True)
+        ]
+
+    async def _parts(self, group: Sequence[Rollout]) -> list[Mapping[str, Score]]:
+        functions, judge = self.functions, self._judge
         columns: dict[str, list[Score]] = {}
         verdicts = judge and asyncio.create_task(judge.score(group))
         try:
@@ -110,10 +119,7 @@ class Scorer:
         finally:
             if verdicts:
                 discard(verdicts)
-        return [
-            PartlyScored(rollout, {name: scores[row] for name, scores in columns.items()})
-            for row, rollout in enumerate(group)
-        ]
+        return [{name: own[row] for name, own in columns.items()} for row in range(len(group))]
 
     async def finish(self, begun: Sequence[PartlyScored]) -> list[Score]:
         """Add the reward model's part, and sum.
@@ -121,10 +127,10 @@ class Scorer:
         Rounding depends on what shares a batch, so timing must not decide what `begun` holds.
         """
         if self.model and begun:
-            scores = await self.model.score([each.rollout for each in begun])
+            scores = await self.model.score([each.encoded for each in begun if each.encoded])
             begun = [
-                PartlyScored(rollout, {**parts, _MODEL: score})
-                for (rollout, parts), score in zip(begun, scores, strict=True)
+                each._replace(parts={**each.parts, _MODEL: score})
+                for each, score in zip(begun, scores, strict=True)
             ]
         return self._summed(begun)
 
@@ -151,23 +157,23 @@ class Scorer:
         worst = dict.fromkeys(self.weights, 0.0)  # the term of a part that fails
         for name, part in (item for each in begun for item in each.parts.items()):
             worst[name] = min(worst[name], self.weights[name] * (part.value or 0.0))
-        sums = [self._sum(parts, rollout.prompt, worst) for rollout, parts in begun]
+        sums = [self._sum(each.parts, each.origin, worst) for each in begun]
         # "Not applicable" is the row's doing only where it holds for the whole group.
-        scored = {each.rollout.group for each, total in zip(begun, sums, strict=True) if total}
+        scored = {each.group for each, total in zip(begun, sums, strict=True) if total}
         scores = (
-            total or _inapplicable(each, each.rollout.group in scored)
+            total or _inapplicable(each, each.group in scored)
             for each, total in zip(begun, sums, strict=True)
         )
         return floored(list(scores))
 
     def _sum(
-        self, parts: Mapping[str, Score], prompt: Prompt, worst: Mapping[str, float]
+        self, parts: Mapping[str, Score], origin: str, worst: Mapping[str, float]
     ) -> Score | None:
         """The weighted sum of one rollout's parts, or None where no part applies."""
         terms, extras, errors = [], {}, dict[bool, str]()
         for name, part in parts.items():
             if part.error is not None:
-                errors.setdefault(part.is_failure, _failed(name, prompt, part.error))
+                errors.setdefault(part.is_failure, _failed(name, origin, part.error))
                 terms.append(worst[name])
             elif part.value is not None:
                 terms += [self.weights[name] * part.value] if self.weights[name] else []
@@ -177,7 +183,7 @@ class Scorer:
                     extras[name] = part.value
                     extras |= {f"{name}/{key}": value for key, value in part.extras.items()}
         if not math.isfinite(total := sum(terms, 0.0)):
-            return Score.failure(_failed(" + ".join(parts), prompt, "The weighted sum overflows."))
+            return Score.failure(_failed(" + ".join(parts), origin, "The weighted sum overflows."))
         if errors:
             is_failure = True in errors
             return Score(total, extras, errors[True]) if is_failure else Score.outage(errors[False])
@@ -190,12 +196,12 @@ class Scorer:
 
 def _inapplicable(begun: PartlyScored, is_failure: bool) -> Score:
     cause = "Every function that counts gave None."
-    error = _failed(" + ".join(begun.parts), begun.rollout.prompt, cause)
+    error = _failed(" + ".join(begun.parts), begun.origin, cause)
     return Score.failure(error) if is_failure else Score.outage(error)
 
 
-def _failed(name: str, prompt: Prompt, cause: str) -> str:
-    return f"The reward {name} failed on {prompt.origin}:\n{cause}"
+def _failed(name: str, origin: str, cause: str) -> str:
+    return f"The reward {name} failed on {origin}:\n{cause}"
 
 
 def floored(scores: Sequence[Score]) -> list[Score]:

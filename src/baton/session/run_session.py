@@ -3,9 +3,12 @@
 import weakref
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from baton.planner.placement import ChunkSize
-from baton.records import Example, Metrics
+from baton.records import Example, Metrics, Reading
 from baton.session.session import Session
+from baton.summaries import ExampleRef, RolloutSummary
 from baton.workers.worker_set import WorkerSet
 
 
@@ -28,19 +31,25 @@ class RunSession(Session):
         """Tokens of the newest weights, for the gap check where all rollouts are older."""
         return await self._samplers.probe_samples() if self._samplers else []
 
+    async def read(self, rollouts: Sequence[RolloutSummary], reading: Reading) -> list[Tensor]:
+        """For each rollout, a number for each of its sampled tokens, of which it has some."""
+        refs = [ExampleRef(rollout, {}) for rollout in rollouts]
+        async with self._trainers():
+            return await self._learner.read(refs, reading, self.config.rollout.temperature or 1.0)
+
     def least_chunk(self) -> ChunkSize | None:
         """The least that is worth an `add_chunk`, or None where the step cannot be cut into any."""
         return self.workers.placement.least_chunk
 
-    async def add_chunk(self, examples: Sequence[Example], kl_coef: float) -> None:
+    async def add_chunk(self, examples: Sequence[ExampleRef], kl_coef: float) -> None:
         """`forward_backward` for some of the next `update`, whose order leaves no trace in it."""
         assert self.plan.algorithm
         objective = self.plan.algorithm.objective
-        if any(map(objective.needs_model, examples)):
+        if any(objective.has_gradient(each.values["advantage"]) for each in examples):
             async with self._trainers():
-                await self._learner.forward_backward(examples, objective, kl_coef, True)
+                await self._learner.forward_backward(examples, objective, kl_coef, True, self.step)
 
-    async def update(self, batches: Sequence[Sequence[Example]], kl_coef: float) -> Metrics:
+    async def update(self, batches: Sequence[Sequence[ExampleRef]], kl_coef: float) -> Metrics:
         """A whole RL step: `forward_backward` and `optim_step` for each batch, in each epoch.
 
         It is one call, as its updates share their old log-probabilities and a critic joins them.

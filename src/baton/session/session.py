@@ -18,7 +18,8 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 import torch
 from torch import Tensor
 
-from baton.agents import Episodes
+from baton.agents import Collector
+from baton.agents.episodes import PlaySettings
 from baton.checkpoint.export.folder import new_folder
 from baton.checkpoint.format import TensorTable, encode
 from baton.checkpoint.paths import StoragePath
@@ -26,6 +27,7 @@ from baton.config import Config, RolloutConfig, load_config
 from baton.errors import (
     BatonError,
     CheckpointError,
+    RolloutsLostError,
     SessionError,
     SyncError,
     TrainingError,
@@ -37,8 +39,11 @@ from baton.plan.algorithm import objective_for
 from baton.plan.models import find_aux_models
 from baton.records import Draw, Example, Message, Metrics, Reading, Rollout
 from baton.session import inputs
+from baton.summaries import load
 from baton.support.aio import BackgroundLoop
 from baton.support.secrets import hidden_from_errors
+from baton.workers.rollout import play_here
+from baton.workers.rollout_pool import RolloutPool
 from baton.workers.sampler_pool import SamplerPool, Waiting
 from baton.workers.worker_set import WorkerSet, start_workers
 
@@ -188,15 +193,14 @@ class Session:
             raise
         finally:
             self._sampling -= 1
-        versions = {
-            v for g in groups for r in g for v in compress(r.policy_versions, r.response_mask)
-        }
+        versions = {r.versions.oldest for group in groups for r in group if r.versions}
         if versions and min(versions) < step - 1:  # they would count as old, and so go unchecked
             raise SyncError(
                 f"Got tokens from the weights of step {min(versions)}, after step {step - 1}. A "
                 "sampler has missed a hand-over, or gives wrong policy versions."
             )
-        return [[replace(r, weights_id=weights_id) for r in group] for group in groups]
+        rollouts = iter(load([summary for group in groups for summary in group]))
+        return [[_for_user(next(rollouts), weights_id) for _ in group] for group in groups]
 
     def render(self, messages: list[Message]) -> Rollout:
         """A conversation as a rollout whose assistant turns are trained, as in `baton sft`."""
@@ -213,7 +217,8 @@ class Session:
         if model not in ("policy", "reference"):
             raise SessionError(f"model is {model!r}. Give policy or reference.")
         rollouts = inputs.checked_rollouts(rollouts, self.plan.source)
-        return await self.read(rollouts, "logprobs" if model == "policy" else "reference")
+        async with self._trainers():
+            return await self._read(rollouts, "logprobs" if model == "policy" else "reference")
 
     @_awaitable
     async def forward_backward_async(
@@ -255,6 +260,7 @@ class Session:
                         replace(objective, temperature=temperature),
                         self.config.algorithm.kl_coef,
                         False,
+                        self.step,
                     )
                 except BatonError as error:
                     if had_gradient:
@@ -352,7 +358,7 @@ class Session:
         if self._samplers and self._samplers.version is not None:
             await self._samplers.sleep()
 
-    def episodes(self, rollout: RolloutConfig) -> Episodes:
+    def episodes(self, rollout: RolloutConfig) -> Collector:
         """What plays and scores episodes with these settings, once the weights are synced."""
         config, generation = self.config, self.plan.generation
         assert self._samplers and generation
@@ -361,16 +367,14 @@ class Session:
         if self.plan.algorithm and tells and expert_count(self.plan.skeleton):
             responses = self.plan.prompts_per_step * rollout.group_size
             every = 1 if config.train.replay_routing else max(responses // _COMPARED_ROUTES, 1)
-        scorer, agents, seed = generation.scorer, generation.agents, config.train.seed
-        return Episodes(self._samplers.router, scorer, agents, rollout, seed, routes_every=every)
+        own = rollout.model_copy(update={"agent": None, "engine": "native", "engine_kwargs": {}})
+        settings, router = PlaySettings(own, config.train.seed, every), self._samplers.router
+        if isinstance(router, RolloutPool):
+            return Collector(router.play, generation.scorer, settings)
+        return Collector(partial(play_here, generation, router), generation.scorer, settings)
 
     def has_ended_sampling(self, error: BaseException) -> bool:
         return self._samplers is not None and error is self._samplers.router.failure
-
-    async def read(self, rollouts: Sequence[Rollout], reading: Reading) -> list[Tensor]:
-        """For each rollout, a number for each of its tokens with mask 1."""
-        async with self._trainers():
-            return await self._read(rollouts, reading)
 
     async def restore(self, checkpoint: StoragePath, step: int) -> dict[str, Any]:
         """Load the trainers' state after `step`, and return the driver's."""
@@ -413,7 +417,11 @@ class Session:
 
     async def _stepping(self, update: Coroutine[Any, Any, Metrics]) -> Metrics:
         self.is_intact = False
-        metrics = await update
+        try:
+            metrics = await update
+        except RolloutsLostError:  # no rank has begun
+            self.is_intact = True
+            raise
         self.step, self.is_intact = self.step + 1, True
         return metrics
 
@@ -447,6 +455,14 @@ class Session:
             else e
             for e in examples
         ]
+
+
+def _for_user(rollout: Rollout, weights_id: str) -> Rollout:
+    """With tuples, which every library takes."""
+    names = "response_ids", "response_mask", "logprobs", "policy_versions"
+    fields: dict[str, Any] = {name: tuple(getattr(rollout, name)) for name in names}
+    prompt = replace(rollout.prompt, token_ids=tuple(rollout.prompt_ids))
+    return replace(rollout, prompt=prompt, weights_id=weights_id, **fields)
 
 
 def _by_temperature(rollouts: Sequence[Rollout]) -> dict[float, list[int]]:

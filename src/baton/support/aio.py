@@ -191,6 +191,13 @@ async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
         raise
 
 
+async def settled(count: Callable[[], int]) -> None:
+    """Let other tasks run, until a pass of the event loop leaves `count()` as it is."""
+    before = -1
+    while before != (before := count()):
+        await asyncio.sleep(0)
+
+
 def discard(future: asyncio.Future[Any]) -> None:
     """Cancel a task or future. If it has failed already, keep asyncio from logging that."""
     if not future.cancel() and not future.cancelled():

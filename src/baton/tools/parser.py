@@ -94,7 +94,7 @@ class ToolParser:
             logger.warning(self._doubt)
             self._doubt = None
         if self._read:
-            given = (text, token_ids, context_ids, schemas, self._tokenizer)
+            given = (text, tuple(token_ids), tuple(context_ids), schemas, self._tokenizer)
             fields = self._by_others(self._read, dict(zip(_GIVEN, given, strict=True)))
         elif self.has_channels:
             fields = FORMATS[self.format](before + text, schemas)

@@ -15,7 +15,8 @@ from filelock import FileLock, Timeout
 
 from baton.config import Config
 from baton.errors import ConfigError, RunFolderError, TrainingError
-from baton.records import Metrics, Rollout
+from baton.records import Metrics
+from baton.summaries import RolloutSummary, load
 from baton.tracking.files import (
     append_lines,
     append_rollouts,
@@ -179,9 +180,10 @@ class RunFolder:
         The history has the step even if its files fail, so that it can still be saved.
         """
         name, writes = f"step_{report.step}.jsonl", self._unwritten
-        self._thumbnails.add(report.step, [*report.rollouts, *report.validation])
+        rollouts, validation = load(report.rollouts), load(report.validation)
+        self._thumbnails.add(report.step, [*rollouts, *validation])
         if report.validation:
-            writes.append(partial(append_rollouts, self._unfinished, report.validation))
+            writes.append(partial(append_rollouts, self._unfinished, validation))
         if report.metrics:
             is_second = bool(self.history) and self.step == report.step
             earlier = self.history[-1] if is_second else {}
@@ -189,9 +191,7 @@ class RunFolder:
             kept, line = len(self.history) - is_second, metrics_line(metrics)
             self.history[kept:], self._lines[kept:] = [metrics], [line]
             if report.rollouts:
-                writes.append(
-                    partial(append_rollouts, self.path / "rollouts" / name, report.rollouts)
-                )
+                writes.append(partial(append_rollouts, self.path / "rollouts" / name, rollouts))
             if report.validation:
                 writes.append(partial(self._unfinished.replace, self._unfinished.with_name(name)))
             # Last, so that a step with a line here has all its files.
@@ -290,7 +290,8 @@ class EvalFolder:
         with self._writing():
             write_tokenizer(self.path, tokenizer)
 
-    def add(self, rollouts: Sequence[Rollout]) -> None:
+    def add(self, summaries: Sequence[RolloutSummary]) -> None:
+        rollouts = load(summaries)
         self._thumbnails.add(0, rollouts)
         with self._writing():
             append_rollouts(self.path / "responses.jsonl", rollouts)

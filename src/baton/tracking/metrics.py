@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from time import perf_counter
 
-from baton.records import Metrics, Rollout, StopReason
+from baton.records import Metrics, StopReason
+from baton.summaries import RolloutSummary
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,8 +19,8 @@ class StepReport:
 
     step: int  # 0 is the validation before training
     metrics: Metrics
-    rollouts: Sequence[Rollout]
-    validation: Sequence[Rollout]
+    rollouts: Sequence[RolloutSummary]
+    validation: Sequence[RolloutSummary]
 
 
 Observer = Callable[[StepReport], None]
@@ -38,19 +39,19 @@ class Clock:
         self.metrics[f"time/{phase}"] = perf_counter() - start
 
 
-def rollout_metrics(rollouts: Sequence[Rollout]) -> Metrics:
-    lengths = [len(rollout.response_ids) for rollout in rollouts]
+def rollout_metrics(rollouts: Sequence[RolloutSummary]) -> Metrics:
+    lengths = [rollout.length for rollout in rollouts]
     return {
         "response/count": len(rollouts),
         "response/length/mean": fmean(lengths),
         "response/length/max": max(lengths),
         "response/cut_off": fmean(r.stop_reason is StopReason.LENGTH for r in rollouts),
-        "tokens/response": (sampled := sum(sum(r.response_mask) for r in rollouts)),
+        "tokens/response": (sampled := sum(r.sampled for r in rollouts)),
     } | _of_episodes(rollouts, sum(lengths) - sampled)
 
 
-def _of_episodes(rollouts: Sequence[Rollout], observed: int) -> Metrics:
-    if not any(rollout.messages for rollout in rollouts):
+def _of_episodes(rollouts: Sequence[RolloutSummary], observed: int) -> Metrics:
+    if all(rollout.answers is None for rollout in rollouts):
         return {}
     counted = sorted({name for rollout in rollouts for name in rollout.counts})
     return {
@@ -59,5 +60,5 @@ def _of_episodes(rollouts: Sequence[Rollout], observed: int) -> Metrics:
         "turns/max": max(r.turns for r in rollouts),
         "turns/cut_off": fmean(r.stop_reason is StopReason.TURNS for r in rollouts),
         "agent/failed": fmean(r.stop_reason is StopReason.ERROR for r in rollouts),
-        "agent/restarts": fmean(len(r.restarts) for r in rollouts),
+        "agent/restarts": fmean(r.restarts for r in rollouts),
     } | {f"tools/{name}": fmean(r.counts.get(name, 0) for r in rollouts) for name in counted}

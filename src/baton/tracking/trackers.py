@@ -19,6 +19,7 @@ from baton.config import Config
 from baton.errors import ConfigError, suggestion
 from baton.images.values import with_marks
 from baton.records import Metrics, Rollout
+from baton.summaries import RolloutSummary, load
 from baton.support.callables import is_user_code, load_callable
 from baton.support.plugins import extra_command
 from baton.support.secrets import hide, hide_known
@@ -99,9 +100,11 @@ class Trackers:
             return
         step, count, table = report.step, self._config.tracking.samples, []
         if step in (self._first_step, self._config.train.steps) or step % SAMPLES_EVERY == 0:
-            table += [_row(step, "train", r) for r in islice(_extremes(report.rollouts), count)]
+            table += [
+                _row(step, "train", r) for r in load([*islice(_extremes(report.rollouts), count)])
+            ]
         firsts = (group[0] for group in _groups(report.validation))  # the same prompts at each step
-        table += [_row(step, "val", rollout) for rollout in islice(firsts, count)]
+        table += [_row(step, "val", rollout) for rollout in load([*islice(firsts, count)])]
         if step == self._first_step:
             table += [_text_row(step, "train", *row) for row in self._rows]
         for each in self._loggers:
@@ -300,14 +303,14 @@ class AsyncLogger:
             logger.warning("The tracker %s %s Training is not held up.", self._tracker.name, text)
 
 
-def _extremes(rollouts: Sequence[Rollout]) -> Iterator[Rollout]:
+def _extremes(rollouts: Sequence[RolloutSummary]) -> Iterator[RolloutSummary]:
     """The best and the worst response of each group."""
     for group in _groups(rollouts):
         ranked = sorted(group, key=lambda r: (r.score.value is None, -(r.score.value or 0)))
         yield from ranked[:1] + ranked[1:][-1:]
 
 
-def _groups(rollouts: Sequence[Rollout]) -> Iterator[list[Rollout]]:
+def _groups(rollouts: Sequence[RolloutSummary]) -> Iterator[list[RolloutSummary]]:
     return (list(group) for _, group in groupby(rollouts, lambda rollout: rollout.group))
 
 

@@ -1,9 +1,10 @@
 """The worker that trains, and the client that shares examples out among its ranks."""
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -19,11 +20,10 @@ from baton.config.schema import CriticConfig
 from baton.controller import Dispatch, WorkerGroup, register
 from baton.device.hardware import Hardware
 from baton.device.memory import CpuOffloader, release_memory, reusing_memory
-from baton.errors import CheckpointError, ConfigError, TrainingError
+from baton.errors import CheckpointError, ConfigError, RolloutsLostError, TrainingError
 from baton.learner import Critic, Learner, Objective, Optimizer
 from baton.learner.forward import ForwardRunner
 from baton.learner.heads import Energies, LogProbs, Values
-from baton.learner.packing import balance, cost_of, units
 from baton.model import ModelSource, Policy
 from baton.model.configs import attention_span
 from baton.model.handover import handed_over
@@ -40,9 +40,17 @@ from baton.sync import WeightSender
 from baton.workers.base import explaining_memory
 from baton.workers.reward import RewardWorker
 from baton.workers.sampler import SamplerSpec, SamplerWorker
+from baton.workers.shares import (
+    Batch,
+    Share,
+    balanced,
+    examples_of,
+    for_rank,
+    needs_model,
+    share_out,
+    trained,
+)
 from baton.workers.state import CheckpointContents, Exporter, RankState, SaveResult, check_shared
-
-Batches = Sequence[Sequence[Example]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -119,11 +127,13 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
     @register(Dispatch.DP_COMPUTE)
     @explaining_memory()
     def forward_backward(
-        self, examples: Sequence[Example], objective: Objective, kl_coef: float, any_order: bool
-    ) -> ConfigError | None:
+        self, share: Share, objective: Objective, kl_coef: float, any_order: bool
+    ) -> ConfigError | RolloutsLostError | None:
         self._offloader.fetch()
+        if isinstance(examples := self._fetched([share]), RolloutsLostError):
+            return examples
         try:
-            self.learner.forward_backward(examples, objective, kl_coef, any_order=any_order)
+            self.learner.forward_backward(examples[0], objective, kl_coef, any_order=any_order)
         except ConfigError as error:  # the loss's, which all ranks share and can go on after
             return error
         return None
@@ -146,9 +156,11 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
     @register(Dispatch.DP_COMPUTE)
     @explaining_memory()
     def update(
-        self, batches: Batches, step: int, probe_samples: Sequence[Example], kl_coef: float
-    ) -> Metrics:
+        self, shares: Sequence[Share], step: int, probe_samples: Sequence[Example], kl_coef: float
+    ) -> Metrics | RolloutsLostError:
         self._offloader.fetch()
+        if isinstance(batches := self._fetched(shares), RolloutsLostError):
+            return batches
         if self._critic and step <= self._spec.critic.warmup_steps:
             metrics = self.learner.check(step, batches, probe_samples)
         else:
@@ -159,9 +171,14 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
 
     @register(Dispatch.DP_COMPUTE)
     @explaining_memory()
-    def read(self, examples: Sequence[Example], reading: Reading, temperature: float) -> Tensor:
+    def read(
+        self, share: Share, reading: Reading, temperature: float
+    ) -> Tensor | RolloutsLostError:
         """A number for each token with mask 1, end to end and on the host: [tokens]."""
         self._offloader.fetch()
+        if isinstance(fetched := self._fetched([share]), RolloutsLostError):
+            return fetched
+        [examples] = fetched
         if reading == "values":
             assert self._critic
             rows = self._critic.reader.read(examples, Values())
@@ -232,6 +249,16 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         self.policy.settle()
         values = self._state.model.gathered(name, dtype)
         return None if self.rank else values.to("cpu", copy=True)
+
+    def _fetched(self, shares: Sequence[Share]) -> list[list[Example]] | RolloutsLostError:
+        """Each share's examples. If any rank lacks its own, all give up before they begin."""
+        batches, lost = [], None
+        try:
+            batches = examples_of(shares)
+        except RolloutsLostError as error:
+            lost = error
+        self.report_progress()
+        return next(filter(None, self._ranks.gather_all(lost)), batches)
 
     def _load(self, source: ModelSource) -> Policy:
         dtype, device = self._here.dtype, self._here.device
@@ -331,9 +358,9 @@ class LearnerClient:
         await self.group.call("load_reference", settings)
 
     async def forward_backward(
-        self, examples: Sequence[Example], objective: Objective, kl_coef: float, any_order: bool
+        self, batch: Batch, objective: Objective, kl_coef: float, any_order: bool, version: int
     ) -> None:
-        shares = share_out(examples, self._data_size, self._span, objective.needs_model)
+        shares = self._shares(batch, objective, version)
         _unless_error(
             await self._call_each("forward_backward", shares, objective, kl_coef, any_order)
         )
@@ -345,25 +372,24 @@ class LearnerClient:
         await self.group.call("drop_gradient")
 
     async def update(
-        self, step: int, batches: Batches, probe_samples: Sequence[Example], kl_coef: float
+        self, step: int, batches: Sequence[Batch], probe_samples: Sequence[Example], kl_coef: float
     ) -> Metrics:
         """One update of the policy and the critic for each of `batches`, in each epoch."""
         assert self._plan.algorithm
-        needs_model = self._plan.algorithm.objective.needs_model
-        shares = [share_out(batch, self._data_size, self._span, needs_model) for batch in batches]
+        objective = self._plan.algorithm.objective
+        shares = [self._shares(batch, objective, step - 1) for batch in batches]
         by_rank = list(zip(*shares, strict=True))
-        return (await self._call_each("update", by_rank, step, probe_samples, kl_coef))[0]
+        return _unless_error(await self._call_each("update", by_rank, step, probe_samples, kl_coef))
 
-    async def read(
-        self, examples: Sequence[Example], reading: Reading, temperature: float
-    ) -> list[Tensor]:
+    async def read(self, examples: Batch, reading: Reading, temperature: float) -> list[Tensor]:
         """For each example, a number for each of its tokens with mask 1, of which it has some."""
-        shares = _balanced(examples, self._data_size, self._span)
-        own = [[examples[index] for index in share] for share in shares]
+        shares = balanced(examples, self._data_size, self._span)
+        own = [for_rank([examples[index] for index in share], None) for share in shares]
         results = await self._call_each("read", own, reading, temperature)
+        _unless_error(results)
         found: dict[int, Tensor] = {}
         for share, result in zip(shares, results, strict=True):
-            lengths = [sum(examples[index].response_mask) for index in share]
+            lengths = [trained(examples[index]) for index in share]
             found.update(zip(share, result.split(lengths), strict=True))
         return [found[index] for index in range(len(examples))]
 
@@ -413,6 +439,10 @@ class LearnerClient:
         """Wait until the first rank has freed what it holds."""
         await self.group.call_rank(0, "finish")
 
+    def _shares(self, batch: Batch, objective: Objective, version: int) -> list[Share]:
+        shares = share_out(batch, self._data_size, self._span, partial(needs_model, objective))
+        return [for_rank(share, version) for share in shares]
+
     async def _call_each(self, method: str, shares: Sequence[Any], *common: Any) -> list[Any]:
         """Give each model-parallel group its share, and return each one's result."""
         by_rank = [share for share in shares for _ in range(self._group_size)]
@@ -426,29 +456,3 @@ def _unless_error(results: Sequence[Any]) -> Any:
     if isinstance(results[0], Exception):
         raise results[0]
     return results[0]
-
-
-def share_out(
-    batch: Sequence[Example], ranks: int, span: float, needs_model: Callable[[Example], bool]
-) -> list[list[Example]]:
-    """Shares of even cost. At position `span`, a token's attention costs as much as the rest."""
-    if ranks == 1:
-        return [list(batch)]
-    working = [example for example in batch if needs_model(example)]
-    shares = [[working[index] for index in share] for share in _balanced(working, ranks, span)]
-    # The others cost nothing, but count in the loss's denominator.
-    idle = [example for example in batch if not needs_model(example)]
-    return [share + idle[rank::ranks] for rank, share in enumerate(shares)]
-
-
-def _balanced(examples: Sequence[Example], ranks: int, span: float) -> Sequence[Sequence[int]]:
-    if ranks == 1:
-        return [range(len(examples))]
-    runs = units(examples)
-    sequences = [examples[run[0]].prompt_ids + examples[run[0]].response_ids for run in runs]
-
-    def cost(unit: int, known: int) -> float:
-        length = len(sequences[unit]) + sum(len(examples[i].response_ids) for i in runs[unit][1:])
-        return cost_of(known, length, span) + 1
-
-    return [[i for unit in share for i in runs[unit]] for share in balance(sequences, ranks, cost)]

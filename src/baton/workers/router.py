@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,13 @@ from typing import Any, TypeVar
 from baton.controller import WorkerGroup
 from baton.errors import WorkerError
 from baton.records import Completion, Request, StopReason
+from baton.support.aio import settled
 from baton.workers.sampler import Replica
 from baton.workers.sent_images import SentImages
 
 S = TypeVar("S", bound=Hashable)
+# It hears of a replica's failure, and says whether the others take its work.
+Survives = Callable[[WorkerGroup, WorkerError], bool]
 
 _PROMPT_COST = 1 / 8  # of a prompt's token, beside a sampled one
 _NOTHING = Completion((), (), (), StopReason.ABORT)
@@ -79,8 +83,8 @@ class Router:
     Requests that start together reach a replica in one call, so a run batches reproducibly.
     """
 
-    def __init__(self, survives: Callable[[WorkerGroup, WorkerError], bool]) -> None:
-        """`survives` hears of a replica's failure, and says whether the others take its work."""
+    def __init__(self, survives: Survives) -> None:
+        self.name = secrets.token_hex(8)  # a replica may serve several routers
         self.replicas: list[Replica] = []  # none while paused
         self._survives = survives
         self._numbers, self._urgent = itertools.count(), itertools.count(-1, -1)
@@ -134,6 +138,12 @@ class Router:
         self._start_anew()
         self._send_soon()
 
+    def lose(self, group: WorkerGroup, error: WorkerError) -> None:
+        """Send nothing more to a group that has failed."""
+        self.replicas = [other for other in self.replicas if other.group is not group]
+        if not self._survives(group, error):
+            self.fail(error)
+
     def fail(self, error: Exception) -> None:
         self.failure, self.replicas = self.failure or error, []
         for ticket in self._tickets.values():
@@ -170,9 +180,7 @@ class Router:
             self._start(self._send())
 
     async def _send(self) -> None:
-        waiting = -1
-        while waiting != (waiting := len(self._unsent)):
-            await asyncio.sleep(0)
+        await settled(lambda: len(self._unsent))
         self._is_sending = False
         if not self.replicas:
             return
@@ -193,7 +201,7 @@ class Router:
         async def collect() -> None:
             name, requests = next(self._numbers), dict(share)
             while share:
-                ended = await replica.generate(name, requests)
+                ended = await replica.generate(name, requests, self.name)
                 requests = {}
                 for number, completion in ended.items():
                     del share[number]
@@ -208,9 +216,7 @@ class Router:
         try:
             await work
         except WorkerError as error:
-            self.replicas = [other for other in self.replicas if other.group is not replica.group]
-            if not self._survives(replica.group, error):
-                self.fail(error)
+            self.lose(replica.group, error)
         except Exception as error:
             self.fail(error)
 

@@ -56,8 +56,11 @@ class Replica(NamedTuple):
     group: WorkerGroup
     rank: int
 
-    async def generate(self, batch: int, requests: dict[int, Request]) -> Ended:
-        return await self.group.call_rank(self.rank, "generate", batch, requests)
+    async def generate(self, batch: int, requests: dict[int, Request], router: str) -> Ended:
+        return await self.group.call_rank(self.rank, "generate", batch, requests, router)
+
+    async def dismiss(self, router: str) -> None:
+        await self.group.call_rank(self.rank, "dismiss", router)
 
     async def abort(self) -> None:
         await self.group.call_rank(self.rank, "abort")
@@ -116,9 +119,12 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         )
         return self._loader.notices if self._loader else []
 
-    async def generate(self, batch: int, requests: dict[int, Request]) -> Ended:
+    async def generate(self, batch: int, requests: dict[int, Request], router: str) -> Ended:
         with explaining_memory():
-            return await self._server.generate(batch, requests)
+            return await self._server.generate(batch, requests, router)
+
+    async def dismiss(self, router: str) -> None:
+        await self._server.dismiss(router)
 
     async def abort(self) -> None:
         await self._server.abort()
@@ -198,14 +204,18 @@ class EngineServer:
     def __init__(self, sampler: InferenceEngine, timeout_s: float) -> None:
         """Another process's tokens cannot be seen, so some response must end within `timeout_s`."""
         self._sampler, self._timeout_s, self._news_at = sampler, timeout_s, monotonic()
-        self._batches: dict[int, _Batch] = {}
+        self._batches: dict[tuple[str, int], _Batch] = {}
+        self._dismissed: set[str] = set()
         self.images = ImageStore()
 
-    async def generate(self, name: int, requests: dict[int, Request]) -> Ended:
+    async def generate(self, number: int, requests: dict[int, Request], router: str = "") -> Ended:
         """The first call for a batch brings its requests. Each gives what has ended since the last.
 
         It returns within a second or so, which shows the driver that the worker lives.
         """
+        if router in self._dismissed:
+            raise TrainingError("The driver has given this rollout worker up.")
+        name = router, number
         if not self._batches:
             self._news_at = monotonic()
         if requests:
@@ -224,9 +234,17 @@ class EngineServer:
             )
         tasks = {ticket: batch.tasks.pop(ticket) for ticket in ended}
         if not batch.tasks or any(task.cancelled() or task.exception() for task in tasks.values()):
-            for task in self._batches.pop(name).tasks.values():
+            for task in self._batches.pop(name, batch).tasks.values():
                 task.cancel()
         return {ticket: task.result() for ticket, task in tasks.items()}
+
+    async def dismiss(self, router: str) -> None:
+        """Drop the requests of a lost rollout worker, also those that are still on their way."""
+        self._dismissed.add(router)
+        if names := [name for name in self._batches if name[0] == router]:
+            await self.abort()
+            for name in names:
+                self._batches.pop(name, None)
 
     async def abort(self) -> None:
         """End every request with what it has, also one that has yet to reach the sampler."""
@@ -257,7 +275,7 @@ async def _checked(sampler: InferenceEngine, request: Request | None) -> Complet
     """A NaN would pass the learner's check of the gap, and an empty reply never end a turn."""
     if request is None:
         return None
-    completion = await sampler.generate(request)
+    completion = await sampler.generate(replace(request, prompt_ids=tuple(request.prompt_ids)))
     tokens, least = len(completion.token_ids), completion.stop_reason != StopReason.ABORT
     if not least <= tokens <= request.max_tokens:
         fault = f"{tokens} tokens for a request of 1 to {request.max_tokens}"

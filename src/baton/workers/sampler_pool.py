@@ -11,54 +11,11 @@ from baton.controller import WorkerGroup
 from baton.errors import SyncError, TrainingError, WorkerError
 from baton.records import Completion, Example, Metrics, Request
 from baton.sync import CheckpointEngineManager
-from baton.workers.router import Router
+from baton.workers.restarter import Restarter
+from baton.workers.router import Router, Survives
 from baton.workers.sampler import Replica
 
 logger = logging.getLogger(__name__)
-
-
-class ReplicaRestarter:
-    """Starts separate samplers in the place of lost ones, while the run goes on."""
-
-    def __init__(
-        self, replace: Callable[[WorkerGroup], Awaitable[WorkerGroup]], limit: int
-    ) -> None:
-        """`replace` ends one sampler and starts another, at most `limit` times within a step."""
-        self.starting: set[asyncio.Task[None]] = set()
-        self.on_change: Callable[[], None] = lambda: None  # a start has ended, well or not
-        self._replace, self._limit, self._used = replace, limit, 0
-        self._vacant: list[WorkerGroup] = []
-        self._ready: list[WorkerGroup] = []
-
-    def replace(self, lost: WorkerGroup) -> None:
-        if self._used < self._limit:
-            self._used += 1
-            self.starting.add(asyncio.create_task(self._start(lost)))
-        else:
-            self._vacant.append(lost)
-
-    def take_ready(self) -> list[WorkerGroup]:
-        ready, self._ready = self._ready, []
-        return ready
-
-    def next_step(self) -> None:
-        vacant, self._vacant, self._used = self._vacant, [], 0
-        for lost in vacant:
-            self.replace(lost)
-
-    def close(self) -> None:
-        for task in self.starting:
-            task.cancel()
-
-    async def _start(self, lost: WorkerGroup) -> None:
-        try:
-            group = await self._replace(lost)
-            self._ready.append(group)
-        except Exception as error:
-            logger.warning("A sampler cannot be replaced yet. %s", error)
-            self._vacant.append(lost)
-        self.starting -= {asyncio.current_task()}
-        self.on_change()
 
 
 Waiting = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
@@ -71,13 +28,14 @@ class SamplerPool:
         self,
         manager: CheckpointEngineManager,
         tensor_parallel: int,
-        restarter: ReplicaRestarter | None,
+        restarter: Restarter | None,
         probe: Request | None,
+        make_router: Callable[[Survives], Router] = Router,
     ) -> None:
         """Without `restarter` the samplers are the trainers. `probe` is sampled at each version."""
         self._manager, self._stride = manager, tensor_parallel
         self._restarter, self._probe = restarter, probe
-        self.router, self._size = Router(self._survives), len(self._replicas())
+        self.router, self._size = make_router(self._survives), len(self._replicas())
         self.version: int | None = None  # the trainers' and the samplers'; None while it changes
         self.syncing = asyncio.Lock()
         self._probed: asyncio.Future[Completion] | None = None

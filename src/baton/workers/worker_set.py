@@ -18,11 +18,17 @@ from baton.plan import Plan
 from baton.planner.placement import place
 from baton.records import Request
 from baton.sampler.interface import EngineSettings
+from baton.support.aio import gather
 from baton.sync import CheckpointEngineManager
 from baton.workers.learner import LearnerClient, LearnerSpec, LearnerWorker
+from baton.workers.restarter import Restarter
 from baton.workers.reward import RewardClient, RewardSpec, RewardWorker
+from baton.workers.rollout import RolloutWorker
+from baton.workers.rollout_pool import RolloutPool
+from baton.workers.rollout_spec import RolloutSpec
+from baton.workers.router import Router
 from baton.workers.sampler import SamplerSpec, SamplerWorker, start_engines
-from baton.workers.sampler_pool import ReplicaRestarter, SamplerPool
+from baton.workers.sampler_pool import SamplerPool
 
 _PROBE_TOKENS = 16
 # Methods do not run on an actor's main thread, and other threads' arenas give memory back.
@@ -45,7 +51,7 @@ def start_workers(plan: Plan) -> Iterator["WorkerSet"]:
 
 
 class WorkerSet:
-    """The trainers, samplers and reward workers of a plan. They start without weights."""
+    """The trainers, samplers, reward and rollout workers of a plan. They start without weights."""
 
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self.plan, self._runtime, config = plan, runtime, plan.config
@@ -59,6 +65,9 @@ class WorkerSet:
         started = list(zip(classes, groups, pools, strict=True))
         self._samplers = {group: pool for cls, group, pool in started if cls is SamplerWorker}
         self._rewarder = next(((g, pool) for cls, g, pool in started if cls is RewardWorker), None)
+        self._players = {group: pool for cls, group, pool in started if cls is RolloutWorker}
+        self._player_names: dict[WorkerGroup, str] = {}
+        groups = [group for group in groups if group not in self._players]  # those with a model
         self._processes = Counter(node for group in groups for node in group.nodes)
         if config.cluster.runtime != "local":
             for group in groups:
@@ -76,7 +85,15 @@ class WorkerSet:
         return self.plan.config.cluster.colocate
 
     async def load(self, commits: dict[str, str] | None = None) -> None:
-        """Load the reward model and then the trainers, which size their batches by what is left."""
+        self._commits = commits or self.plan.aux.commits
+        await gather([self._load_models(commits), *map(self._load_player, self._players)])
+
+    async def _load_player(self, group: WorkerGroup) -> None:
+        spec = RolloutSpec.of(self.plan, self._commits)
+        self._player_names[group] = await group.call_rank(0, "load", spec)
+
+    async def _load_models(self, commits: dict[str, str] | None) -> None:
+        """The reward model and then the trainers, which size their batches by what is left."""
         config, generation = self.plan.config, self.plan.generation
         if generation and (model := generation.scorer.model):
             spec = RewardSpec(model.source, config.model.dtype, model.probe)
@@ -98,12 +115,17 @@ class WorkerSet:
         await asyncio.gather(*map(self._start_engines, replicas))
         manager = CheckpointEngineManager(self.plan.generation.sync, self.trainers, replicas)
         limit = config.cluster.max_restarts * len(replicas)
-        restarter = ReplicaRestarter(self._replace, limit) if self._samplers else None
-        return SamplerPool(manager, config.rollout.tensor_parallel, restarter, self._probe())
+        restarter = Restarter("sampler", self._replace, limit) if self._samplers else None
+        players = self.plan.generation, self._player_names, self._replace_player
+        routers = partial(RolloutPool, *players, config.cluster.max_restarts)
+        size = config.rollout.tensor_parallel
+        return SamplerPool(
+            manager, size, restarter, self._probe(), routers if self._players else Router
+        )
 
     def finish(self) -> None:
         """Have the workers end their engines and background saves, without waiting for them."""
-        for group in (self.trainers, *self._samplers):
+        for group in (self.trainers, *self._samplers, *self._players):
             with suppress(BatonError):  # the group may have ended
                 group.execute_all_async("finish")
 
@@ -117,6 +139,8 @@ class WorkerSet:
                 pools.append((SamplerWorker, self._runtime.pool(size)))
             if rewarders:
                 pools.append((RewardWorker, self._runtime.pool(rewarders)))
+            for _ in range(self.plan.config.cluster.rollout_workers or 0):
+                pools.append((RolloutWorker, self._runtime.pool(1)))
         except ClusterError as error:
             more = " and ".join(f"{n} more for {key}" for key, n in wanted.items() if n)
             raise ClusterError(
@@ -164,7 +188,8 @@ class WorkerSet:
         def start() -> WorkerGroup:
             lost.close()
             group = self._start(pool, cls)
-            self._share_hosts(group)
+            if cls is not RolloutWorker:
+                self._share_hosts(group)
             return group
 
         try:
@@ -181,6 +206,16 @@ class WorkerSet:
             await asyncio.to_thread(group.close)
             raise
         self._samplers[group] = self._samplers.pop(lost)
+        return group
+
+    async def _replace_player(self, lost: WorkerGroup) -> WorkerGroup:
+        group = await self._restart(self._players[lost], RolloutWorker, lost)
+        try:
+            await self._load_player(group)
+        except BatonError:
+            await asyncio.to_thread(group.close)
+            raise
+        self._players[group] = self._players.pop(lost)
         return group
 
     def _probe(self) -> Request | None:

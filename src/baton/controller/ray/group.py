@@ -256,6 +256,11 @@ class RayWorkerGroup(WorkerGroup):
     def close(self) -> None:
         self._ranks.close()
 
+    async def call_storing(self, rank: int, method: str, /, *args: Any) -> tuple[Any, Any]:
+        [(ref, stored)] = self._ranks.submit(method, {rank: (args, {})}, returns=2)
+        [value] = await self._ranks.watch(method, {ref: rank}).wait_async()
+        return value, stored
+
     def _submit(self, method: str, calls: Calls) -> list[Any]:
         method = self._aliases.get(method, method)
         refs = self._ranks.submit(method, calls)
@@ -401,14 +406,16 @@ class RankActors:
         built = [actor._baton_construct.remote(recipe.cls, arguments) for actor in self.actors]
         self.start_step("__init__", built)
 
-    def submit(self, method: str, calls: Calls) -> list[Any]:
+    def submit(self, method: str, calls: Calls, returns: int = 1) -> list[Any]:
         self.check_open(method)
         refs = []
         with self._sending:
             for rank, arguments in calls.items():
                 number = self._sent.get(rank, 0)
                 request = (self._caller, number, method, arguments)
-                refs.append(self.actors[rank]._baton_call.remote(request))
+                call = self.actors[rank]._baton_call
+                call = call if returns == 1 else call.options(num_returns=returns)
+                refs.append(call.remote(request))
                 self._sent[rank] = number + 1  # only now: a rank would wait for a call never sent
         return refs
 
