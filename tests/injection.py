@@ -12,6 +12,7 @@ import os
 import re
 import signal
 import threading
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -754,6 +755,45 @@ def when_a_sampler_answers(patch, act):
     from baton.workers.router import Router
 
     _before(patch, Router, "_take_back", lambda *_: act())
+
+
+def samplers_of_workers(workers, replicas):
+    from baton.workers.rollout_pool import samplers_for
+
+    return samplers_for(workers, replicas)
+
+
+def record_bytes_through_the_driver(patch):
+    """Adds to the last of a list the pickled size of groups' summaries and of updates' shares."""
+    import pickle
+
+    from baton.controller.dispatch import LocalRef
+    from baton.workers.learner import LearnerClient
+    from baton.workers.rollout_pool import RolloutPool
+
+    sizes = []
+
+    def add(values):
+        sizes[-1] += sum(len(pickle.dumps(value)) for value in values)
+
+    patch.setattr(LocalRef, "__reduce__", lambda _: (tuple, ()))  # as a reference of Ray's
+    _before(patch, RolloutPool, "_hear", lambda _, __, news, ___: add(news.ended.values()))
+    _before(patch, LearnerClient, "_call_each", lambda _, __, shares, *___: add(shares))
+    return sizes
+
+
+def lose_tokens_at_fetches(patch, when):
+    """The trainers' n-th fetch, from 0, finds that a node has gone, for each n of `when`."""
+    from baton.controller.dispatch import LocalRef
+    from baton.summaries import Stored, fetch
+
+    fetches, lost = itertools.count(), LocalRef(Future())
+    lost.future().set_exception(RuntimeError("All copies of the object have been lost."))
+
+    def failing(places):
+        return fetch([Stored(lost, 0)] if next(fetches) in when else places)
+
+    patch.setattr("baton.workers.shares.fetch", failing)
 
 
 def before_reward_model_scores(patch, act):

@@ -83,7 +83,7 @@ def test_seed_and_temperature_decide_which_episodes_record_routes(play, count, t
     assert {rollout.temperature for rollout in rollouts} == {temperature}
 
 
-def test_single_turn_passes_through_two_files_of_the_package(play):
+def test_single_turn_passes_through_no_chat(play):
     called = set()
 
     async def traced(episodes, *arguments):
@@ -95,7 +95,7 @@ def test_single_turn_passes_through_two_files_of_the_package(play):
 
     play(Script("7</s>"), {}, how=traced)
     own = {path.name for path in map(Path, called) if path.parts[-3:-1] == ("baton", "agents")}
-    assert own == {"episodes.py", "transcript.py"}
+    assert own == {"collector.py", "episodes.py", "registry.py", "transcript.py"}
 
 
 @pytest.fixture

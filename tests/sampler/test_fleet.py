@@ -146,9 +146,9 @@ def test_bytes_of_an_image_reach_a_sampler_once_while_it_has_room(is_full, monke
         spans = tuple(ImageSpan(image, ((0, 1),)) for image in images)
         return replace(request(seed), max_tokens=60, images=spans)
 
-    async def pickled(self, name, requests):
+    async def pickled(self, name, requests, router):
         wire.append(pickle.dumps(requests))
-        return await generate(self, name, pickle.loads(wire[-1]))
+        return await generate(self, name, pickle.loads(wire[-1]), router)
 
     async def reading(self, asked):
         seen.extend((int(image.digest), image.read()) for image, _ in asked.images)
