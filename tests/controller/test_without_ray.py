@@ -117,6 +117,8 @@ def test_nodes_are_filled_evenly_and_shared_only_when_they_must_be():
     assert divide(10, [2, 8]) == [8, 2]
     assert place([2, 4], {"a": 4, "b": 2}) == ["b", "a"]
     assert place([4, 4], {"a": 8}) == ["a", "a"]
+    assert place([1, 1], {"a": 4, "b": 4}) == ["a", "b"]
+    assert place([2, 2, 2], {"a": 8, "b": 4}, packs=True) == ["b", "b", "a"]
     assert place([5], {"a": 4, "b": 4}) is None
 
 
