@@ -107,7 +107,9 @@ def _profiling(pid: int, path: str) -> Iterator[None]:
         yield
         return
     options = ["--pid", str(pid), "--output", path, "--format", "raw", "--subprocesses"]
-    with subprocess.Popen(["py-spy", "record", "--nonblocking", *options], stdout=2) as spy:
+    with subprocess.Popen(
+        ["py-spy", "record", "--nonblocking", "--rate=40", *options], stdout=subprocess.DEVNULL
+    ) as spy:
         try:
             yield
         finally:
