@@ -19,7 +19,7 @@ from pyarrow import parquet
 
 import baton
 from baton import BatonError, Rollout
-from baton.agents import Episodes
+from baton.agents import Collector
 from baton.loops import evaluation
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -282,7 +282,7 @@ def test_a_rollout_whose_images_no_longer_fit_is_refused(session):
 
 
 def test_an_evaluation_has_few_images_under_way_at_once(folder, tmp_path, monkeypatch):
-    sizes, run = [], Episodes.run
+    sizes, run = [], Collector.run
     monkeypatch.setattr(evaluation, "BATCH_IMAGE_PROMPTS", 2)
     monkeypatch.setattr(
         Episodes, "run", lambda own, draws, step: sizes.append(len(draws)) or run(own, draws, step)

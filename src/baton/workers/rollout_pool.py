@@ -169,8 +169,11 @@ class RolloutPool(Router):
                 return
             if isinstance(error, WorkerError) and error.is_loss:
                 self._lose_worker(worker, error)
-            else:
+            elif isinstance(error, BatonError):
                 self.fail(error)
+            else:
+                text = "If the rows hold objects that cannot be pickled, set cluster.rollout_workers=0."
+                self.fail(TrainingError(f"A rollout worker cannot be called: {error!r}. {text}"))
 
     def _share(self) -> None:
         """Tell each worker which replicas are its own now."""
