@@ -30,11 +30,11 @@ REWARD_WORK = 3_000_000
 @dataclass(frozen=True)
 class Case:
     runtime: str
-    recipe: str
+    method: str
     lengths: str
 
     def __str__(self) -> str:
-        return f"{self.runtime}-{self.recipe}-{self.lengths}"
+        return f"{self.runtime}-{self.method}-{self.lengths}"
 
     @property
     def default_sizes(self) -> tuple[list[float], list[float]]:
@@ -71,7 +71,7 @@ class Bench:
             "cluster.rollout_workers": self.args.rollout_workers,
         }
         return {
-            "recipe": case.recipe,
+            **({"recipe": "ppo"} if case.method == "ppo" else {}),  # GRPO is the default
             "model.path": str(self.model),
             "data.train": rows,
             "reward.function": f"{HERE / 'scale_run.py'}:compute_score",
