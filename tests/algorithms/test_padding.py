@@ -40,13 +40,13 @@ def test_no_built_in_pads_other_groups_to_a_long_response(name, monkeypatch):
     if name == "remax":
         groups = [[each._replace(greedy=rollout(0.5)) for each in group] for group in groups]
     shapes = []
-    for method in ("padded", "at_end", "mask"):
+    for method in (Block.padded, Block.at_end, Block.mask):
 
-        def watched(*arguments, plain=getattr(Block, method)):
+        def watched(*arguments, plain=method):
             shapes.append((found := plain(*arguments)).shape)
             return found
 
-        monkeypatch.setattr(Block, method, watched)
+        monkeypatch.setattr(Block, method.__name__, watched)
     wanted = ["reference", *["values"] * (name == "gae"), *["energies"] * ("token_base" in name)]
     assign(groups, {key: rows[key] for key in wanted}, advantage=name, kl_coef=0.1)
     assert max(count for count, width in shapes if width == 900) <= 4

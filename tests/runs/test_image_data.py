@@ -285,7 +285,7 @@ def test_an_evaluation_has_few_images_under_way_at_once(folder, tmp_path, monkey
     sizes, run = [], Collector.run
     monkeypatch.setattr(evaluation, "BATCH_IMAGE_PROMPTS", 2)
     monkeypatch.setattr(
-        Episodes, "run", lambda own, draws, step: sizes.append(len(draws)) or run(own, draws, step)
+        Collector, "run", lambda own, draws, step: sizes.append(len(draws)) or run(own, draws, step)
     )
     rows = [{"prompt": "What?", "image": png(seed)} for seed in range(5)]
     baton.evaluate(

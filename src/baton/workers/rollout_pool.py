@@ -172,7 +172,7 @@ class RolloutPool(Router):
             elif isinstance(error, BatonError):
                 self.fail(error)
             else:
-                text = "If the rows hold objects that cannot be pickled, set cluster.rollout_workers=0."
+                text = "If rows hold what cannot be pickled, set cluster.rollout_workers=0."
                 self.fail(TrainingError(f"A rollout worker cannot be called: {error!r}. {text}"))
 
     def _share(self) -> None:
