@@ -6,6 +6,7 @@ It prints Markdown. docs/scale.md has the method.
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -250,6 +251,7 @@ def main() -> None:
     add("--set", nargs="+", default=[], metavar="KEY=JSON", help="further settings")
     add("--profile", default="", metavar="FILE", help="py-spy's stacks of this tree's last run")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the run is ended too
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

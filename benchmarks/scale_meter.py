@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -113,7 +114,7 @@ def _profiling(pid: int, path: str) -> Iterator[None]:
         try:
             yield
         finally:
-            spy.send_signal(2)
+            spy.send_signal(signal.SIGINT)
 
 
 class _Meter:
