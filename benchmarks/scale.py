@@ -16,7 +16,7 @@ from itertools import product, starmap
 from pathlib import Path
 
 import psutil
-from scale_meter import ALL, DRIVER, HERE, KINDS, STORE, Figures, TooLarge, measure
+from scale_meter import ALL, DRIVER, HERE, KINDS, MAPPED, STORE, Figures, TooLarge, measure
 from scale_start import data_rows, worker_rows
 from workloads import GSM8K, MODEL
 
@@ -141,7 +141,7 @@ def kind_rows(size: float, new: Figures, old: dict[float, Figures]) -> Iterable[
         if earlier and earlier.peak[kind]:
             others = numbers(earlier, kind, factor)
             cells = [f"{own} ({mark}{short(n)})" for own, n in zip(cells, others, strict=True)]
-        yield [f"{size:g}", kind, *(["", "", *cells[2:]] if kind == STORE else cells)]
+        yield [f"{size:g}", kind, *(["", "", *cells[2:]] if kind in (STORE, MAPPED) else cells)]
 
 
 def verdict_rows(

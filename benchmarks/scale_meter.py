@@ -27,7 +27,8 @@ _TITLES = {  # the first that a command line matches
     "trainers": r"^ray::(Learner|Policy)",
     RAY: r"^ray::|/ray/",
 }
-KINDS = (DRIVER, *_TITLES, STORE, ALL)
+MAPPED = "of that, in the store"
+KINDS = (DRIVER, MAPPED, *_TITLES, STORE, ALL)
 _SAMPLE_S = 0.025
 _QUIET_S, _QUIET_SHARE = 0.2, 0.05  # of a core, below which a process counts as idle
 _PHASE_TIMEOUT_S = 1800
@@ -183,6 +184,7 @@ class _Meter:
                 sizes[STORE] = 512 * self._store.stat().st_blocks
         sizes[ALL] = sizes.total()
         sizes[DRIVER] += shared
+        sizes[MAPPED] = shared
         return sizes
 
     def _read_clocks(self) -> dict[int, float]:
