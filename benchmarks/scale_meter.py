@@ -59,7 +59,7 @@ def measure(source: Path, settings: dict, steps: int, limit: float, profile: str
     """The mean of `steps` steps after the first, with the `baton` package that lies in `source`."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        settings = settings | {"train.steps": steps + 2, "output_dir": str(folder / "run")}
+        settings = {"train.steps": steps + 2, "output_dir": str(folder / "run")} | settings
         with _driver(source, settings, folder) as driver:
             meter = _Meter(driver, folder, limit)
             meter.reach(0)

@@ -2,6 +2,7 @@
 
 import gc
 
+import injection
 import pytest
 import tiny
 
@@ -56,3 +57,15 @@ def test_no_full_collection_goes_through_the_rows_while_they_are_read(tmp_path):
     with pytest.raises(KeyError):
         read_sets(config, None, load, [], list)
     assert gc.get_threshold() == thresholds
+
+
+@pytest.mark.parametrize(("group_size", "is_spared"), [(8, False), (1024, True)])
+def test_only_a_large_run_spares_old_objects_and_only_while_it_lasts(
+    tmp_path, group_size, is_spared
+):
+    settings = {"model.path": tiny.save(tmp_path, tiny.model()), "reward.function": "exact"}
+    settings |= {"data.train": [{"prompt": "a", "answer": "b"}], "reward.workers": 0}
+    loop = injection.plan_of(settings | {"rollout.group_size": group_size})
+    with loop.sparing_collections():
+        assert any(each is loop.train for each in gc.get_objects()) != is_spared
+    assert not gc.get_freeze_count()

@@ -36,6 +36,8 @@ _Set = TypeVar("_Set")
 Row = TypeVar("Row")
 PromptLoop = TypeVar("PromptLoop", bound="Loop[Any]")
 
+_MANY_ROWS, _MANY_RESPONSES = 100_000, 1024  # a step's, from which full collections are felt
+
 
 class StoppedError(Exception):
     """The loop has stopped between two updates, as it was asked to."""
@@ -109,6 +111,19 @@ class TrainingLoop(Loop[Row]):
     @abstractmethod
     async def run(self, session: RunSession, context: RunContext) -> None:
         """Make the steps after `session.step`."""
+
+    @contextmanager
+    def sparing_collections(self) -> Iterator[None]:
+        """In a large run, keep the modules and the rows out of the garbage collector's passes."""
+        plan = self.plan
+        responses = plan.prompts_per_step * plan.config.rollout.group_size * bool(plan.generation)
+        is_large = responses >= _MANY_RESPONSES or len(self.train) >= _MANY_ROWS
+        with ExitStack() as stack:
+            if is_large and gc.isenabled() and not gc.get_freeze_count():  # or the user decides
+                gc.collect()  # what is frozen is not collected
+                gc.freeze()
+                stack.callback(gc.unfreeze)
+            yield
 
     def tracked_rows(self) -> list[tuple[str, str]]:
         """Prompts and replies for the trackers' table, where no rollouts fill it."""
