@@ -94,7 +94,7 @@ class Bench:
             settings, steps = self.settings(case, case.prompts(size)), 3 if size <= 1 else 1
             profile = self.args.profile if source != self.release else ""
             try:
-                if found:
+                if found:  # a proportion overstates, so only a hopeless run is not even tried
                     last = found[max(found)]
                     if last.before[ALL] + last.growth[ALL] * size / max(found) > 2 * self.limit:
                         raise TooLarge
