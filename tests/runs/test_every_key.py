@@ -180,6 +180,7 @@ OTHERS = {
     "verl.overlong_after",
     "verl.overlong_per_token",
     *(f"tracking.{name}" for name in ("backends", "project", "name", "samples", "timeout_s")),
+    "tracking.rollouts",
     *(f"reward_model.{name}" for name in ("path", "label", "text", "weight", "workers")),
     *(f"judge.{name}" for name in ("url", "model", "prompt", "weight", "key_env", "kwargs")),
     *(f"judge.{name}" for name in ("concurrency", "retries", "timeout_s")),

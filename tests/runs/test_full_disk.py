@@ -4,6 +4,7 @@ import itertools
 import resource
 import shutil
 import subprocess
+import time
 from contextlib import suppress
 
 import pytest
@@ -37,11 +38,16 @@ def fill(path):
             file.write(bytes(4096))
 
 
-def at_call(number, act, base):
-    calls = itertools.count()
+def at_call(number, act, base, after):
+    """`after` is a folder and a step, which the writer must have finished by then."""
+    calls, metrics = itertools.count(), after[0] / "metrics.jsonl"
 
     def reward(response):
         if next(calls) == number:
+            deadline = time.monotonic() + 60
+            while not (metrics.exists() and metrics.read_text().count("\n") == after[1]):
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
             act()
         return base["reward.function"](response)
 
@@ -52,30 +58,37 @@ def at_call(number, act, base):
 def test_checkpoint_has_room_on_the_disk_that_has_filled(run, base, disk, capsys, val):
     settings = FOUR | (VALIDATED if val else {})
     here = settings | {"output_dir": disk / "run"}
-    with pytest.raises(
-        TrainingError, match=r"No space left on device\. Step 2 is saved\. Make room"
+    with pytest.raises(  # the files of step 2 are written during step 3
+        TrainingError, match=r"No space left on device\. Step 3 is saved\. Make room"
     ):
-        run(here | at_call(16 if val else 8, lambda: fill(disk / "other"), base))
+        run(here | at_call(16 if val else 8, lambda: fill(disk / "other"), base, (disk / "run", 1)))
     assert not capsys.readouterr().err
     (disk / "other").unlink()
     run(here | ALLOW).assert_is(run(settings))
-    assert "Resuming after step 2" in capsys.readouterr().out
+    assert "Resuming after step 3" in capsys.readouterr().out
 
 
 def test_checkpoint_elsewhere_is_saved_without_the_steps_responses(run, base, disk, tmp_path):
     here = FOUR | {"output_dir": disk / "run", "checkpoint.dir": tmp_path / "saves"}
-    with pytest.raises(TrainingError, match=r"Step 2 is saved\. The responses of step 2 could not"):
-        run(here | at_call(8, lambda: fill(disk / "other"), base))
+    with pytest.raises(
+        TrainingError, match=r"3 is saved\. The responses of steps 2 to 3 could not"
+    ):
+        run(here | at_call(8, lambda: fill(disk / "other"), base, (disk / "run", 1)))
     (disk / "other").unlink()
     result = run(here | ALLOW)
     assert [line["step"] for line in result.metrics] == [1, 2, 3, 4]
-    assert {path.stem for path in result.path.glob("rollouts/*")} == {"step_1", "step_3", "step_4"}
+    assert {path.stem for path in result.path.glob("rollouts/*")} == {"step_1", "step_4"}
 
 
 def test_message_says_what_is_not_saved(run, base, tmp_path, capsys):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     here = FOUR | {"output_dir": tmp_path / "run", "checkpoint.every": 1}
-    limit = at_call(16, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (99, limits[1])), base)
+    limit = at_call(
+        16,
+        lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (99, limits[1])),
+        base,
+        (tmp_path / "run", 2),
+    )
     try:
         with pytest.raises(TrainingError, match=r"Step [12] is saved\. Step 3 is not: .*too large"):
             run(here | limit)

@@ -87,6 +87,23 @@ def texts(page, selector=".detail .response .text"):
     return page.locator(selector).all_text_contents()
 
 
+def test_share_is_named_and_no_extreme_passes_for_progress(visit, tmp_path):
+    steps = [
+        [line(0, kept_as="worst"), line(1, kept_as="sample")],
+        [line(0, 1, kept_as="best"), line(2, kept_as="sample")],
+    ]
+    metrics = [{"step": step, "reward/mean": 0.5, "response/count": 50} for step in (1, 2)]
+    page = visit(write_run(tmp_path, steps, metrics))
+    expect(chart(page, "Reward")).to_be_visible()
+    expect(page.locator(".pair")).to_have_count(0)
+    click(page, "Rollouts", "link")
+    expect(page.locator(".extent")).to_contain_text("but for those marked best or worst")
+    expect(page.locator(".extent")).to_contain_text("only a share: 2 of the 50 responses of step 2")
+    expect(page.locator(".groups h3")).to_have_text("2 kept groups")
+    expect(page.locator(".groups .extreme")).to_have_text("best")
+    expect(page.locator(".detail .prompt")).to_contain_text("kept for the best mean reward")
+
+
 def test_click_on_a_chart_leads_to_that_steps_best_and_worst(visit, trained):
     page = visit(trained.path)
     expect(page.locator(".warning")).to_contain_text("rollout.max_response_tokens")

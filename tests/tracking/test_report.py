@@ -154,6 +154,24 @@ def test_large_run_gives_an_even_sample_within_the_bounds(tmp_path, monkeypatch)
     assert max(run["series"]["lag/max"]["y"]) == 99 and "mean of" in run["notes"][0]
 
 
+@pytest.mark.parametrize("is_rewritten", [False, True], ids=["as written", "in another order"])
+def test_share_is_told_from_a_whole_step_and_its_extremes_from_its_sample(tmp_path, is_rewritten):
+    def kept(row, reason):
+        first = {} if is_rewritten else {"id": "", "group": "", "kept_as": reason}
+        return [first | each | {"kept_as": reason} for each in step_of([row])]
+
+    def other_order(lines):
+        return [dict(sorted(each.items())) for each in lines] if is_rewritten else lines
+
+    steps = [step_of([0, 1]), other_order(kept(0, "worst") + kept(1, "sample") + kept(2, "best"))]
+    metrics = [{"step": step, "response/count": n} for step, n in enumerate([4, 20, 20], 1)]
+    [run] = runs_in(report(write_run(tmp_path, steps, metrics)))
+    whole, part = run["training"]["steps"]
+    assert (run["training"]["size"], run["training"]["files"]) == (3, 2)
+    assert "stored" not in whole and (part["stored"], part["sampled"]) == (6, 20)
+    assert [group.get("extreme") for group in part["groups"]] == ["worst", None, "best"]
+
+
 def test_large_group_keeps_its_best_and_worst_and_long_text_its_ends(tmp_path, monkeypatch):
     monkeypatch.setattr(document, "RESPONSE_BYTES", 400_000)
     long = line(1, response="A" + "x" * MOST_TOKENS * 2 + "Z", prompt="P" + "x" * 10**5 + "Q")

@@ -4,9 +4,11 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from datetime import timedelta
+from functools import partial
 from time import monotonic
 from typing import IO, Self
 
@@ -24,7 +26,7 @@ from transformers.utils import logging as transformers_logging
 from baton.chat.messages import as_messages, parts_of
 from baton.images.parts import MARK
 from baton.records import Rollout
-from baton.summaries import load
+from baton.summaries import RolloutSummary
 from baton.support.secrets import hide, hide_known
 from baton.tracking import StepReport
 
@@ -146,15 +148,19 @@ class Display(logging.Handler):
             parts += [] if self._console.is_terminal else [left]
         self.say("  ".join([f"step {step}/{self._steps}", *parts]))
         if report.rollouts and (step == self._first + 1 or step % SAMPLE_EVERY == 0):
-            self._sample(*load(report.rollouts[:1]))
+            first = report.rollouts[0]  # whose text may be on a node that does not answer
+            first.stored.ref.future().add_done_callback(partial(self._sample, first))
 
-    def _sample(self, rollout: Rollout) -> None:
+    def _sample(self, rollout: RolloutSummary, stored: Future[Sequence[Rollout]]) -> None:
+        if stored.exception():  # the folder's writer says what is lost
+            return
+        response = stored.result()[rollout.stored.place].response
         parts = parts_of(as_messages(rollout.prompt.content)[-1])
         question = "".join(part.get("text", MARK) for part in parts)
         reward = "failed" if rollout.score.value is None else f"{rollout.score.value:.3g}"
         # As repr, so that a response cannot send control codes to the terminal.
         self.say(f"  prompt    {_shorten(question)!r}", "dim")
-        self.say(f"  response  {_shorten(rollout.response)!r}  (reward {reward})", "dim")
+        self.say(f"  response  {_shorten(response)!r}  (reward {reward})", "dim")
 
 
 def _shorten(text: str, half: int = 100) -> str:

@@ -104,7 +104,7 @@ def _evaluate(config: Config, display: Display, signals: Signals, stack: ExitSta
     async def attempt(workers: WorkerSet) -> None:
         display.facts(summarise(loop, workers.placement))
         await workers.load()
-        with RunSession(workers) as session:
+        with RunSession(workers) as session, folder.recording():
             await session.sync_weights()
             with clock("validation"):
                 await loop.run(session, results, folder.add)

@@ -323,7 +323,11 @@ def _idle_cases(config: Config) -> list[tuple[str, object, str]]:
         ("verl.reward_manager", no_function, "there is no reward.function"),
         ("verl.overlong_per_token", not config.verl.reward_manager, "there is no reward manager"),
         ("verl.overlong_after", not config.verl.overlong_per_token, "a token costs nothing"),
-        (all_of("tracking"), not config.tracking.backends, "there is no tracking.backends"),
+        (
+            all_of("tracking", but="rollouts"),
+            not config.tracking.backends,
+            "there is no tracking.backends",
+        ),
         ("cluster.address cluster.max_restarts", is_local, "cluster.runtime is not ray"),
         ("cluster.timeout_s", is_local and in_place, "all runs in one process"),
         ("sync.bucket_mb", in_place and cluster.colocate, "no weights are copied"),

@@ -18,6 +18,7 @@ _SAMPLING = (
     "train.overlap",
     "train.max_logprob_gap",
     "train.replay_routing",
+    "tracking.rollouts",
 )
 _SCORING = (
     *("reward", "reward_model", "judge"),

@@ -515,8 +515,11 @@ class SyncConfig(Section):
 
 
 class TrackingConfig(Section):
-    """Where metrics go besides the run folder. See [Trackers](tracking.md#trackers)."""
+    """What the run folder keeps, and which [trackers](tracking.md#trackers) get the metrics."""
 
+    rollouts: Fraction | None = None
+    """The [share of groups](run-folder.md#which-groups-are-kept) that `rollouts/` keeps, besides
+    the best and the worst; 0 keeps none. Default: all, up to 10 GB a run and 250 MB a step."""
     backends: Annotated[list[Function], BeforeValidator(_listed)] = []
     """Any of `tensorboard`, `wandb`, `mlflow` and your own."""
     project: Text | None = None

@@ -115,8 +115,9 @@ def _responses(run: StoredRun, room: int) -> dict[str, Any]:
     vocabulary = find_vocabulary(run.path) if training or validation else None
     sample = ResponseSample(vocabulary, room, thumbnail_files(run.path))
     try:
-        kinds = {"validation": sample.take(validation, room // 4 if training else room)}
-        kinds["training"] = sample.take(training, sample.room)
+        share = room // 4 if training else room
+        kinds = {"validation": sample.take(validation, share, run.values("val/response/count"))}
+        kinds["training"] = sample.take(training, sample.room, run.values("response/count"))
     except OSError as error:
         raise ConfigError(f"Cannot read {error.filename or run.path}: {error.strerror}.") from None
     groups = [

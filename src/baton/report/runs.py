@@ -34,6 +34,10 @@ class StoredRun:
     def step(self) -> int:
         return int(self.metrics[-1]["step"]) if self.metrics else 0
 
+    def values(self, name: str) -> dict[int, float]:
+        """A metric, by step."""
+        return {int(line["step"]): line[name] for line in self.metrics if name in line}
+
     def files(self, kind: str) -> dict[int, Path]:
         """The files of `rollouts` or `validation`. One beyond the metrics is not yet whole."""
         if self.command == "eval":

@@ -1,7 +1,8 @@
 """As many of a run's responses as a page has room for, read without parsing the others.
 
 Steps are spread evenly over the run. Groups are taken in one fixed order of their rows, whatever
-their rewards, so that the sample is fair and the same prompts recur in it.
+their rewards, so that the sample is fair and the same prompts recur in it. Those that the folder
+kept for their rewards come after each step's first, and are marked.
 """
 
 import base64
@@ -16,15 +17,14 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import xxhash
-
 from baton.report.responses import Line, Vocabulary, prompt_of, response_of
 from baton.report.runs import short, size_of
+from baton.tracking.selection import row_rank
 
 MOST_STEPS = 129  # where the run is too large to hold whole
 _MOST_THUMBNAIL_BYTES = 200_000  # above any that baton writes
 _READ_PER_BYTE = 100  # bytes of files that are scanned for one of the page
-_GROUP = re.compile(rb'\{"id": "[^"]*", "group": "([^"]*)"')
+_GROUP = re.compile(rb'\{"id": "[^"]*", "group": "([^"]*)"(?:, "kept_as": "(\w+)")?')
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
@@ -34,6 +34,7 @@ class _GroupLines(NamedTuple):
     group: str
     offset: int
     lines: int
+    extreme: str | None  # "best" or "worst", if the folder has it only as that
 
     @property
     def row(self) -> str:
@@ -51,32 +52,42 @@ class ResponseSample:
     damaged: set[Path] = field(default_factory=set)
     is_crowded_out: bool = False  # not even one group of some files had room
 
-    def take(self, files: Mapping[int, Path], room: int) -> dict[str, Any]:
-        """Groups from each step's file, in `room` bytes at most."""
+    def take(
+        self, files: Mapping[int, Path], room: int, sampled: Mapping[int, float]
+    ) -> dict[str, Any]:
+        """Groups from each step's file, in `room` bytes at most.
+
+        `sampled` has each step's number of responses, of which its file may hold a part.
+        """
         places = self._scan(files, room)
-        visits = Counter(row for each in places.values() for row in {place.row for place in each})
-
-        def rank(place: _GroupLines) -> tuple[bool, int]:
-            return visits[place.row] == 1, xxhash.xxh64_intdigest(place.row.encode())
-
-        queues = [[(step, p) for p in sorted(each, key=rank)] for step, each in places.items()]
+        fair = {step: [p for p in each if not p.extreme] for step, each in places.items()}
+        visits = Counter(row for each in fair.values() for row in {place.row for place in each})
+        queues = []
+        for step, each in fair.items():
+            each.sort(key=lambda place: (visits[place.row] == 1, row_rank(place.group)))
+            extremes = [place for place in places[step] if place.extreme]
+            queues.append([(step, place) for place in (*each[:1], *extremes, *each[1:])])
         kept: dict[int, dict[int, Any]] = {}
         floor, group_room = self.room - room, room // 12
         for step, place in (each for row in zip_longest(*queues) for each in row if each):
             if group := self._read(files[step], place, group_room):
                 new = self._new_thumbnails(group, group_room)
-                size = size_of(group) + 1 + 60 * (step not in kept) + (size_of(new) if new else 0)
+                size = size_of(group) + 1 + 100 * (step not in kept) + (size_of(new) if new else 0)
                 if self.room - size < floor:
                     self.is_crowded_out |= not kept
                     break
                 self.room -= size
                 self.thumbnails |= new
                 kept.setdefault(step, {})[place.offset] = group
-        steps = [
+        steps: list[dict[str, Any]] = [
             {"step": step, "size": len(places[step]), "groups": [each[k] for k in sorted(each)]}
             for step, each in sorted(kept.items())
         ]
-        return {"size": len(files), "steps": steps}
+        for shown in steps:
+            stored = sum(place.lines for place in places[shown["step"]])
+            if stored < (count := sampled.get(shown["step"], 0)):
+                shown |= {"stored": stored, "sampled": short(count)}
+        return {"size": len(files.keys() | sampled.keys()), "files": len(files), "steps": steps}
 
     def _new_thumbnails(self, group: Mapping[str, Any], room: int) -> dict[str, str]:
         """Those that the page lacks, the prompt's first, for as long as they fit."""
@@ -116,17 +127,21 @@ class ResponseSample:
         with path.open("rb", buffering=2**20) as file:
             for text in file:
                 match = _GROUP.match(text) if text.endswith(b"\n") else None
-                group = match[1].decode(errors="replace") if match else self._group(path, text)
+                if match:
+                    group, reason = (each.decode(errors="replace") for each in match.groups(b""))
+                else:
+                    group, reason = self._group(path, text)
                 if places and group in (None, places[-1].group):
                     places[-1] = places[-1]._replace(lines=places[-1].lines + 1)
                 elif group is not None:
-                    places.append(_GroupLines(group, offset, 1))
+                    extreme = reason if reason in ("best", "worst") else None
+                    places.append(_GroupLines(group, offset, 1, extreme))
                 offset += len(text)
         return places
 
-    def _group(self, path: Path, text: bytes) -> str | None:
+    def _group(self, path: Path, text: bytes) -> tuple[Any, Any]:
         line = self._parse(path, text)
-        return str(line["group"]) if line else None
+        return (str(line["group"]), line.get("kept_as")) if line else (None, None)
 
     def _parse(self, path: Path, text: bytes) -> Line | None:
         try:
@@ -175,6 +190,7 @@ class ResponseSample:
         return group | {
             "id": place.group,
             "row": place.row,
+            **({"extreme": place.extreme} if place.extreme else {}),
             "size": len(ranked),
             "mean": short(sum(rewards) / len(rewards)) if rewards else None,
             "responses": [responses[index] for index in sorted(responses)],

@@ -14,7 +14,8 @@ from baton.errors import ConfigError, RunFolderError, TrainingError
 from baton.run.folders import checkpoint_dir
 from baton.run.resume import Start
 from baton.session import Session
-from baton.tracking import RunFolder
+from baton.tracking import RunFolder, writer
+from baton.tracking.folders import SlowFolderError
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ class SavePolicy:
         self._reserve.release()
 
     async def after(self, step: int) -> None:
-        """Save if it is due, unless this is the last step."""
+        """Save if it is due, unless this is the last step. The folder may be one step behind."""
+        await self._folder.written(but=1)
         now, minutes = monotonic(), self._config.minutes
         self._longest_step_s = max(self._longest_step_s, now - self._stepped_at)
         self._stepped_at = now
@@ -58,6 +60,9 @@ class SavePolicy:
         if step < self._plan.steps and (self._is_scheduled(step) or is_time or is_expiring):
             if is_expiring:
                 logger.info("The capacity block is about to end, so step %d is saved.", step)
+                await self._wait_briefly_for_files()
+            else:  # a resume keeps these steps, and does not write them again
+                await self._folder.written()
             await self._save(step, interim=not self._is_scheduled(step), blocking=is_expiring)
             if self._plan.generation and self._plan.offloads:
                 await self._session.sync_weights()
@@ -72,20 +77,19 @@ class SavePolicy:
             with suppress(RunFolderError):
                 await work()
         self.close()
-        lost = ""
-        try:
-            self._folder.flush()
-        except RunFolderError:
-            lost = f" The responses of step {self._folder.step} could not be written."
+        is_slow = isinstance(error, SlowFolderError)
+        lost = f" {self._folder.end_recording(is_late=is_slow)}".rstrip()
         done, saved = self._folder.step, self.saved_step
         state = f"Step {saved} is saved." if saved else "No step is saved."
         state += lost if saved == done else f" Step {done} is not: {self.error}" * bool(self.error)
         then = "continues from there" if saved else "starts again"
-        return TrainingError(f"{error} {state} Make room, and the same command {then}.")
+        fix = "The" if is_slow else "Make room, and the"
+        return TrainingError(f"{error} {state} {fix} same command {then}.")
 
     async def at_stop(self, step: int) -> None:
         await self.settle()
         if step > self.saved_step:
+            await self._wait_briefly_for_files()
             # The last step is saved again once its validation is done.
             is_permanent = self._is_scheduled(step) and step < self._plan.steps
             await self._save(step, interim=not is_permanent, blocking=True)
@@ -110,6 +114,11 @@ class SavePolicy:
         logger.info("Saved step %d in %.1f s, to %s", step, saved.seconds, self._place(step))
         self._folder.note(saved_step=step)
 
+    async def _wait_briefly_for_files(self) -> None:
+        """The checkpoint matters more. It has the metrics, so only responses could be lost."""
+        with suppress(Exception):  # the next wait meets it again
+            await self._folder.written(timeout_s=writer.STOP_S)
+
     async def _save(self, step: int, *, interim: bool, blocking: bool) -> None:
         await self.settle()
         start = self._start
@@ -130,11 +139,11 @@ class SavePolicy:
             await self.settle()
 
     def _keep_room(self) -> None:
-        """For the next checkpoint, and for the responses of the step that fills the disk."""
+        """For the next checkpoint, and for the responses of two steps that find the disk full."""
         if self._under_way:
             return
         had_room, self._has_room = self._has_room, self._reserve.hold(self._checkpoint_bytes)
-        logs = 2 * (self._folder.step_bytes + len(self._folder.metrics_text)) + _SPARE_BYTES
+        logs = 3 * (self._folder.step_bytes + len(self._folder.metrics_text)) + _SPARE_BYTES
         self._reserve.hold(self._checkpoint_bytes + logs)
         if had_room and not self._has_room:
             logger.warning(

@@ -29,6 +29,8 @@ from baton.run.supervision import Signals, supervise
 from baton.session import RunSession
 from baton.tracking import RunFolder, StepReport, health
 from baton.tracking.files import config_copy
+from baton.tracking.folders import SlowFolderError
+from baton.tracking.selection import Selection
 from baton.tracking.trackers import Trackers
 from baton.workers.state import Exporter
 from baton.workers.worker_set import WorkerSet
@@ -116,9 +118,11 @@ class TrainingRun:
             for note in start.notes:
                 logger.info("%s", note)
             self.watcher.begin(start.step, plan.steps)
+            selection = Selection(plan.config, len(self.loop.val))
             with (
                 Trackers(plan.config, folder, self.loop.tracked_rows()) as self._trackers,
                 self.signals.deferred(),
+                folder.recording(selection, lambda: self.signals.stop.is_asked),
                 closing(SavePolicy(session, folder, start, export.checkpoint_bytes)) as saver,
             ):
                 await self._train(session, start, saver)
@@ -139,6 +143,7 @@ class TrainingRun:
         context = RunContext(start.progress, folder.is_validated, self._observe, saver.after, stop)
         try:
             await self.loop.run(session, context)
+            await folder.written()
         except Exception as error:
             is_samplers = session.has_ended_sampling(error)
             if isinstance(error, WorkerError) and (error.is_loss or not is_samplers):
@@ -147,14 +152,16 @@ class TrainingRun:
             # part of an update, must not take a good checkpoint's place.
             is_sound = not isinstance(getattr(error, "cause", error), DivergedError)
             is_sound &= session.is_intact and session.step == folder.step
-            if isinstance(error, RunFolderError):
+            # After a signal the folder has only seconds, which is no fault of its own.
+            is_stop = isinstance(error, StoppedError | SlowFolderError) and stop.is_asked
+            if isinstance(error, RunFolderError) and not is_stop:
                 raise await saver.at_full_disk(error, is_sound) from error
             if is_sound:
                 await saver.at_stop(folder.step)
             await saver.settle()
             if saver.saved_step:
                 logger.info("The same command continues after step %d.", saver.saved_step)
-            if isinstance(error, StoppedError):
+            if is_stop:
                 raise self.signals.ending() from None
             raise
 

@@ -8,6 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_json
+
+from baton.arrays import Floats, Ints, Mask
 from baton.config import Config, yaml_io
 from baton.config.commands import why_unused
 from baton.images import ImageRef
@@ -72,21 +75,37 @@ def replace_file(path: Path, texts: Iterable[str]) -> None:
         file.writelines(texts)
 
 
-def append_lines(path: Path, lines: Iterable[str]) -> None:
+def append_lines(path: Path, lines: Iterable[bytes]) -> None:
     """Add to a file, which may be new. A write that fails leaves none of the lines."""
     path.parent.mkdir(exist_ok=True)
     size = path.stat().st_size if path.exists() else None
     try:
-        with path.open("a", encoding="utf-8") as file:
+        with path.open("ab") as file:
             file.writelines(lines)
-    except OSError:
+    except Exception:
         with suppress(OSError):
             path.unlink() if size is None else os.truncate(path, size)
         raise
 
 
-def append_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
-    append_lines(path, (_json_line(rollout_line(rollout)) for rollout in rollouts))
+def rollout_bytes(rollout: Rollout, kept_as: str | None = None) -> bytes:
+    """Its line. `json` would take seven times as long over the numbers for each token."""
+    first = {"id": rollout.id, "group": rollout.group} | ({"kept_as": kept_as} if kept_as else {})
+    line = first | rollout_line(rollout)
+    arrays = [name for name, value in line.items() if isinstance(value, Ints | Floats | Mask)]
+    parts = [b', "prompt_ids": ', to_json(line.pop("prompt_ids"), fallback=describe)]
+    for name in filter(line.__contains__, arrays):
+        parts += f', "{name}": '.encode(), _array_bytes(line.pop(name))
+    return b"".join([json.dumps(line, default=describe)[:-1].encode(), *parts, b"}\n"])
+
+
+def _array_bytes(values: Ints | Floats | Mask) -> bytes:
+    """A float has all its digits as a float64, and NaN and Infinity are as `json` has them."""
+    data, width = values.tobytes(), values.itemsize
+    if data and data[width:] == data[:-width]:  # one number throughout, as in most masks
+        number = to_json(values[0])
+        return b"[%b%b]" % ((number + b",") * (len(values) - 1), number)
+    return to_json(values.tolist())
 
 
 def metrics_line(metrics: Metrics) -> str:

@@ -1,7 +1,9 @@
 """The folders of a run and of an evaluation. docs/run-folder.md and docs/eval.md describe them."""
 
+import asyncio
 import itertools
 import json
+import logging
 import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -15,20 +17,27 @@ from filelock import FileLock, Timeout
 
 from baton.config import Config
 from baton.errors import ConfigError, RunFolderError, TrainingError
-from baton.records import Metrics
-from baton.summaries import RolloutSummary, load
+from baton.records import Metrics, Rollout
+from baton.summaries import RolloutSummary
+from baton.support.aio import in_thread
+from baton.tracking.fetching import Fetcher
 from baton.tracking.files import (
     append_lines,
-    append_rollouts,
     metrics_line,
     replace_file,
+    rollout_bytes,
     write_config,
     write_tokenizer,
 )
 from baton.tracking.metrics import StepReport
+from baton.tracking.selection import Kept, Selection, estimated_bytes
 from baton.tracking.thumbnails import Thumbnails
+from baton.tracking.writer import Job, LateError, Writer
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
+_DRAFT = ".partial"  # in rollouts/ or validation/, until the file is whole
 _FILES = (
     "rollouts",
     "model",
@@ -63,6 +72,27 @@ def step_files(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(name), path) for name, path in found.items() if name.isdecimal()))
 
 
+class SlowFolderError(RunFolderError):
+    """A run's folder has not taken its files in time."""
+
+
+class _RolloutWriter(Writer):
+    """A writer with the job that both kinds of folder have."""
+
+    def __init__(self, thumbnails: Thumbnails, is_stopping: Callable[[], bool]) -> None:
+        super().__init__(is_stopping)
+        self.whole, self._thumbnails = Fetcher(lambda: self.is_closed).whole, thumbnails
+
+    def append(self, path: Path, step: int, kept: Kept) -> None:
+        def lines() -> Iterator[bytes]:
+            for rollout in self.whole(kept.rollouts):
+                self._thumbnails.add(step, rollout)
+                yield rollout_bytes(rollout, kept.reasons.get(rollout.group))
+
+        append_lines(path, lines())
+        self._thumbnails.finish()
+
+
 class RunFolder:
     """A run's `output_dir`. One process at a time holds it, until leaving the `with` block."""
 
@@ -71,20 +101,17 @@ class RunFolder:
         self.info: dict[str, Any] = {}  # run.json, or nothing where there is no run
         self.history: list[Metrics] = []
         self._lines: list[str] = []  # the same, as in metrics.jsonl
-        self._unwritten: list[Callable[[], object]] = []  # each can be tried again
         self._metrics = path / "metrics.jsonl"
-        self._unfinished = path / "validation" / ".partial"  # the batches so far
         self._thumbnails = Thumbnails(path)
+        self._written_step = 0  # the last whose files are all there
+        self._kept_bytes = 0  # of the newest step, as estimated
         self._lock = FileLock(path / ".lock", blocking=False, thread_local=False)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
-            self._thumbnails.finish()
-        finally:
-            self._lock.release(force=True)
+        self._lock.release(force=True)
 
     def open(self) -> None:
         """Take hold of the run that is here, if there is one. A new folder is not yet created."""
@@ -153,13 +180,13 @@ class RunFolder:
         self.note(format=FORMAT, baton=version("baton-rl"), **info)
         with self._writing():
             self._set_history(metrics)
-            self._unwritten.clear()
             replace_file(self._metrics, self._lines)
             for kind in ("rollouts", "validation"):
                 for number, path in step_files(self.path / kind).items():
                     if number > step or not step:
                         path.unlink()
-            self._unfinished.unlink(missing_ok=True)
+                (self.path / kind / _DRAFT).unlink(missing_ok=True)
+            self._thumbnails = Thumbnails(self.path)
             self._thumbnails.go_back_to(step)
             write_config(self.path, config)
 
@@ -168,51 +195,93 @@ class RunFolder:
             write_tokenizer(self.path, tokenizer)
 
     def note(self, **info: Any) -> None:
-        if "saved_step" in info:  # a resume keeps these steps, and does not write them again
-            self._thumbnails.finish()
         with self._writing():
             replace_file(self.path / "run.json", [json.dumps(self.info | info, indent=1), "\n"])
         self.info |= info
+
+    @contextmanager
+    def recording(self, selection: Selection, is_stopping: Callable[[], bool]) -> Iterator[None]:
+        """Write steps in the background. It must end while their tokens can still be fetched."""
+        self._selection, self._written_step = selection, self.step
+        self._writer = _RolloutWriter(self._thumbnails, is_stopping)
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self._writer.hurry()
+            raise
+        finally:
+            if not self._writer.is_closed and (lost := self.end_recording()):
+                logger.warning("%s", lost)
 
     def record(self, report: StepReport) -> None:
         """A second report of the last step brings a validation that a stop had cut short.
 
         The history has the step even if its files fail, so that it can still be saved.
         """
-        name, writes = f"step_{report.step}.jsonl", self._unwritten
-        rollouts, validation = load(report.rollouts), load(report.validation)
-        self._thumbnails.add(report.step, [*rollouts, *validation])
+        step, writer, jobs = report.step, self._writer, list[Job]()
+        name, rollouts = f"step_{step}.jsonl", self.path / "rollouts"
+        draft = self.path / "validation" / _DRAFT  # the batches so far
+        training = self._selection.training(report.rollouts)
+        validation = self._selection.validation(report.validation)
+        if training.rollouts:
+            jobs.append(partial(writer.append, rollouts / _DRAFT, step, training))
+            jobs.append(partial((rollouts / _DRAFT).replace, rollouts / name))
+        elif report.rollouts:  # the folder shows that the run has results
+            jobs.append(partial(rollouts.mkdir, exist_ok=True))
         if report.validation:
-            writes.append(partial(append_rollouts, self._unfinished, validation))
+            jobs.append(partial(writer.append, draft, step, validation))
         if report.metrics:
-            is_second = bool(self.history) and self.step == report.step
+            is_second = bool(self.history) and self.step == step
             earlier = self.history[-1] if is_second else {}
-            metrics = {"step": report.step, **earlier, **report.metrics}
+            metrics = {"step": step, **earlier, **report.metrics}
             kept, line = len(self.history) - is_second, metrics_line(metrics)
             self.history[kept:], self._lines[kept:] = [metrics], [line]
-            if report.rollouts:
-                writes.append(partial(append_rollouts, self.path / "rollouts" / name, rollouts))
+            self._kept_bytes = estimated_bytes([*training.rollouts, *validation.rollouts])
             if report.validation:
-                writes.append(partial(self._unfinished.replace, self._unfinished.with_name(name)))
+                jobs.append(partial(draft.replace, draft.with_name(name)))
             # Last, so that a step with a line here has all its files.
             if is_second:
-                writes.append(partial(replace_file, self._metrics, self._lines))
+                jobs.append(partial(replace_file, self._metrics, self._lines.copy()))
             else:
-                writes.append(partial(append_lines, self._metrics, [line]))
-        self.flush()
+                jobs.append(partial(append_lines, self._metrics, [line.encode()]))
+            jobs.append(partial(setattr, self, "_written_step", step))
+        writer.add(*jobs)
+        with self._writing():  # for a long validation; between steps the run awaits `written`
+            writer.wait(but=2)
 
-    def flush(self) -> None:
-        """Write what `record` has not yet been able to."""
-        with self._writing():
-            while self._unwritten:
-                self._unwritten[0]()
-                del self._unwritten[0]
+    def when_written(
+        self, summaries: Sequence[RolloutSummary], act: Callable[[list[Rollout]], None]
+    ) -> None:
+        """After the files so far, call `act` on the writer's thread, with those not lost."""
+        writer = self._writer
+        writer.add(lambda: act(list(writer.whole(summaries))), is_new_batch=False)
+
+    async def written(self, but: int = 0, timeout_s: float | None = None) -> None:
+        """Wait for the files of all reports, `but` for so many of the newest."""
+        if not self._writer.has_written(but):
+            with self._writing():
+                await asyncio.wrap_future(in_thread(partial(self._writer.wait, but, timeout_s)))
+
+    def end_recording(self, *, is_late: bool = False) -> str:
+        """Write what still can be, and give a sentence on what cannot."""
+        if is_late:
+            self._writer.hurry()
+        try:
+            self._writer.wait()
+        except Exception:
+            first, last = self._written_step + 1, self.step
+            steps = f"steps {first} to {last}" if first < last else f"step {last}"
+            return f"The responses of {steps} could not be written."
+        finally:
+            self._writer.close()
+        return ""
 
     @property
     def step_bytes(self) -> int:
-        """What the newest step's responses take."""
-        paths = self.path.glob(f"*/step_{self.step}.jsonl")
-        return sum(path.stat().st_size for path in paths)
+        """What a recent step's responses take. The newest may not be written yet."""
+        paths = self.path.glob(f"*/step_{self._written_step}.jsonl")
+        return max(sum(path.stat().st_size for path in paths), self._kept_bytes)
 
     def _set_history(self, text: str) -> None:
         self._lines = text.splitlines(keepends=True)
@@ -254,6 +323,11 @@ class RunFolder:
             raise RunFolderError(
                 f"Cannot write to the run folder {self.path}: {error.strerror or error}."
             ) from error
+        except LateError:
+            raise SlowFolderError(
+                f"The run folder {self.path} has not taken a step's files in time. Lower "
+                "tracking.rollouts, or use a faster disk."
+            ) from None
 
 
 class EvalFolder:
@@ -282,7 +356,6 @@ class EvalFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._thumbnails.finish()
         if not (self.path / "responses.jsonl").exists():
             shutil.rmtree(self.path, ignore_errors=True)
 
@@ -290,11 +363,31 @@ class EvalFolder:
         with self._writing():
             write_tokenizer(self.path, tokenizer)
 
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Write batches in the background. It must end while their tokens can still be fetched."""
+        self._writer = writer = _RolloutWriter(self._thumbnails, lambda: False)
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Exception) or isinstance(error.__cause__, LateError):
+                writer.hurry()
+            try:
+                writer.wait()
+            except Exception:
+                logger.warning("Some responses could not be written to %s.", self.path)
+            raise
+        else:
+            with self._writing():
+                writer.wait()
+        finally:
+            writer.close()
+
     def add(self, summaries: Sequence[RolloutSummary]) -> None:
-        rollouts = load(summaries)
-        self._thumbnails.add(0, rollouts)
+        writer = self._writer
+        writer.add(partial(writer.append, self.path / "responses.jsonl", 0, Kept(summaries)))
         with self._writing():
-            append_rollouts(self.path / "responses.jsonl", rollouts)
+            writer.wait(but=1)
 
     def finish(self, metrics: Metrics) -> None:
         self.history = [metrics]
@@ -307,3 +400,7 @@ class EvalFolder:
             yield
         except OSError as error:
             raise TrainingError(f"Cannot write the results to {self.path}: {error}.") from error
+        except LateError as error:
+            raise TrainingError(
+                f"{self.path} has not taken the responses in time. Set output_dir on a faster disk."
+            ) from error

@@ -6,8 +6,8 @@ It lies in the folder of the first step that had it, so that a resume can take s
 import logging
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,8 +21,7 @@ from baton.support.aio import in_thread
 logger = logging.getLogger(__name__)
 
 LONGEST_SIDE = 256
-_THREADS, _IMAGES_A_THREAD = 4, 64
-_MOST_BATCHES = 2  # that wait to be written, and so hold their images in memory
+_THREADS = 4  # each holds the images of one response in memory
 _NAME = re.compile(r"step_(\d+)/([0-9a-f]{32})\.jpg(\.partial)?")
 
 
@@ -43,11 +42,10 @@ class Thumbnails:
     def __init__(self, folder: Path) -> None:
         self._folder, self._has_warned = folder, False
         self._known: set[str] = set()
-        self._batches: deque[list[Future[None]]] = deque()
+        self._batches: deque[Future[None]] = deque()
 
     def go_back_to(self, step: int) -> None:
         """Keep those of the steps up to `step`, or none if that is 0."""
-        self.finish()
         self._known = set()
         for name, path in list(_files(self._folder)):
             if int(name[1]) <= step > 0 and not name[3]:
@@ -58,21 +56,18 @@ class Thumbnails:
             with suppress(OSError):  # it is in use
                 path.rmdir()
 
-    def add(self, step: int, rollouts: Iterable[Rollout]) -> None:
-        every = (image for rollout in rollouts for image in _images(rollout))
-        new = list({i.digest: i for i in every if i.digest not in self._known}.values())
+    def add(self, step: int, rollout: Rollout) -> None:
+        new = list({i.digest: i for i in _images(rollout) if i.digest not in self._known}.values())
         if not new:
             return
         self._known.update(image.digest for image in new)
-        if len(self._batches) == _MOST_BATCHES:
-            wait(self._batches.popleft())
-        count = min(len(new) // _IMAGES_A_THREAD + 1, _THREADS)
-        jobs = (partial(self._write, step, new[first::count]) for first in range(count))
-        self._batches.append([in_thread(job, "baton-thumbnails") for job in jobs])
+        if len(self._batches) == _THREADS:
+            self._batches.popleft().exception()
+        self._batches.append(in_thread(partial(self._write, step, new), "baton-thumbnails"))
 
     def finish(self) -> None:
         while self._batches:
-            wait(self._batches.popleft())
+            self._batches.popleft().exception()
 
     def _write(self, step: int, images: Sequence[ImageRef]) -> None:
         folder = self._folder / "thumbnails" / f"step_{step}"

@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from itertools import groupby, islice
 from pathlib import Path
@@ -19,7 +20,7 @@ from baton.config import Config
 from baton.errors import ConfigError, suggestion
 from baton.images.values import with_marks
 from baton.records import Metrics, Rollout
-from baton.summaries import RolloutSummary, load
+from baton.summaries import RolloutSummary
 from baton.support.callables import is_user_code, load_callable
 from baton.support.plugins import extra_command
 from baton.support.secrets import hide, hide_known
@@ -95,20 +96,27 @@ class Trackers:
                 each.abandon()
 
     def send(self, report: StepReport) -> None:
-        """Send the step that the folder has just recorded."""
+        """Send the step that the folder has just recorded, once its files are there."""
         if not self._loggers:
             return
-        step, count, table = report.step, self._config.tracking.samples, []
-        if step in (self._first_step, self._config.train.steps) or step % SAMPLES_EVERY == 0:
-            table += [
-                _row(step, "train", r) for r in load([*islice(_extremes(report.rollouts), count)])
-            ]
+        step, count = report.step, self._config.tracking.samples
+        is_due = step in (self._first_step, self._config.train.steps) or step % SAMPLES_EVERY == 0
         firsts = (group[0] for group in _groups(report.validation))  # the same prompts at each step
-        table += [_row(step, "val", rollout) for rollout in load([*islice(firsts, count)])]
-        if step == self._first_step:
-            table += [_text_row(step, "train", *row) for row in self._rows]
-        for each in self._loggers:
-            each.send(_entry(self._folder.history[-1])._replace(samples=table))
+        shown = {"train": _extremes(report.rollouts if is_due else ()), "val": firsts}
+        entry, folder = _entry(self._folder.history[-1]), self._folder
+
+        def add_rows(split: str, rollouts: list[Rollout]) -> None:
+            entry.samples.extend(_row(step, split, rollout) for rollout in rollouts)
+
+        def deliver(_: object) -> None:
+            if step == self._first_step:
+                entry.samples.extend(_text_row(step, "train", *row) for row in self._rows)
+            for each in self._loggers:
+                each.send(entry)
+
+        for split, summaries in shown.items():
+            folder.when_written([*islice(summaries, count)], partial(add_rows, split))
+        folder.when_written([], deliver)
 
     def _entries(self) -> list[LogEntry]:
         return list(map(_entry, self._folder.history))

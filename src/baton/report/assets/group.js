@@ -37,12 +37,15 @@ function groupView(group, matches, means) {
   ];
 }
 
+const keptAs = ({ extreme }) => extreme && `kept for the ${extreme} mean reward`;
+
 function promptCard(group, means) {
   const facts = [
     `step ${number(group.step)}`,
     `group ${group.id}`,
     `mean reward ${number(group.mean, means)}`,
-  ];
+    keptAs(group),
+  ].filter(Boolean);
   return h(
     "article.card.prompt",
     {},
@@ -75,13 +78,17 @@ function ends(group) {
   ];
 }
 
+/** Those of its own run. One that was kept for its reward would feign a rise or a fall. */
+const fairVisits = (group) => group.visits.filter((each) => each.run === group.run && !each.extreme);
+
 /** Two visits to the prompt. Either can be changed, also to one of another run. */
 function earlyAndLate(group) {
-  const own = group.visits.filter((visit) => visit.run === group.run);
+  const own = fairVisits(group);
   const other = group.visits.findLast((visit) => visit !== group);
   const means = group.visits.map((visit) => visit.mean);
-  const label = ({ run, step, mean }) =>
+  const label = ({ run, step, mean, extreme }) =>
     `Step ${number(step)} · mean reward ${number(mean, means)}` +
+    (extreme ? ` · kept as ${extreme}` : "") +
     (RUNS.length > 1 ? ` · ${run.name}` : "");
   const idOf = ({ run, step, id }) => `${run.index}.${step}.${id}`;
   const choices = group.visits.map((visit) => [visit, label(visit)]);

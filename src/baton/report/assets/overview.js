@@ -144,7 +144,7 @@ function chartControls() {
 /** The prompts that the first run met over the longest span, one at a time. */
 function beforeAndAfter() {
   const pairs = RUNS[0].groups.flatMap((group) => {
-    const own = group.visits.filter((visit) => visit.run === group.run);
+    const own = fairVisits(group);
     return own[0] === group && own.at(-1).step > group.step ? [[group, own.at(-1)]] : [];
   });
   if (!pairs.length) return null;

@@ -112,8 +112,9 @@ function absenceOf(keys, { place }) {
   return `This page holds no responses of ${key} ${keys.get(key)}. ${instead}`;
 }
 
-const titleOfStep = ({ size, groups }) =>
-  (size > groups.length ? `${number(groups.length)} of ` : "") + count(size, "group");
+const titleOfStep = ({ size, groups, stored }) =>
+  (size > groups.length ? `${number(groups.length)} of ` : "") +
+  count(size, stored ? "kept group" : "group");
 
 function titleOfMatches(found) {
   const responses = count(total([...found.values()].map((each) => each.length)), "response");
@@ -141,6 +142,7 @@ function groupLink(group, isCurrent, hasStep, means) {
       "span.spread",
       {},
       hasStep && h("span", {}, `step ${number(group.step)}`),
+      group.extreme && h("span.extreme", { title: keptAs(group) }, group.extreme),
       h(
         "span.dots",
         { title: `Rewards, from ${number(low, [high])} to ${number(high, [low])}` },
@@ -156,23 +158,30 @@ function rewardRange(run) {
   return run.groups.flatMap(scored).reduce(widen, [Infinity, -Infinity]);
 }
 
-function extentOf({ size, steps }) {
+function extentOf({ size, files, steps }) {
   const groups = steps.flatMap((step) => step.groups);
   const responses = count(total(groups.map((group) => group.responses.length)), "response");
   const isWhole =
-    steps.length === size &&
+    steps.length === files &&
     steps.every((step) => step.groups.length === step.size) &&
     groups.every((group) => group.responses.length === group.size);
-  if (isWhole) return `This page holds all ${responses}.`;
-  return (
+  const part = steps.findLast((step) => step.stored);
+  const isFolderWhole = !part && files === size;
+  if (isWhole && isFolderWhole) return `This page holds all ${responses}.`;
+  const but = groups.some((group) => group.extreme) ? ", but for those marked best or worst" : "";
+  const page =
     `This page holds a sample: ${responses} from ${number(steps.length)} of ${count(size, "step")}, ` +
-    "in groups that were chosen without regard to reward. Search covers only these. The run folder has the rest."
-  );
+    `in groups that were chosen without regard to reward${but}. Search covers only these. `;
+  if (isFolderWhole) return `${page}The run folder has the rest.`;
+  const share = part
+    ? `${number(part.stored)} of the ${count(part.sampled, "response")} of step ${number(part.step)}`
+    : `the responses of ${number(files)} of those steps`;
+  return `${page}The run folder keeps only a share: ${share}. The metrics cover all responses.`;
 }
 
 function noRollouts() {
   const why = RUNS.every((run) => ["sft", "dpo"].includes(run.command))
     ? `baton ${RUNS[0].command} samples no responses.`
-    : "This page holds no responses. A run keeps them in rollouts/ and validation/.";
+    : "This page holds no responses. A run keeps them in rollouts/ and validation/, as tracking.rollouts says.";
   return h("main", {}, h("p.empty", {}, why));
 }
