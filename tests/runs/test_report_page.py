@@ -88,14 +88,14 @@ def texts(page, selector=".detail .response .text"):
 
 
 def test_share_is_named_and_no_extreme_passes_for_progress(visit, tmp_path):
-    steps = [
-        [line(0, kept_as="worst"), line(1, kept_as="sample")],
-        [line(0, 1, kept_as="best"), line(2, kept_as="sample")],
-    ]
+    def kept(reason, *place):
+        return {"id": "", "group": "", "kept_as": reason} | line(*place)
+
+    steps = [[kept("worst", 0), kept("sample", 1)], [kept("best", 0, 1), kept("sample", 2)]]
     metrics = [{"step": step, "reward/mean": 0.5, "response/count": 50} for step in (1, 2)]
     page = visit(write_run(tmp_path, steps, metrics))
     expect(chart(page, "Reward")).to_be_visible()
-    expect(page.locator(".pair")).to_have_count(0)
+    expect(page.get_by_role("heading", name="Early and late")).to_have_count(0)
     click(page, "Rollouts", "link")
     expect(page.locator(".extent")).to_contain_text("but for those marked best or worst")
     expect(page.locator(".extent")).to_contain_text("only a share: 2 of the 50 responses of step 2")

@@ -210,3 +210,34 @@ def test_evaluation_that_cannot_write_its_last_batch_fails(base, tmp_path, monke
             {key: base[key] for key in keys} | {"data.val": ROWS, "output_dir": tmp_path}
         )
     assert not list(tmp_path.glob("eval/*"))
+
+
+@pytest.mark.cluster
+def test_tokens_that_ray_has_lost_end_no_run(run, monkeypatch, capsys):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Owner:
+        def store(self):
+            return [ray.put(bytes(2**20))]
+
+    def observe(self, report):
+        if report.step == 1:
+            [ref] = ray.get((owner := Owner.remote()).store.remote())
+            ray.kill(owner)
+            with pytest.raises(ray.exceptions.ObjectLostError):
+                while True:
+                    ray.get(ref)
+                    time.sleep(0.05)
+            lost = [rollout._replace(stored=Stored(ref, 0)) for rollout in report.rollouts]
+            report = replace(report, rollouts=lost)
+        plain(self, report)
+
+    plain, tables = TrainingRun._observe, []
+    monkeypatch.setattr(TrainingRun, "_observe", observe)
+    settings = {"cluster.runtime": "ray", "cluster.rollout_workers": 2, "train.steps": 10}
+    result = run(settings | {"tracking.backends": [lambda samples: tables.append(len(samples))]})
+    said = capsys.readouterr()
+    assert said.err.count("Files and tables lack those responses") == 1
+    assert [len(result.rollouts(step)) for step in range(1, 11)] == [0] + [8] * 9
+    assert (tables, said.out.count("  response  ")) == ([0] * 9 + [4], 1)

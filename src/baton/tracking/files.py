@@ -91,7 +91,7 @@ def append_lines(path: Path, lines: Iterable[bytes]) -> None:
 def rollout_bytes(rollout: Rollout, kept_as: str | None = None) -> bytes:
     """Its line. `json` would take seven times as long over the numbers for each token."""
     first = {"id": rollout.id, "group": rollout.group} | ({"kept_as": kept_as} if kept_as else {})
-    line = first | rollout_line(rollout)
+    line: dict[str, Any] = first | rollout_line(rollout)
     arrays = [name for name, value in line.items() if isinstance(value, Ints | Floats | Mask)]
     parts = [b', "prompt_ids": ', to_json(line.pop("prompt_ids"), fallback=describe)]
     for name in filter(line.__contains__, arrays):
