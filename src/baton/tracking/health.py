@@ -146,7 +146,7 @@ def _trainers_idle(lines: Lines, config: Mapping[str, Any]) -> str | None:
         return (
             f"{_during(recent)} trainers and samplers were both idle for {both:.0%} of the time, "
             f"waiting for rewards or tools. Raise {_scoring_key(config)}, or rollout.max_lag to "
-            "train meanwhile."
+            f"train meanwhile.{_rollout_workers(config)}"
         )
     if idle <= MOSTLY_IDLE or _setting(config, "cluster.colocate") is not False:
         return None  # colocated, they take turns on the same devices
@@ -188,6 +188,12 @@ def _scoring_key(config: Mapping[str, Any]) -> str:
     if _setting(config, "tools.use") or _setting(config, "rollout.agent"):
         return "train.prompts_per_step"
     return "reward.workers" if _setting(config, "reward.function") else "reward_model.workers"
+
+
+def _rollout_workers(config: Mapping[str, Any]) -> str:
+    if _setting(config, "cluster.runtime") != "ray" or _setting(config, "judge.url"):
+        return ""
+    return " If they are short of cores, cluster.rollout_workers spreads them over the nodes."
 
 
 def _rebalance(config: Mapping[str, Any], idle: str, busy: str) -> str:
