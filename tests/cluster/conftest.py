@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import tiny
-from cluster.harness import two_nodes
+from cluster.harness import can_isolate, two_nodes
 
 BATON = [sys.executable, "-m", "baton"]
 REWARD = """import zlib
@@ -19,6 +19,17 @@ def score(response):
 def cluster():
     with two_nodes() as nodes:
         yield nodes
+
+
+@pytest.fixture
+def second(cluster):
+    """The second node, which the tests after this one get back."""
+    yield cluster.second
+    cluster.second.kill()
+    if can_isolate():
+        cluster.second.configure("ip", "link", "set", "eth0", "up")
+    assert cluster.ask("nodes", 1) == 1
+    cluster.start_second()
 
 
 @pytest.fixture(scope="session")

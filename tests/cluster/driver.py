@@ -71,6 +71,37 @@ def refusal(process_on_nodes):
         return str(error), time.monotonic() - start
 
 
+def train_on_the_head(arguments, tokens_for_a_worker=None):
+    """Run while others hold the second node's CPUs. Gives where each batch of rollouts was stored.
+
+    That is its tokens, whether its worker was on the head, and the same for each node that has it.
+    """
+    from baton.cli.launch import launch
+    from baton.config import load_config
+    from baton.workers import rollout_nodes
+    from baton.workers.rollout_pool import RolloutPool
+
+    head, stored, hear = ray.get_runtime_context().get_node_id(), [], RolloutPool._hear
+    [second] = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != head]
+    held = ray.util.placement_group(
+        [{"CPU": second["Resources"]["CPU"]}],
+        bundle_label_selector=[{"ray.io/node-id": second["NodeID"]}],
+    )
+    assert held.wait(30)
+
+    def noting(pool, worker, news, ref):
+        if tokens := sum(each.length for group in news.ended.values() for each in group.rollouts):
+            holders = ray.experimental.get_local_object_locations([ref])[ref]["node_ids"]
+            stored.append([tokens, worker.group.nodes == [head], [n == head for n in holders]])
+            print("Stored on the", "head" if stored[-1][1] else "second node", flush=True)
+        hear(pool, worker, news, ref)
+
+    RolloutPool._hear = noting
+    rollout_nodes._TOKENS = tokens_for_a_worker or rollout_nodes._TOKENS
+    launch(load_config(arguments[0], arguments[1:]))
+    return stored
+
+
 if __name__ == "__main__":
     address, name, *arguments = json.loads(sys.argv[1])
     with connect(address):

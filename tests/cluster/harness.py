@@ -67,6 +67,7 @@ class Machine:
                 "HF_HUB_OFFLINE": "1",
                 "CUDA_VISIBLE_DEVICES": "",  # two nodes must not both claim this machine's devices
                 "RAY_TMPDIR": str(folder),
+                "TMPDIR": str(folder),
                 "RAY_AUTH_MODE": "token",
                 "RAY_AUTH_TOKEN": token,
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # never guess an address
@@ -206,10 +207,17 @@ class Cluster:
 
     def ask(self, name, *arguments):
         """What a function of driver.py returns when it runs on the head node."""
-        call = json.dumps([self.address, name, *arguments])
-        status, output = self.run(sys.executable, HERE / "driver.py", call)
+        status, output = self.run(*self.asking(name, *arguments))
         assert status == 0, output + self.second.log
-        return json.loads(output.rpartition("answer: ")[2].splitlines()[0])
+        return answer_in(output)
+
+    def asking(self, name, *arguments):
+        """The command of `ask`."""
+        return sys.executable, HERE / "driver.py", json.dumps([self.address, name, *arguments])
+
+
+def answer_in(output):
+    return json.loads(output.rpartition("answer: ")[2].splitlines()[0])
 
 
 @contextmanager

@@ -7,17 +7,6 @@ from cluster.harness import can_isolate, wait_for
 pytestmark = pytest.mark.cluster
 
 
-@pytest.fixture
-def second(cluster):
-    """The second node, which the tests after this one get back."""
-    yield cluster.second
-    cluster.second.kill()
-    if can_isolate():
-        cluster.second.configure("ip", "link", "set", "eth0", "up")
-    assert cluster.ask("nodes", 1) == 1
-    cluster.start_second()
-
-
 # Killed processes close their sockets. A machine that loses power does not, and is found only by
 # Ray's health checks.
 @pytest.mark.parametrize(("unplugged", "limit_s"), [(False, 45), (True, 150)])

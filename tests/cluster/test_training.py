@@ -1,45 +1,19 @@
 """`baton train` on two nodes, of which only the head has the reward file and the run folder."""
 
-import json
 import shutil
 
 import pytest
-import torch
 from cluster.harness import can_isolate
-from safetensors.torch import load_file
+from cluster.results import assert_same_run
 
 pytestmark = pytest.mark.cluster
-
-
-def responses(out):
-    lines = [
-        json.loads(line)
-        for step in (1, 2)
-        for line in (out / f"rollouts/step_{step}.jsonl").read_text().splitlines()
-    ]
-    return [(line["id"], line["response_ids"], line["reward"]) for line in lines]
-
-
-def weights(model):
-    return {
-        name: tensor
-        for file in model.glob("*.safetensors")
-        for name, tensor in load_file(file).items()
-    }
 
 
 @pytest.fixture(scope="module")
 def assert_is_the_local_run(cluster, project, train_command):
     command, local = train_command()
     assert cluster.run(*command, cwd=project)[0] == 0
-    before, after = weights(cluster.shared / "model"), weights(local / "model")
-    assert max((after[name] - before[name]).abs().max() for name in before) > 1e-3
-
-    def check(out):
-        assert responses(out) == responses(local)
-        torch.testing.assert_close(weights(out / "model"), after, rtol=0, atol=1e-4)
-
-    return check
+    return lambda out: assert_same_run(out, local, cluster.shared / "model")
 
 
 @pytest.mark.parametrize(

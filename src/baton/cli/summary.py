@@ -21,6 +21,7 @@ from baton.planner.fit_search import MOST_TRAINERS, find_fit
 from baton.planner.placement import Placement, could_overlap
 from baton.records import Rollout, StopReason, keyed
 from baton.tracking.files import plain
+from baton.workers.rollout_nodes import RolloutNodes
 
 _SHOWN_CHARS = 4000
 _HEADER = ("source", "prompts", "metric", "value", "95% interval")
@@ -40,6 +41,8 @@ def summarise(loop: Loop[Any], placement: Placement) -> dict[str, str]:
         facts["ranks"] = _cluster(plan, placement)
     if config.rollout.engine != "native" or config.rollout.max_lag or not config.cluster.colocate:
         facts["sample"] = _sampling(plan)
+    if players := _rollout_workers(plan, None):
+        facts["play"] = players
     if could_overlap(plan):
         why = placement.no_overlap
         facts["update"] = f"no overlap, as {why}" if why else "overlaps with sampling and scoring"
@@ -164,6 +167,22 @@ def _cluster(plan: Plan, placement: Placement) -> str:
         sizes = {"data": trainers // parallel.size} | parallel._asdict()
         layout += "; " + " x ".join(f"{n} {axis}" for axis, n in sizes.items() if n > 1)
     return f"{_count(trainers, 'trainer')} on {_count(placement.nodes, 'node')} of Ray; {layout}"
+
+
+def _rollout_workers(plan: Plan, nodes: Sequence[str] | None) -> str | None:
+    """`nodes` is None in a dry run."""
+    rules = RolloutNodes(plan)
+    if not rules.wanted:
+        return None
+    if rules.why_none or nodes == ():
+        why = rules.why_none or "no node has room for a rollout worker"
+        return (
+            f"in the driver, as {why}; a step has work for cluster.rollout_workers={rules.wanted}"
+        )
+    where = _count(len(set(nodes)), "node") if nodes else "all nodes"
+    count = _count(len(nodes) if nodes else rules.wanted, "rollout worker")
+    where = "the driver's node" if rules.stays_with_driver else where
+    return f"{'up to ' * (rules.is_default and not nodes)}{count} on {where}"
 
 
 def _sampling(plan: Plan) -> str:

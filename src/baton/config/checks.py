@@ -26,6 +26,7 @@ def check(config: Config) -> None:
     _check_secrets(config)
     _check_cluster(config.cluster)
     _check_samplers(config)
+    _check_rollout_workers(config)
     _check_eval(config.eval)
     _check_reward(config)
     _check_judge(config.judge)
@@ -116,6 +117,20 @@ def _check_samplers(config: Config) -> None:
         raise ConfigError(
             f"sync.backend is {backend}, but colocated samplers get their weights in process. "
             "Remove it, or set cluster.colocate=false."
+        )
+
+
+def _check_rollout_workers(config: Config) -> None:
+    count, judge = config.cluster.rollout_workers or 0, config.judge
+    if count and config.cluster.runtime == "local":
+        raise ConfigError(
+            f"cluster.rollout_workers is {count}, but the local runtime is one process. Set "
+            "cluster.runtime=ray, or remove it."
+        )
+    if judge.url and count > judge.concurrency:
+        raise ConfigError(
+            f"cluster.rollout_workers is {count}, but they share the {judge.concurrency} requests "
+            "of judge.concurrency, and each needs one. Raise that, or take fewer workers."
         )
 
 

@@ -14,6 +14,7 @@ _SAMPLING = (
     "sync",
     "cluster.colocate",
     "cluster.samplers",
+    "cluster.rollout_workers",
     "train.offload",
     "train.overlap",
     "train.max_logprob_gap",

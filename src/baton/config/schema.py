@@ -150,8 +150,8 @@ class RewardConfig(Section):
     timeout_s: Positive = 30.0
     """How long one call may run."""
     workers: CountOrZero | None = None
-    """Processes that run the functions; 0 uses the trainer's. Default: half the cores, from 2 to
-    8."""
+    """Processes that run the functions, for the driver and for each rollout worker; 0 uses their
+    own. Default: half the cores, from 2 to 8."""
     max_failure_rate: Fraction = 0.5
     """The share of a step's or a validation's rewards that may [fail](rewards.md#failures)."""
 

@@ -30,6 +30,15 @@ class Runtime:
         """Whether the cluster is known to have stopped."""
         return False
 
+    @property
+    def own_node(self) -> str:
+        """The id of the node that this process is on."""
+        return "local"
+
+    def pool_on(self, node: Node) -> ResourcePool:
+        """One slot on `node`, which has no accelerator and reserves nothing."""
+        return ResourcePool([1])
+
     def pool(self, size: int) -> ResourcePool:
         """Reserve `size` accelerators, or CPUs where there are none, on as few nodes as it can."""
         return ResourcePool([size])
@@ -69,6 +78,13 @@ class RayRuntime(Runtime):
     @property
     def is_lost(self) -> bool:
         return self._ray.cluster.loss() is not None
+
+    @property
+    def own_node(self) -> str:
+        return self._ray.unreserved.own_node()
+
+    def pool_on(self, node: Node) -> ResourcePool:
+        return self._ray.unreserved.UnreservedPool(node)
 
     def pool(self, size: int) -> ResourcePool:
         pool = self._ray.pool.packed_pool(size, self._impatience)

@@ -9,6 +9,7 @@ import os
 import pickle
 import reprlib
 import signal
+import sys
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 Arguments = dict[str, Any]
 Target = str | Callable[..., Any]  # an entry of reward.function
 LOGGERS = ("log_metric", "log_extra")  # TRL hands these to a batch function
+MODEL_PACKAGES = {"torch", "transformers", "jax", "tensorflow", "onnxruntime", "cupy", "vllm"}
 _ENDS_THE_RUN = ("KeyboardInterrupt", "CancelledError", "GeneratorExit", "BdbQuit")
 
 
@@ -177,8 +179,9 @@ def _refuse(returned: Any, wanted: str) -> Score:
 def serve() -> None:
     """The main function of a reward worker, which answers `RewardPool`.
 
-    The first request has the functions, and gets their signatures or the text of an error. Each
-    later one has calls, and gets None as they start, then each call's place and scores.
+    The first request has the functions, and gets the text of an error, or their signatures and
+    whether they have imported one of `MODEL_PACKAGES`. Each later one has calls, and gets None as
+    they start, then each call's place and scores.
     """
     parent = Parent()
     if not (setup := next(parent, None)):
@@ -191,7 +194,7 @@ def serve() -> None:
     except Exception:
         cause = traceback.format_exc()
         return parent.send(f"reward.function cannot be rebuilt in a worker:\n{cause}")
-    parent.send([function.signature for function in functions])
+    parent.send(([each.signature for each in functions], bool(MODEL_PACKAGES & sys.modules.keys())))
 
     for pickled, tick_s in parent:
         tasks = list(map(pickle.loads, pickled))  # may import, so it comes before the clock

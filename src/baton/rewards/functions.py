@@ -73,6 +73,15 @@ class RewardFunctions:
         """The names by which the user's functions may take columns."""
         return {name for signature in self._signatures() for name in signature.names}
 
+    @property
+    def may_hold_models(self) -> bool:
+        """Whether loading the functions has imported a package that runs models."""
+        self.wait_until_loaded()
+        return self._runner.may_hold_models
+
+    def wait_until_loaded(self) -> None:
+        self._runner.signatures()
+
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Raise RewardError unless every function loads and can be called for every prompt."""
         signatures, kwargs = self._signatures(), self._config.kwargs

@@ -12,7 +12,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import httpx2
@@ -26,6 +25,7 @@ from baton.images.values import with_marks
 from baton.records import Message, Prompt, Rollout, Score
 from baton.rewards.inputs import as_text, escape_tokens, response_messages, warn_of_images
 from baton.support.aio import BackgroundLoop, gather
+from baton.support.callables import located
 from baton.support.retry import backoff, retry_async
 from baton.support.secrets import hide_known
 
@@ -347,7 +347,7 @@ class JudgeClient:
 
 def _read_prompt(setting: str) -> str:
     # Path.is_file raises on a text that is too long for a name.
-    if not os.path.isfile(setting):  # noqa: PTH113
+    if not os.path.isfile(located(setting)):  # noqa: PTH113
         if not re.fullmatch(r"[\w~./\\-]+|.*\.(?:txt|md|jinja2?|j2)", setting, re.ASCII):
             return setting
         raise ConfigError(
@@ -355,7 +355,7 @@ def _read_prompt(setting: str) -> str:
             "instructions themselves as a sentence."
         )
     try:
-        return Path(setting).read_text(encoding="utf-8-sig")
+        return located(setting).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ConfigError(
             f"judge.prompt is {setting}, which cannot be read ({error}). Name a UTF-8 text file."

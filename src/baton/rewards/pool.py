@@ -70,7 +70,9 @@ class RewardPool:
         self._queue: deque[_PendingCall] = deque()
         self._workers: dict[SerialThread, Child] = {}
         self._stopped: str | None = None  # why no more calls can run
-        self._threads = [SerialThread("baton-reward") for _ in range(config.workers or _size())]
+        self.may_hold_models = False  # known once `signatures` has returned
+        size = config.workers or default_size()
+        self._threads = [SerialThread("baton-reward") for _ in range(size)]
         for thread in self._threads:
             thread.submit(partial(self._keep_worker, thread))
 
@@ -139,7 +141,8 @@ class RewardPool:
             raise RewardError(reply)
         with self._changed:
             if not self._signatures.done():
-                self._signatures.set_result(reply)
+                signatures, self.may_hold_models = reply
+                self._signatures.set_result(signatures)
 
     def _take(self, worker: Child) -> list[_PendingCall]:
         """Wait for one plain call or several async ones. Return none if the worker is to end."""
@@ -199,6 +202,7 @@ class InlineRewards:
 
     def __init__(self, targets: Sequence[Target], kwargs: Arguments) -> None:
         self._targets, self._kwargs = targets, kwargs
+        self.may_hold_models = True  # as this process has torch
 
     def close(self) -> None:
         pass
@@ -227,7 +231,7 @@ class InlineRewards:
             raise RewardError(str(error)) from error
 
 
-def _size() -> int:
-    """The default number of workers: at least two, so that a hung call does not hold up all."""
+def default_size(pools: int = 1) -> int:
+    """The workers in each of a node's `pools`: at least two, so that a hung call stops not all."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max((cores or 1) // 2, 2), 8)
+    return min(max((cores or 1) // 2 // pools, 2), 8)

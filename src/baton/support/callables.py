@@ -5,6 +5,7 @@ Reward workers import this module, so it uses the standard library only.
 
 import importlib
 import inspect
+import os
 import re
 import sys
 import traceback
@@ -17,9 +18,11 @@ from typing import Any
 
 from baton.errors import ConfigError, suggestion
 
+COPIES = "BATON_FILE_COPIES"  # names the folder with copies of the driver's files, on another node
 _FILE_MODULE = "_baton_file_"
 _MAIN_GUARD = re.compile(rb"""^if\s+__name__\s*==\s*["']__main__["']""", re.MULTILINE)
 _sibling_folders: list[Path] = []
+_loaded: dict[str, Any] = {}  # by name
 
 
 def is_user_code(choice: object) -> bool:
@@ -32,7 +35,7 @@ def load_callable(name: str, key: str) -> Callable[..., Any]:
     where, attribute = split_name(name)
     setting = f"{key} is {name}"
     if where.endswith(".py"):
-        module = _load_file(Path(where).expanduser().resolve(), setting)
+        module = _load_file(located(where).resolve(), setting)
     elif attribute and all(part.isidentifier() for part in where.split(".")):
         module = _load_module(where, setting)
     else:
@@ -54,7 +57,23 @@ def load_callable(name: str, key: str) -> Callable[..., Any]:
             f"{setting}, but that is of type {type(found).__name__} and cannot be called. "
             "Name a function."
         )
+    _loaded[name] = found
     return found
+
+
+def names_of(function: object) -> list[str]:
+    """The names by which `load_callable` has given `function`."""
+    return [name for name, found in _loaded.items() if found is function]
+
+
+def located(name: str) -> Path:
+    """The file or folder that the driver knows by `name`, or this node's copy of it."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's form raises on "~nobody")
+    if (root := os.environ.get(COPIES)) and path.is_absolute():
+        copy = Path(root, *Path(os.path.normpath(path)).parts[1:])
+        if os.path.exists(copy):  # noqa: PTH110 (Path's form raises on a long text)
+            return copy
+    return path
 
 
 def check_file(name: str, key: str) -> None:

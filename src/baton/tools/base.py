@@ -62,6 +62,7 @@ class ToolSource:
     origin: str  # what messages call it
     schemas: list[ToolSchema]
     columns: tuple[str, ...] = ()  # those of a row that it takes
+    url: str | None = None  # of a server that baton does not start
 
     def check(self, prompt: Prompt) -> None:
         """Raise DataError if the row lacks something that these tools need."""

@@ -8,13 +8,12 @@ from contextlib import ExitStack
 from functools import partial
 from importlib import abc
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from baton.config import yaml_io
 from baton.errors import ConfigError
-from baton.support.callables import _load_file, load_callable
+from baton.support.callables import _load_file, load_callable, located
 from baton.support.plugins import extra_command
 from baton.tools.base import ToolSource
 from baton.tools.executor import ToolExecutor
@@ -39,9 +38,9 @@ class ToolLoader:
         if item.startswith(("http://", "https://")):
             return self._server({"url": item}, "tools.use")
         if item.lower().endswith((".yaml", ".yml", ".json")):
-            return self._mapping(_read(item), item)
+            return self._mapping(read_tool_file(item), item)
         if item.endswith(".py"):
-            module = _load_file(Path(item).expanduser().resolve(), f"tools.use is {item}")
+            module = _load_file(located(item).resolve(), f"tools.use is {item}")
             return _verl().functions_of(module, item, self._executor)
         return [self._callable(load_callable(item, "tools.use"), item)]
 
@@ -96,9 +95,9 @@ class ToolLoader:
         return [source]
 
 
-def _read(name: str) -> Any:
+def read_tool_file(name: str) -> Any:
     try:
-        data = Path(name).expanduser().read_bytes()
+        data = located(name).read_bytes()
     except OSError as error:
         raise ConfigError(
             f"tools.use is {name}, but that cannot be read: {error.strerror}. Give the path in "

@@ -3,11 +3,11 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import sys
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx2
@@ -18,6 +18,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from baton.errors import ConfigError, suggestion
 from baton.support.aio import BackgroundLoop
+from baton.support.callables import located
 from baton.support.reaper import reaped
 from baton.tools import base
 from baton.tools.base import Arguments, Piece, ToolError, ToolResult, ToolSource
@@ -121,6 +122,7 @@ class McpSource(ToolSource):
                 )
         if not tools:
             raise ConfigError(f"tools.use has {self.origin}, which has no tools. Leave it out.")
+        self.url = self._server.url and filled(self._server.url)
         self.schemas = [
             base.tool_schema(name, tools[name].description, tools[name].input_schema)
             for name in self._server.tools or tools
@@ -216,6 +218,7 @@ async def _refuse_outage(response: httpx2.Response) -> None:
 
 def _parameters(server: McpConfig) -> StdioServerParameters:
     command = [filled(part) for part in (server.command or "", *server.args)]
+    command = [str(located(part)) if re.fullmatch(r"/.*\.py", part) else part for part in command]
     env = {name: filled(value) for name, value in server.env.items()}
     if os.sep not in command[0] and not shutil.which(command[0], path=env.get("PATH")):
         raise ConfigError(
@@ -223,5 +226,5 @@ def _parameters(server: McpConfig) -> StdioServerParameters:
         )
     # The SDK would leave the children of a server that exits, and a busy one if baton is killed.
     program, *args = reaped(command)
-    cwd = server.cwd and Path(filled(server.cwd)).expanduser()
+    cwd = server.cwd and located(filled(server.cwd))
     return StdioServerParameters(command=program, args=args, env=env, cwd=cwd)

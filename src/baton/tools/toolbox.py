@@ -82,6 +82,15 @@ class Toolbox:
         self._sources[name], self._schemas[name] = source, schema
 
     @property
+    def names(self) -> list[str]:
+        return list(self._sources)
+
+    @property
+    def urls(self) -> list[str]:
+        """One for each tool that a server runs which baton has not started."""
+        return [source.url for source in self._sources.values() if source.url]
+
+    @property
     def columns(self) -> set[str]:
         """The names by which the tools take a row's columns."""
         return {name for each in self._sources.values() for name in ("extra_info", *each.columns)}

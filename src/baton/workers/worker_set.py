@@ -25,7 +25,7 @@ from baton.workers.restarter import Restarter
 from baton.workers.reward import RewardClient, RewardSpec, RewardWorker
 from baton.workers.rollout import RolloutWorker
 from baton.workers.rollout_pool import RolloutPool
-from baton.workers.rollout_spec import RolloutSpec
+from baton.workers.rollout_set import RolloutSet
 from baton.workers.router import Router
 from baton.workers.sampler import SamplerSpec, SamplerWorker, start_engines
 from baton.workers.sampler_pool import SamplerPool
@@ -55,15 +55,15 @@ class WorkerSet:
 
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self.plan, self._runtime, config = plan, runtime, plan.config
+        self._players = RolloutSet(plan, runtime, self._restart)
         classes, pools = zip(*self._reserve(), strict=True)
         groups = list(map(self._checked, runtime.groups(pools, classes, _ENVIRONMENT), classes))
         self.trainers = groups[0]
         started = list(zip(classes, groups, pools, strict=True))
         self._samplers = {group: pool for cls, group, pool in started if cls is SamplerWorker}
         self._rewarder = next(((g, pool) for cls, g, pool in started if cls is RewardWorker), None)
-        self._players = {group: pool for cls, group, pool in started if cls is RolloutWorker}
-        self._player_names: dict[WorkerGroup, str] = {}
-        groups = [group for group in groups if group not in self._players]  # those with a model
+        self._players.attach([group for cls, group, _ in started if cls is RolloutWorker])
+        groups = [group for cls, group, _ in started if cls is not RolloutWorker]  # with a model
         self._processes = Counter(node for group in groups for node in group.nodes)
         if config.cluster.runtime != "local":
             self._share_hosts(*groups)
@@ -80,17 +80,8 @@ class WorkerSet:
         return self.plan.config.cluster.colocate
 
     async def load(self, commits: dict[str, str] | None = None) -> None:
-        self._commits = commits or self.plan.aux.commits
-        await gather([self._load_models(commits), self._load_players()])
-
-    async def _load_players(self) -> None:
-        loads = [asyncio.create_task(self._load_player(group)) for group in self._players]
-        with phase("Starting the rollout workers' tools and rewards", partial(tasks_done, loads)):
-            await gather(loads)
-
-    async def _load_player(self, group: WorkerGroup) -> None:
-        spec = RolloutSpec.of(self.plan, self._commits)
-        self._player_names[group] = await group.call_rank(0, "load", spec)
+        players = self._players.load(commits or self.plan.aux.commits)
+        await gather([self._load_models(commits), players])
 
     async def _load_models(self, commits: dict[str, str] | None) -> None:
         """The reward model and then the trainers, which size their batches by what is left."""
@@ -120,16 +111,16 @@ class WorkerSet:
         manager = CheckpointEngineManager(self.plan.generation.sync, self.trainers, replicas)
         limit = config.cluster.max_restarts * len(replicas)
         restarter = Restarter("sampler", self._replace, limit) if self._samplers else None
-        players = self.plan.generation, self._player_names, self._replace_player
+        players = self.plan.generation, self._players.names, self._players.replace
         routers = partial(RolloutPool, *players, config.cluster.max_restarts)
         size = config.rollout.tensor_parallel
         return SamplerPool(
-            manager, size, restarter, self._probe(), routers if self._players else Router
+            manager, size, restarter, self._probe(), routers if self._players.names else Router
         )
 
     def finish(self) -> None:
         """Have the workers end their engines and background saves, without waiting for them."""
-        for group in (self.trainers, *self._samplers, *self._players):
+        for group in (self.trainers, *self._samplers, *self._players.numbers):
             with suppress(BatonError):  # the group may have ended
                 group.execute_all_async("finish")
 
@@ -143,8 +134,6 @@ class WorkerSet:
             pools += [(SamplerWorker, pool) for pool in replicas]
             if rewarders:
                 pools.append((RewardWorker, self._runtime.pool(rewarders)))
-            for _ in range(self.plan.config.cluster.rollout_workers or 0):
-                pools.append((RolloutWorker, self._runtime.pool(1)))
         except ClusterError as error:
             more = " and ".join(f"{n} more for {key}" for key, n in wanted.items() if n)
             if size > 1 and wanted["cluster.samplers"]:
@@ -152,7 +141,7 @@ class WorkerSet:
             raise ClusterError(
                 f"The run wants {trainers} devices for cluster.trainers and {more}. {error}"
             ) from None
-        return pools
+        return pools + [(RolloutWorker, pool) for pool in self._players.pools]
 
     def _start(self, pool: ResourcePool, cls: type) -> WorkerGroup:
         return self._checked(self._runtime.group(pool, cls, env=_ENVIRONMENT), cls)
@@ -218,16 +207,6 @@ class WorkerSet:
             await asyncio.to_thread(group.close)
             raise
         self._samplers[group] = self._samplers.pop(lost)
-        return group
-
-    async def _replace_player(self, lost: WorkerGroup) -> WorkerGroup:
-        group = await self._restart(self._players[lost], RolloutWorker, lost)
-        try:
-            await self._load_player(group)
-        except BatonError:
-            await asyncio.to_thread(group.close)
-            raise
-        self._players[group] = self._players.pop(lost)
         return group
 
     def _probe(self) -> Request | None:

@@ -30,7 +30,7 @@ from baton.controller.dispatch import (
     registration_of,
 )
 from baton.controller.group import Calls, WorkerGroup
-from baton.controller.ray import cluster
+from baton.controller.ray import cluster, unreserved
 from baton.controller.ray.actor import (
     GLOO_INTERFACE,
     Identity,
@@ -603,7 +603,10 @@ def _options(
     options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(
         slot.placement_group, slot.bundle
     )
-    if slot.resource == "GPU":
+    if slot.placement_group is None:
+        options["scheduling_strategy"] = unreserved.scheduling_strategy(slot)
+        env = {**env, **unreserved.VARIABLES}
+    elif slot.resource == "GPU":
         options["num_gpus"] = share
     elif slot.resource != "CPU":
         options["resources"] = {**(given.get("resources") or {}), slot.resource: share}
