@@ -89,10 +89,14 @@ def train_on_the_head(arguments, tokens_for_a_worker=None):
     )
     assert held.wait(30)
 
+    def holders(ref):
+        return ray.experimental.get_local_object_locations([ref])[ref]["node_ids"]
+
     def noting(pool, worker, news, ref):
         if tokens := sum(each.length for group in news.ended.values() for each in group.rollouts):
-            holders = ray.experimental.get_local_object_locations([ref])[ref]["node_ids"]
-            stored.append([tokens, worker.group.nodes == [head], [n == head for n in holders]])
+            # Its node reports it a moment later. Nothing reports a result that came with the reply.
+            _settled(lambda: bool(holders(ref)), True, timeout_s=3)
+            stored.append([tokens, worker.group.nodes == [head], [n == head for n in holders(ref)]])
             print("Stored on the", "head" if stored[-1][1] else "second node", flush=True)
         hear(pool, worker, news, ref)
 
