@@ -729,7 +729,7 @@ def kill_sampler_in_generation(patch, samplers, when):
 
 def kill_sampler_in_weight_sync(patch, samplers, number):
     """Kill the first sampler of that transfer, counted from 0, just after it has begun."""
-    from baton.sync.transfer import Channel
+    from baton.sync.channel import Channel
 
     transfers = itertools.count()
 

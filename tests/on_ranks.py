@@ -36,7 +36,9 @@ from baton.parallel.fsdp import ShardedPolicy
 from baton.parallel.mesh import DP_ONLY, ParallelDims
 from baton.parallel.plan import local, part_of
 from baton.sync.packing import BucketPacker, write
-from baton.sync.plan import TensorEntry, lay_out
+from baton.sync.plan import TensorEntry, TransferPlan
+from baton.sync.shards import BucketGatherer
+from baton.sync.transports import TransportSettings
 from baton.workers.learner import LearnerWorker
 from baton.workers.state import RankState
 
@@ -184,22 +186,38 @@ def learner_of(policy, ranks):
     return Learner(policy, optimizer, Objective(PPO, torch.ones_like, 1.0), TrainConfig())
 
 
-def handed_over(tensors, rank, on_all):
-    """In buckets that end within rows and shards."""
-    packer = BucketPacker(tensors, rank, on_all=on_all)
+def handed_over(tensors, rank, senders):
+    """The pieces that this rank would send, or without `senders` all, and zeros for the rest.
+
+    Buckets end within rows and shards.
+    """
     buffer = torch.zeros(1008, dtype=torch.uint8, device=get_device())
     found = {name: torch.zeros(t.shape, dtype=torch.bfloat16) for name, t in tensors.items()}
-    for bucket in lay_out(
-        [TensorEntry(n, t.numel(), t.dtype) for n, t in found.items()], len(buffer)
-    ):
-        packer.pack(bucket, buffer.fill_(255))
-        for piece in bucket:
-            write(found[piece.name], piece.start, piece.within(buffer))
+    plan = TransferPlan(
+        entries=tuple(TensorEntry(name, t.numel(), t.dtype) for name, t in found.items()),
+        transport=TransportSettings(
+            engine="auto", options={}, device="cpu", bucket_bytes=len(buffer), timeout_s=60
+        ),
+        on_host=True,
+        senders=senders or 1,
+        exchanges=True,
+    )
+    packer, gatherer = BucketPacker(tensors), BucketGatherer(tensors, rank, plan, ranks_agree=True)
+    for buckets in plan.rounds():
+        if senders:
+            by_sender = {plan.sender_of(index): bucket for index, bucket in buckets.items()}
+            parts = gatherer.gather(by_sender, buffer.fill_(255))
+        else:
+            (bucket,) = buckets.values()
+            packer.pack(bucket, buffer.fill_(255))
+            parts = {piece: piece.within(buffer) for piece in bucket}
+        for piece, flat in parts.items():
+            write(found[piece.name], piece.start, flat)
     return found
 
 
 def leaving(size, path, parallel, checkpoint, shard_size=None):
-    """Hand the weights over both ways, and save them. Also gives the room that shards take."""
+    """Hand the weights over in each way, and save them. Also gives the room that shards take."""
     ranks = ParallelDims(size, shard_size or size, get_device_name(), parallel)
     policy = open_policy(path, ranks)
     learner = learner_of(policy, ranks)
@@ -207,8 +225,9 @@ def leaving(size, path, parallel, checkpoint, shard_size=None):
     RankState([learner], ModelSource.open(ModelConfig(path=path))).save_checkpoint(checkpoint)
     tensors = {name: policy.whole_weight(name, w) for name, w in masters.items()}
     return {
-        "to_first": handed_over(tensors, ranks.rank, on_all=False),
-        "to_all": handed_over(tensors, ranks.rank, on_all=True),
+        "to_first": handed_over(tensors, ranks.rank, senders=1),
+        "shared": handed_over(tensors, ranks.rank, senders=size),
+        "to_all": handed_over(tensors, ranks.rank, senders=None),
         "bytes": sum(local(w).untyped_storage().nbytes() for w in masters.values()),
     }
 

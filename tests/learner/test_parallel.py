@@ -134,7 +134,10 @@ def test_weights_leave_a_layout_bit_for_bit(on, paths, tmp_path, kind, parallel,
     results = on(4, on_ranks.leaving, path=paths[kind], checkpoint=saved, **layout)
     weights = dict(MODELS[kind].named_parameters())
     rounded = {name: weight.bfloat16() for name, weight in weights.items()}
-    for found in (results[0]["to_first"], *(result["to_all"] for result in results)):
+    shared = {name: sum(result["shared"][name] for result in results) for name in rounded}
+    sent = [sum(each.count_nonzero() for each in r["shared"].values()) for r in results]
+    assert min(sent) > 0.15 * sum(sent)
+    for found in (shared, results[0]["to_first"], *(result["to_all"] for result in results)):
         torch.testing.assert_close(found, rounded, atol=0, rtol=0)
     export_model(saved, out, dtype=None, trust_remote_code=False)
     exported = dict(AutoModelForCausalLM.from_pretrained(out).named_parameters())

@@ -169,6 +169,7 @@ OTHERS = {
     "cluster.shard_size",
     "rollout.engine_kwargs",
     "sync.bucket_mb",
+    "sync.delta_mb",
     "sync.engine_kwargs",
     "output_dir",
     "cluster.device_gb",

@@ -1,10 +1,11 @@
-"""A user's own back end, between workers in one process."""
+"""A user's own back end, between workers in one process, and stand-ins for others."""
 
 import queue
 
 import torch
 
 from baton.sync import CheckpointEngine
+from baton.sync.transports import CollectiveEngine
 
 
 class Queues(CheckpointEngine):
@@ -44,3 +45,39 @@ class Queues(CheckpointEngine):
 
     def interrupt(self):
         self.inbox.put(None)
+
+
+class Broadcasts(CollectiveEngine):
+    """gloo, with the calls that NCCL gets."""
+
+    _relay = None
+
+
+class RankZeroSends(CheckpointEngine):
+    """A user's own back end between processes."""
+
+    def prepare(self, buffers):
+        self.inner = CollectiveEngine()
+        vars(self.inner).update({k: v for k, v in vars(self).items() if k != "inner"})
+        return self.inner.prepare(buffers)
+
+    def connect(self, members):
+        self.inner.connect(members)
+
+    def send(self, bucket):
+        assert self.rank == 0
+        self.inner.send(bucket)
+
+    def receive(self, bucket):
+        assert self.rank > 0
+        self.inner.receive(bucket)
+
+    def close(self):
+        self.inner.close()
+
+
+class SecondSenderFails(CollectiveEngine):
+    def _relay(self, parts):
+        if self.rank == 1:
+            raise OSError("the cable is out")
+        super()._relay(parts)

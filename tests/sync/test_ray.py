@@ -2,6 +2,7 @@
 
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from baton.controller.ray import (
 )
 from baton.errors import SyncError, WorkerError
 from sync.workers import Side, Trainer, assert_same, blanks, config
+
+ENGINES = Path(__file__).with_name("engines.py")
 
 
 @contextmanager
@@ -60,15 +63,68 @@ class TestSharedWorkers:
         with split(4, 3) as made:
             yield made
 
-    @pytest.mark.parametrize("layout", ["fsdp", "hybrid", "copies", "other"])
-    def test_sharded_weights_arrive_whole(self, workers, manage, layout):
+    @pytest.mark.parametrize(
+        ("layout", "backend", "senders"),
+        [
+            ("fsdp", "auto", 4),
+            ("hybrid", "auto", 4),
+            ("grid", "auto", 4),
+            ("grid", "nixl", 4),
+            ("grid", f"{ENGINES}:Broadcasts", 4),
+            ("grid", f"{ENGINES}:RankZeroSends", 1),
+            # Nothing says that these ranks have the same weights.
+            ("copies", "auto", 1),
+            ("other", "auto", 1),
+            ("plain", "auto", 1),
+        ],
+        ids=lambda value: str(value).rpartition(":")[2],
+    )
+    def test_sharded_weights_arrive_whole(self, workers, manage, layout, backend, senders):
+        if backend == "nixl":
+            pytest.importorskip("nixl")
         trainer, replica = workers
-        replicas = [replica(0, 1), LocalWorkerGroup(Side)]
+        replicas = [replica(0, 1), LocalWorkerGroup(Side), replica(2)]
         trainer.shard(layout)
-        clear(trainer, *replicas, dtype=torch.bfloat16)
-        manage(config(), trainer, replicas).update_weights(1)
+        clear(trainer, *replicas[:2], dtype=torch.bfloat16)
+        clear(trainer, replicas[2], dtype=torch.bfloat16, device="meta")
+        manager = manage(config(backend, 500), trainer, replicas)
+        trainer.count_sent()
+        whole = manager.update_weights(1)
         assert_follow(trainer, replicas, 1)
         assert replicas[0].held() == [(1, False)] * 2
+        sent = trainer.count_sent()
+        assert sum(sent) == sum(sent[:senders]) == whole["buckets"]
+        assert min(sent[:senders]) == whole["buckets"] // senders > 0
+        trainer.nudge()
+        assert manager.update_weights(2)["bytes"] < whole["bytes"] / 10
+        assert_follow(trainer, replicas, 2)
+
+    @pytest.mark.parametrize("engine", ["auto", f"{ENGINES}:Broadcasts"], ids=["tree", "broadcast"])
+    @pytest.mark.parametrize("delta_bytes", [0, 1000])
+    def test_buckets_without_a_snapshot_are_gathered_as_they_go(
+        self, workers, manage, engine, delta_bytes
+    ):
+        trainer, replica = workers
+        replicas = [replica(0), replica(1)]
+        trainer.shard("grid")
+        clear(trainer, *replicas, dtype=torch.bfloat16)
+        manager = manage(config(engine, 500, delta_bytes), trainer, replicas)
+        whole = manager.update_weights(1)["bytes"]
+        trainer.nudge()
+        saved = whole - manager.update_weights(2)["bytes"]
+        assert 3 * delta_bytes <= saved <= 4 * delta_bytes
+        assert_follow(trainer, replicas, 2)
+
+    def test_one_senders_failure_leaves_the_trainers_in_step(self, workers, manage):
+        trainer, replica = workers
+        trainer.shard("fsdp")
+        clear(trainer, taker := replica(0))
+        with pytest.raises(SyncError, match=r"Rank 1 of the trainer: .* cable is out"):
+            manage(config(f"{ENGINES}:SecondSenderFails", 200), trainer, [taker]).update_weights()
+        assert taker.state()[0][0] is None
+        trainer.step()
+        manage(config(), trainer, [taker]).update_weights(1)
+        assert_follow(trainer, [taker], 1)
 
     @pytest.mark.parametrize("layout", ["fsdp", "copies", "other"])
     def test_sharded_trainers_fill_themselves(self, workers, manage, layout):

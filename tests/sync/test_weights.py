@@ -157,10 +157,10 @@ def test_a_frozen_weight_is_sent_only_when_the_replica_lacks_it(pair, device):
     assert [sends_base(), sends_base()] == [True, False]
 
 
-def test_no_side_allocates_more_than_two_buckets(pair):
+def test_without_deltas_no_side_allocates_more_than_two_buckets(pair):
     sources = {"large": torch.randn(512, 512).T, "small": torch.randn(9)}
     targets = blanks(sources, dtype=torch.bfloat16)
-    manager, receiver = pair(sources, targets, bucket_bytes=2**15)
+    manager, receiver = pair(sources, targets, bucket_bytes=2**15, delta_bytes=0)
     with torch.profiler.profile(profile_memory=True) as profile:
         manager.update_weights()
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from baton.controller import Dispatch, register
 from baton.sync import CheckpointEngineConfig, WeightReceiver, WeightSender
@@ -18,8 +18,9 @@ SHAPES = {"embed": (37, 29), "norm": (29,), "scale": (), "none": (0, 4), "expert
 everywhere = register(Dispatch.ONE_TO_ALL)
 
 
-def config(backend="auto", bucket_bytes=1000, **options):
-    return CheckpointEngineConfig(backend, bucket_bytes / 2**20, {backend: options})
+def config(backend="auto", bucket_bytes=1000, delta_bytes=None, **options):
+    room = delta_bytes and delta_bytes / 2**20
+    return CheckpointEngineConfig(backend, bucket_bytes / 2**20, {backend: options}, room)
 
 
 def weights(seed=0):
@@ -35,7 +36,12 @@ def blanks(like=None, **settings):
 def assert_same(found, sent):
     assert found.keys() == sent.keys()
     for name, tensor in found.items():
-        assert torch.equal(tensor, sent[name].to(tensor.dtype)), name
+        assert torch.equal(bits(tensor), bits(sent[name].to(tensor.dtype))), name
+
+
+def bits(tensor):
+    flat = tensor.detach().clone(memory_format=torch.contiguous_format).view(-1)
+    return flat.view(torch.uint8).view(*tensor.shape, tensor.itemsize)
 
 
 class Side(WeightSender, WeightReceiver):
@@ -95,6 +101,8 @@ class Side(WeightSender, WeightReceiver):
 
 
 class Trainer(Side):
+    sent = 0
+
     @everywhere
     def shard(self, layout, rows=37):
         """A model whose rows do not divide evenly, with a tied head."""
@@ -104,6 +112,18 @@ class Trainer(Side):
         )
         model[3].weight = model[0].weight
         size = self.world_size
+        if layout == "plain":
+            self.sources = weights(self.rank)
+            return
+        if layout == "grid":
+            mesh = init_device_mesh("cpu", (2, size // 2))
+            ways = [(Shard(1), Shard(0)), (Shard(2), Shard(2)), (Replicate(), Shard(1))]
+            whole = torch.randn(5, 11, 29)
+            self.sources = {str(way): distribute_tensor(whole, mesh, way) for way in ways}
+            terms = torch.arange(900.0).view(30, 30) * self.rank
+            self.sources["sum"] = DTensor.from_local(terms, mesh, [Partial(), Partial()])
+            self.sources |= weights(self.rank)  # of which rank 0's count
+            return
         if layout == "fsdp":
             mesh = init_device_mesh("cpu", (size,))
         else:
@@ -126,6 +146,25 @@ class Trainer(Side):
         torch.optim.SGD(self.model.parameters(), 0.1).step()
 
     @everywhere
+    def nudge(self):
+        """Change a few weights on every rank, and the same ones in each copy of the model."""
+        for each in self.sources.values():
+            own = each.detach().to_local() if isinstance(each, DTensor) else each
+            own.view(-1)[::101] += 1
+
+    @everywhere
+    def count_sent(self):
+        """The number of buckets that this rank has sent since the last call."""
+        count, self.sent = self.sent, 0
+        return count
+
+    @everywhere
+    async def sync_send(self, *args):
+        result = await super().sync_send(*args)
+        self.sent += len(result) if isinstance(result, dict) else 0
+        return result
+
+    @everywhere
     def whole(self):
         return {
             name: each.detach().full_tensor() if isinstance(each, DTensor) else each
@@ -139,4 +178,4 @@ class Trainer(Side):
     @everywhere
     def die_when_gathered(self, rank):
         if rank == self.rank:
-            dist.isend = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            dist.all_to_all_single = lambda *_: os.kill(os.getpid(), signal.SIGKILL)

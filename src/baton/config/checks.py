@@ -327,7 +327,7 @@ def _idle_cases(config: Config) -> list[tuple[str, object, str]]:
         ("cluster.address cluster.max_restarts", is_local, "cluster.runtime is not ray"),
         ("cluster.timeout_s", is_local and in_place, "all runs in one process"),
         ("sync.bucket_mb", in_place and cluster.colocate, "no weights are copied"),
-        ("sync.engine_kwargs", cluster.colocate, "cluster.colocate is true"),
+        ("sync.engine_kwargs sync.delta_mb", cluster.colocate, "cluster.colocate is true"),
     ]
 
 

@@ -509,6 +509,10 @@ class SyncConfig(Section):
     """MiB that travel at a time. Default: 32 on a CPU, 128 on an accelerator."""
     engine_kwargs: dict[str, dict[str, Any]] = {}
     """Options by back end, as in `{nccl: {rebuild_group: true}}`."""
+    delta_mb: PositiveOrZero | None = None
+    """MiB of host memory that a process may keep, to send only the [weights that have
+    changed](controller.md#deltas); 0 sends all. Default: a quarter of its share of the free memory,
+    or 0 between the accelerators of one node."""
 
 
 class TrackingConfig(Section):

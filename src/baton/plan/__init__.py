@@ -50,7 +50,9 @@ class Generation:
             check_engine(config.rollout.engine, runs_here=not config.cluster.device_gb)
         section = config.sync
         try:
-            sync = CheckpointEngineConfig(section.backend, section.bucket_mb, section.engine_kwargs)
+            sync = CheckpointEngineConfig(
+                section.backend, section.bucket_mb, section.engine_kwargs, section.delta_mb
+            )
             SyncBackend(sync)  # checks it now, and not once the weights are loaded
         except ConfigError as error:
             raise ConfigError(f"Check sync.backend and sync.engine_kwargs. {error}") from None

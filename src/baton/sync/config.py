@@ -13,7 +13,13 @@ from baton.errors import ConfigError, suggestion
 from baton.support.callables import load_callable, split_name
 from baton.support.plugins import extra_command
 from baton.sync.plan import ALIGNMENT
-from baton.sync.transports import CheckpointEngine, CollectiveEngine, NixlEngine, TransportSettings
+from baton.sync.transports import (
+    CheckpointEngine,
+    CollectiveEngine,
+    NixlEngine,
+    SharedEngine,
+    TransportSettings,
+)
 
 _COLLECTIVES = ("auto", "naive", *(kind.backend for kind in KINDS.values()))
 _ENGINES = {**dict.fromkeys(_COLLECTIVES, CollectiveEngine), "nixl": NixlEngine}
@@ -33,12 +39,19 @@ class CheckpointEngineConfig:
     backend: str = "auto"
     update_weights_bucket_megabytes: float | None = None  # None chooses by device
     engine_kwargs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    delta_megabytes: float | None = None  # of the host's, for each process; None works it out
 
     def __post_init__(self) -> None:
         size = self.update_weights_bucket_megabytes
         if size is not None and not (isinstance(size, int | float) and 0 < size < math.inf):
             raise ConfigError(
                 f"update_weights_bucket_megabytes is {size!r}. Give a number above 0."
+            )
+        room = self.delta_megabytes
+        if room is not None and not (type(room) in (int, float) and room >= 0):
+            raise ConfigError(
+                f"delta_megabytes is {room!r}. Give the MiB that a process may keep for deltas, 0 "
+                "to send whole weights, or None to have it worked out."
             )
         for name in (self.backend, *self.engine_kwargs):
             if name not in _ENGINES and ":" not in str(name):
@@ -60,6 +73,7 @@ class SyncBackend:
     def __init__(self, config: CheckpointEngineConfig) -> None:
         self.name = config.backend
         self._bucket_mb = config.update_weights_bucket_megabytes
+        self.delta_bytes = config.delta_megabytes and config.delta_megabytes * 2**20
         self._engine = self.name
         if self.name not in _ENGINES and (found := split_name(self.name))[0].endswith(".py"):
             # Workers may have another working directory.
@@ -81,6 +95,7 @@ class SyncBackend:
                 f"engine_kwargs has device={self._device!r}. Give one of {', '.join(KINDS)}."
             )
         cls = load_engine(self._engine)
+        self.takes_many_senders = issubclass(cls, SharedEngine)
         try:
             inspect.signature(cls).bind(**self._options)
         except TypeError as error:

@@ -15,7 +15,12 @@ from baton.support.aio import SerialThread, is_done_within
 from baton.support.retry import report_progress
 from baton.sync.config import load_engine
 from baton.sync.plan import Bucket, Piece
-from baton.sync.transports import CheckpointEngine, TransportSettings
+from baton.sync.transports import (
+    CheckpointEngine,
+    CollectiveEngine,
+    SharedEngine,
+    TransportSettings,
+)
 
 log = logging.getLogger(__name__)
 _BEAT_S = 0.2
@@ -38,7 +43,7 @@ class TransportEnd:
     """Two buffers, an engine, and the thread that the engine may block."""
 
     def __init__(
-        self, transport: TransportSettings, rank: int, world_size: int, address: str
+        self, transport: TransportSettings, rank: int, world_size: int, address: str, senders: int
     ) -> None:
         self.buffers = [new_buffer(transport) for _ in range(2)]
         self._device = self.buffers[0].device
@@ -47,8 +52,12 @@ class TransportEnd:
         vars(self._engine).update(
             rank=rank, world_size=world_size, address=address, timeout_s=transport.timeout_s
         )
+        if isinstance(self._engine, SharedEngine):
+            self._engine.senders = senders
         # On a CPU the copy into a bucket would cost half as much as the transfer itself.
         self._relay = getattr(self._engine, "_relay", None) if transport.device == "cpu" else None
+        is_broadcast = isinstance(self._engine, CollectiveEngine) and not self._relay
+        self.needs_all_senders = is_broadcast and senders > 1  # for each one's bucket
         self._is_connected = False
         self._failure: TransportError | None = None
         self._thread = SerialThread("baton-sync")
@@ -62,26 +71,27 @@ class TransportEnd:
             await self.wait(self._start(self._engine.connect, members))
             self._is_connected = True
 
-    def in_place(self, bucket: Bucket, tensors: Mapping[str, Tensor]) -> dict[Piece, Tensor]:
-        """The bytes of large pieces that can travel from or to where they lie in host memory."""
-        return {
-            piece: tensor.detach().view(-1)[piece.start : piece.stop].view(torch.uint8)
-            for piece in bucket
-            if self._relay
-            and piece.is_large
-            and (tensor := tensors.get(piece.name)) is not None
-            and type(tensor) in (Tensor, torch.nn.Parameter)
-            and tensor.is_cpu
-            and tensor.dtype == piece.dtype
-            and tensor.is_contiguous()
-        }
+    def moves_in_place(self, piece: Piece) -> bool:
+        """Whether it can travel from or to anywhere in host memory, and not only a buffer."""
+        return bool(self._relay) and piece.is_large
 
-    def move(self, bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor]) -> Pending:
+    def move(
+        self, sender: int, bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor]
+    ) -> Pending:
         """Start to send or to receive. The pieces that are not `placed` are in `buffer`."""
-        if self._relay and any(piece.is_large for piece in bucket):
-            return self._start(self._relay, _messages(bucket, buffer, placed))
-        data = buffer[: max(bucket[-1].end, 1)]  # not every transport takes an empty message
-        return self._start(self._engine.receive if self._engine.rank else self._engine.send, data)
+        engine, data = self._engine, buffer[: max(bucket[-1].end, 1)]  # some refuse an empty one
+
+        def carry(parts: list[Tensor]) -> None:
+            if isinstance(engine, SharedEngine):
+                engine.sender = sender
+            if self._relay:
+                self._relay(parts)
+            elif engine.rank == sender:
+                engine.send(data)
+            else:
+                engine.receive(data)
+
+        return self._start(carry, _messages(bucket, buffer, placed) if self._relay else [])
 
     async def wait(self, pending: Pending) -> Any:
         """The result of a call. Waiting counts as progress, so a stall is blamed on its cause."""
@@ -139,7 +149,7 @@ def _messages(bucket: Bucket, buffer: Tensor, placed: Mapping[Piece, Tensor]) ->
     for is_large, group in groupby(bucket, lambda piece: piece.is_large):
         run = list(group)
         if is_large:
-            parts += [placed[p] if p in placed else buffer[p.offset : p.end] for p in run]
+            parts += [placed.get(p, p.within(buffer)).view(torch.uint8) for p in run]
         elif run[-1].end > run[0].offset:
             parts.append(buffer[run[0].offset : run[-1].end])
     return parts

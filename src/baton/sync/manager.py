@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from baton.controller import WorkerGroup
 from baton.errors import ConfigError, SyncError, WorkerError
+from baton.sync.channel import ReplicaHealth
 from baton.sync.config import CheckpointEngineConfig, SyncBackend
-from baton.sync.transfer import ReplicaHealth, WeightTransfer
+from baton.sync.transfer import WeightTransfer
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ class WeightSyncManager:
     def update_weights(self, global_steps: int | None = None) -> Any:
         """Give every replica the trainer's weights, and return `bytes`, `buckets` and `seconds`.
 
-        Their version is `global_steps`, or else one more than the last, beginning with 0.
+        Those are what travelled. The weights' version is `global_steps`, or else one more than
+        the last, beginning with 0.
         """
         return self._run(self._update(global_steps))
 
@@ -74,8 +76,8 @@ class WeightSyncManager:
         return self._run(self._tell("sync_wake_up", "wake up"))
 
     def close(self) -> None:
-        """Free the buffers and the transport. The worker groups stay as they are."""
-        self._transfer.close()
+        """Free the buffers, the copies and the transport. The worker groups stay as they are."""
+        self._transfer.close(self.replicas)
         if self._runner is not None and asyncio._get_running_loop() is None:
             self._runner.close()
             self._runner = None
@@ -98,9 +100,10 @@ class WeightSyncManager:
             finally:
                 self._drop(health)
             health.raise_faults(f"take version {self._version} of the weights")
+            buckets = [bucket for plan in plans for bucket in plan.buckets()]
             return {
-                "bytes": sum(e.numel * e.dtype.itemsize for plan in plans for e in plan.entries),
-                "buckets": sum(len(plan.buckets()) for plan in plans),
+                "bytes": sum(piece.nbytes for bucket in buckets for piece in bucket),
+                "buckets": len(buckets),
                 "seconds": time.perf_counter() - started,
             }
 

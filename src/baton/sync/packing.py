@@ -17,31 +17,26 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from baton.support.retry import report_progress
-from baton.sync.plan import Bucket, Piece, TransferPlan
+from baton.sync import deltas
+from baton.sync.plan import Bucket, Piece, PieceKey, TransferPlan
 
 _ROW_WORDS = 1024
 _ODD = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)
 
 
 class BucketPacker:
-    """Fills buckets from a trainer's tensors, gathering no more of one than a bucket holds.
+    """Fills buckets on all of a trainer's ranks, which must pack the same ones in order."""
 
-    Every rank packs the same buckets in order. They come out whole on rank 0, or `on_all`.
-    """
-
-    def __init__(self, tensors: Mapping[str, Tensor], rank: int, *, on_all: bool) -> None:
-        self.tensors = tensors
-        self._on_all = on_all
-        self._collects = on_all or rank == 0
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
         self._whole: Tensor | None = None
 
     def pack(self, bucket: Bucket, buffer: Tensor) -> None:
         transfers = []
         for piece in bucket:
-            tensor, flat = self.tensors[piece.name].detach(), piece.within(buffer)
+            tensor, flat = self._tensors[piece.name].detach(), piece.within(buffer)
             if not isinstance(tensor, DTensor):
-                if self._collects:
-                    read(tensor, piece.start, flat)
+                read(tensor, piece.start, flat)
             elif tensor.device.type == flat.device.type:
                 transfers += self._gather(tensor, piece, flat)
             else:  # the mesh's back end reaches only its own kind of device
@@ -54,13 +49,12 @@ class BucketPacker:
         report_progress()
 
     def _gather(self, tensor: DTensor, piece: Piece, flat: Tensor) -> list[Any]:
-        mesh, placements = tensor.device_mesh, tensor.placements
-        split = {axis: how for axis, how in enumerate(placements) if not how.is_replicate()}
+        split = {axis: how for axis, how in enumerate(tensor.placements) if not how.is_replicate()}
         if not split:
             read(tensor.to_local(), piece.start, flat)
         elif all(type(how) is Shard and how.dim == 0 for how in split.values()):
             return self._gather_rows(tensor, list(split), piece, flat)
-        elif self._on_all or 0 in _holders(mesh, list(split)):
+        else:
             if self._whole is None:
                 self._whole = tensor.full_tensor()
             read(self._whole, piece.start, flat)
@@ -73,10 +67,7 @@ class BucketPacker:
     ) -> list[Any]:
         """Each rank has one run of elements, as under FSDP2, which goes straight to its place."""
         mesh, me, width = tensor.device_mesh, dist.get_rank(), prod(tensor.shape[1:])
-        holders = _holders(mesh, axes)
-        if not self._on_all and 0 not in holders:
-            return []  # another copy of the model
-        group = mesh.get_group(*axes) if len(axes) == 1 else None
+        holders = holders_of(mesh, axes)
         own = tuple(mesh.get_local_rank(axis) for axis in axes)
         transfers: list[Any] = []
         for place, first, end in _runs(holders.shape, 0, tensor.shape[0]):
@@ -87,12 +78,6 @@ class BucketPacker:
             if owner == me:
                 read(tensor.to_local(), start - first * width, part)
             data = part.view(torch.uint8)
-            if not self._on_all:
-                if me == owner != 0:
-                    transfers.append(dist.isend(data, 0, group))
-                elif me == 0 != owner:
-                    transfers.append(dist.irecv(data, owner, group))
-                continue
             for level in reversed(range(len(axes))):  # along one axis after the other
                 if own[:level] == place[:level]:
                     source = int(holders[(*place[: level + 1], *own[level + 1 :])])
@@ -101,7 +86,7 @@ class BucketPacker:
         return [transfer for transfer in transfers if transfer is not None]
 
 
-def _holders(mesh: DeviceMesh, axes: list[int]) -> Tensor:
+def holders_of(mesh: DeviceMesh, axes: list[int]) -> Tensor:
     """The ranks that have one copy between them, this one among them."""
     at = [slice(None) if axis in axes else mesh.get_local_rank(axis) for axis in range(mesh.ndim)]
     return mesh.mesh[tuple(at)]
@@ -129,11 +114,17 @@ class BucketUnpacker:
         targets: Mapping[str, Tensor],
         plan: TransferPlan,
         load: Callable[..., Awaitable[None]],
+        copies: dict[PieceKey, Tensor],
     ) -> None:
+        """`copies` has what went to `load`, on the host, for the buckets that the plan keeps."""
         # Names that the plan has for another rank's sake may be absent here.
         self._targets = {name: targets[name] for name, _, _ in plan.entries if name in targets}
         self._on_host = plan.on_host
-        self._load = load
+        self._load, self._copies = load, copies
+        buckets = plan.buckets() if plan.kept else []
+        self._kept = {p.key for index in plan.kept for p in buckets[index] if p.may_be_delta}
+        for key in copies.keys() - self._kept:
+            del copies[key]
         self._sums: dict[Piece, int | Tensor] = {}
         self._joined: Tensor | None = None  # a tensor for `load` that is larger than a bucket
         self._error: Exception | None = None
@@ -162,7 +153,8 @@ class BucketUnpacker:
             raise self._error
         for piece in self._sums:
             if piece.name in self._may_overlap:  # a later piece may have overwritten it
-                self._sums[piece] = self._sum(self._targets[piece.name], piece, buffer)
+                scratch = buffer.view(piece.dtype)[: piece.stop - piece.start]
+                self._sums[piece] = self._sum(self._targets[piece.name], piece, scratch)
         return list(map(int, self._sums.values()))
 
     @torch.inference_mode()
@@ -177,15 +169,29 @@ class BucketUnpacker:
                 self._sums[piece] = checksum(placed.get(piece, flat), on_host=self._on_host)
                 continue
             if not target.is_meta:
-                write(target, piece.start, flat)
+                flat = _store(target, piece, flat)
             else:
-                target = self._assemble(piece, flat, target.shape)
+                target = self._assemble(piece, self._remembered(piece, flat), target.shape)
                 if piece.stop == target.numel():
                     whole.append((piece.name, target))
                     self._joined = None
             is_early = piece.name in self._may_overlap
-            self._sums[piece] = 0 if is_early else self._sum(target, piece, buffer)
+            self._sums[piece] = 0 if is_early else self._sum(target, piece, flat)
         return whole
+
+    def _remembered(self, piece: Piece, arrived: Tensor) -> Tensor:
+        """The elements of a piece for `load`, whose result a delta cannot be applied to."""
+        if piece.key not in self._kept:
+            return arrived
+        if piece.key not in self._copies:  # if it is a delta, the checksum will differ
+            size = piece.stop - piece.start
+            self._copies[piece.key] = torch.zeros(size, dtype=piece.dtype, device="cpu")
+        copy = self._copies[piece.key]
+        if piece.changes is None:
+            copy.copy_(arrived)
+            return arrived
+        deltas.apply(arrived, copy)
+        return copy.to(arrived.device)
 
     def _assemble(self, piece: Piece, flat: Tensor, shape: torch.Size) -> Tensor:
         if flat.numel() == shape.numel():
@@ -195,13 +201,35 @@ class BucketUnpacker:
         write(self._joined, piece.start, flat)
         return self._joined
 
-    def _sum(self, target: Tensor, piece: Piece, buffer: Tensor) -> int | Tensor:
+    def _sum(self, target: Tensor, piece: Piece, scratch: Tensor) -> int | Tensor:
         if target.is_contiguous():
-            flat = target.view(-1)[piece.start : piece.stop]
-        else:
-            flat = piece.within(buffer).zero_()
-            read(target, piece.start, flat)
-        return checksum(flat, on_host=self._on_host)
+            return checksum(target.view(-1)[piece.start : piece.stop], on_host=self._on_host)
+        read(target, piece.start, scratch.zero_())
+        return checksum(scratch, on_host=self._on_host)
+
+
+def _store(target: Tensor, piece: Piece, arrived: Tensor) -> Tensor:
+    """Write a piece or its delta. Returns its elements, as a copy if `target` is strided."""
+    if piece.changes is None:
+        write(target, piece.start, arrived)
+        return arrived
+    torch.autograd.graph.increment_version(target)  # a view of its bits would not
+    if (flat := view_of(target, piece, target.device)) is not None:
+        deltas.apply(arrived, flat)
+        return flat
+    flat = arrived.new_empty(piece.stop - piece.start)
+    read(target, piece.start, flat)
+    deltas.apply(arrived, flat)
+    write(target, piece.start, flat)
+    return flat
+
+
+def view_of(tensor: Tensor, piece: Piece, device: torch.device) -> Tensor | None:
+    """A piece's elements where they lie, if that is on `device` and just as they travel."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_contiguous()
+    if is_plain and (tensor.device, tensor.dtype) == (device, piece.dtype):
+        return tensor.detach().view(-1)[piece.start : piece.stop]
+    return None
 
 
 def read(tensor: Tensor, start: int, flat: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from baton.sync.transports import TransportSettings
 
 ALIGNMENT = 16  # bytes; a multiple of every dtype's size
 _LARGE_BYTES = 2**17  # from here on, a message of its own costs less than a copy
+PieceKey = tuple[str, int, int, torch.dtype]
 
 
 class TensorEntry(NamedTuple):
@@ -33,21 +34,40 @@ class Piece(NamedTuple):
     stop: int
     dtype: torch.dtype
     offset: int  # in its bucket, in bytes
+    changes: int | None = None  # how many elements its delta has, if it travels as one
+
+    @property
+    def key(self) -> PieceKey:
+        """What it is from one hand-over to the next."""
+        return self[:4]
+
+    @property
+    def nbytes(self) -> int:
+        count = self.stop - self.start if self.changes is None else 2 * self.changes
+        return count * self.dtype.itemsize
 
     @property
     def end(self) -> int:
-        return self.offset + (self.stop - self.start) * self.dtype.itemsize
+        return self.offset + self.nbytes
+
+    @property
+    def may_be_delta(self) -> bool:
+        return self.dtype.itemsize == 2 and self.stop > self.start
 
     @property
     def is_large(self) -> bool:
-        return self.end - self.offset >= _LARGE_BYTES
+        return self.nbytes >= _LARGE_BYTES
 
     def within(self, buffer: Tensor) -> Tensor:
-        """Its elements [stop - start], as a view of a bucket's bytes."""
+        """Its elements [stop - start] or its delta, as a view of a bucket's bytes."""
         return buffer[self.offset : self.end].view(self.dtype)
 
 
 Bucket = list[Piece]
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def lay_out(entries: Iterable[TensorEntry], bucket_bytes: int) -> list[Bucket]:
@@ -63,7 +83,7 @@ def lay_out(entries: Iterable[TensorEntry], bucket_bytes: int) -> list[Bucket]:
                 buckets.append([])
                 used = 0
             buckets[-1].append(Piece(name, start, stop, dtype, used))
-            used += -(-size // ALIGNMENT) * ALIGNMENT
+            used += aligned(size)
     return buckets
 
 
@@ -74,9 +94,32 @@ class TransferPlan:
     entries: tuple[TensorEntry, ...]
     transport: TransportSettings
     on_host: bool  # whether no member has an accelerator
+    senders: int = 1  # the trainer's first so many ranks take the buckets in turn
+    exchanges: bool = False  # whether the trainer's ranks are torch.distributed's, in that order
+    kept: frozenset[int] = frozenset()  # the buckets that both sides keep, for the next deltas
+    changes: Mapping[int, Sequence[int | None]] = field(default_factory=dict)  # by bucket and piece
+
+    @property
+    def has_deltas(self) -> bool:
+        return any(count is not None for counts in self.changes.values() for count in counts)
 
     def buckets(self) -> list[Bucket]:
-        return lay_out(self.entries, self.transport.bucket_bytes)
+        """As they travel: each delta takes its piece's place, and the others move up."""
+        buckets = lay_out(self.entries, self.transport.bucket_bytes)
+        for index, counts in self.changes.items():
+            used, bucket = 0, buckets[index]
+            for place, count in enumerate(counts):
+                bucket[place] = bucket[place]._replace(offset=used, changes=count)
+                used += aligned(bucket[place].nbytes)
+        return buckets
+
+    def sender_of(self, bucket: int) -> int:
+        return bucket % self.senders
+
+    def rounds(self) -> list[dict[int, Bucket]]:
+        """Runs of one bucket for each sender, by their numbers."""
+        numbered = list(enumerate(self.buckets()))
+        return [dict(numbered[at:][: self.senders]) for at in range(0, len(numbered), self.senders)]
 
 
 class TensorSpec(NamedTuple):
@@ -94,6 +137,17 @@ class Inventory:
     specs: Mapping[str, TensorSpec]
     stamps: Mapping[str, str] = field(default_factory=dict)  # of the frozen ones that it holds
     device: str = "cpu"  # the accelerator that this rank has, if any
+    digest: str | None = None  # of the hand-over that it holds, if deltas may build on that
+    room: float = inf  # bytes for copies on the host, if it needs any
+
+
+class Offer(NamedTuple):
+    """What one of the trainer's ranks has to say before a hand-over to other groups."""
+
+    inventory: Inventory | None  # rank 0's
+    room: int  # bytes for a snapshot on the host
+    exchanges: bool  # see `TransferPlan`
+    may_send: bool  # whether the buckets that it would gather are sure to equal rank 0's
 
 
 def take_inventory(tensors: Mapping[str, Tensor], stamps: Mapping[str, str]) -> Inventory:

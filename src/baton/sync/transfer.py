@@ -1,230 +1,185 @@
-"""The driver's side of one weight sync: pause, plan, carry, verify, resume."""
+"""The driver's side of one weight sync: pause, plan, compare, carry, verify, resume."""
 
-import asyncio
+import logging
+import math
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import xxhash
 
 from baton.controller import WorkerGroup
-from baton.controller.worker import worker_error
-from baton.errors import BatonError, ClusterError, SyncError, WorkerError
-from baton.support.aio import gather
+from baton.errors import ClusterError, SyncError
+from baton.sync.channel import Channel, Checksums, ReplicaHealth, ReplicaRank
 from baton.sync.config import SyncBackend
-from baton.sync.link import TransportError
-from baton.sync.plan import Inventory, TensorEntry, TransferPlan, check_sums, entries_for
-from baton.sync.transports import TransportSettings, own_address
+from baton.sync.deltas import buckets_to_keep
+from baton.sync.plan import Inventory, Offer, TensorEntry, TransferPlan, check_sums, entries_for
 
+log = logging.getLogger(__name__)
 _DEFAULT_STALL_S = 1800.0
 Entries = tuple[TensorEntry, ...]
-ReplicaRank = tuple[WorkerGroup, int]
 Expected = dict[WorkerGroup, Sequence[Inventory | None]]  # by replica and rank
 
 
-class ReplicaHealth:
-    """Which replicas are still part of one call of the manager, and why the others are not."""
+class Baseline(NamedTuple):
+    """The hand-over that the senders have a snapshot of."""
 
-    def __init__(self, trainer: WorkerGroup, replicas: Sequence[WorkerGroup]) -> None:
-        self.replicas = list(replicas)
-        self.lost: dict[WorkerGroup, WorkerError] = {}  # dead or stalled
-        self.faults: dict[WorkerGroup, Exception] = {}  # alive, but in error
-        self._trainer = trainer
-
-    def sound(self, replicas: Iterable[WorkerGroup]) -> list[WorkerGroup]:
-        return [each for each in replicas if each not in self.lost and each not in self.faults]
-
-    @contextmanager
-    def watching(self, replica: WorkerGroup) -> Iterator[None]:
-        """Put an error down to `replica`, so that the others can go on."""
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, WorkerError) and error.is_loss:
-                lost = error
-            elif isinstance(error, ClusterError) and not isinstance(error, WorkerError):
-                lost = worker_error(str(error), 0)  # its group has been closed
-            else:
-                self.faults.setdefault(replica, error)
-                return
-            if replica is self._trainer:
-                raise
-            self.lost.setdefault(replica, lost)
-
-    async def each(
-        self, replicas: Iterable[WorkerGroup], work: Callable[[WorkerGroup], Awaitable[Any]]
-    ) -> dict[WorkerGroup, Any]:
-        """Do `work` for the sound ones at once, and return the results of those that still are."""
-        results = {}
-
-        async def one(replica: WorkerGroup) -> None:
-            with self.watching(replica):
-                results[replica] = await work(replica)
-
-        replicas = self.sound(replicas)
-        await gather(map(one, replicas))
-        return {replica: results[replica] for replica in self.sound(replicas)}
-
-    def raise_faults(self, action: str) -> None:
-        faults = {each: error for each, error in self.faults.items() if each not in self.lost}
-        if faults:
-            first, *others = sorted(self.replicas.index(replica) for replica in faults)
-            error = faults[self.replicas[first]]
-            cause = error if isinstance(error, BatonError) else f"{type(error).__name__}: {error}"
-            likewise = f" (nor did {', '.join(map(str, others))})" if others else ""
-            raise SyncError(f"Replica {first} did not {action}{likewise}. {cause}") from error
-        if self.lost and len(self.lost) == len(self.replicas):
-            error = next(iter(self.lost.values()))
-            raise SyncError(f"No replica is left to {action}. {error}") from error
-
-
-class Channel:
-    """The driver's handle on a transport from the trainer's rank 0 to some replicas' ranks."""
-
-    def __init__(
-        self, trainer: WorkerGroup, ranks: list[ReplicaRank], transport: TransportSettings
-    ) -> None:
-        self.ranks, self.transport = ranks, transport
-        self.is_closed = False
-        self.failures: list[str] = []  # as the members saw them
-        self._trainer = trainer
-        self._replicas = list(dict.fromkeys(replica for replica, _ in ranks))
-        self._id = secrets.token_hex(8)
-        self._members: list[Any] = []  # how to reach each
-
-    async def carry(self, plan: TransferPlan, health: ReplicaHealth) -> bool:
-        """Send the weights and verify them, or else close the channel and return False."""
-        found: dict[ReplicaRank, list[int]] = {}
-        try:
-            if not self._members:
-                await self._open(health)
-            if self.is_closed:
-                return False
-            calls = [self._receive(replica, plan, health, found) for replica in self._replicas]
-            sent = (await gather([self._send(plan), *calls]))[0]
-        except BaseException:
-            self.close()
-            raise
-        if self.is_closed:
-            # One that died just after its last bucket shows only when it is called again.
-            await health.each(self._replicas, lambda replica: replica.call("sync_close", self._id))
-            return False
-        for (replica, rank), sums in found.items():
-            with health.watching(replica):
-                check_sums(plan, sent, sums, rank)
-        return True
-
-    def close(self) -> None:
-        """Have every member drop its end. It does not wait, since a member may have stalled."""
-        if not self.is_closed:
-            self.is_closed = True
-            for group in (self._trainer, *self._replicas):
-                with suppress(ClusterError):  # a closed group has nothing left to free
-                    group.execute_all_async("sync_close", self._id)
-
-    async def _open(self, health: ReplicaHealth) -> None:
-        # The Ray address of the trainer's rank 0, or for a local trainer this machine's.
-        own, *others = (getattr(g, "master_address", "") for g in (self._trainer, *self._replicas))
-        address = own or own_address(next(filter(None, others), "127.0.0.1"))
-        ranks = [(self._trainer, 0), *self.ranks]
-        self._members = [None] * len(ranks)
-
-        async def open_end(index: int, group: WorkerGroup, rank: int) -> None:
-            settings = (self._id, self.transport, index, len(ranks), address)
-            self._members[index] = await group.call_rank(rank, "sync_open", *settings)
-
-        async def open_ends(group: WorkerGroup) -> None:
-            await gather(open_end(i, *each) for i, each in enumerate(ranks) if each[0] is group)
-
-        await gather([open_ends(self._trainer), health.each(self._replicas, open_ends)])
-        if health.sound(self._replicas) != self._replicas:
-            self.close()
-
-    async def _send(self, plan: TransferPlan) -> Any:
-        results = await self._trainer.call("sync_send", self._id, self._members, plan)
-        return self._checked(results[0], "The trainer")
-
-    async def _receive(
-        self, replica: WorkerGroup, plan: TransferPlan, health: ReplicaHealth, found: dict[Any, Any]
-    ) -> Any:
-        # A call for each rank, or one that waits for the transport would hide another's stall.
-        async def one(rank: int) -> None:
-            with health.watching(replica):
-                sums = await replica.call_rank(rank, "sync_receive", self._id, self._members, plan)
-                title = f"Rank {rank} of replica {health.replicas.index(replica)}"
-                found[replica, rank] = self._checked(sums, title)
-            if replica in health.lost:
-                self.close()
-                for call in calls:
-                    call.cancel()
-
-        calls = [asyncio.create_task(one(rank)) for own, rank in self.ranks if own is replica]
-        await asyncio.gather(*calls, return_exceptions=True)
-
-    def _checked(self, result: Any, title: str) -> Any:
-        if isinstance(result, TransportError):
-            if result.args:
-                self.failures.append(f"{title}: {result}")
-            self.close()
-        return result
+    plan: TransferPlan  # without its changes
+    digest: str  # of that plan and the weights
 
 
 class WeightTransfer:
-    """Carries out weight syncs one at a time, and keeps the latest channel for the next."""
+    """Carries out weight syncs one at a time. The channel and the snapshots last for the next."""
 
     def __init__(self, trainer: WorkerGroup, backend: SyncBackend) -> None:
         self._trainer, self._backend = trainer, backend
+        self._id = secrets.token_hex(8)
         self._channel: Channel | None = None
+        self._baseline: Baseline | None = None
+        self._has_snapshots = self._has_warned = False
 
     async def run(self, health: ReplicaHealth, version: int) -> list[TransferPlan]:
         """Update every replica that stays sound, and return the plans that were carried out."""
-        trainer, plans = self._trainer, []
-        others = [replica for replica in health.replicas if replica is not trainer]
-        offer = (await trainer.call("sync_offer", bool(others)))[0]
-        expected = await health.each(others, lambda replica: replica.call("sync_expect"))
-        # Replicas differ in what they need by their dtype, or by the frozen weights they hold.
-        cohorts: dict[Entries, Expected] = {}
-        for replica, ranks in expected.items():
-            with health.watching(replica):
-                entries = entries_for([(offer, each) for each in ranks if each])
-                cohorts.setdefault(entries, {})[replica] = ranks
-        for entries, cohort in cohorts.items():
-            if entries:
-                plans.append(await self._deliver(entries, offer, cohort, health))
-            await health.each(cohort, lambda one: one.call("sync_commit", version, offer.stamps))
+        trainer, plans = self._trainer, list[TransferPlan | None]()
+        waiting = [replica for replica in health.replicas if replica is not trainer]
+        members = Counter(node for group in (trainer, *waiting) for node in group.nodes)
+        neighbours = max(members.values()) if waiting else 0
+        offers = await trainer.call("sync_offer", neighbours)
+        # A further try begins like a new update, which an engine needs, and has no deltas.
+        while waiting:
+            expected = await health.each(waiting, lambda one: one.call("sync_expect", neighbours))
+            cohorts, waiting = _cohorts(offers[0].inventory, expected, health), []
+            for place, (entries, cohort) in enumerate(cohorts):
+                plan, again = await self._update(
+                    entries, cohort, offers, health, version, not place
+                )
+                plans.append(plan)
+                waiting += again
         if trainer in health.replicas:
             with health.watching(trainer):
                 plans.append(await self._fill_own(version))
         trainer.execute_all_async("sync_release")
         return [plan for plan in plans if plan]
 
-    def close(self) -> None:
+    def close(self, replicas: Iterable[WorkerGroup]) -> None:
+        self._close_channel()
+        if self._has_snapshots:
+            self._baseline, self._has_snapshots = None, False
+            with suppress(ClusterError):  # a closed group has nothing left to free
+                self._trainer.execute_all_async("sync_drop_snapshot", self._id)
+            for replica in replicas:
+                with suppress(ClusterError):
+                    replica.execute_all_async("sync_drop_copies")
+
+    def _close_channel(self) -> None:
         if self._channel is not None:
             self._channel.close()
         self._channel = None
 
-    async def _deliver(
-        self, entries: Entries, offer: Inventory, cohort: Expected, health: ReplicaHealth
-    ) -> TransferPlan | None:
-        """Send again for as long as each failure costs a replica, which is then left out."""
-        while replicas := health.sound(cohort):
-            takers = {(r, rank): one for r in replicas for rank, one in enumerate(cohort[r]) if one}
-            plan = self._plan(entries, [offer, *takers.values()], replicas)
-            channel, wanted = self._channel, (list(takers), plan.transport)
-            if not channel or channel.is_closed or (channel.ranks, channel.transport) != wanted:
-                self.close()
-                self._channel = channel = Channel(self._trainer, *wanted)
-            is_carried = await channel.carry(plan, health)
-            if self._backend.rebuild_group:
-                self.close()
-            if is_carried:
-                return plan
-            if health.sound(replicas) == replicas:
-                error = SyncError(
-                    f"The back end {self._backend.name} failed, though every worker is alive. "
-                    + "\n".join(channel.failures)
-                )
-                health.faults.update(dict.fromkeys(replicas, error))
-        return None
+    async def _update(
+        self,
+        entries: Entries,
+        cohort: Expected,
+        offers: Sequence[Offer],
+        health: ReplicaHealth,
+        version: int,
+        may_keep: bool,
+    ) -> tuple[TransferPlan | None, list[WorkerGroup]]:
+        """One try. Returns the plan if it was carried out, and the replicas that need another."""
+        offer, plan, digest, again = offers[0].inventory, None, None, []
+        assert offer
+        if entries:
+            takers = {(r, rank): one for r in cohort for rank, one in enumerate(cohort[r]) if one}
+            plan = self._shared(self._plan(entries, [offer, *takers.values()], [*cohort]), offers)
+            if may_keep:
+                plan = await self._compared(plan, offers, takers)
+            if not (sums := await self._carry(plan, list(takers), health)):
+                return None, health.sound(cohort)
+            if plan.kept:
+                state = self._id, sorted(plan.kept), sums.sent
+                digest = xxhash.xxh3_64_hexdigest(repr(state).encode())
+                self._baseline = Baseline(replace(plan, changes={}), digest)
+            again = _verify(plan, sums, health)
+        stamps, done = offer.stamps, [replica for replica in cohort if replica not in again]
+        await health.each(done, lambda one: one.call("sync_commit", version, stamps, digest))
+        return plan, health.sound(again)
+
+    def _shared(self, plan: TransferPlan, offers: Sequence[Offer]) -> TransferPlan:
+        """With as many senders as the back end, the trainer and the number of buckets allow."""
+        is_shared = self._backend.takes_many_senders and all(each.may_send for each in offers)
+        senders = min(len(offers), len(plan.buckets())) if is_shared else 1
+        return replace(plan, senders=senders, exchanges=all(each.exchanges for each in offers))
+
+    async def _compared(
+        self, plan: TransferPlan, offers: Sequence[Offer], takers: dict[ReplicaRank, Inventory]
+    ) -> TransferPlan:
+        """With deltas if all `takers` hold the baseline. Else it may be the start of a new one.
+
+        A broadcast takes as long to all as to one, so all get a newcomer's full copy.
+        """
+        baseline, self._baseline = self._baseline, None  # until the snapshots are whole again
+        if (
+            baseline
+            and baseline.plan == replace(plan, kept=baseline.plan.kept)
+            and all(each.digest == baseline.digest for each in takers.values())
+        ):
+            plan = baseline.plan
+        else:
+            if self._has_snapshots:
+                await self._trainer.call("sync_drop_snapshot", self._id)
+            plan = replace(plan, kept=self._to_keep(plan, offers, takers))
+        self._has_snapshots = bool(plan.kept)
+        if not plan.kept:
+            return plan
+        found = await self._trainer.call("sync_compare", self._id, plan)
+        return replace(plan, changes={index: each for own in found for index, each in own.items()})
+
+    def _to_keep(
+        self, plan: TransferPlan, offers: Sequence[Offer], takers: dict[ReplicaRank, Inventory]
+    ) -> frozenset[int]:
+        receivers = min(each.room for each in takers.values())  # infinite if they need no copies
+        if (room := self._backend.delta_bytes) is not None:
+            return buckets_to_keep(plan, room, room if receivers < math.inf else receivers)[0]
+        nodes = {*self._trainer.nodes, *(replica.nodes[rank] for replica, rank in takers)}
+        if plan.transport.device != "cpu" and len(nodes) == 1:
+            return frozenset()  # its devices reach each other as quickly as they reach the host
+        senders = min(each.room for each in offers[: plan.senders])
+        kept, left_out = buckets_to_keep(plan, senders, receivers)
+        if left_out and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{left_out} of {left_out + len(kept)} buckets of weights travel whole in every "
+                "hand-over, as the trainers or the samplers have too little free host memory for "
+                "the copies that deltas need. Set sync.delta_mb to allow more."
+            )
+        return kept
+
+    async def _carry(
+        self, plan: TransferPlan, ranks: list[ReplicaRank], health: ReplicaHealth
+    ) -> Checksums | None:
+        """A failure that costs no replica is a fault of them all, so tries come to an end."""
+        channel, wanted = self._channel, (plan.senders, ranks, plan.transport)
+        if (
+            not channel
+            or channel.is_closed
+            or (channel.senders, channel.ranks, channel.transport) != wanted
+        ):
+            self._close_channel()
+            self._channel = channel = Channel(self._id, self._trainer, *wanted)
+        sums = await channel.carry(plan, health)
+        if self._backend.rebuild_group:
+            self._close_channel()
+        replicas = [replica for replica, _ in ranks]
+        if not sums and health.sound(replicas) == replicas:
+            error = SyncError(
+                f"The back end {self._backend.name} failed, though every worker is alive. "
+                + "\n".join(channel.failures)
+            )
+            health.faults.update(dict.fromkeys(replicas, error))
+        return sums
 
     async def _fill_own(self, version: int) -> TransferPlan | None:
         """Have each of the trainer's ranks fill itself."""
@@ -245,3 +200,36 @@ class WeightTransfer:
         stall_s = max(getattr(group, "timeout_s", _DEFAULT_STALL_S) for group in groups)
         transport = self._backend.transport(devices, stall_s)
         return TransferPlan(entries=entries, transport=transport, on_host=devices == {"cpu"})
+
+
+def _cohorts(
+    offer: Inventory, expected: Expected, health: ReplicaHealth
+) -> list[tuple[Entries, Expected]]:
+    """Replicas differ in what they need by their dtype, or by the frozen weights they hold.
+
+    The first cohort, which alone may get deltas, is the largest.
+    """
+    cohorts: dict[Entries, Expected] = {}
+    for replica, ranks in expected.items():
+        with health.watching(replica):
+            entries = entries_for([(offer, each) for each in ranks if each])
+            cohorts.setdefault(entries, {})[replica] = ranks
+    return sorted(cohorts.items(), key=lambda each: -len(each[1]))
+
+
+def _verify(plan: TransferPlan, sums: Checksums, health: ReplicaHealth) -> list[WorkerGroup]:
+    """Return the replicas on which deltas gave other weights. After a full copy that is a fault."""
+    wrong = [(member, found) for member, found in sums.found.items() if found != sums.sent]
+    if not plan.has_deltas:
+        for (replica, rank), found in wrong:
+            with health.watching(replica):
+                check_sums(plan, sums.sent, found, rank)
+        return []
+    again = health.sound(dict.fromkeys(replica for (replica, _), _ in wrong))
+    for replica in again:
+        log.warning(
+            f"Replica {health.replicas.index(replica)} gets a full copy of the weights, since its "
+            "checksums after a delta are not the trainer's. Its weights have changed since the "
+            "last hand-over, or the bytes did on the way."
+        )
+    return again

@@ -1,4 +1,4 @@
-"""Transports, which carry a bucket of bytes from one member to all the others."""
+"""Transports, which carry a bucket of bytes from a sender to all the receivers."""
 
 import os
 import secrets
@@ -6,7 +6,7 @@ import socket
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -73,8 +73,27 @@ class CheckpointEngine(ABC):
         """Free what the engine holds. It is not used again."""
 
 
-class CollectiveEngine(CheckpointEngine):
-    """A broadcast on a process group of its own: NCCL, HCCL or gloo, by the buffers' device."""
+class SharedEngine(CheckpointEngine):
+    """A built-in transport, whose first members are all senders, and take the buckets in turn."""
+
+    senders = 1  # set before `prepare`
+    sender = 0  # set before each bucket
+
+    def _tree(self, sender: int) -> tuple[int | None, range]:
+        """This member's parent and children, where `sender` has the receivers below it."""
+        receivers = range(self.senders, self.world_size)
+        if self.rank not in receivers:
+            return None, receivers[:2]
+        place = receivers.index(self.rank)
+        parent = receivers[place // 2 - 1] if place > 1 else sender
+        return parent, receivers[2 * place + 2 : 2 * place + 4]
+
+
+class CollectiveEngine(SharedEngine):
+    """A broadcast on a process group of its own: NCCL, HCCL or gloo, by the buffers' device.
+
+    Each broadcast needs all members, so the other senders receive it too.
+    """
 
     _file: str | None = None  # where the members meet, if they are on one machine
     _store: Any = None
@@ -108,7 +127,7 @@ class CollectiveEngine(CheckpointEngine):
 
     def send(self, bucket: Tensor) -> None:
         options = dist.BroadcastOptions()
-        options.rootRank = 0
+        options.rootRank = self.sender
         options.timeout = timedelta(seconds=self.timeout_s)
         self._group.broadcast([bucket], options).wait()
 
@@ -134,10 +153,10 @@ class CollectiveEngine(CheckpointEngine):
             Path(self._file).unlink(missing_ok=True)
 
     def _relay(self, parts: Sequence[Tensor]) -> None:
-        """Broadcast several tensors down a binary tree, without gloo's round trip for each."""
+        """Pass tensors down the tree, without the other senders or gloo's round trip for each."""
         group, timeout = self._group, timedelta(seconds=self.timeout_s)
-        children = range(self.world_size)[2 * self.rank + 1 : 2 * self.rank + 3]
-        arrivals = [group.recv([part], (self.rank - 1) // 2, _DATA) for part in parts if self.rank]
+        parent, children = self._tree(self.sender)
+        arrivals = [group.recv([part], parent, _DATA) for part in parts if parent is not None]
         departures = []
         for index, part in enumerate(parts):
             if arrivals:
@@ -166,7 +185,7 @@ class _NixlPeer(NamedTuple):
     device: int
 
 
-class NixlEngine(CheckpointEngine):
+class NixlEngine(SharedEngine):
     """Point to point with NIXL: the members form a binary tree, and each reads from its parent."""
 
     def __init__(self) -> None:
@@ -174,7 +193,7 @@ class NixlEngine(CheckpointEngine):
         self._buffers: Sequence[Tensor] = ()  # registered, so they must outlive the agent
         self._registered: Any = None
         self._interrupted = False
-        self._offers: list[int] = []  # addresses of the parent's buckets
+        self._offers: dict[str, list[int]] = defaultdict(list)  # buckets' addresses, by parent
         self._reads: Counter[str] = Counter()  # by child
         self._sent = 0
 
@@ -194,9 +213,10 @@ class NixlEngine(CheckpointEngine):
         return _NixlPeer(name, self._agent.get_agent_metadata(), memory, device.index or 0)
 
     def connect(self, members: Sequence[_NixlPeer]) -> None:
-        self._parent = members[(self.rank - 1) // 2]
-        self._children = members[2 * self.rank + 1 : 2 * self.rank + 3]
-        for peer in [*self._children, *([self._parent] if self.rank else [])]:
+        self._members = members
+        self._children = [members[rank] for rank in self._tree(0)[1]]
+        parents = {self._tree(sender)[0] for sender in range(self.senders)}
+        for peer in [*self._children, *(members[rank] for rank in parents if rank is not None)]:
             self._agent.add_remote_agent(peer.metadata)
 
     def send(self, bucket: Tensor) -> None:
@@ -206,16 +226,18 @@ class NixlEngine(CheckpointEngine):
         self._poll(lambda: all(self._reads[child.name] == self._sent for child in self._children))
 
     def receive(self, bucket: Tensor) -> None:
-        agent, parent = self._agent, self._parent
-        self._poll(lambda: bool(self._offers))
-        place = (self._offers.pop(), bucket.numel(), parent.device)
+        rank, _ = self._tree(self.sender)
+        assert rank is not None
+        agent, parent = self._agent, self._members[rank]
+        self._poll(lambda: bool(self._offers[parent.name]))
+        place = (self._offers[parent.name].pop(), bucket.numel(), parent.device)
         there = agent.get_xfer_descs([place], parent.memory)
         handle = agent.initialize_xfer("READ", agent.get_xfer_descs(bucket), there, parent.name)
         try:
             agent.transfer(handle)
             self._poll(lambda: agent.check_xfer_state(handle) != "PROC")
             if agent.check_xfer_state(handle) != "DONE":
-                raise ConnectionError(f"NIXL could not read from member {(self.rank - 1) // 2}.")
+                raise ConnectionError(f"NIXL could not read from member {rank}.")
         finally:
             handle.release()
         agent.send_notif(parent.name, b"read")
@@ -236,7 +258,7 @@ class NixlEngine(CheckpointEngine):
         while True:
             for name, messages in self._agent.get_new_notifs().items():
                 self._reads[name] += messages.count(b"read")
-                self._offers += [int(message) for message in messages if message != b"read"]
+                self._offers[name] += [int(each) for each in messages if each != b"read"]
             if is_done():
                 return
             waited_s = time.monotonic() - started

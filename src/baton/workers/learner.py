@@ -179,6 +179,8 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
             release_memory(self.policy.device)
         return await super().start_sampler(spec)
 
+    _sync_ranks_agree = True  # every copy of the model takes the same update
+
     def weights_to_send(self) -> Mapping[str, Tensor]:
         self._offloader.fetch()
         self.policy.settle()
