@@ -12,6 +12,7 @@ import os
 import re
 import signal
 import threading
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -559,7 +560,7 @@ def after_overlapped_part(patch, act):
 
     async def adding(self, examples, kl_coef, add_chunk=RunSession.add_chunk):
         await add_chunk(self, examples, kl_coef)
-        act(self.step + 1, [example.prompt_ids for example in examples])
+        act(self.step + 1, [example.rollout.prompt.token_ids for example in examples])
 
     patch.setattr(RunSession, "add_chunk", adding)
 
@@ -593,12 +594,14 @@ def cut_into_parts(prompts, lengths, order, min_groups, min_tokens):
     from baton.loops.overlap import ChunkScheduler
     from baton.planner.placement import ChunkSize
     from baton.records import Prompt, Rollout, StopReason
+    from baton.summaries import RolloutSummary
 
     cutter, parts = ChunkScheduler(prompts, ChunkSize(min_groups, min_tokens)), []
     for index in order:
         ids = (7,) * lengths[index]
         prompt = Prompt(index, "", "", prompts[index])
-        group = [Rollout("", "", prompt, "", ids, ids, (), (), StopReason.STOP)] if ids else []
+        whole = Rollout("", "", prompt, "", ids, ids, ids, ids, StopReason.STOP)
+        group = [RolloutSummary.of(whole, None)] if ids else []
         parts += [[group[0].prompt.index for group in part] for part in cutter.add(index, group)]
     return sorted(parts)
 
@@ -754,6 +757,45 @@ def when_a_sampler_answers(patch, act):
     _before(patch, Router, "_take_back", lambda *_: act())
 
 
+def samplers_of_workers(workers, replicas):
+    from baton.workers.rollout_pool import samplers_for
+
+    return samplers_for(workers, replicas)
+
+
+def record_bytes_through_the_driver(patch):
+    """Adds to the last of a list the pickled size of groups' summaries and of updates' shares."""
+    import pickle
+
+    from baton.controller.dispatch import LocalRef
+    from baton.workers.learner import LearnerClient
+    from baton.workers.rollout_pool import RolloutPool
+
+    sizes = []
+
+    def add(values):
+        sizes[-1] += sum(len(pickle.dumps(value)) for value in values)
+
+    patch.setattr(LocalRef, "__reduce__", lambda _: (tuple, ()))  # as a reference of Ray's
+    _before(patch, RolloutPool, "_hear", lambda _, __, news, ___: add(news.ended.values()))
+    _before(patch, LearnerClient, "_call_each", lambda _, __, shares, *___: add(shares))
+    return sizes
+
+
+def lose_tokens_at_fetches(patch, when):
+    """The trainers' n-th fetch, from 0, finds that a node has gone, for each n of `when`."""
+    from baton.controller.dispatch import LocalRef
+    from baton.summaries import Stored, fetch
+
+    fetches, lost = itertools.count(), LocalRef(Future())
+    lost.future().set_exception(RuntimeError("All copies of the object have been lost."))
+
+    def failing(places):
+        return fetch([Stored(lost, 0)] if next(fetches) in when else places)
+
+    patch.setattr("baton.workers.shares.fetch", failing)
+
+
 def before_reward_model_scores(patch, act):
     """Call `act(the process ids of the reward model's workers)` before each batch."""
     from baton.workers.reward import RewardClient
@@ -847,7 +889,8 @@ def update_on_rank(loop, responses):
     from baton.parallel.plan import local
     from baton.plan.models import parallel_of
     from baton.records import Example
-    from baton.workers.learner import LearnerSpec, share_out
+    from baton.workers.learner import LearnerSpec
+    from baton.workers.shares import share_out
 
     plan = loop.plan
     spec, parallel = (
