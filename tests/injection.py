@@ -454,6 +454,35 @@ def record_weights_at_each_sync(patch):
     return seen
 
 
+def record_bytes_of_each_sync(patch, *, check):
+    """With `check`, each separate native sampler must then have the bits of a full copy."""
+    import torch
+    from sync.workers import Side, assert_same
+
+    from baton.controller import LocalWorkerGroup
+    from baton.sync import CheckpointEngineConfig, CheckpointEngineManager
+
+    moved, plain = [], CheckpointEngineManager._update
+
+    async def update(manager, version):
+        result = await plain(manager, version)
+        moved.append(result["bytes"])
+        for replica in manager.replicas if check else ():
+            found = await replica.call_rank(0, "weights_to_fill")
+            copy = {name: torch.zeros_like(tensor) for name, tensor in found.items()}
+            config, new = (
+                CheckpointEngineConfig(delta_megabytes=0),
+                LocalWorkerGroup(Side, {}, copy),
+            )
+            with CheckpointEngineManager(config, manager.trainer, [new]) as full:
+                assert (await plain(full, 0))["bytes"] == sum(t.nbytes for t in copy.values())
+            assert_same(found, copy)
+        return result
+
+    patch.setattr(CheckpointEngineManager, "_update", update)
+    return moved
+
+
 def set_validation_batch(patch, responses):
     patch.setattr("baton.loops.evaluation.BATCH_RESPONSES", (responses, responses))
 

@@ -3,6 +3,7 @@
 import json
 import zlib
 
+import injection
 import pytest
 import tiny
 import torch
@@ -69,6 +70,31 @@ def test_separate_tensor_parallel_engine_samples_while_the_learner_trains(name, 
         versions = {version for each in rollouts for version in each["policy_versions"]}
         assert versions <= {step - 2, step - 1}
     assert lines(tmp_path / "run/metrics.jsonl")[0]["logprob_gap/mean"] < TOLERANCE
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", ENGINES)
+def test_separate_engine_is_given_whole_weights_when_only_changes_travel(
+    name, tmp_path, monkeypatch
+):
+    skip_unless_installed(name)
+    if not ON_CPU and torch.accelerator.device_count() < 2:
+        pytest.skip("needs 2 accelerators")
+    moved = injection.record_bytes_of_each_sync(monkeypatch, check=False)
+    changes = {
+        "model.path": tiny.save(tmp_path / "start", model("experts", seed=0)),
+        "model.dtype": "bfloat16",
+        "cluster.runtime": "ray",
+        "cluster.colocate": False,
+        "rollout.engine": name,
+        "train.steps": 3,
+        "sync.bucket_mb": 0.05,
+        "sync.delta_mb": 100,
+        "output_dir": str(tmp_path / "run"),
+    }
+    metrics = baton.train(SETTINGS | changes).metrics
+    assert len(moved) > 2 and 0 < max(moved[1:]) < moved[0] / 2
+    assert max(line["logprob_gap/mean"] for line in metrics) < 0.05
 
 
 @pytest.mark.timeout(900)
