@@ -1,4 +1,7 @@
-"""Hand-over speed, beside a bare broadcast of as many bytes and a state dict sent through Ray."""
+"""Hand-over speed, beside a bare broadcast of as many bytes and a state dict sent through Ray.
+
+Then the bytes and the time of deltas in bfloat16, beside whole weights.
+"""
 
 import argparse
 import os
@@ -9,6 +12,8 @@ from importlib.util import find_spec
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import AutoModelForCausalLM
 from workloads import MODEL
 
@@ -52,13 +57,49 @@ class Side(WeightSender, WeightReceiver):
         weight.flatten()[0].item()
 
 
+class Stepping(Side):
+    """The model's own weights, which move as far as Adam lets them, late in a run."""
+
+    @register()
+    def load_model(self, lr):
+        torch.manual_seed(0)
+        self.lr, self.masters, device = lr, {}, get_device()
+        mesh = init_device_mesh(device.type, (self.world_size,)) if self.world_size > 1 else None
+        for name, weight in AutoModelForCausalLM.from_pretrained(MODEL).named_parameters():
+            # Published weights lie midway between two roundings, so that fewer change at first.
+            master = (weight.detach() * (1 + torch.rand(weight.shape) / 64)).to(device)
+            self.masters[name] = distribute_tensor(master, mesh, [Shard(0)]) if mesh else master
+        self.step()
+
+    @register()
+    def step(self):
+        for master in self.masters.values():
+            own = master.to_local() if isinstance(master, DTensor) else master
+            own += torch.empty_like(own).bernoulli_().mul_(2 * self.lr).sub_(self.lr)
+        # As in a run, a sharded trainer has only float32.
+        kind = torch.float32 if self.world_size > 1 else torch.bfloat16
+        self.weights = {name: master.to(kind) for name, master in self.masters.items()}
+
+
+class Sampler(Side):
+    @register()
+    def act_as(self, kind):
+        self.kind = kind
+
+    def weights_to_fill(self):
+        return {n: w.to("meta") if self.kind == "engine" else w for n, w in self.weights.items()}
+
+    async def load_weights(self, weights):
+        self.load(dict(weights))
+
+
 def measure(ways, rounds):
     times = {name: [] for name in ways}
     for _ in range(rounds + 1):
         for name, way in ways.items():
-            start = time.perf_counter()
+            began = time.perf_counter()
             way()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(time.perf_counter() - began)
     return {name: seconds[1:] for name, seconds in times.items()}  # the first one sets things up
 
 
@@ -84,18 +125,66 @@ def main():
     parser.add_argument(
         "--backends", nargs="+", default=["auto", "nixl"][: 1 + bool(find_spec("nixl"))]
     )
+    parser.add_argument("--trainers", type=int, default=1, help="that shard it, for deltas")
+    parser.add_argument("--lr", type=float, default=1e-6, help="for deltas")
+    parser.add_argument("--only", choices=["whole", "deltas"])
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, args.dtype))
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
-    size = sum(weight.nbytes for weight in model.parameters())
     del model
+    with connect():
+        if args.only != "deltas":
+            compare_with_peers(args, shapes)
+        if args.only != "whole":
+            compare_deltas(args, shapes)
 
-    with connect(), ExitStack() as stack:
+
+def start(stack, cls, size):
+    pool = RayResourcePool([size], use_gpu=get_device().type != "cpu")
+    return stack.enter_context(RayWorkerGroup(pool, RayClassWithInitArgs(cls)))
+
+
+def compare_deltas(args, shapes):
+    results = {(kind, room): [] for kind in ("native", "engine") for room in (0, 2**20)}
+    with ExitStack() as stack:
+        trainer = start(stack, Stepping, args.trainers)
+        trainer.init_process_group()
+        trainer.load_model(args.lr)
+        replicas = [start(stack, Sampler, 1) for _ in range(args.replicas)]
+        for replica in replicas:
+            replica.allocate(shapes, "bfloat16")
+        for (kind, room), found in results.items():
+            for replica in replicas:
+                replica.act_as(kind)
+            config = CheckpointEngineConfig(delta_megabytes=room)
+            with CheckpointEngineManager(config, trainer, replicas) as manager:
+                manager.update_weights()
+                for _ in range(args.rounds):
+                    trainer.step()
+                    found.append(manager.update_weights())
+    print(
+        f"bfloat16 at a rate of {args.lr:g}; trainers: {args.trainers}; replicas: {args.replicas}"
+    )
+    print(f"  {'':<26}{'s':>7}{'MB':>7}{'of the bytes':>16}{'of the time':>13}")
+    medians = {
+        way: [statistics.median(each[key] for each in found) for key in ("seconds", "bytes")]
+        for way, found in results.items()
+    }
+    for (kind, room), (seconds, size) in medians.items():
+        title, (whole_s, whole) = f"{kind}, {'deltas' if room else 'whole'}", medians[kind, 0]
+        print(
+            f"  {title:<26}{seconds:7.3f}{size / 1e6:7.1f}{size / whole:16.2%}"
+            f"{seconds / whole_s:13.0%}"
+        )
+
+
+def compare_with_peers(args, shapes):
+    size = sum(shape.numel() for shape in shapes.values()) * getattr(torch, args.dtype).itemsize
+    with ExitStack() as stack:
         # The same processes are one group for the bare broadcast, and a group each for the rest.
         recipe = RayClassWithInitArgs(Side)
-        pool = RayResourcePool([1 + args.replicas], use_gpu=get_device().type != "cpu")
-        everyone = stack.enter_context(RayWorkerGroup(pool, recipe))
+        everyone = start(stack, Side, 1 + args.replicas)
         everyone.init_process_group()
         everyone.allocate(shapes, args.dtype)
         trainer, *replicas = (
@@ -112,7 +201,7 @@ def main():
         ways = {BARE: everyone.broadcast, RAY: through_ray}
         for backend in args.backends:
             for bucket_mb in args.bucket_mb:
-                config = CheckpointEngineConfig(backend, bucket_mb)
+                config = CheckpointEngineConfig(backend, bucket_mb, delta_megabytes=0)
                 manager = stack.enter_context(CheckpointEngineManager(config, trainer, replicas))
                 title = f"baton, {backend}" + (f", {bucket_mb:g} MB" if bucket_mb else "")
                 ways[title] = manager.update_weights
