@@ -176,6 +176,8 @@ class TestSharedWorkers:
         assert "died" in str(manager.lost[doomed])
         assert "Replica 0 is lost" in caplog.text
         assert_follow(trainer, kept, 4)
+        # Their second try is an update of its own, as an engine takes each weight once in each.
+        assert [hook for hook, _ in kept[0].workers[0].events] == ["before", "before", "after"]
         trainer.step()
         manager.update_weights(5)
         assert not manager.lost
