@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from baton.controller import LocalWorkerGroup
+from baton.device.hardware import get_device
 from baton.errors import ConfigError, SyncError
 from baton.sync import CheckpointEngineConfig, deltas, plan
 from baton.sync.transports import TransportSettings
@@ -27,7 +28,7 @@ def model():
 
 def nudge(sources):
     for tensor in sources.values():
-        tensor.data[torch.rand(tensor.shape) < 0.01] += 1
+        tensor.data[torch.rand(tensor.shape, device=tensor.device) < 0.01] += 1
 
 
 def size(tensors):
@@ -268,6 +269,16 @@ def test_accelerators_get_deltas_between_nodes(manage, monkeypatch, node, room, 
     rig.replicas[0].nodes = [node]
     rig.step()
     assert rig.is_delta() == has_deltas
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_engine", [False, True])
+def test_weights_on_an_accelerator_take_deltas(manage, is_engine):
+    sources = {name: tensor.to(get_device()) for name, tensor in model().items()}
+    device = "meta" if is_engine else get_device()
+    # NCCL takes no two members on one device.
+    rig = Rig(manage, device, sources=sources, backend=OWN, delta_bytes=10**9)
+    assert rig.is_delta() and rig.is_delta()
 
 
 def test_each_sender_keeps_only_its_own_buckets():
