@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable
+from itertools import islice
 from operator import eq, ge, gt, le, lt, ne
 from typing import Any, ClassVar, Self
 
@@ -10,7 +11,9 @@ def _as_for_tuples(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], 
     of_arrays = getattr(array, f"__{compare.__name__}__")
 
     def method(own: Any, other: Any) -> Any:
-        return compare(tuple(own), other) if isinstance(other, tuple) else of_arrays(own, other)
+        if isinstance(other, tuple):  # no later number has a say
+            return compare(tuple(islice(own, len(other) + 1)), other)
+        return of_arrays(own, other)
 
     return method
 

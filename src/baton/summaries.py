@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol, Self
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from baton.arrays import Floats
 from baton.errors import RolloutsLostError
 from baton.records import Prompt, Rollout, Score, StopReason
+
+if TYPE_CHECKING:  # a mistake in a command is named before NumPy is imported
+    import numpy as np
 
 _FETCH_TIMEOUT_S = 600.0
 
@@ -60,6 +61,8 @@ class RolloutSummary(NamedTuple):
 
     @classmethod
     def of(cls, rollout: Rollout, stored: Stored, *, with_logprobs: bool = False) -> Self:
+        import numpy as np
+
         mask = np.asarray(rollout.response_mask, bool)
         versions = np.asarray(rollout.policy_versions, np.int32)[mask]
         logprobs = np.asarray(rollout.logprobs, np.float32)[mask]
@@ -92,8 +95,8 @@ class ExampleRef(NamedTuple):
     values: Mapping[str, Any]  # as for `Rollout.examples`
 
 
-def floats(values: np.ndarray) -> Floats:
-    return Floats(values.astype(np.float32, copy=False).tobytes())
+def floats(values: "np.ndarray") -> Floats:
+    return Floats(values.astype("float32", copy=False).tobytes())
 
 
 def fetch(places: Sequence[Stored]) -> list[Rollout]:
@@ -115,6 +118,8 @@ def load(summaries: Sequence[RolloutSummary]) -> list[Rollout]:
 def _whole(summary: RolloutSummary, rollout: Rollout) -> Rollout:
     advantage, own = summary.advantage, rollout.prompt
     if isinstance(advantage, Floats):
+        import numpy as np
+
         spread = np.zeros(summary.length, np.float32)
         spread[np.asarray(rollout.response_mask, bool)] = advantage
         advantage = floats(spread)

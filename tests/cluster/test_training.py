@@ -1,5 +1,6 @@
 """`baton train` on two nodes, of which only the head has the reward file and the run folder."""
 
+import json
 import shutil
 
 import pytest
@@ -67,3 +68,20 @@ def test_checkpoints_that_a_node_cannot_see_fail_at_the_start(cluster, project, 
     )
     assert status == 2 and cluster.second.ip in output and "that all nodes share" in output
     assert not (out / "rollouts").exists()
+
+
+def test_trainers_on_two_nodes_share_the_sending_of_deltas(cluster, project, train_command):
+    command, out = train_command(
+        *("cluster.runtime=ray", "cluster.trainers=3", f"cluster.address={cluster.address}"),
+        *(
+            "cluster.colocate=false",
+            "model.dtype=bfloat16",
+            "optim.lr=1e-5",
+            "sync.bucket_mb=0.004",
+        ),
+    )
+    status, output = cluster.run(*command, cwd=project)
+    assert status == 0 and "on 2 nodes" in output
+    whole = 2 * sum(tensor.numel() for tensor in weights(cluster.shared / "model").values())
+    for line in (out / "metrics.jsonl").read_text().splitlines():
+        assert 0 < json.loads(line)["samplers/sync_bytes"] < whole / 2

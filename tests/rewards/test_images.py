@@ -106,5 +106,5 @@ def test_reward_model_sees_a_mark_and_says_so(tmp_path, caplog, form, marks):
     model.connect(classify, is_raw=False)
     model.check([ROW])
     inputs._warn_of_images.cache_clear()
-    assert scoring.values(asyncio.run(model.score([EPISODE]))) == [marks]
+    assert scoring.values(asyncio.run(model.score(model.encode([EPISODE])))) == [marks]
     assert "The reward model reads only text" in caplog.text

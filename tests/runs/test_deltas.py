@@ -29,6 +29,7 @@ def test_a_real_models_step_moves_a_tenth_of_the_bytes_at_most(run, monkeypatch)
     assert all(line["optim/grad_norm"] > 0 for line in result.metrics)
     whole, *steps = moved
     print(f"Of {whole} bytes:", ", ".join(f"{each / whole:.2%}" for each in steps))
+    assert [line["samplers/sync_bytes"] for line in result.metrics] == steps
     assert whole == 2 * 134_515_008 and len(steps) == 6
     assert whole / 1000 < min(steps) <= max(steps) <= whole / 10
 

@@ -41,7 +41,7 @@ def summarise(loop: Loop[Any], placement: Placement) -> dict[str, str]:
         facts["ranks"] = _cluster(plan, placement)
     if config.rollout.engine != "native" or config.rollout.max_lag or not config.cluster.colocate:
         facts["sample"] = _sampling(plan)
-    if players := _rollout_workers(plan, None):
+    if players := _rollout_workers(plan, placement.rollout_nodes):
         facts["play"] = players
     if could_overlap(plan):
         why = placement.no_overlap

@@ -34,6 +34,7 @@ import baton.model.lora as lora
 from baton.config import ModelConfig
 from baton.config.models import ADAPTER_CONFIG, Adapter, check_model_folder, read_adapter
 from baton.errors import ConfigError
+from baton.model.decoding import decode, lead_ids
 from baton.model.files import ModelFiles, commit_of, float32_weights
 from baton.model.pretrained import (
     auto_class,
@@ -166,12 +167,12 @@ class ModelSource:
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """Text as it was generated. A spare row of the embedding has none, nor an image's key."""
         every = np.asarray(ids, np.int64)
-        known = every[(every >= 0) & (every < self.token_count)].tolist()
-        return self.tokenizer.decode(known, clean_up_tokenization_spaces=False)
+        known = every[(every >= 0) & (every < self.token_count)]
+        return decode(self.tokenizer, known, self.token_count)
 
     def decode_following(self, ids: Sequence[int]) -> str:
         """The text that `ids` add to others. At a text's start, some tokenizers drop a space."""
-        lead = self.tokenizer.encode("a", add_special_tokens=False)
+        lead = lead_ids(self.tokenizer)
         return self.decode(np.concatenate([lead, np.asarray(ids, np.int64)])).removeprefix(
             self.decode(lead)
         )

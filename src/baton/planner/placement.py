@@ -38,6 +38,7 @@ class Placement:
     estimate: MemoryEstimate
     no_overlap: str | None  # why not
     least_chunk: ChunkSize | None  # with overlap
+    rollout_nodes: Sequence[str] | None = None  # each rollout worker's, once a cluster is asked
 
 
 def preview(plan: Plan) -> Placement:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Hashable, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,8 +28,11 @@ from baton.rewards.pool import IN_WORKER, InlineRewards, RewardPool
 from baton.support.aio import run_sync
 from baton.support.callables import split_name
 from baton.support.plugins import Parameters
+from baton.support.progress import counting
 
 logger = logging.getLogger(__name__)
+
+_CHECKING, _CHECKED_AT_ONCE = "Checking the references", 1024
 
 # As a spreadsheet writes numbers in some regions and in accounts: 7,5 or 1.250.000 or (3) or 3-.
 _LOCAL_NUMBER = re.compile(r"-?[\d.]*\d,\d\d?|-?\d{1,3}(?:\.\d{3}){2,}|\([\d.]+\)|[\d.]+-")
@@ -87,11 +91,12 @@ class RewardFunctions:
         signatures, kwargs = self._signatures(), self._config.kwargs
         self._check_kwargs(signatures)
         for index, signature in enumerate(signatures):
-            for prompt in prompts:
-                try:
-                    row_arguments(signature, prompt, kwargs)
-                except RewardError as error:
-                    raise self._cannot_score(index, prompt, error) from None
+            with counting(f"Checking the rows for {self.names[index]}", prompts) as each:
+                for prompt in each:
+                    try:
+                        row_arguments(signature, prompt, kwargs)
+                    except RewardError as error:
+                        raise self._cannot_score(index, prompt, error) from None
             if index in self._builtins:
                 self._check_references(index, self._builtins[index], prompts)
             elif "ground_truth" in signature.names and all(p.answer is None for p in prompts):
@@ -182,11 +187,12 @@ class RewardFunctions:
         if builtin == "choice":
             self.references = ReferenceReader(map(self._choice_row, prompts))
         if builtin != "math":
-            for prompt in prompts:
-                try:
-                    BUILTIN_REWARDS[builtin]("", **self._builtin_arguments(builtin, prompt))
-                except RewardError as error:
-                    raise self._cannot_score(index, prompt, error) from None
+            with counting(_CHECKING, prompts) as each:
+                for prompt in each:
+                    try:
+                        BUILTIN_REWARDS[builtin]("", **self._builtin_arguments(builtin, prompt))
+                    except RewardError as error:
+                        raise self._cannot_score(index, prompt, error) from None
             return
         if "answer" in self._config.kwargs:
             return
@@ -196,11 +202,12 @@ class RewardFunctions:
         for prompt in prompts:
             if not is_number(str(prompt.answer)):
                 distinct.setdefault(repr(prompt.answer), prompt)
-        tasks = [RewardTask(index, {"response": "", "answer": p.answer}) for p in distinct.values()]
-        results = run_sync(self._runner.run(tasks))
-        for prompt, [score] in zip(distinct.values(), results, strict=True):
-            if score.error:
-                raise self._cannot_score(index, prompt, score.error)
+        with counting(_CHECKING, distinct.values(), "formulas") as each:
+            while batch := list(islice(each, _CHECKED_AT_ONCE)):
+                tasks = [RewardTask(index, {"response": "", "answer": p.answer}) for p in batch]
+                for prompt, [score] in zip(batch, run_sync(self._runner.run(tasks)), strict=True):
+                    if score.error:
+                        raise self._cannot_score(index, prompt, score.error)
 
     def _builtin_arguments(self, builtin: str, prompt: Prompt) -> Arguments:
         if builtin != "choice":

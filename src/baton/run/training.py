@@ -142,7 +142,8 @@ class TrainingRun:
         folder, stop = self.folder, self.signals.stop
         context = RunContext(start.progress, folder.is_validated, self._observe, saver.after, stop)
         try:
-            await self.loop.run(session, context)
+            with self.loop.sparing_collections():
+                await self.loop.run(session, context)
             await folder.written()
         except Exception as error:
             is_samplers = session.has_ended_sampling(error)

@@ -146,6 +146,7 @@ def _watch(parent_pid: int, folder: str) -> None:
 
 def _run(parent_pid: int, *command: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # the command gets it too; outlive it
+    (reaper := Reaper()).watch(os.getpid())  # Ray kills this process with its worker
     try:
         child = subprocess.Popen(command)
     except OSError as error:
@@ -156,6 +157,7 @@ def _run(parent_pid: int, *command: str) -> None:
             child.wait(_POLL_S)
     kill_session(os.getpid())
     child.kill()  # in case that this process leads no session
+    reaper.forget(os.getpid())
 
 
 if __name__ == "__main__":

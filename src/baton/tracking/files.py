@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_json
+import orjson
 
 from baton.arrays import Floats, Ints, Mask
 from baton.config import Config, yaml_io
@@ -89,23 +89,27 @@ def append_lines(path: Path, lines: Iterable[bytes]) -> None:
 
 
 def rollout_bytes(rollout: Rollout, kept_as: str | None = None) -> bytes:
-    """Its line. `json` would take seven times as long over the numbers for each token."""
+    """Its line. `json` would take over ten times as long over the numbers for each token."""
     first = {"id": rollout.id, "group": rollout.group} | ({"kept_as": kept_as} if kept_as else {})
-    line: dict[str, Any] = first | rollout_line(rollout)
-    arrays = [name for name, value in line.items() if isinstance(value, Ints | Floats | Mask)]
-    parts = [b', "prompt_ids": ', to_json(line.pop("prompt_ids"), fallback=describe)]
-    for name in filter(line.__contains__, arrays):
-        parts += f', "{name}": '.encode(), _array_bytes(line.pop(name))
+    line, parts = first | rollout_line(rollout), list[bytes]()
+    for name, value in list(line.items()):
+        if name == "prompt_ids" or isinstance(value, Ints | Floats | Mask):
+            parts += f', "{name}": '.encode(), _numbers_bytes(line.pop(name))
     return b"".join([json.dumps(line, default=describe)[:-1].encode(), *parts, b"}\n"])
 
 
-def _array_bytes(values: Ints | Floats | Mask) -> bytes:
-    """A float has all its digits as a float64, and NaN and Infinity are as `json` has them."""
-    data, width = values.tobytes(), values.itemsize
-    if data and data[width:] == data[:-width]:  # one number throughout, as in most masks
-        number = to_json(values[0])
-        return b"[%b%b]" % ((number + b",") * (len(values) - 1), number)
-    return to_json(values.tolist())
+def _numbers_bytes(values: Any) -> bytes:
+    """As float64, since a float32's fewest digits may read back as its neighbour."""
+    import numpy as np  # a mistake in a command is named before this is imported
+
+    if not isinstance(values, tuple):
+        values = np.asarray(values, np.float64 if isinstance(values, Floats) else None)
+    # For a long array orjson takes a buffer that is new to the process, and its pages cost more.
+    parts = (values[start : start + 1024] for start in range(0, len(values), 1024))
+    texts = (orjson.dumps(part, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1] for part in parts)
+    text = b"[%b]" % b",".join(texts)
+    # orjson writes NaN and the infinities as null.
+    return json.dumps(values, default=describe).encode() if b"n" in text else text
 
 
 def metrics_line(metrics: Metrics) -> str:

@@ -1,6 +1,7 @@
 """The worker that plays and scores episodes. A run without any does the same in the driver."""
 
 import asyncio
+import gc
 import logging
 import traceback
 from collections import deque
@@ -99,6 +100,8 @@ class RolloutWorker(BaseWorker):
         self._ended: deque[tuple[int, PlayedGroup | BatonError, list[Rollout]]] = deque()
         self._failures: list[tuple[int, WorkerError]] = []
         self._news = asyncio.Event()
+        if spec.has_own_process:
+            gc.freeze()  # or each full collection would go through all that torch has imported
         return self._router.name
 
     def start(self, jobs: Sequence[tuple[int, Job]], cancelled: Sequence[int]) -> None:

@@ -42,6 +42,7 @@ class SamplerPool:
         self._lost: dict[WorkerGroup, WorkerError] = {}
         self._rescues: set[asyncio.Task[None]] = set()
         self._measured = perf_counter(), 0.0
+        self._sync_bytes = 0
         if restarter:
             restarter.on_change = self._rescue_soon
 
@@ -93,11 +94,15 @@ class SamplerPool:
         return [Example(self._probe.prompt_ids, reply.token_ids, mask, reply.logprobs, 0.0)]
 
     def metrics(self) -> Metrics:
-        """How idle the samplers have been since the last call, and how many serve."""
+        """The samplers' idleness since the last call, how many serve, and what they last got."""
         (then, before), now, busy = self._measured, perf_counter(), self.router.busy_seconds()
         self._measured = now, busy
         idle = 1 - (busy - before) / (now - then) / self._size
-        return {"time/samplers_idle": max(idle, 0.0), "samplers/serving": len(self.router.replicas)}
+        return {
+            "time/samplers_idle": max(idle, 0.0),
+            "samplers/serving": len(self.router.replicas),
+            "samplers/sync_bytes": self._sync_bytes,
+        }
 
     def close(self) -> None:
         self.router.close()
@@ -122,7 +127,7 @@ class SamplerPool:
             if not (asked := len(manager.replicas)):
                 break
             try:
-                await manager.update_weights(version)
+                self._sync_bytes = (await manager.update_weights(version))["bytes"]
             except SyncError:
                 if len(manager.lost) < asked:
                     raise

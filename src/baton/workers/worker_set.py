@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 from baton.controller import WorkerGroup
@@ -68,7 +69,8 @@ class WorkerSet:
         if config.cluster.runtime != "local":
             self._share_hosts(*groups)
         hardware = self.trainers.hardware(config.model.dtype)
-        self.placement = place(plan, hardware, self.trainers.nodes)
+        placement = place(plan, hardware, self.trainers.nodes)
+        self.placement = replace(placement, rollout_nodes=tuple(self._players.nodes))
         end_idle_threads()  # of the planner or the user's program, beside a local worker's
         if self.trainers.world_size > 1:
             self.trainers.init_process_group()
