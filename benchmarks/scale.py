@@ -25,6 +25,7 @@ GROUP_SIZE = 16
 LENGTHS = {"even": (8000, 8000), "uneven": (32000, 1000)}  # of a step's first response, and others
 MEMORY_SHARE = 0.75  # of what is free at the start
 NOISE = 1.1  # a cost for each token that has risen by less counts as level
+RUN_STEPS = 500  # of which a few are made; the length decides the share that rollouts/ keeps
 REWARD_WORK = 3_000_000
 
 
@@ -81,6 +82,7 @@ class Bench:
             "rollout.group_size": GROUP_SIZE,
             "rollout.max_response_tokens": first,
             "train.prompts_per_step": prompts,
+            "train.steps": RUN_STEPS,
             **(on_ray if case.runtime == "ray" else {}),
             **{key: json.loads(value) for key, value in (s.split("=", 1) for s in self.args.set)},
         }

@@ -812,6 +812,26 @@ def record_bytes_through_the_driver(patch):
     return sizes
 
 
+def lose_workers_one_by_one(patch, count):
+    """The first rollout workers die with their first groups, and the driver hears of each later."""
+    from baton.controller.worker import worker_error
+    from baton.workers.rollout_pool import RolloutPool
+
+    doomed, start_jobs = {}, RolloutPool._start_jobs
+
+    async def starting(pool, worker, jobs, cancelled):
+        if worker in doomed:
+            await asyncio.Future()
+        if len(doomed) == count:
+            return await start_jobs(pool, worker, jobs, cancelled)
+        worker.begun |= worker.jobs
+        doomed[worker] = asyncio.get_running_loop().call_later(
+            0.05 * (len(doomed) + 1), pool._lose_worker, worker, worker_error("It died.", 0)
+        )
+
+    patch.setattr(RolloutPool, "_start_jobs", starting)
+
+
 def lose_tokens_at_fetches(patch, when):
     """The trainers' n-th fetch, from 0, finds that a node has gone, for each n of `when`."""
     from baton.controller.dispatch import LocalRef

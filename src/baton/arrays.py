@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Iterable
 from itertools import islice
 from operator import eq, ge, gt, le, lt, ne
+from struct import Struct
 from typing import Any, ClassVar, Self
 
 
@@ -29,11 +30,15 @@ class _Array(array):
 
     def __new__(cls, values: Iterable[Any] = ()) -> Self:
         """`values` may also be the bytes of such numbers."""
-        return values if type(values) is cls else super().__new__(cls, cls._TYPE, values)
+        if type(values) is cls:
+            return values
+        if isinstance(values, tuple | list):  # which an array reads three times as slowly
+            values = Struct(f"{len(values)}{cls._TYPE}").pack(*values)
+        return super().__new__(cls, cls._TYPE, values)
 
     def __getitem__(self, place: Any) -> Any:
         found = super().__getitem__(place)
-        return type(self)(found) if isinstance(place, slice) else found
+        return array.__new__(type(self), self._TYPE, found) if type(place) is slice else found
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, tuple):

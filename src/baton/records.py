@@ -184,6 +184,10 @@ class Score:
     error: str | None = None
     pred: str | None = None  # the answer that the reward read in the response; "" if it found none
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Several times as fast as a dataclass's own, and the driver gets two for each rollout."""
+        return Score, (self.value, self.extras, self.error, self.pred)
+
     @classmethod
     def failure(cls, error: str) -> Self:
         """The response may have caused it, so it counts. `floored` settles its value."""
@@ -298,7 +302,8 @@ class Rollout:
                     response_mask=mask[first:end],
                     sampler_logprobs=self.logprobs[first:end],
                     advantage=0.0,
-                    is_stale=version is None or min(self.policy_versions[first:end]) < version,
+                    is_stale=version is None
+                    or self.policy_versions[first] < version,  # they only rise
                     tokens_before=before,
                     tokens_after=after,
                     routes=self.routes[number] if self.routes else b"",

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from cluster.harness import can_isolate
-from cluster.results import assert_same_run
+from cluster.results import assert_same_run, weights
 
 pytestmark = pytest.mark.cluster
 

@@ -14,6 +14,7 @@ import pytest
 from rewards.scoring import FAILED, eventually, group, has_ended, prompt, score, scorer, values
 
 from baton.errors import RewardError
+from baton.rewards.pool import RewardPool
 
 
 def misbehave(response):
@@ -68,6 +69,25 @@ def test_a_crash_fails_only_its_own_row(function):
     for error, cause in zip(errors, causes, strict=True):
         assert f"{function.__name__} failed on train.csv, line 7" in error
         assert cause in error
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_quick_calls_go_several_at_a_time_and_each_runs_once(tmp_path, monkeypatch, awaited):
+    sizes, plain = [], RewardPool._run
+    monkeypatch.setattr("baton.rewards.pool._QUICK_S", 60)
+    monkeypatch.setattr(RewardPool, "_run", lambda *a: sizes.append(len(a[2])) or plain(*a))
+
+    def reward(response):
+        with (tmp_path / "calls").open("a") as file:
+            print(response, file=file)
+        return (misbehave_async if awaited else misbehave)(response)
+
+    responses = ["a", "b", "loop", "c", "d", "_exit", "e", "f"]
+    scores = score(reward, responses, timeout_s=0.7)
+    assert values(scores) == [1, 1, FAILED, 1, 1, FAILED, 1, 1]
+    assert "killed after" in scores[2].error and "status 3" in scores[5].error
+    assert (tmp_path / "calls").read_text().split() == responses
+    assert sizes == [1, 7, 1, 4, 1, 1]
 
 
 @pytest.mark.parametrize("hang", ["wait", "loop"])

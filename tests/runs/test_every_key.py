@@ -163,6 +163,7 @@ OTHERS = {
     "checkpoint.dir",
     "checkpoint.allow_changes",
     "cluster.max_restarts",
+    "cluster.rollout_workers",
     "cluster.runtime",
     "cluster.address",
     "cluster.timeout_s",

@@ -41,6 +41,9 @@ def score(response):
 def later(response):
     import torch
 
+def wrapped(response):
+    import peft
+
 async def agent(chat):
     await chat.generate()
 
@@ -74,6 +77,7 @@ def loop_of(base, tmp_path, monkeypatch):
         ({"reward.workers": 0}, {}, "reward.workers is 0"),
         ({"reward.function": "mine.py:score", "reward.workers": 1}, {}, "copies of your reward"),
         ({"reward.function": "mine.py:later"}, {}, "may load a model"),
+        ({"reward.function": "mine.py:wrapped"}, {}, "may load a model"),
         ({"reward.function": "indirect.py:score"}, {}, "may load a model"),
         ({"rollout.agent": "mine.py:agent"}, {}, "your agent may share state"),
         ({"tools.use": "mine.py:tool"}, {}, "has work for cluster.rollout_workers=32"),

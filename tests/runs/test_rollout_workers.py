@@ -1,5 +1,6 @@
 """Whole runs whose episodes are played by rollout workers. tests/cluster has them on two nodes."""
 
+import asyncio
 import os
 import signal
 import zlib
@@ -120,6 +121,21 @@ def test_tokens_that_are_always_lost_end_the_run_with_its_steps_saved(run, monke
 def test_rewards_error_on_a_worker_is_the_local_one(run, on_threads):
     with pytest.raises(RewardError, match=r"(?s)8 of 8 rewards failed.*ZeroDivisionError"):
         run(WORKERS | {"reward.function": lambda response: 1 / 0})
+
+
+def test_reward_that_is_cancelled_of_itself_ends_the_run(run, on_threads):
+    async def cancelled(response):
+        raise asyncio.CancelledError
+
+    with pytest.raises(TrainingError, match=r"(?s)rollout worker failed on .*CancelledError"):
+        run(WORKERS | {"reward.function": cancelled})
+
+
+def test_workers_that_die_together_are_held_against_a_group_once(run, on_threads, monkeypatch):
+    local = run(SGD)
+    injection.lose_workers_one_by_one(monkeypatch, 3)
+    limits = {"cluster.rollout_workers": 4, "cluster.max_restarts": 1}
+    assert_same(run(SGD | WORKERS | limits), local)
 
 
 @given(st.integers(1, 24), st.integers(1, 24))

@@ -36,6 +36,7 @@ class Counting:
             self._worker = worker
 
         async def generate(self, asked):
+            assert type(asked.prompt_ids) is tuple  # also where it goes on after a hand-over
             worker, tokens = self._worker, []
             aborts = worker._aborts
             while len(tokens) < asked.max_tokens and aborts == worker._aborts:

@@ -219,6 +219,37 @@ def test_a_damaged_delta_is_followed_by_a_full_copy(manage, device, fault):
     assert rig.is_delta()
 
 
+def test_a_receiver_that_fills_new_tensors_stops_getting_deltas(manage, caplog):
+    rig = Rig(manage)
+
+    def forget(sources):
+        nudge(sources)
+        rig.first.targets = {name: torch.zeros_like(tensor) for name, tensor in sources.items()}
+
+    shares = [rig.step(forget) for _ in range(5)]
+    assert min(shares[:3]) > 1 and shares[3:] == [1, 1]
+    assert caplog.text.count("no more deltas") == 1
+
+
+def test_a_loader_may_write_to_what_it_gets(manage):
+    rig, load = Rig(manage, "meta"), Side.load_weights
+
+    async def scaling(weights):
+        await load(rig.first, weights)
+        with torch.inference_mode():
+            for _, tensor in weights:
+                tensor.mul_(2)
+
+    rig.first.load_weights = scaling
+    assert rig.is_delta() and rig.is_delta()
+
+
+def test_a_removed_replica_frees_its_copies(manage):
+    rig = Rig(manage, "meta", replicas=2)
+    rig.manager.remove_replicas(rig.replicas[:1])
+    assert not rig.first._sync_copies and rig.is_delta()
+
+
 def test_another_managers_weights_are_not_built_on(manage):
     rig = Rig(manage)
     other = {name: -tensor for name, tensor in rig.sources.items()}
@@ -230,6 +261,7 @@ def test_an_adapter_gets_deltas_once_the_base_has_arrived(manage):
     sources = model()
     sources["embed"] = nn.Parameter(sources["embed"], requires_grad=False)
     rig = Rig(manage, "meta", sources=sources)
+    assert size(rig.first._sync_copies) <= BUCKET  # the one that the adapter lies in
     shares = [rig.step(lambda _: nudge({"up": sources["up"]})) for _ in range(2)]
     assert 0.29 < shares[0] < 0.31 and shares[1] < 0.01
     assert "embed" not in {key[0] for key in rig.first._sync_copies}
@@ -249,7 +281,7 @@ def test_copies_stay_within_their_limit_and_are_freed(manage, device, room):
 
 
 def test_too_little_free_memory_is_said_once(manage, monkeypatch, caplog):
-    monkeypatch.setattr(deltas, "free_bytes", lambda _: 4 * BUCKET)
+    monkeypatch.setattr(deltas, "free_bytes", lambda *_: 4 * BUCKET)
     rig = Rig(manage)
     assert 0.5 < rig.step() < 0.6
     rig.manager.sleep_replicas()

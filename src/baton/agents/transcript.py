@@ -110,8 +110,10 @@ class _Branch:
         self.images += moved(given.images, len(self.mask))
         if self.mask or not self.prompt.ids:  # or else the others are the prompt
             self.spans += [(message, (len(self.mask), start)) for message in messages[:-1]]
-        zeros, versions = Floats([0]) * count, turn.policy_versions[:1] * count
-        self.response += Completion(given.ids, zeros, versions, turn.stop_reason) + turn
+        if count:
+            zeros, versions = Floats([0]) * count, turn.policy_versions[:1] * count
+            self.response += Completion(given.ids, zeros, versions, turn.stop_reason)
+        self.response += turn
         self.mask += Mask(b"\0" * count + b"\1" * len(turn.token_ids))
         self.spans.append((messages[-1], (start, len(self.mask))))
         self.messages += messages

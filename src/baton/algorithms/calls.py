@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -14,8 +15,13 @@ Offer = Mapping[str, Callable[[], Any]]  # only what a function names is worked 
 
 def names(function: Callable[..., Any]) -> list[str]:
     """The arguments that it takes by name. Its `**kwargs` gets none, as each costs work."""
+    return list((_names if isinstance(function, partial) else _names.__wrapped__)(function))
+
+
+@lru_cache(16)  # for what the plan has bound, which is called for each group and micro-batch
+def _names(function: Callable[..., Any]) -> tuple[str, ...]:
     parameters = Parameters.of(function)
-    return [name for name in parameters.names if name not in parameters.positional]
+    return tuple(name for name in parameters.names if name not in parameters.positional)
 
 
 def call(function: Callable[..., Any], offer: Offer, key: str) -> Any:

@@ -11,6 +11,8 @@ import cloudpickle
 
 from baton.support.callables import is_importable
 
+_EVERYWHERE = {"baton", "torch", *sys.stdlib_module_names}
+
 
 def dumps(value: Any) -> bytes:
     """Pickle for a worker, with the code itself wherever the worker could not import it."""
@@ -26,11 +28,16 @@ class ByValue(list[Any]):
         return pickle.loads, (dumps(list(self)),)
 
 
+def _is_everywhere(module: str | None) -> bool:
+    """It spares a search of the import path, for what is pickled with each group."""
+    return (module or "").partition(".")[0] in _EVERYWHERE
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, FunctionType | type):
+        if isinstance(value, FunctionType | type) and not _is_everywhere(value.__module__):
             module = sys.modules.get(value.__module__)
             # cloudpickle takes any module in sys.modules for importable, even one loaded by path.
             if module and getattr(module, "__file__", None) and not is_importable(module):

@@ -75,18 +75,18 @@ def _compute_dtype(name: str, device: torch.device) -> torch.dtype:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
-def free_bytes(device: torch.device) -> int:
-    """What this process could still allocate on `device`."""
+def free_bytes(device: torch.device, neighbours: int = 1) -> int:
+    """What this process could still allocate on `device`, as one of at least so many on a host."""
     if device.type != "cpu":
         module = torch.get_device_module(device)
         cached = module.memory_reserved(device) - module.memory_allocated(device)
         return module.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
+    free, processes = psutil.virtual_memory().available, max(_processes_on_host, neighbours)
     # psutil reports the host, but a container is killed at its own limit.
     limit = Path("/sys/fs/cgroup/memory.max")
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        free = min(free, int(text) - psutil.Process().memory_info().rss * _processes_on_host)
-    return max(free, 0) // _processes_on_host
+        free = min(free, int(text) - psutil.Process().memory_info().rss * processes)
+    return max(free, 0) // processes
 
 
 @dataclass(frozen=True, slots=True)

@@ -87,7 +87,9 @@ class AdvantageEstimator:
             metrics["teacher/kl"] = -float(total) / sum(step.counts)
         if returns:
             metrics |= _critic_metrics(readings["values"], returns)
-        metrics["advantage/zero"] = fmean(not np.any(each) for each in advantages)
+        metrics["advantage/zero"] = fmean(
+            [not (a if isinstance(a, float) else a.any()) for a in advantages]
+        )
 
         rollouts, size = [rollout for _, rollout in every], len(groups) // self.updates
         batches: list[list[ExampleRef]] = [[] for _ in range(self.updates)]

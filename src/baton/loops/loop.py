@@ -4,7 +4,7 @@ import asyncio
 import gc
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import groupby
@@ -28,6 +28,7 @@ from baton.plan import (
 from baton.plan.algorithm import Algorithm
 from baton.records import Progress, keyed
 from baton.session import RunSession
+from baton.support.garbage import sparing_collections
 from baton.support.progress import phase
 from baton.tracking import Observer
 
@@ -112,18 +113,12 @@ class TrainingLoop(Loop[Row]):
     async def run(self, session: RunSession, context: RunContext) -> None:
         """Make the steps after `session.step`."""
 
-    @contextmanager
-    def sparing_collections(self) -> Iterator[None]:
+    def sparing_collections(self) -> AbstractContextManager[None]:
         """In a large run, keep the modules and the rows out of the garbage collector's passes."""
         plan = self.plan
         responses = plan.prompts_per_step * plan.config.rollout.group_size * bool(plan.generation)
         is_large = responses >= _MANY_RESPONSES or len(self.train) >= _MANY_ROWS
-        with ExitStack() as stack:
-            if is_large and gc.isenabled() and not gc.get_freeze_count():  # or the user decides
-                gc.collect()  # what is frozen is not collected
-                gc.freeze()
-                stack.callback(gc.unfreeze)
-            yield
+        return sparing_collections() if is_large else nullcontext()
 
     def tracked_rows(self) -> list[tuple[str, str]]:
         """Prompts and replies for the trackers' table, where no rollouts fill it."""

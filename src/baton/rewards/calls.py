@@ -202,10 +202,13 @@ def serve() -> None:
         pending = {}
         for place, (function, arguments, rows) in enumerate(tasks):
             call = functions[function].start(arguments, rows)
-            if call.is_pending:
+            if call.is_pending and tick_s:
                 pending[place] = call
-            else:
-                parent.send((place, call.scores()))
+                continue
+            if call.is_pending:  # without ticks, calls take turns
+                _loop().run_until_complete(call.finish())
+            parent.send((place, call.scores()))
+            signal.alarm(0)  # as below
         if pending:
             _loop().run_until_complete(_overlap(parent, pending, tick_s))
         signal.alarm(0)  # one that a function left set would kill a later call

@@ -15,6 +15,7 @@ from contextlib import closing, suppress
 from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
+from time import monotonic
 
 from baton.config import RewardConfig
 from baton.config.pickling import dumps
@@ -30,6 +31,8 @@ _PROGRAM = "import sys; sys.path[:] = {!r}; from baton.rewards.calls import serv
 _LOAD_TIMEOUT_S = 300.0
 _MAX_OVERLAP = 64  # async calls at a time in one worker
 _TICKS = 20
+# A quick call costs less than its messages, so after one a worker gets several at a time.
+_QUICK_S, _MAX_IN_TURN = 0.02, 16
 
 
 class _PendingCall(Future[list[Score]]):
@@ -37,11 +40,17 @@ class _PendingCall(Future[list[Score]]):
 
     def __init__(self, task: RewardTask, overlaps: bool) -> None:
         super().__init__()
-        self._rows, self.overlaps = task.rows, overlaps
+        self._rows, self.function, self.overlaps = task.rows, task.function, overlaps
+        self.is_alone = False  # it has been sent with others, and one of them is to blame
         try:
             self.pickled = dumps(tuple(task))
         except Exception as error:
             self.fail(Score.outage(f"Its arguments cannot be sent to a worker: {error}."))
+
+    def goes_with(self, other: "_PendingCall") -> bool:
+        if self.is_alone or other.is_alone:
+            return False
+        return other.overlaps if self.overlaps else other.function == self.function
 
     def finish(self, scores: list[Score]) -> None:
         with suppress(InvalidStateError):  # its caller has cancelled it
@@ -121,8 +130,7 @@ class RewardPool:
                             return
                         self._workers[thread] = worker
                     self._load(worker)
-                    while (calls := self._take(worker)) and self._run(worker, calls):
-                        pass
+                    self._feed(worker)
         except RewardError as error:
             self._stop(str(error))
         except Exception as error:  # nobody must be left waiting for this thread
@@ -144,27 +152,38 @@ class RewardPool:
                 signatures, self.may_hold_models = reply
                 self._signatures.set_result(signatures)
 
-    def _take(self, worker: Child) -> list[_PendingCall]:
-        """Wait for one plain call or several async ones. Return none if the worker is to end."""
+    def _feed(self, worker: Child) -> None:
+        quick: set[int] = set()  # the functions whose latest calls were
+        while calls := self._take(worker, quick):
+            began = monotonic()
+            if not self._run(worker, calls):
+                return
+            is_quick = monotonic() - began < _QUICK_S * len(calls)
+            (quick.add if is_quick else quick.discard)(calls[0].function)
+
+    def _take(self, worker: Child, quick: set[int]) -> list[_PendingCall]:
+        """Wait for async calls, or a function's plain ones. Return none if the worker is to end."""
         queue = self._queue
         with self._changed:
             while self._stopped is None and worker.is_alive:
                 if not queue:
                     self._changed.wait()
                     continue
-                calls = [queue.popleft()]
-                most = _MAX_OVERLAP if calls[0].overlaps else 1
-                while queue and queue[0].overlaps and len(calls) < most:
+                share = min(len(queue) // len(self._threads), _MAX_IN_TURN)
+                calls = [first := queue.popleft()]
+                most = _MAX_OVERLAP if first.overlaps else share * (first.function in quick)
+                while queue and len(calls) < most and first.goes_with(queue[0]):
                     calls.append(queue.popleft())
                 if calls := [call for call in calls if not call.done()]:
                     return calls
             return []
 
     def _run(self, worker: Child, calls: list[_PendingCall]) -> bool:
-        """Run `calls` together, and say whether the worker can be used again."""
+        """Run `calls` together or in turn, and say whether the worker can be used again."""
         # Overlapping calls are timed in ticks of the worker's event loop, so that the time for
         # which one of them blocks that loop is not charged to the others.
-        tick_s = self._timeout_s / _TICKS if len(calls) > 1 else None
+        overlap = len(calls) > 1 and calls[0].overlaps
+        tick_s = self._timeout_s / _TICKS if overlap else None
         unfinished, ticks, has_started = dict(enumerate(calls)), 0, False
         cause = (
             f"It was killed after {self._timeout_s:g} s. If it needs longer, raise "
@@ -180,9 +199,9 @@ class RewardPool:
                 else:
                     ticks += 1
         except (TimeoutError, ChildLost) as error:
-            if len(calls) > 1:  # any of them may be to blame, so each runs again alone
-                for call in unfinished.values():
-                    call.overlaps = False
+            if overlap or (len(calls) > 1 and not has_started):
+                for call in unfinished.values():  # any may be to blame, so each runs again alone
+                    call.is_alone = True
                 self._enqueue(list(unfinished.values()))
                 return False
             if isinstance(error, ChildLost):
@@ -191,6 +210,8 @@ class RewardPool:
             cause = f"Its worker's reply could not be read: {error!r}."
         if unfinished:
             worker.kill()
+        if not overlap:  # only the first has had its turn
+            self._enqueue([unfinished.pop(place) for place in list(unfinished)[1:]])
         is_responses = has_started and self._stopped is None
         for call in unfinished.values():
             call.fail(Score.failure(cause) if is_responses else Score.outage(cause))

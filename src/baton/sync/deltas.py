@@ -4,10 +4,9 @@ A delta is [2 * changes] in int16. Its first half has each change's distance to 
 second half the new bits. Only dtypes of two bytes get one: in float32 a step changes every weight.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -93,18 +92,27 @@ class Snapshot:
 
 def host_room(neighbours: int, held: Iterable[Tensor]) -> int:
     """The bytes that one of a node's `neighbours` may keep, in the place of what it has `held`."""
-    free = min(free_bytes(torch.device("cpu")), psutil.virtual_memory().available // neighbours)
+    free = free_bytes(torch.device("cpu"), neighbours)
     return int((free + sum(each.nbytes for each in held)) * _HOST_SHARE)
 
 
 def buckets_to_keep(
-    plan: TransferPlan, sender_room: float, receiver_room: float
+    plan: TransferPlan, sender_room: float, receiver_room: float, frozen: Container[str] = ()
 ) -> tuple[frozenset[int], int]:
-    """The buckets that can have deltas and whose copies fit, and how many more do not fit."""
+    """The buckets that can have deltas and whose copies fit, and how many more do not fit.
+
+    A `frozen` weight travels only once.
+    """
     kept, left_out, total, by_sender = set(), 0, 0, [0] * plan.senders
     for index, bucket in enumerate(plan.buckets()):
         size, sender = sum(piece.nbytes for piece in bucket), plan.sender_of(index)
-        if 2 * sum(piece.nbytes for piece in bucket if piece.may_be_delta) <= size:
+        if (
+            2
+            * sum(
+                piece.nbytes for piece in bucket if piece.may_be_delta and piece.name not in frozen
+            )
+            <= size
+        ):
             continue
         if by_sender[sender] + size > sender_room or total + size > receiver_room:
             left_out += 1

@@ -59,6 +59,7 @@ class WeightSyncManager:
 
     def remove_replicas(self, replicas: Iterable[WorkerGroup]) -> None:
         leaving = set(replicas)
+        self._transfer.drop_copies(leaving.intersection(self.replicas))
         self.replicas = [replica for replica in self.replicas if replica not in leaving]
 
     def update_weights(self, global_steps: int | None = None) -> Any:

@@ -191,7 +191,7 @@ class BucketUnpacker:
             copy.copy_(arrived)
             return arrived
         deltas.apply(arrived, copy)
-        return copy.to(arrived.device)
+        return copy.to(arrived.device, copy=True)  # `load` may write to it
 
     def _assemble(self, piece: Piece, flat: Tensor, shape: torch.Size) -> Tensor:
         if flat.numel() == shape.numel():

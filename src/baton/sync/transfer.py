@@ -23,6 +23,8 @@ _DEFAULT_STALL_S = 1800.0
 Entries = tuple[TensorEntry, ...]
 Expected = dict[WorkerGroup, Sequence[Inventory | None]]  # by replica and rank
 
+_MOST_FAILED_DELTAS = 3  # in a row, as with a receiver that fills new tensors each time
+
 
 class Baseline(NamedTuple):
     """The hand-over that the senders have a snapshot of."""
@@ -40,6 +42,7 @@ class WeightTransfer:
         self._channel: Channel | None = None
         self._baseline: Baseline | None = None
         self._has_snapshots = self._has_warned = False
+        self._failed_deltas = 0  # in a row
 
     async def run(self, health: ReplicaHealth, version: int) -> list[TransferPlan]:
         """Update every replica that stays sound, and return the plans that were carried out."""
@@ -64,15 +67,18 @@ class WeightTransfer:
         trainer.execute_all_async("sync_release")
         return [plan for plan in plans if plan]
 
+    def drop_copies(self, replicas: Iterable[WorkerGroup]) -> None:
+        for replica in replicas if self._has_snapshots else ():
+            with suppress(ClusterError):
+                replica.execute_all_async("sync_drop_copies")
+
     def close(self, replicas: Iterable[WorkerGroup]) -> None:
         self._close_channel()
+        self.drop_copies(replicas)
         if self._has_snapshots:
             self._baseline, self._has_snapshots = None, False
             with suppress(ClusterError):  # a closed group has nothing left to free
                 self._trainer.execute_all_async("sync_drop_snapshot", self._id)
-            for replica in replicas:
-                with suppress(ClusterError):
-                    replica.execute_all_async("sync_drop_copies")
 
     def _close_channel(self) -> None:
         if self._channel is not None:
@@ -103,6 +109,10 @@ class WeightTransfer:
                 digest = xxhash.xxh3_64_hexdigest(repr(state).encode())
                 self._baseline = Baseline(replace(plan, changes={}), digest)
             again = _verify(plan, sums, health)
+            if any(count is not None for each in plan.changes.values() for count in each):
+                self._failed_deltas = self._failed_deltas + 1 if again else 0
+            if again and self._failed_deltas == _MOST_FAILED_DELTAS:
+                log.warning("A replica does not keep its weights, so no more deltas are sent.")
         stamps, done = offer.stamps, [replica for replica in cohort if replica not in again]
         await health.each(done, lambda one: one.call("sync_commit", version, stamps, digest))
         return plan, health.sound(again)
@@ -121,8 +131,10 @@ class WeightTransfer:
         A broadcast takes as long to all as to one, so all get a newcomer's full copy.
         """
         baseline, self._baseline = self._baseline, None  # until the snapshots are whole again
+        has_given_up = self._failed_deltas >= _MOST_FAILED_DELTAS
         if (
             baseline
+            and not has_given_up
             and baseline.plan == replace(plan, kept=baseline.plan.kept)
             and all(each.digest == baseline.digest for each in takers.values())
         ):
@@ -130,7 +142,8 @@ class WeightTransfer:
         else:
             if self._has_snapshots:
                 await self._trainer.call("sync_drop_snapshot", self._id)
-            plan = replace(plan, kept=self._to_keep(plan, offers, takers))
+            if not has_given_up:
+                plan = replace(plan, kept=self._to_keep(plan, offers, takers))
         self._has_snapshots = bool(plan.kept)
         if not plan.kept:
             return plan
@@ -140,14 +153,17 @@ class WeightTransfer:
     def _to_keep(
         self, plan: TransferPlan, offers: Sequence[Offer], takers: dict[ReplicaRank, Inventory]
     ) -> frozenset[int]:
+        assert offers[0].inventory
+        frozen = offers[0].inventory.stamps
         receivers = min(each.room for each in takers.values())  # infinite if they need no copies
         if (room := self._backend.delta_bytes) is not None:
-            return buckets_to_keep(plan, room, room if receivers < math.inf else receivers)[0]
+            receivers = room if receivers < math.inf else receivers
+            return buckets_to_keep(plan, room, receivers, frozen)[0]
         nodes = {*self._trainer.nodes, *(replica.nodes[rank] for replica, rank in takers)}
         if plan.transport.device != "cpu" and len(nodes) == 1:
             return frozenset()  # its devices reach each other as quickly as they reach the host
         senders = min(each.room for each in offers[: plan.senders])
-        kept, left_out = buckets_to_keep(plan, senders, receivers)
+        kept, left_out = buckets_to_keep(plan, senders, receivers, frozen)
         if left_out and not self._has_warned:
             self._has_warned = True
             log.warning(

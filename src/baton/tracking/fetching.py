@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 # That are held at once. One stored object has groups from all over a step, so with fewer it
 # would be fetched more often.
-_TOKENS = 2**22
+_TOKENS = 2**19
 TIMEOUT_S = 20.0
 # A node that does not answer may hold hundreds of objects, until Ray gives it up.
 _LATER_TIMEOUT_S, _LATER_FOR_S = 1.0, 120.0

@@ -1,7 +1,6 @@
 """The worker that plays and scores episodes. A run without any does the same in the driver."""
 
 import asyncio
-import gc
 import logging
 import traceback
 from collections import deque
@@ -19,6 +18,7 @@ from baton.errors import BatonError, TrainingError, WorkerError
 from baton.plan import Checked, Generation
 from baton.records import Draw, Prompt, Rollout
 from baton.summaries import Ref, RolloutSummary, Stored
+from baton.support.garbage import sparing_collections
 from baton.workers.base import BaseWorker
 from baton.workers.rollout_spec import RolloutSpec
 from baton.workers.router import Router
@@ -101,7 +101,7 @@ class RolloutWorker(BaseWorker):
         self._failures: list[tuple[int, WorkerError]] = []
         self._news = asyncio.Event()
         if spec.has_own_process:
-            gc.freeze()  # or each full collection would go through all that torch has imported
+            self._until_finished.enter_context(sparing_collections())
         return self._router.name
 
     def start(self, jobs: Sequence[tuple[int, Job]], cancelled: Sequence[int]) -> None:
@@ -147,7 +147,9 @@ class RolloutWorker(BaseWorker):
             self._ended.append((number, *await play(self._generation, self._router, *job[:3])))
         except BatonError as error:
             self._ended.append((number, error, []))
-        except Exception:  # which the driver might not be able to unpickle
+        except BaseException:  # which the driver might not be able to unpickle
+            if number not in self._tasks:  # it has cancelled the job
+                raise
             text = f"A rollout worker failed on {job.draw.prompt.origin}.\n{traceback.format_exc()}"
             self._ended.append((number, TrainingError(text), []))
         finally:

@@ -1,10 +1,12 @@
 """How many rollout workers a run has, and on which nodes."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from importlib.metadata import packages_distributions, requires
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -63,7 +65,7 @@ class RolloutNodes:
         if functions and any(map(_is_users, reward.functions)):
             if reward.workers:
                 return "each worker would run reward.workers more copies of your reward"
-            if functions.may_hold_models or self.needs.packages & MODEL_PACKAGES:
+            if functions.may_hold_models or _runs_models(self.needs.packages):
                 return "your reward may load a model"
         return None
 
@@ -113,6 +115,19 @@ def evenly(most: int, replicas: int) -> int:
 def _room(node: Node) -> int:
     by_memory = node.total["memory"] // _BYTES if "memory" in node.total else math.inf
     return int(min(max(node.total["CPU"] // _CORES, 1), by_memory))
+
+
+def _runs_models(packages: set[str]) -> bool:
+    """Whether any is such a library or is built on one, as sentence_transformers is."""
+    owners = packages_distributions()
+    lines = (
+        each
+        for p in packages - {"baton"}
+        for name in owners.get(p, ())
+        for each in requires(name) or ()
+    )
+    needed = {re.split(r"[^\w.-]", line)[0] for line in lines if "extra ==" not in line}
+    return bool((packages | needed) & MODEL_PACKAGES)
 
 
 def _is_users(choice: object) -> bool:

@@ -55,6 +55,7 @@ class _Worker:
     group: WorkerGroup
     name: str  # by which the samplers know it
     jobs: set[int] = field(default_factory=set)
+    begun: set[int] = field(default_factory=set)  # the jobs that it is known to have got
     known: set[int] = field(default_factory=set)  # the samplers' groups that it has been sent
     busy_s: float = 0.0
 
@@ -218,7 +219,12 @@ class RolloutPool(Router):
             dealt[worker].append((number, self._jobs[number].job))
         for worker, own in cancelled.items():
             if own or dealt[worker]:
-                self._call(worker, "start", dealt[worker], list(own))
+                start = partial(self._start_jobs, worker, dealt[worker], list(own))
+                self._spawn(self._guarded(worker, start))
+
+    async def _start_jobs(self, worker: _Worker, jobs: ByValue, cancelled: list[int]) -> None:
+        await worker.group.call_rank(0, "start", jobs, cancelled)
+        worker.begun = (worker.begun | {number for number, _ in jobs}) & worker.jobs
 
     async def _listen(self, worker: _Worker) -> None:
         async def poll() -> None:
@@ -257,7 +263,8 @@ class RolloutPool(Router):
         logger.warning("%s\nIts %d unfinished groups are played again.", error, len(numbers))
         self._dismissals.add(task := self._spawn(_dismiss(worker.name, self._served)))
         task.add_done_callback(self._dismissals.discard)
-        for ticket in map(self._jobs.__getitem__, sorted(numbers)):
+        # When a node is lost, a group may be dealt to one dead worker after another.
+        for ticket in map(self._jobs.__getitem__, sorted(numbers & worker.begun)):
             ticket.losses += 1
             if ticket.losses > self._max_restarts:
                 text = (

@@ -74,7 +74,9 @@ class _Ticket:
     lacks_images: bool = False  # its replica no longer had one, and sent it back
 
     def add(self, more: Completion) -> None:
-        self.so_far, self.request = self.so_far + more, self.request.after(more)
+        self.so_far += more
+        if more.stop_reason is StopReason.ABORT:
+            self.request = self.request.after(more)
 
 
 class Router:

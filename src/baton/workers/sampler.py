@@ -11,6 +11,7 @@ from functools import cache, partial
 from time import monotonic
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from baton.controller import Dispatch, WorkerGroup, register
@@ -275,7 +276,9 @@ async def _checked(sampler: InferenceEngine, request: Request | None) -> Complet
     """A NaN would pass the learner's check of the gap, and an empty reply never end a turn."""
     if request is None:
         return None
-    completion = await sampler.generate(replace(request, prompt_ids=tuple(request.prompt_ids)))
+    if not isinstance(request.prompt_ids, tuple):  # an engine may hand it to any library
+        request = replace(request, prompt_ids=tuple(request.prompt_ids))
+    completion = await sampler.generate(request)
     tokens, least = len(completion.token_ids), completion.stop_reason != StopReason.ABORT
     if not least <= tokens <= request.max_tokens:
         fault = f"{tokens} tokens for a request of 1 to {request.max_tokens}"
@@ -284,7 +287,7 @@ async def _checked(sampler: InferenceEngine, request: Request | None) -> Complet
             f"{tokens} tokens with {len(completion.logprobs)} log-probabilities and "
             f"{len(completion.policy_versions)} versions"
         )
-    elif not math.isfinite(sum(completion.logprobs)):
+    elif not np.isfinite(completion.logprobs).all():
         fault = "a log-probability that is not finite"
     else:
         return completion

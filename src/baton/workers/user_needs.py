@@ -21,7 +21,10 @@ from baton.tools.loading import read_tool_file
 from baton.user_code.statements import StatementCollector, own_file
 
 _PATH = re.compile(r"(?=.*(/|\.\w)).{3,500}")  # spares a large table a look for each of its texts
-_GRADERS = {"math": ("math_verify", "sympy"), "baton.compat.scorers:by_source": ("mathruler",)}
+_GRADERS = {
+    "math": ("math_verify", "sympy"),
+    "baton.compat.scorers:by_source": ("mathruler", "pylatexenc", "sympy"),
+}
 
 
 class UserNeeds(StatementCollector):
