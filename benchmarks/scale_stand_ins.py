@@ -9,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import contextmanager
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -18,8 +19,13 @@ _SINGLE_BYTES = 300  # the vocabulary's first ids, with its special tokens
 
 
 def note(**counts: float) -> None:
-    with Path(os.environ[FOLDER], "counts").open("a") as file:
-        file.write("".join(f"{os.getpid()} {name} {n}\n" for name, n in counts.items()))
+    lines = (f"{os.getpid()} {name} {n}\n" for name, n in counts.items())
+    os.write(_counts_file(), "".join(lines).encode())
+
+
+@cache  # since what a note costs counts as baton's
+def _counts_file() -> int:
+    return os.open(Path(os.environ[FOLDER], "counts"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
 def read_counts(folder: Path) -> Counter[tuple[int, str]]:

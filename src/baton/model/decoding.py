@@ -22,13 +22,14 @@ def decode(tokenizer: Any, ids: np.ndarray, token_count: int) -> str:
     if table := _tables[tokenizer]:
         pieces, is_known = table
         for token in set(ids[~is_known[ids]].tolist()):
-            pieces[token] = _bytes_of(tokenizer.backend_tokenizer.id_to_token(token) or "")
-            if _text(pieces[token]) != _own_text(tokenizer, [token]):
+            piece = _bytes_of(tokenizer.backend_tokenizer.id_to_token(token) or "")
+            pieces[token] = piece.decode("latin-1")  # strings are joined faster than bytes
+            if _text(piece) != _own_text(tokenizer, [token]):
                 _tables[tokenizer] = None
                 break
             is_known[token] = True
         else:
-            return _text(b"".join(pieces[ids].tolist()))
+            return _text("".join(pieces[ids].tolist()).encode("latin-1"))
     return _own_text(tokenizer, ids.tolist())
 
 

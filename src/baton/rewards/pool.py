@@ -101,7 +101,14 @@ class RewardPool:
     async def run(self, tasks: Sequence[RewardTask]) -> list[list[Score]]:
         calls = [_PendingCall(task, self.signatures()[task.function].is_async) for task in tasks]
         self._enqueue(calls)
-        return await asyncio.gather(*map(asyncio.wrap_future, calls))
+        try:
+            for call in reversed(calls):  # so the loop is seldom woken more than once
+                if not call.done():
+                    await asyncio.wrap_future(call)
+        finally:
+            for call in calls:
+                call.cancel()
+        return [call.result() for call in calls]
 
     def _enqueue(self, calls: Sequence[_PendingCall]) -> None:
         with self._changed:
