@@ -85,6 +85,7 @@ class Manager:
             except TrainingError as error:
                 self.lost[group] = error
         self.remove_replicas(self.lost)
+        return {"bytes": 0}
 
 
 def fleet_of(size, dies, limit, start_s=lambda: 0):
