@@ -1,5 +1,6 @@
 import itertools
 import json
+import shutil
 import sys
 
 import pytest
@@ -26,6 +27,8 @@ def second(cluster):
     """The second node, which the tests after this one get back."""
     yield cluster.second
     cluster.second.kill()
+    for copies in cluster.second.folder.glob("baton-files-*"):  # what removes them died with it
+        shutil.rmtree(copies)
     if can_isolate():
         cluster.second.configure("ip", "link", "set", "eth0", "up")
     assert cluster.ask("nodes", 1) == 1
