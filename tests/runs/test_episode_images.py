@@ -124,7 +124,7 @@ def test_each_image_is_sent_to_a_sampler_on_ray_once(run, path, monkeypatch):
             sent.append(self.digest)
             return reduce(self)
 
-    async def counting(self, batch, requests):
+    async def counting(self, batch, requests, router):
         own = {}
         for ticket, request in requests.items():
             spans = []
@@ -135,13 +135,19 @@ def test_each_image_is_sent_to_a_sampler_on_ray_once(run, path, monkeypatch):
                 spans.append(ImageSpan(image, runs))
             requests = requests | {ticket: replace(request, images=tuple(spans))}
         uses.extend(span.image.digest for each in requests.values() for span in each.images)
-        return await generate(self, batch, requests)
+        return await generate(self, batch, requests, router)
 
     uses = []
     monkeypatch.setattr(Replica, "generate", counting)
     result = run(SGD | settings_for(path) | APART | {"rollout.top_k": 2})
     assert sorted(sent) == sorted(list(BY_DIGEST)[:5]) and len(uses) > 30
     assert_step_is_plain(result, path)
+
+
+@pytest.mark.cluster
+def test_images_go_from_rollout_workers_to_samplers_and_trainers(run, path):
+    workers = {"cluster.rollout_workers": 2, "rollout.top_k": 2}
+    assert_step_is_plain(run(SGD | settings_for(path) | APART | workers), path)
 
 
 @pytest.mark.cluster
