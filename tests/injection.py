@@ -823,6 +823,7 @@ def lose_workers_one_by_one(patch, count):
         if worker in doomed:
             await asyncio.Future()
         if len(doomed) == count:
+            await asyncio.sleep(0.05 * count)  # still busy, so groups go to the dead ones first
             return await start_jobs(pool, worker, jobs, cancelled)
         worker.begun |= worker.jobs
         doomed[worker] = asyncio.get_running_loop().call_later(

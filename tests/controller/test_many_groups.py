@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import ray
 
-from baton.controller.ray import group as ray_groups
 from baton.controller.ray import pool as reservation
+from baton.controller.ray import ranks as ray_ranks
 from baton.controller.runtime import open_runtime
 from baton.errors import ClusterError, WorkerError
 from baton.support.retry import wait_until
@@ -90,7 +90,7 @@ def test_a_group_that_cannot_start_ends_the_others(tmp_path):
 @pytest.mark.cluster
 @pytest.mark.parametrize("cls", [Plain, Mixed])
 def test_an_argument_for_many_ranks_is_pickled_once(make_group, monkeypatch, cls):
-    monkeypatch.setattr(ray_groups, "_MANY_RANKS", 3)
+    monkeypatch.setattr(ray_ranks, "_MANY_RANKS", 3)
     monkeypatch.setattr(Counted, "pickles", 0)
     group = make_group(3, cls)
     assert group.to_all(value=[Counted()]) == [(rank, ["arrived"]) for rank in range(3)]

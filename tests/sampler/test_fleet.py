@@ -205,6 +205,31 @@ def test_stop_cuts_the_wait_for_a_replacement_short():
         asyncio.run(asyncio.wait_for(main(), 60))
 
 
+def test_engine_gets_a_tuple_where_a_response_goes_on():
+    async def main():
+        worker, so_far = Counting(bool), Completion((0, 1), (0.0, 0.0), (0, 0), StopReason.ABORT)
+        worker.version = 0
+        return await worker.generate(0, {0: request(0).after(so_far)}, "")
+
+    assert asyncio.run(main())[0].token_ids == (2, 3, 4, 5)
+
+
+def test_lost_workers_requests_are_dropped_and_its_later_ones_refused(monkeypatch):
+    monkeypatch.setattr("baton.workers.sampler._POLL_S", 0.01)
+
+    async def main():
+        worker, endless = Counting(bool), replace(request(0), max_tokens=10**9)
+        worker.version = 0
+        assert await worker.generate(0, {0: endless}, "lost") == {}
+        await worker._desk.dismiss("lost")
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+        with pytest.raises(TrainingError, match="given this rollout worker up"):
+            await worker.generate(1, {1: request(1)}, "lost")
+        assert len((await worker.generate(0, {0: request(0)}, "other"))[0].token_ids) == 6
+
+    asyncio.run(main())
+
+
 def test_engine_that_ends_nothing_is_given_up():
     class Stuck:
         async def generate(self, _):

@@ -1,12 +1,12 @@
 """Pools and worker groups on Ray. No other package imports it."""
 
-from baton.controller.ray.cluster import connect
-from baton.controller.ray.group import (
+from baton.controller.ray.classes import (
     RayClassWithInitArgs,
-    RayWorkerGroup,
     create_colocated_worker_cls,
     create_colocated_worker_cls_fused,
 )
+from baton.controller.ray.cluster import connect
+from baton.controller.ray.group import RayWorkerGroup
 from baton.controller.ray.pool import RayResourcePool, merge_resource_pool, split_resource_pool
 
 __all__ = [
