@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 from baton.config import Config
 from baton.config.data_values import FromPython
 from baton.config.loading import KEYS, SECTIONS
-from baton.config.schema import Text
+from baton.config.sections.values import Text
 
 PAGE = Path(__file__).parents[1] / "docs/config.md"
 MARK = "<!-- `make docs` writes the rest of this page from src/baton/config. -->\n"

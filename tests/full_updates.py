@@ -11,7 +11,7 @@ import torch
 from on_ranks import loaded_worker, whole
 
 from baton.config import Aggregation, ModelConfig, OptimConfig, TrainConfig
-from baton.config.schema import LOSSES, CriticConfig
+from baton.config.sections.algorithm import LOSSES, CriticConfig
 from baton.learner import Learner
 from baton.parallel.plan import local
 from baton.workers.learner import LearnerSpec

@@ -131,7 +131,7 @@ def config_fields():
 def choices_of_config():
     """The names that the config's checks accept, which know nothing of torch."""
     from baton.config.loading import RECIPES
-    from baton.config.schema import ADVANTAGES, LOSSES
+    from baton.config.sections.algorithm import ADVANTAGES, LOSSES
 
     return {"recipe": RECIPES, "algorithm.advantage": ADVANTAGES, "algorithm.loss": LOSSES}
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.algorithms.losses import Correction
-from baton.config.schema import Rejection
+from baton.config.sections.algorithm import Rejection
 
 ROWS = st.lists(st.lists(st.floats(-30, 30), min_size=1, max_size=5), min_size=1, max_size=4)
 

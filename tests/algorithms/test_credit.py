@@ -7,8 +7,8 @@ import torch
 from methods import advantages, assign, configured, rollout
 
 from baton.algorithms.advantages import ADVANTAGES
-from baton.config.schema import ADVANTAGES as NAMES
-from baton.config.schema import WITHOUT_GROUPS
+from baton.config.sections.algorithm import ADVANTAGES as NAMES
+from baton.config.sections.algorithm import WITHOUT_GROUPS
 from baton.errors import BatonError, ConfigError, RewardError
 
 BY_GROUP = [name for name in NAMES if name not in WITHOUT_GROUPS]

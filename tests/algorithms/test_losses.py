@@ -8,7 +8,7 @@ import torch
 
 from baton.algorithms import losses
 from baton.algorithms.losses import kl
-from baton.config.schema import LOSSES
+from baton.config.sections.algorithm import LOSSES
 from baton.errors import ConfigError
 
 

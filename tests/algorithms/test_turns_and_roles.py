@@ -5,7 +5,7 @@ import pytest
 from methods import advantages, assign, rollout, summary
 
 from baton.agents.credit import settled
-from baton.config.schema import ADVANTAGES
+from baton.config.sections.algorithm import ADVANTAGES
 from baton.errors import ConfigError
 from baton.loops.credit import has_spread
 from baton.records import Prompt, Rollout, Score, StopReason, TurnCredit

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from baton.config.loading import KEYS
-from baton.config.schema import Count, Section
+from baton.config.sections.values import Count, Section
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts/config_reference.py"))
 

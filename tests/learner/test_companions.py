@@ -13,7 +13,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from baton.config import ModelConfig, TrainConfig
-from baton.config.schema import CriticConfig
+from baton.config.sections.algorithm import CriticConfig
 from baton.errors import ConfigError
 from baton.model.lora import add_adapter
 from baton.parallel.mesh import ParallelSizes

@@ -8,7 +8,7 @@ import tiny
 from rewards import classifiers, scoring
 from vision import picture
 
-from baton.config.schema import RewardModelConfig
+from baton.config.sections.rewards import RewardModelConfig
 from baton.images import ImageRef, read_image
 from baton.rewards import inputs, pool
 from baton.rewards.judge import Rubric

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from baton.config.schema import ToolsConfig
+from baton.config.sections.rollout import ToolsConfig
 from baton.records import Prompt
 from baton.tools import Toolbox
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, segment_reduce
 
 from baton.config import Aggregation
-from baton.config.schema import KlEstimator, Rejection
+from baton.config.sections.algorithm import KlEstimator, Rejection
 
 Losses = tuple[Tensor, dict[str, Tensor]]
 

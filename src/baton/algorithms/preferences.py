@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.config.schema import PreferenceLoss
+from baton.config.sections.algorithm import PreferenceLoss
 
 
 def pair_terms(

@@ -1,4 +1,4 @@
-"""verl's keys: the table in keys.yaml, and a command's values with what became of each."""
+"""verl's keys: the table in `table/`, and a command's values with what became of each."""
 
 import math
 import re
@@ -69,7 +69,7 @@ class VerlArgs:
         typed = self._typed.values()
         has_rl = any(key.startswith(_OF_RL) for key in typed)
         self.is_sft = not has_rl and any(key.startswith(_OF_SFT) for key in typed)
-        self._defaults = _table()["sft_defaults"] if self.is_sft else {}
+        self._defaults = dict(_table("sft_defaults")) if self.is_sft else {}
         self._read: set[str] = set()
         self._resolving: list[str] = []
         self._off: tuple[str, ...] = ()
@@ -267,30 +267,36 @@ def _match(key: str, table: dict[str, T]) -> tuple[T, str] | None:
 
 
 @cache
-def _table() -> dict[str, Any]:
-    return dict(yaml_io.parse((files(__package__) / "keys.yaml").read_bytes(), "keys.yaml"))
+def _table(part: str) -> list[tuple[str, Any]]:
+    """That part's rows in all the files."""
+    return [row for content in _files() for row in content.get(part, {}).items()]
+
+
+@cache
+def _files() -> list[Any]:
+    paths = sorted((files(__package__) / "table").iterdir(), key=str)
+    return [yaml_io.parse(p.read_bytes(), p.name) for p in paths if p.name.endswith(".yaml")]
 
 
 @cache
 def _older() -> dict[str, str]:
-    return {key: now for old, now in _table()["older"].items() for key in _spell("", old)}
+    return {key: now for old, now in _table("older") for key in _spell("", old)}
 
 
 @cache
 def _decisions() -> dict[str, Decision]:
     """Later parts win: the actor's offload is translated, where the critic's is not needed."""
-    table = _table()
     found: dict[str, Decision] = {}
-    for reason, rows in table["not_needed"].items():
+    for reason, rows in _table("not_needed"):
         for prefix, names in rows.items():
             keys = (key for name in names.split() for key in _spell(prefix, name))
             found |= dict.fromkeys(keys, Decision("not_needed", reason))
-    for reason, rows in table["unsupported"].items():
+    for reason, rows in _table("unsupported"):
         for prefix, names in rows.items():
             for name, harmless in names.items():
                 decision = Decision("unsupported", reason, harmless=(None, *harmless))
                 found |= dict.fromkeys(_spell(prefix, name), decision)
-    for prefix, names in table["translated"].items():
+    for prefix, names in _table("translated"):
         for name, default in names.items():
             found |= dict.fromkeys(_spell(prefix, name), Decision("translated", default=default))
     return found

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from baton.compat import method, run
+from baton.compat import method, model, reward, run
 from baton.compat.hydra import nest, read_command
 from baton.compat.keys import ACTOR, MODEL, ROLLOUT, Keys, VerlArgs, sft_name
 from baton.config import Command, Config, load_config, yaml_io
 from baton.config.commands import why_unused
 
 _OF_ANY_RUN = (
-    *(run.model, run.data, run.validation, method.optimizer, run.router_loss),
+    *(model.model, run.data, run.validation, method.optimizer, model.router_loss),
     *(run.cluster, run.layout, run.checkpoints, run.trackers),
 )
 _OF_RL = (
-    *(run.updates, run.samplers, run.routing, method.reward, run.agent),
+    *(run.updates, run.samplers, model.routing, reward.reward, run.agent),
     *(method.advantage, method.loss, method.kl, method.refills, method.correction),
 )
 # For the keys that baton's errors tell people to change.
@@ -104,7 +104,9 @@ def translate(arguments: Sequence[str]) -> Translation:
     for name, value in given.below("baton").items():
         inner = value.items() if isinstance(value, dict) else ()
         keys |= {f"{name}.{key}": each for key, each in inner} or {name: value}
-    trains_tower = run.trains_tower(given) and command != "eval" and "model.train_tower" not in keys
+    trains_tower = (
+        model.trains_tower(given) and command != "eval" and "model.train_tower" not in keys
+    )
     unneeded, settings = given.conclude(), nest(keys)
     order = [*Config.model_fields, *settings]
     settings = {name: settings[name] for name in sorted(settings, key=order.index)}

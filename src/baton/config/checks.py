@@ -7,9 +7,17 @@ from operator import attrgetter
 from typing import Any
 from urllib.parse import urlsplit
 
-from baton.config import schema
 from baton.config.data_values import entries_of
 from baton.config.schema import Config
+from baton.config.sections.algorithm import (
+    ADVANTAGES,
+    LOSSES,
+    WITHOUT_GROUPS,
+    AlgorithmConfig,
+)
+from baton.config.sections.cluster import ClusterConfig
+from baton.config.sections.rewards import JudgeConfig
+from baton.config.sections.rollout import EvalConfig
 from baton.errors import ConfigError, suggestion
 from baton.support.callables import is_user_code
 from baton.support.secrets import REDACTED
@@ -117,7 +125,7 @@ def _redacted_keys(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{name}"
 
 
-def _check_cluster(cluster: schema.ClusterConfig) -> None:
+def _check_cluster(cluster: ClusterConfig) -> None:
     trainers = cluster.trainers
     if trainers > 1 and cluster.runtime == "local":
         raise ConfigError(
@@ -180,7 +188,7 @@ def _check_rollout_workers(config: Config) -> None:
         )
 
 
-def _check_eval(section: schema.EvalConfig) -> None:
+def _check_eval(section: EvalConfig) -> None:
     if section.samples > 1 and (section.temperature == 0 or section.top_k == 1):
         key = "top_k is 1" if section.top_k == 1 else "temperature is 0"
         raise ConfigError(
@@ -210,7 +218,7 @@ def _check_reward(config: Config) -> None:
         )
 
 
-def _check_judge(judge: schema.JudgeConfig) -> None:
+def _check_judge(judge: JudgeConfig) -> None:
     """No message repeats the URL or the variable's name, where a secret may have been pasted."""
     if judge.key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", judge.key_env):
         raise ConfigError(
@@ -252,7 +260,7 @@ def _check_judge(judge: schema.JudgeConfig) -> None:
 def check_algorithm(config: Config) -> None:
     algorithm = config.algorithm
     _check_correction(algorithm)
-    for key, known in (("advantage", schema.ADVANTAGES), ("loss", schema.LOSSES)):
+    for key, known in (("advantage", ADVANTAGES), ("loss", LOSSES)):
         if (name := getattr(algorithm, key)) not in known and not is_user_code(name):
             nearest = suggestion(_OTHER_NAMES.get(name.lower(), name.lower()), known)
             raise ConfigError(
@@ -265,9 +273,7 @@ def check_algorithm(config: Config) -> None:
             "algorithm.kl_target is set, but algorithm.kl_coef is 0, and no factor moves it from "
             "there. Set it to a first value, such as 0.001."
         )
-    compares = not (
-        is_user_code(algorithm.advantage) or algorithm.advantage in schema.WITHOUT_GROUPS
-    )
+    compares = not (is_user_code(algorithm.advantage) or algorithm.advantage in WITHOUT_GROUPS)
     if (
         config.rollout.group_size == 1
         and compares
@@ -285,7 +291,7 @@ def check_algorithm(config: Config) -> None:
         )
 
 
-def _check_correction(algorithm: schema.AlgorithmConfig) -> None:
+def _check_correction(algorithm: AlgorithmConfig) -> None:
     if algorithm.bypass == "ppo_clip" and algorithm.importance in ("token", "sequence"):
         raise ConfigError(
             "algorithm.importance is set, but with algorithm.bypass=ppo_clip the clipped ratio "

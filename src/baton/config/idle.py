@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
-from baton.config import schema
 from baton.config.commands import why_unused
 from baton.config.data_values import entries_of, is_stream
 from baton.config.schema import Config
+from baton.config.sections.algorithm import (
+    LOSSES,
+    brought_defaults,
+)
 
 
 def idle_settings(config: Config) -> Iterator[str]:
@@ -45,7 +48,7 @@ def _idle_cases(config: Config) -> list[tuple[str, object, str]]:
         (all_of("judge"), not config.judge.url, "there is no judge.url"),
         (
             "algorithm.clip_low algorithm.clip_high algorithm.dual_clip",
-            one_update and not algorithm.bypass and algorithm.loss in schema.LOSSES,
+            one_update and not algorithm.bypass and algorithm.loss in LOSSES,
             f"the ratio is always 1 {once}",
         ),
         ("critic.clip", one_update, f"the values have not moved {once}"),
@@ -117,5 +120,5 @@ def is_changed(config: Config, key: str) -> bool:
     }
     name, _, field = key.partition(".")
     section = getattr(config, name)
-    default = schema.brought_defaults(values).get(key, type(section).model_fields[field].default)
+    default = brought_defaults(values).get(key, type(section).model_fields[field].default)
     return bool(getattr(section, field) != default)

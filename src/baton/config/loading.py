@@ -15,7 +15,9 @@ from baton.config.checks import check
 from baton.config.commands import Command, command_defaults, missing_keys, why_unused
 from baton.config.data_values import data_value, is_code
 from baton.config.models import adapter_keys
-from baton.config.schema import Config, Rejection, Text, brought_defaults
+from baton.config.schema import Config
+from baton.config.sections.algorithm import Rejection, brought_defaults
+from baton.config.sections.values import Text
 from baton.errors import ConfigError, suggestion
 from baton.support.callables import split_name
 

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from baton.algorithms.calls import Offer, call, described, names
 from baton.algorithms.losses import VANISHING, Correction, Losses, kl
 from baton.config.pickling import dumps
-from baton.config.schema import KlEstimator
+from baton.config.sections.algorithm import KlEstimator
 from baton.device.memory import upload
 from baton.errors import ConfigError
 from baton.learner.heads import LogProbs

@@ -16,7 +16,7 @@ from baton.algorithms.losses import LOSSES, PICKERS, Correction
 from baton.config import AlgorithmConfig, Config
 from baton.config.checks import check_algorithm
 from baton.config.idle import is_changed
-from baton.config.schema import CriticConfig, brought_defaults
+from baton.config.sections.algorithm import CriticConfig, brought_defaults
 from baton.errors import ConfigError, SessionError, suggestion
 from baton.learner import Objective
 from baton.learner.objective import LOSS_ARGUMENTS

@@ -19,7 +19,7 @@ import jinja2
 import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from baton.config.schema import JudgeConfig
+from baton.config.sections.rewards import JudgeConfig
 from baton.errors import ConfigError, RewardError
 from baton.images.values import with_marks
 from baton.records import Message, Prompt, Rollout, Score

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from baton.arrays import Ints
-from baton.config.schema import RewardModelConfig
+from baton.config.sections.rewards import RewardModelConfig
 from baton.errors import ConfigError, RewardError, suggestion
 from baton.records import Message, Prompt, Rollout, Score, StopReason
 from baton.rewards.classifier import ClassifierInput, ClassifierSource

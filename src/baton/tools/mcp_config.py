@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import AliasChoices, Field, ValidationError
 
-from baton.config.schema import Section, Text
+from baton.config.sections.values import Section, Text
 from baton.errors import ConfigError, suggestion
 from baton.support.secrets import hide_known, is_secret
 

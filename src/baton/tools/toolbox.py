@@ -11,7 +11,7 @@ from itertools import groupby
 from numbers import Real
 from typing import Any, Self, TypeVar
 
-from baton.config.schema import ToolsConfig
+from baton.config.sections.rollout import ToolsConfig
 from baton.errors import ConfigError, DataError, suggestion
 from baton.images import ImageRef
 from baton.records import Message, Prompt

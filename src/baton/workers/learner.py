@@ -16,7 +16,7 @@ from torch.nn.modules.module import (
 
 from baton.checkpoint.paths import StoragePath
 from baton.config import ModelConfig, OptimConfig, TrainConfig
-from baton.config.schema import CriticConfig
+from baton.config.sections.algorithm import CriticConfig
 from baton.controller import Dispatch, WorkerGroup, register
 from baton.device.hardware import Hardware
 from baton.device.memory import CpuOffloader, release_memory, reusing_memory

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from baton.config import AlgorithmConfig, Config
 from baton.config.pickling import dumps
-from baton.config.schema import SyncConfig, TrackingConfig
+from baton.config.sections.cluster import SyncConfig
+from baton.config.sections.train import TrackingConfig
 from baton.errors import BatonError, ConfigError
 from baton.model import ModelSource
 from baton.plan import Checked, Generation, Plan

@@ -1,5 +1,6 @@
-# What becomes of each of verl's keys. `{a,b}` stands for both, and a closing `*` for any further
-# text. The longest match decides. A row is a prefix and the names below it.
+# What becomes of each of verl's keys. The files of this folder make one table, and this one has
+# the keys of the data, the cluster and the run. `{a,b}` stands for both, and a closing `*` for any
+# further text. The longest match decides. A row is a prefix and the names below it.
 
 # Other spellings, and what they mean now.
 older:
@@ -44,8 +45,7 @@ older:
   checkpoint.*: actor_rollout_ref.actor.checkpoint.*
   trainer.max_ckpt_to_keep: trainer.max_actor_ckpt_to_keep
 
-# Each with verl's default. The rules that read them are in run.py, layout.py, optimizer.py,
-# method.py and scoring.py.
+# Each with verl's default.
 translated:
   "": {model_engine: dp, optim: null, baton.*: null}
   data:
@@ -67,68 +67,15 @@ translated:
     mm_processor_kwargs.*: null
     video_key: videos
     audio_key: audios
-  actor_rollout_ref.model:
-    path: ~/models/deepseek-llm-7b-chat
-    tokenizer_path: null
-    hf_config_path: null
-    trust_remote_code: false
-    custom_chat_template: null
-    lora_rank: 0
-    lora_alpha: 16
-    target_modules: all-linear
-    target_parameters: null
-    lora.rank: 0
-    lora.alpha: 32
-    lora.freeze_vision_model: true
-  actor_rollout_ref.ref.model: {path: null}
   actor_rollout_ref.actor:
-    freeze_vision_tower: false
-    ppo_mini_batch_size: 256
-    ppo_epochs: 1
-    clip_ratio: 0.2
-    clip_ratio_low: 0.2
-    clip_ratio_high: 0.2
-    clip_ratio_c: 3.0
-    tau_pos: 1.0
-    tau_neg: 1.05
-    policy_loss.loss_mode: vanilla
-    policy_loss.clip_cov_ratio: 0.0002
-    policy_loss.clip_cov_lb: 1.0
-    policy_loss.clip_cov_ub: 5.0
-    policy_loss.kl_cov_ratio: 0.0002
-    policy_loss.ppo_kl_coef: 0.1
-    policy_loss.dro_beta: null
-    loss_agg_mode: token-mean
-    loss_scale_factor: null
-    entropy_coeff: 0
-    use_kl_loss: false
-    kl_loss_coef: 0.001
-    kl_loss_type: low_var_kl
-    optim.lr: 1e-6
     fsdp_config.dtype: bfloat16
     fsdp_config.{param,optimizer}_offload: false
     ulysses_sequence_parallel_size: 1
-    router_replay.mode: disabled
   "actor_rollout_ref.actor.{fsdp_config,megatron,mindspeed,veomni,torchtitan,engine}":
     "{tensor,pipeline,expert}_model_parallel_size": 1
     "{ulysses_sequence,ulysses,tensor,pipeline,context,expert}_parallel_size": 1
     "{tp,pp,cp,ep}{,_size}": 1
     fsdp_size: -1
-  actor_rollout_ref.actor.{megatron,mindspeed}.override_transformer_config:
-    moe_aux_loss_coeff: 0
-    moe_router_load_balancing_type: null
-  $trained.{megatron,mindspeed}: {use_dist_checkpointing: false, dist_checkpointing_path: null}
-  "{actor_rollout_ref.actor,critic}.optim":
-    optimizer: AdamW
-    weight_decay: 0.01
-    betas: [0.9, 0.999]
-    clip_grad: 1.0
-    lr_warmup_steps: -1
-    lr_warmup_steps_ratio: 0.0
-    lr_scheduler_type: constant
-    min_lr_ratio: 0.0
-    min_lr: 0.0
-    lr_decay_steps: null
   actor_rollout_ref.rollout:
     name: null
     n: 1
@@ -138,7 +85,6 @@ translated:
     "{prompt,response}_length": null  # as in data
     max_model_len: null
     tensor_model_parallel_size: 2
-    enable_rollout_routing_replay: false
     engine_kwargs.{vllm,sglang,trtllm}.*: null
     val_kwargs.n: 1
     val_kwargs.temperature: 0
@@ -152,36 +98,6 @@ translated:
     multi_turn.max_tool_response_length: 256
     multi_turn.tool_response_truncate_side: middle
     multi_turn.format: hermes
-  critic:
-    enable: null
-    model.{path,tokenizer_path,hf_config_path}: null
-    model.trust_remote_code: false
-    optim.lr: 1e-5
-    cliprange_value: 0.5
-    ppo_mini_batch_size: ${actor_rollout_ref.actor.ppo_mini_batch_size}
-    ppo_epochs: ${actor_rollout_ref.actor.ppo_epochs}
-    loss_agg_mode: ${actor_rollout_ref.actor.loss_agg_mode}
-    loss_scale_factor: ${actor_rollout_ref.actor.loss_scale_factor}
-  algorithm:
-    adv_estimator: gae
-    gamma: 1.0
-    lam: 1.0
-    norm_adv_by_std_in_grpo: true
-    gdpo_reward_{keys,weights}: null
-    use_kl_in_reward: false
-    kl_penalty: kl
-    kl_ctrl.type: fixed
-    kl_ctrl.kl_coef: 0.001
-    kl_ctrl.target_kl: 0.1
-    kl_ctrl.horizon: 10000
-    filter_groups.enable: false
-    filter_groups.metric: reward
-    filter_groups.max_num_gen_batches: 0
-    rollout_correction.rollout_{is,rs,rs_threshold}: null
-    rollout_correction.rollout_is_threshold: 2.0
-    rollout_correction.rollout_is_batch_normalize: false
-    rollout_correction.bypass_mode: false
-    rollout_correction.loss_type: ppo_clip
   reward:
     custom_reward_function.path: null
     custom_reward_function.name: compute_score
@@ -195,15 +111,6 @@ translated:
     reward_model.enable: false
     reward_model.model_path: null
     reward_model.model.trust_remote_code: false
-  distillation:
-    enabled: false
-    teacher_models.teacher_model.model_path: null
-    distillation_loss.loss_mode: k3
-    distillation_loss.use_task_rewards: true
-    distillation_loss.use_policy_gradient: false
-    distillation_loss.distillation_loss_coef: 1.0
-    distillation_loss.policy_loss_mode: vanilla
-    distillation_loss.clip_ratio{,_low,_high}: 0.2
   trainer:
     total_epochs: 30
     total_training_steps: null
@@ -284,21 +191,12 @@ not_needed:
       distributed_strategy router_replay.{record,replay}_file qat.*
       {attn,moe,cross_entropy_loss,rms_norm,rms_norm_gated,swiglu_mlp,rotary_pos_emb}_implementation
       {causal_conv1d,chunk_gated_delta_rule,load_balancing_loss,dsa_indexer,dsa_attention,mhc}_implementation
-    $engine.override_transformer_config: >-
-      recompute_* attention_backend use_flash_attn use_fused_* use_{ascend,triton}_gdn
-      use_naive_l2norm use_distributed_optimizer persist_layer_norm sequence_packing_scheduler
-      {apply_rope,apply_dsa_kernel,gradient_accumulation,masked_softmax,moe_permute}_fusion
-      {bias_activation,bias_dropout,cross_entropy_loss}_fusion
-      moe_{grouped_gemm,router_dtype,token_dispatcher_type,enable_deepep,shared_expert_overlap}
     "{actor_rollout_ref.actor,critic}.optim": >-
       total_training_steps zero_indexed_step use_checkpoint_opt_param_scheduler
       use_precision_aware_optimizer {main_grads,exp_avg,exp_avg_sq,master_weight}_dtype
       master_weights store_param_remainders use_layer_wise_* muon_* lr_wsd_*
       override_optimizer_config.{optimizer_cpu_offload,optimizer_offload_fraction,offload_fraction}
       override_optimizer_config.{overlap_cpu_optimizer_d2h_h2d,use_precision_aware_optimizer,foreach,fused}
-    "{actor_rollout_ref,critic}.model": >-
-      use_{shm,liger,fused_kernels} fused_kernel_options.* override_config.{_,}attn_implementation
-      lora.{merge,dtype,a2a_experimental,dropout_position} lora.freeze_* mtp.*
     actor_rollout_ref: nccl_timeout actor.qat.* ref.optim.*
     critic: kl_ctrl.* model.{lora_alpha,target_modules,exclude_modules,lora.*}
   baton sets up the samplers and their cache; engine_kwargs still reach the engine:
@@ -324,9 +222,6 @@ not_needed:
       model.{fsdp_config.*,input_tokenizer,use_shm,use_remove_padding,use_fused_kernels}
       micro_batch_size{,_per_gpu} use_dynamic_bsz forward_max_token_len_per_gpu load_weight
       launch_reward_fn_async ulysses_sequence_parallel_size use_reward_loop profiler.*
-    distillation: >-
-      n_gpus_per_node nnodes teacher_key teacher_models.teacher_model.{key,num_replicas,inference.*}
-      distillation_loss.{topk,log_prob_min_clamp}
   all randomness follows data.seed, and mini-batches are whole groups in the data's order:
     $trained: shuffle data_loader_seed
     $engine: seed full_determinism
@@ -354,51 +249,8 @@ not_needed:
 
 # By reason, each with the values that are harmless. null always is.
 unsupported:
-  baton does not quantize:
-    $engine: {qat.enable: [false], qat_implementation: [none]}
-    actor_rollout_ref: {"{actor,rollout}.qat.enable": [false], rollout.quantization: []}
   baton computes in bfloat16 or float32:
     actor_rollout_ref.rollout: {dtype: [bfloat16, bf16, float32, fp32, auto]}
-  baton replays the sampler's routing, for the policy alone:
-    $trained: {router_replay.mode: [disabled], "router_replay.{record,replay}_file": []}
-    $engine: {router_replay.mode: [disabled]}
-  baton has the actor's moe_aux_loss_coeff, and no other loss or bias for a router:
-    $engine.override_transformer_config:
-      "{moe_aux,moe_z,dsa_indexer}_loss_coeff": [0]
-      moe_router_bias_update_rate: [0]
-      moe_router_load_balancing_type: [none]
-  baton has no multi-token prediction:
-    "{actor_rollout_ref,critic}.model": {mtp.enable: [false]}
-  baton loads a model as it is saved, so save it with this change:
-    $engine: {"override_{transformer,mcore_model}_config.*": [], load_checkpoint_path: []}
-    "{actor_rollout_ref,critic,reward.reward_model}.model":
-      override_config.*: []
-      override_config.{attention_dropout,embd_pdrop,resid_pdrop}: [0]
-      override_config.moe_config.freeze_moe_router: [false]
-      external_lib: []
-    data: {tokenizer: []}
-  baton's LoRA is a new, plain adapter on the policy, without dropout; name its layers in target_modules:
-    actor_rollout_ref.model:
-      "{lora_,lora.}adapter_path": []
-      "{lora.,}exclude_modules": [[]]
-      lora.type: [lora]
-      lora.dropout: [0]
-      lora.target_modules: [[linear_qkv, linear_proj, linear_fc1, linear_fc2]]
-      lora.lora_A_init_method: [xavier, kaiming]
-      lora.lora_B_init_method: [zero]
-  baton's critic trains all its weights:
-    critic.model: {"{lora_,lora.}rank": [0], "{lora_,lora.}adapter_path": [], custom_chat_template: []}
-  baton has torch's AdamW and SGD, with a warm-up and a constant or cosine rate:
-    "{actor_rollout_ref.actor,critic}.optim":
-      optimizer_impl: [torch.optim]
-      eps: [1e-8]
-      num_cycles: [0.5]
-      "{lr_warmup_init,lr_start,init_lr_ratio}": [0]
-      lr_decay_ratio: [1]
-      "{weight_decay,wd}_incr_style": [constant]
-      override_optimizer_config: []
-      override_optimizer_config.*: []
-      override_optimizer_config.decoupled_weight_decay: [true]
   baton samples each response from the policy, to its end:
     actor_rollout_ref.rollout:
       ignore_eos: [false]
@@ -431,12 +283,6 @@ unsupported:
     reward: {sandbox_fusion.url: [], "max_{concurrent,rpm,tpm}": []}
   baton's reward model reads whole texts:
     reward.reward_model: {max_length: []}
-  baton has one teacher, and does not clamp its lead:
-    distillation: {teacher_models.*: [], distillation_loss.loss_max_clamp: []}
-  baton lacks this algorithm:
-    algorithm:
-      use_pf_ppo: [false]
-      rollout_correction.rollout_{rs_threshold_lower,token_veto_threshold}: []
   baton resumes the whole state; for a remote folder, see baton.checkpoint.dir:
     "{actor_rollout_ref.actor,critic}.checkpoint":
       load_contents: [[model, optimizer, extra], [model, optimizer, extra, hf_model]]
