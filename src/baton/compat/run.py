@@ -237,7 +237,7 @@ def checkpoints(given: VerlArgs) -> Keys:
     is_by_epoch = given["trainer.save_freq"] == "after_each_epoch" and given.is_sft
     if is_by_epoch:
         given.notes.append("Checkpoints come by the clock and at the end, not after each epoch.")
-    folder = str(given["trainer.default_local_dir"] or "")
+    folder = _folder(given)
     return {
         "checkpoint.every": None if is_by_epoch else given.count("trainer.save_freq", least=-1),
         "checkpoint.keep": given.count("trainer.max_actor_ckpt_to_keep", least=-1),
@@ -245,6 +245,18 @@ def checkpoints(given: VerlArgs) -> Keys:
         "checkpoint.dir": folder,
         "output_dir": folder,
     }
+
+
+def _folder(given: VerlArgs) -> str:
+    """An unset shell variable leaves it empty, which to verl is the working folder."""
+    if (named := given["trainer.default_local_dir"]) is not None and str(named).strip():
+        return str(named)
+    usual = f"checkpoints/{given['trainer.project_name']}/{given['trainer.experiment_name']}"
+    given.notes.append(
+        f"trainer.default_local_dir is empty, so the run goes to its default, {usual}. verl would "
+        "save into the working folder itself, and resume from there."
+    )
+    return usual
 
 
 def trackers(given: VerlArgs) -> Keys:
