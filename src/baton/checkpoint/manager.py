@@ -72,6 +72,7 @@ class CheckpointManager:
         self.processing_class = processing_class
         self.rank, self.world_size = rank_and_size()
         self.previous_saved_paths: list[str] = []
+        self.previous_global_step: int | None = None  # for a subclass to keep, as verl's do
         self._registered: dict[str, Stateful] = {}
         self._background, self._pruner = BackgroundSave(), Pruner()
 
@@ -156,6 +157,24 @@ class CheckpointManager:
             with _explaining(f"remove {place}"):
                 remove_checkpoint(place)
                 place.remove()
+
+    def ensure_checkpoint_capacity(self, max_ckpt_to_keep: int | None) -> None:
+        """Before a subclass's own save: leave room for one more, but never remove the newest."""
+        if max_ckpt_to_keep and max_ckpt_to_keep > 1:
+            self._keep_newest(max_ckpt_to_keep - 1)
+
+    def register_checkpoint(self, new_path: AnyPath, max_ckpt_to_keep: int | None) -> None:
+        """After a subclass's own save: note its folder, and remove the oldest beyond the limit."""
+        place = self._places(new_path, None)[0]
+        # A folder that is saved again must not go as an old one.
+        others = [path for path in self.previous_saved_paths if storage_path(path) != place]
+        self.previous_saved_paths = [*others, str(place)]
+        if max_ckpt_to_keep and max_ckpt_to_keep > 0:
+            self._keep_newest(max_ckpt_to_keep)
+
+    def _keep_newest(self, count: int) -> None:
+        self.remove_previous_save_local_path(self.previous_saved_paths[:-count])
+        self.previous_saved_paths = self.previous_saved_paths[-count:]
 
     @cached_property
     def _group(self) -> CheckpointGroup:

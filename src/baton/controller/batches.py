@@ -32,6 +32,7 @@ class DataProtoConfig:
     """`auto_padding = True` asks for equal shares of every batch, as `VERL_AUTO_PADDING=1` does."""
 
     auto_padding = False
+    auto_padding_key = PADDING_KEY  # in a batch's `meta_info`, for that batch alone
 
 
 @dataclass(frozen=True, slots=True)

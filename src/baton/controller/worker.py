@@ -20,6 +20,10 @@ GROUP_VARIABLES = (
 )
 
 
+class MismatchError(ValueError, AssertionError):
+    """Values that do not fit together. verl asserts there, so its users catch that."""
+
+
 class Worker:
     """One rank of a group. It does not start `torch.distributed`; see `init_process_group`."""
 
@@ -56,12 +60,40 @@ class Worker:
         """Another role in this process, once all of them have been constructed."""
         return self.fused_worker_dict.get(worker_name)
 
+    def get_dispatch_collect(self) -> dict[str, dict[str, Any]]:
+        """Its meshes, as keyword arguments for `set_dispatch_collect` of a worker that holds it."""
+        return {
+            "dispatch_dp_rank": {name: part for name, (part, _) in self._meshes.items()},
+            "collect_dp_rank": {name: collects for name, (_, collects) in self._meshes.items()},
+        }
+
+    def set_dispatch_collect(
+        self,
+        mesh_name: str,
+        dispatch_dp_rank: Mapping[str, int],
+        collect_dp_rank: Mapping[str, bool],
+    ) -> None:
+        """Take an inner worker's place in its mesh as this one's in the mesh `mesh_name`."""
+        places = {(part, collect_dp_rank[name]) for name, part in dispatch_dp_rank.items()}
+        if len(places) != 1:
+            raise MismatchError(
+                f"The mesh {mesh_name!r} needs one place, but got {len(places)}, from the meshes "
+                f"{list(dispatch_dp_rank)}. Pass the entries of one registered mesh."
+            )
+        self._register_dispatch_collect_info(mesh_name, *places.pop())
+
+    def _query_dispatch_info(self, mesh_name: str) -> int:
+        return self._query_dispatch_collect_info(mesh_name)[0]
+
+    def _query_collect_info(self, mesh_name: str) -> bool:
+        return self._query_dispatch_collect_info(mesh_name)[1]
+
     def _register_dispatch_collect_info(
         self, mesh_name: str, dp_rank: int, is_collect: bool
     ) -> None:
         """Say which share of a batch this rank takes in a mesh, and whether its result counts."""
         if mesh_name in self._meshes:
-            raise ValueError(f"The mesh {mesh_name!r} is registered already. Use another name.")
+            raise MismatchError(f"The mesh {mesh_name!r} is registered already. Use another name.")
         self._meshes[mesh_name] = (dp_rank, is_collect)
 
     def _query_dispatch_collect_info(self, mesh_name: str) -> tuple[int, bool]:

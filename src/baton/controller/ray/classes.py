@@ -43,11 +43,38 @@ class _Colocated(Worker):
             worker.fused_worker_dict = self.fused_worker_dict
 
 
+class _Fused(_Colocated):
+    """Has its roles' arguments in the class, and the roles as attributes."""
+
+    _arguments: Mapping[str, Any] = {}
+
+    def __init__(self) -> None:
+        super().__init__(self._arguments)
+        vars(self).update(self.fused_worker_dict)
+
+
 def create_colocated_worker_cls(
     class_dict: Mapping[str, RayClassWithInitArgs],
 ) -> RayClassWithInitArgs:
     """One class that holds every role. `spawn` or `fuse` on its group gives each role its own."""
-    members: dict[str, Any] = {"_roles": {role: each.cls for role, each in class_dict.items()}}
+    colocated = RayClassWithInitArgs(_holder(class_dict, _Colocated), _arguments(class_dict))
+    for recipe in class_dict.values():
+        colocated.update_options(recipe.options)
+    return colocated
+
+
+create_colocated_worker_cls_fused = create_colocated_worker_cls
+
+
+def create_colocated_worker_raw_cls(class_dict: Mapping[str, RayClassWithInitArgs]) -> type:
+    """The same as a base class that takes no arguments, in which a role is `self.role`."""
+    if taken := [role for role in class_dict if hasattr(_Fused, role)]:
+        raise ValueError(f"A worker has an attribute {taken[0]} of its own. Rename that role.")
+    return _holder(class_dict, _Fused, _arguments=_arguments(class_dict))
+
+
+def _holder(class_dict: Mapping[str, RayClassWithInitArgs], base: type, **members: Any) -> type:
+    members["_roles"] = {role: each.cls for role, each in class_dict.items()}
     for role, recipe in class_dict.items():
         for name, method in methods_of(recipe.cls).items():
             if f"{role}_{name}" in members:
@@ -55,16 +82,11 @@ def create_colocated_worker_cls(
                     f"{role}_{name} would name a method of two roles. Rename the role {role}."
                 )
             members[f"{role}_{name}"] = _forward(role, name, method)
-    colocated = RayClassWithInitArgs(
-        type("_".join(class_dict), (_Colocated,), members),
-        {role: (recipe.args, recipe.kwargs) for role, recipe in class_dict.items()},
-    )
-    for recipe in class_dict.values():
-        colocated.update_options(recipe.options)
-    return colocated
+    return type("_".join(class_dict), (base,), members)
 
 
-create_colocated_worker_cls_fused = create_colocated_worker_cls
+def _arguments(class_dict: Mapping[str, RayClassWithInitArgs]) -> dict[str, Any]:
+    return {role: (recipe.args, recipe.kwargs) for role, recipe in class_dict.items()}
 
 
 def _forward(role: str, name: str, method: Callable[..., Any]) -> Callable[..., Any]:

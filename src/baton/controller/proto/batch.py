@@ -1,23 +1,29 @@
-"""`DataProto`: the batch that verl's workers exchange. baton's own stages use typed records.
-
-Nothing in baton imports this module, and its path is in users' pickles.
-"""
+"""The class `DataProto`, and one row of it."""
 
 import builtins
 import copy
 import os
 import pickle
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from baton.controller.batches import PADDING_KEY, share_out, wants_equal_shares
-from baton.errors import suggestion
+from baton.controller.proto.columns import (
+    as_array,
+    as_indices,
+    common_length,
+    compact,
+    merge_meta_info,
+    require_agreement,
+    require_keys,
+)
+from baton.controller.worker import MismatchError
 
 _Keys = Sequence[str] | None
 
@@ -40,16 +46,23 @@ class DataProto:
     meta_info: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.meta_info = {} if self.meta_info is None else self.meta_info
+        arrays = self.non_tensor_batch or {}
+        self.non_tensor_batch = {key: as_array(values) for key, values in arrays.items()}
+        self.check_consistency()
+
+    def check_consistency(self) -> None:
+        """Raise unless each column has one entry a row, as after changing one in place."""
         if self.batch is not None and len(self.batch.batch_size) != 1:
-            raise ValueError(
+            raise MismatchError(
                 f"batch has batch_size {list(self.batch.batch_size)}. Give it one batch "
                 "dimension: TensorDict(tensors, batch_size=[rows])."
             )
-        self.meta_info = {} if self.meta_info is None else self.meta_info
-        arrays = self.non_tensor_batch or {}
-        self.non_tensor_batch = {key: _as_array(values) for key, values in arrays.items()}
+        for key, values in self.non_tensor_batch.items():
+            if not isinstance(values, np.ndarray):
+                raise MismatchError(f"non_tensor_batch[{key!r}] is no NumPy array. Make it one.")
         lengths = {key: len(values) for key, values in self.non_tensor_batch.items()}
-        _common_length(lengths | ({} if self.batch is None else {"batch": len(self)}))
+        common_length(lengths | ({} if self.batch is None else {"batch": len(self)}))
 
     @classmethod
     def from_dict(
@@ -57,12 +70,13 @@ class DataProto:
         tensors: Mapping[str, torch.Tensor] | None = None,
         non_tensors: Mapping[str, Any] | None = None,
         meta_info: Mapping[str, Any] | None = None,
-        *,
+        num_batch_dims: int = 1,
         auto_padding: bool = False,
     ) -> Self:
+        _require_one(num_batch_dims)
         batch = None
         if tensors:
-            rows = _common_length({key: value.size(0) for key, value in tensors.items()})
+            rows = common_length({key: value.size(0) for key, value in tensors.items()})
             batch = TensorDict(dict(tensors), batch_size=[rows])
         info = dict(meta_info or {}) | ({PADDING_KEY: True} if auto_padding else {})
         return cls(batch, dict(non_tensors or {}), info)
@@ -79,8 +93,11 @@ class DataProto:
         return cls.from_dict(tensors, others, meta_info, auto_padding=auto_padding)
 
     @classmethod
-    def from_tensordict(cls, tensor_dict: Any, meta_info: Mapping[str, Any] | None = None) -> Self:
+    def from_tensordict(
+        cls, tensor_dict: Any, meta_info: Mapping[str, Any] | None = None, num_batch_dims: int = 1
+    ) -> Self:
         """A `NonTensorStack` becomes an array, and a `NonTensorData` an entry of `meta_info`."""
+        _require_one(num_batch_dims)
         entries = dict(tensor_dict.items())
         arrays = {k: v.tolist() for k, v in entries.items() if isinstance(v, NonTensorStack)}
         info = {k: v.data for k, v in entries.items() if isinstance(v, NonTensorData)}
@@ -91,7 +108,7 @@ class DataProto:
         result = TensorDict({}, [len(self)]) if self.batch is None else self.batch.copy()
         keys = [*result.keys(), *self.non_tensor_batch, *self.meta_info]
         if twice := sorted({key for key in keys if keys.count(key) > 1}):
-            raise ValueError(f"{twice} would be two entries of one TensorDict. Rename one.")
+            raise MismatchError(f"{twice} would be two entries of one TensorDict. Rename one.")
         for key, values in self.non_tensor_batch.items():
             result[key] = NonTensorStack(*map(NonTensorData, values))
         for key, value in self.meta_info.items():
@@ -111,7 +128,7 @@ class DataProto:
         deepcopy: bool = False,
     ) -> Self:
         """A batch with these keys alone. None keeps all of its kind."""
-        _require_keys(batch_keys or [], self._tensors(), "batch")
+        require_keys(batch_keys or [], self._tensors(), "batch")
         batch = self.batch
         if batch is not None:
             batch = batch.copy() if batch_keys is None else batch.select(*batch_keys)
@@ -137,14 +154,14 @@ class DataProto:
             ("meta_info", self.meta_info, meta_info_keys or []),
         ]
         for name, source, keys in wanted:
-            _require_keys(keys, source, name)
+            require_keys(keys, source, name)
         tensors, arrays, info = ({k: source.pop(k) for k in keys} for _, source, keys in wanted)
         return self.from_dict(tensors, arrays, info)
 
     def rename(self, old_keys: str | Sequence[str], new_keys: str | Sequence[str]) -> Self:
         """Rename tensors, in place."""
         old, new = ([keys] if isinstance(keys, str) else keys for keys in (old_keys, new_keys))
-        _require_keys(old, self._tensors(), "batch")
+        require_keys(old, self._tensors(), "batch")
         after = [*(set(self._tensors().keys()) - set(old)), *new]
         if len(old) != len(new) or len(set(after)) < len(after):
             raise ValueError(f"Cannot rename {old} to {new}. Give one unused name for each key.")
@@ -163,10 +180,10 @@ class DataProto:
         """Add the keys of `other`, in place. A key in both must hold equal values."""
         sides: dict[str, DataProto] = {"this batch": self, "the other": other}
         filled = {k: v for k, v in sides.items() if v.batch is not None or v.non_tensor_batch}
-        _common_length({name: len(side) for name, side in filled.items()})
-        _require_agreement(self._tensors(), other._tensors(), "batch")
-        _require_agreement(self.non_tensor_batch, other.non_tensor_batch, "non_tensor_batch")
-        _require_agreement(self.meta_info, other.meta_info, "meta_info")
+        common_length({name: len(side) for name, side in filled.items()})
+        require_agreement(self._tensors(), other._tensors(), "batch")
+        require_agreement(self.non_tensor_batch, other.non_tensor_batch, "non_tensor_batch")
+        require_agreement(self.meta_info, other.meta_info, "meta_info")
         if other.batch is not None:
             self.batch = (
                 other.batch.copy() if self.batch is None else self.batch.update(other.batch)
@@ -176,7 +193,7 @@ class DataProto:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        batch = None if self.batch is None else self.batch.apply(_compact, filter_empty=False)
+        batch = None if self.batch is None else self.batch.apply(compact, filter_empty=False)
         return vars(self) | {"batch": batch}
 
     def save_to_disk(self, filepath: str | os.PathLike[str]) -> None:
@@ -206,7 +223,7 @@ class DataProto:
         return type(self)(*self._rows(builtins.slice(rows.start, rows.stop)))
 
     def select_idxs(self, idxs: Any) -> "DataProto":
-        return type(self)(*self._rows(_as_indices(idxs, len(self))))
+        return type(self)(*self._rows(as_indices(idxs, len(self))))
 
     def _rows(self, index: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
         arrays = {key: values[index] for key, values in self.non_tensor_batch.items()}
@@ -215,12 +232,21 @@ class DataProto:
         return batch, arrays, dict(self.meta_info)
 
     def reorder(self, indices: Any) -> None:
-        self.batch, self.non_tensor_batch, _ = self._rows(_as_indices(indices, len(self)))
+        self.batch, self.non_tensor_batch, _ = self._rows(as_indices(indices, len(self)))
+
+    def is_padding_enabled(self) -> bool:
+        return wants_equal_shares(self)
+
+    def padding(self, padding_size: int, padding_candidate: str = "") -> None:
+        """Append so many copies of the last row, or of the first with "first", in place."""
+        if padding_size:
+            copied = 0 if padding_candidate == "first" else len(self) - 1
+            self.reorder([*range(len(self)), *[copied] * padding_size])
 
     def chunk(self, chunks: int) -> list["DataProto"]:
         """Equal parts. With auto padding on, parts that differ by a row are allowed."""
         if chunks < 1 or (len(self) % chunks and not wants_equal_shares(self)):
-            raise ValueError(
+            raise MismatchError(
                 f"{len(self)} rows do not make {chunks} equal chunks. Use split(size), or "
                 "pad_dataproto_to_divisor first."
             )
@@ -249,7 +275,7 @@ class DataProto:
                 key: np.concatenate([part.non_tensor_batch[key] for part in parts])
                 for key in first.non_tensor_batch
             },
-            _merge_meta_info([part.meta_info for part in data]),
+            merge_meta_info([part.meta_info for part in data]),
         )
 
     def repeat(self, repeat_times: int = 2, interleave: bool = True) -> "DataProto":
@@ -259,8 +285,56 @@ class DataProto:
 
     def sample_level_repeat(self, repeat_times: Any) -> "DataProto":
         """Row i, `repeat_times[i]` times."""
-        _common_length({"the batch": len(self), "repeat_times": len(repeat_times)})
+        common_length({"the batch": len(self), "repeat_times": len(repeat_times)})
         return self.select_idxs(np.repeat(np.arange(len(self)), [int(n) for n in repeat_times]))
+
+    def unfold_column_chunks(self, n_split: int, split_keys: _Keys = None) -> "DataProto":
+        """Each row becomes `n_split`, which share out the columns `split_keys` and repeat the rest.
+
+        Those columns are cut along their second dimension.
+        """
+        require_keys(split_keys or [], {**self._tensors(), **self.non_tensor_batch}, "The batch")
+        repeated = np.repeat(np.arange(len(self)), n_split)
+
+        def unfolded(key: str, column: Any) -> Any:
+            if key not in (split_keys or ()):
+                return column[repeated]
+            if isinstance(column, np.ndarray) and column.ndim == 1:  # a list in each row
+                column = np.array(column.tolist(), dtype=object)
+            if column.ndim < 2 or column.shape[1] % n_split:
+                raise MismatchError(
+                    f"{key!r} has the shape {tuple(column.shape)}. Give it a second dimension "
+                    f"that {n_split} divides, or leave it out of split_keys."
+                )
+            return column.reshape(len(repeated), column.shape[1] // n_split, *column.shape[2:])
+
+        return self._mapped(unfolded)
+
+    def _mapped(self, change: Callable[[str, Any], Any]) -> "DataProto":
+        """A batch of `change(key, column)` for each tensor and each array."""
+        tensors, arrays = (
+            {key: change(key, column) for key, column in columns.items()}
+            for columns in (self._tensors(), self.non_tensor_batch)
+        )
+        return self.from_dict(tensors, arrays, self.meta_info)
+
+    def get_data_info(self) -> str:
+        """A line for each key, with its shape and type."""
+        lines = []
+        for title, columns in [
+            ("batch", self._tensors()),
+            ("non_tensor_batch", self.non_tensor_batch),
+        ]:
+            lines += [title, *(f"  {k}: {tuple(v.shape)} {v.dtype}" for k, v in columns.items())]
+        info = (f"  {key}: {type(value).__name__}" for key, value in self.meta_info.items())
+        return "\n".join([*lines, "meta_info", *info])
+
+    def print_size(self, prefix: str = "") -> None:
+        """Print the GiB of the tensors and of the arrays, without the objects that those hold."""
+        tensors = 0 if self.batch is None else self.batch.bytes()
+        arrays = sum(values.nbytes for values in self.non_tensor_batch.values())
+        sizes = f"batch: {tensors / 2**30:.3g} GiB, non_tensor_batch: {arrays / 2**30:.3g} GiB"
+        print(f"{prefix}, {sizes}" if prefix else sizes)
 
     def make_iterator(
         self,
@@ -280,101 +354,9 @@ class DataProto:
         return (self.select_idxs(indices) for _ in range(epochs) for indices in loader)
 
 
-def pad_dataproto_to_divisor(data: DataProto, size_divisor: int) -> tuple[DataProto, int]:
-    """Repeat leading rows until `size_divisor` divides the length. Also returns how many."""
-    if size_divisor < 1:
-        raise ValueError(f"size_divisor is {size_divisor}. Give 1 or more.")
-    pad_size = -len(data) % size_divisor
-    return (data[np.arange(len(data) + pad_size) % len(data)] if pad_size else data), pad_size
-
-
-def unpad_dataproto(data: DataProto, pad_size: int) -> DataProto:
-    return data[:-pad_size] if pad_size else data
-
-
-def _as_array(values: Iterable[Any]) -> np.ndarray:
-    """One object a row. `np.array` would add a dimension when rows happen to be equally long."""
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
-        raise TypeError(
-            f"A column needs one entry a row, not {values!r}. Give a list or an array, or put a "
-            "value for the whole batch in meta_info."
+def _require_one(num_batch_dims: int) -> None:
+    if num_batch_dims != 1:
+        raise MismatchError(
+            f"num_batch_dims is {num_batch_dims}, but a DataProto has one batch dimension, as in "
+            "verl. Leave it out."
         )
-    return values if isinstance(values, np.ndarray) else np.fromiter(values, dtype=object)
-
-
-def _as_indices(selection: Any, rows: int) -> np.ndarray:
-    """Row numbers from 0, for a list, array or tensor of indices or of booleans."""
-    if isinstance(selection, torch.Tensor):
-        selection = selection.cpu().numpy()
-    if np.ndim(selection) != 1:
-        raise TypeError(
-            f"Cannot select rows by {selection!r}. Give an int, a slice, a list of indices or a "
-            "mask; columns are in `batch` and `non_tensor_batch`."
-        )
-    # NumPy takes an empty list for one of floats.
-    return np.arange(rows)[np.asarray(selection, dtype=None if len(selection) else int)]
-
-
-def _common_length(lengths: Mapping[str, int]) -> int:
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"The numbers of rows differ: {lengths}. Give each one entry a row.")
-    return next(iter(lengths.values()), 0)
-
-
-def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    """A view pickles with its whole storage, so copy one that is smaller than its storage."""
-    values = tensor.values() if tensor.layout == torch.jagged else tensor
-    if values.is_nested or values.layout != torch.strided:
-        return tensor
-    return tensor.clone() if values.untyped_storage().nbytes() > values.nbytes else tensor
-
-
-def _require_keys(keys: Iterable[str], source: Mapping[str, Any], where: str) -> None:
-    known = list(source.keys())
-    for key in keys:
-        if key not in known:
-            raise KeyError(f"{where} has no {key!r}, only {known}.{suggestion(str(key), known)}")
-
-
-def _require_agreement(a: Mapping[str, Any], b: Mapping[str, Any], where: str) -> None:
-    for key in set(a.keys()) & set(b.keys()):
-        if not _same(a[key], b[key]):
-            raise ValueError(
-                f"The batches hold different values in {where}[{key!r}]. Remove or rename the key "
-                "in one of them. Numbers that differ by rank belong in meta_info['metrics']."
-            )
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Equality through containers, arrays and tensors, under which NaN equals NaN."""
-    if a is b:
-        return True
-    if isinstance(a, Mapping | TensorDictBase) and isinstance(b, Mapping | TensorDictBase):
-        return set(a.keys()) == set(b.keys()) and all(_same(v, b[k]) for k, v in a.items())
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        if a.is_nested or b.is_nested:
-            return _same(a.unbind(), b.unbind())
-        b = b.to(a.device)
-        return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return a.shape == b.shape and _same(a.tolist(), b.tolist())
-    if isinstance(a, torch.Tensor | np.ndarray) or isinstance(b, torch.Tensor | np.ndarray):
-        return False
-    return bool(a == b or (a != a and b != b))
-
-
-def _merge_meta_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Keys must agree, except for `metrics`, whose values are gathered into lists."""
-    merged: dict[str, Any] = {}
-    metrics: dict[str, list[Any]] = {}
-    for info in infos:
-        rest = dict(info)
-        reports = rest.pop("metrics", None) or []
-        _require_agreement(merged, rest, "meta_info")
-        merged |= rest
-        for report in reports if isinstance(reports, list) else [reports]:
-            for name, value in report.items():
-                metrics.setdefault(name, []).append(value)
-    return merged | ({"metrics": metrics} if any("metrics" in info for info in infos) else {})
