@@ -23,6 +23,7 @@ from baton.support.callables import load_callable
 from baton.support.plugins import Parameters
 from baton.support.process import Parent, exit_if_forked
 from baton.support.retry import is_outage
+from baton.support.verl_modules import standing_in_for_verl
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -204,6 +205,7 @@ def _refuse(returned: Any, wanted: str) -> Score:
     return Score.failure(f"It returned {reprlib.repr(returned)}, but should return {wanted}.")
 
 
+@standing_in_for_verl()
 def serve() -> None:
     """The main function of a reward worker, which answers `RewardPool`.
 

@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,6 +26,7 @@ from baton.rewards.calls import Arguments, LoadedReward, RewardTask, Target
 from baton.support.aio import SerialThread
 from baton.support.plugins import Parameters
 from baton.support.process import Child, ChildLost
+from baton.support.verl_modules import standing_in_for_verl
 
 IN_WORKER = "BATON_REWARD_WORKER"  # set in a worker's environment
 _PROGRAM = "import sys; sys.path[:] = {!r}; from baton.rewards.calls import serve; serve()"
@@ -234,9 +235,11 @@ class InlineRewards:
     def __init__(self, targets: Sequence[Target], kwargs: Arguments) -> None:
         self._targets, self._kwargs = targets, kwargs
         self.may_hold_models = True  # as this process has torch
+        self._stack = ExitStack()
+        self._stack.enter_context(standing_in_for_verl())
 
     def close(self) -> None:
-        pass
+        self._stack.close()
 
     def signatures(self) -> list[Parameters]:
         return [function.signature for function in self._functions]

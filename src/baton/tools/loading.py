@@ -6,15 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from importlib import abc
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 from baton.config import yaml_io
 from baton.errors import ConfigError
 from baton.support.callables import _load_file, load_callable, located
 from baton.support.plugins import extra_command
+from baton.support.verl_modules import standing_in_for_verl
 from baton.tools.base import ToolSource
 from baton.tools.executor import ToolExecutor
 from baton.tools.functions import ClassSource, FunctionSource
@@ -27,8 +25,7 @@ class ToolLoader:
 
     def __init__(self, timeout_s: float, stack: ExitStack) -> None:
         self._stack, self._executor = stack, ToolExecutor(timeout_s)
-        sys.meta_path.append(finder := _VerlFinder())  # last, so that a real verl wins
-        stack.callback(finder.remove)
+        stack.enter_context(standing_in_for_verl())
         stack.callback(self._executor.close)
 
     def load(self, item: Any) -> list[ToolSource]:
@@ -127,25 +124,6 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if count > 1:
             raise ValueError(f"the key {key} appears twice; keep one")
     return dict(pairs)
-
-
-class _VerlFinder(abc.MetaPathFinder, abc.Loader):
-    """Lets `from verl.tools.base_tool import BaseTool` work where verl is not installed."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name.partition(".")[0] != "verl" or name not in _verl().MODULES:
-            return None
-        return ModuleSpec(name, self, is_package=not _verl().MODULES[name])
-
-    def exec_module(self, module: ModuleType) -> None:
-        verl = _verl()
-        vars(module).update({name: getattr(verl, name) for name in verl.MODULES[module.__name__]})
-
-    def remove(self) -> None:
-        sys.meta_path.remove(self)
-        for name in [name for name in list(sys.modules) if name.partition(".")[0] == "verl"]:
-            if getattr(sys.modules[name], "__loader__", None) is self:
-                del sys.modules[name]
 
 
 def _verl() -> Any:

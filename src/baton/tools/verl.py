@@ -128,25 +128,6 @@ def rollout_trace_op(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fn
 
 
-_SCHEMAS = (
-    "OpenAIFunctionPropertySchema",
-    "OpenAIFunctionParametersSchema",
-    "OpenAIFunctionSchema",
-    "OpenAIFunctionToolSchema",
-    "ToolResponse",
-)
-# What each stand-in module holds. Those that hold nothing are packages.
-MODULES = {
-    "verl": (),
-    "verl.tools": (),
-    "verl.tools.base_tool": ("BaseTool", "OpenAIFunctionToolSchema", "ToolResponse"),
-    "verl.tools.schemas": _SCHEMAS,
-    "verl.tools.function_tool": ("function_tool", "FunctionTool", "FUNCTION_TOOL_REGISTRY"),
-    "verl.utils": (),
-    "verl.utils.rollout_trace": ("rollout_trace_op",),
-}
-
-
 def _as_result(value: Any) -> ToolResult:
     """Read `response` or `(response, reward, metrics)`, whose last two may be missing."""
     value = value if isinstance(value, tuple) else (value,)
