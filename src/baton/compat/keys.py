@@ -106,6 +106,15 @@ class VerlArgs:
         """The mapping of the user's choosing at `prefix`."""
         return nest({key.removeprefix(f"{prefix}."): self[key] for key in self.inside(prefix)})
 
+    def hand_over(self, prefix: str, reader: str) -> dict[str, Any]:
+        """All that was given below `prefix`, for the user's code, with any keys of its own."""
+        keys = [key for key in self._values if key.startswith(f"{prefix}.")]
+        unknown = [key for key in keys if not decide(key)]
+        if own := [key for key in unknown if not _is_misspelt(key, prefix)]:
+            self._targets.update(own)
+            self.notes.append(f"verl has no {', '.join(own)}, which only {reader} gets.")
+        return nest({key.removeprefix(f"{prefix}."): self._lookup(key) for key in keys})
+
     def flag(self, key: str) -> bool:
         value = self[key]
         if value in (None, 0, 1) or str(value).lower() in _FLAGS:
@@ -144,8 +153,8 @@ class VerlArgs:
     def name(self, key: str) -> str:
         return self._typed.get(key, key)
 
-    def refuse(self, key: str, reason: str) -> None:
-        value = self._lookup(key)
+    def refuse(self, key: str, reason: str, *, shows_value: bool = True) -> None:
+        value = self._lookup(key) if shows_value else "..."
         shown = f"{str(value).lower() if isinstance(value, bool) else value!s:.80}"
         end = "" if reason.endswith((".", "?")) else "."
         self._problems.setdefault(key, f"{self.name(key)}={shown}: {reason}{end}")
@@ -245,6 +254,11 @@ def _says_nothing(typed: str, key: str, value: Any) -> bool:
 def _kind(key: str) -> str | None:
     decision = decide(key)
     return decision.kind if decision else None
+
+
+def _is_misspelt(key: str, prefix: str) -> bool:
+    names = [name.removeprefix(prefix) for name in _decisions() if name.startswith(f"{prefix}.")]
+    return bool(get_close_matches(key.removeprefix(prefix), names, cutoff=0.92))
 
 
 def _nearest(key: str) -> str:
