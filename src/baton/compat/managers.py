@@ -8,7 +8,7 @@ from typing import Self
 from baton.chat.messages import text_of
 from baton.compat.scorers import BUILT_IN, ByPosition, WithLists, scorer_for
 from baton.config import Config
-from baton.errors import RewardError
+from baton.errors import RewardError, suggestion
 from baton.model import ModelSource
 from baton.records import Prompt, Rollout, Score
 from baton.rewards.inputs import has_channels, response_messages
@@ -21,8 +21,8 @@ _CALLS = {"batch": WithLists, "prime": ByPosition}
 
 def make_scorer(config: Config) -> Scorer:
     """The run's scorer, which acts as verl's reward manager where the config asks for that."""
-    functions = config.reward.functions
-    is_verls = functions and (config.verl.reward_manager or BUILT_IN in functions)
+    functions, verl = config.reward.functions, config.verl
+    is_verls = functions and (verl.reward_manager or verl.reward_fn_key or BUILT_IN in functions)
     return (_Manager if is_verls else Scorer).of(config)
 
 
@@ -45,7 +45,13 @@ class _Manager(Scorer):
     def _source(self) -> ModelSource:
         return ModelSource.open(self._run.model)
 
+    @property
+    def columns(self) -> set[str]:
+        return super().columns | set(filter(None, [self._run.verl.reward_fn_key]))
+
     def check(self, prompts: Sequence[Prompt]) -> None:
+        if self._run.verl.reward_fn_key:
+            prompts = list(map(self._with_source, prompts))
         for prompt in prompts if BUILT_IN in self._run.reward.functions else ():
             try:
                 scorer_for(prompt.source or "", prompt.answer)
@@ -56,10 +62,23 @@ class _Manager(Scorer):
     async def _parts(
         self, group: Sequence[Rollout], state: TrainerState
     ) -> list[Mapping[str, Score]]:
+        if self._run.verl.reward_fn_key:
+            group = [replace(each, prompt=self._with_source(each.prompt)) for each in group]
         if not self._run.verl.reward_manager:
             return await super()._parts(group, state)
         parts = await super()._parts([self._as_verl_shows(rollout) for rollout in group], state)
         return list(map(self._managed, parts, group))
+
+    def _with_source(self, prompt: Prompt) -> Prompt:
+        """Only the reward sees it, so metrics are still named by the row's own data_source."""
+        key = self._run.verl.reward_fn_key or ""
+        if (source := prompt.columns.get(key)) is None:
+            raise RewardError(
+                f"Cannot score {prompt.origin}. verl.reward_fn_key is {key}, but the row has no "
+                f"such value.{suggestion(key, prompt.columns)} Fill it in, or name another column."
+            )
+        columns = {**prompt.columns, "data_source": source}
+        return replace(prompt, source=str(source), columns=columns)
 
     def _as_verl_shows(self, rollout: Rollout) -> Rollout:
         """All that follows the prompt, with the tools' output and without special tokens."""

@@ -2,6 +2,7 @@
 
 from baton.compat.keys import Keys, VerlArgs
 from baton.compat.method import is_without_task
+from baton.compat.rows import code_name
 from baton.compat.run import tokens
 from baton.compat.scorers import BUILT_IN
 
@@ -25,21 +26,18 @@ def reward(given: VerlArgs) -> Keys:
         return {"reward_model.path": model, "reward_model.weight": weight}
     manager = given.choice("reward.reward_manager.name", _MANAGERS)
     keys: Keys = {
-        "reward.function": _function(str(path), given[f"{_FUNCTION}.name"]) if path else BUILT_IN,
+        "reward.function": code_name(str(path), given[f"{_FUNCTION}.name"]) if path else BUILT_IN,
         "reward.weights": None if weight is None else [weight],
         "verl.reward_manager": manager if path else "naive",
     }
+    if given.is_changed(key := "data.reward_fn_key"):
+        given.notes.append(f"The reward gets {given[key]} as data_source. verl 0.9 ignores {key}.")
+        keys["verl.reward_fn_key"] = given[key]
     if path:
         options = given.below(_OPTIONS) if manager == "batch" else {}
         keys["reward.kwargs"] = options | given.below(f"{_FUNCTION}.reward_kwargs") or None
         keys["reward.timeout_s"] = given.number("reward.timeout")
     return keys | (_overlong(given) if given["reward.reward_manager.name"] == "dapo" else {})
-
-
-def _function(path: str, name: object) -> str:
-    if path.startswith("pkg://"):
-        path = path.removeprefix("pkg://").replace("/", ".")
-    return f"{path.removeprefix('file://')}:{name}"
 
 
 def _overlong(given: VerlArgs) -> Keys:

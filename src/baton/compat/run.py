@@ -1,10 +1,13 @@
 """Translation rules for a run: its data, samplers, cluster, layout, agents and records."""
 
 import math
+import os
+import re
 from typing import Literal
 
 from baton.compat.keys import ACTOR, ROLLOUT, Keys, VerlArgs
 from baton.compat.model import sampler_name
+from baton.compat.rows import rows
 from baton.tracking.trackers import BUILTINS, is_installed
 
 _TURNS, _LOOP = f"{ROLLOUT}.multi_turn", f"{ROLLOUT}.agent.default_agent_loop"
@@ -19,6 +22,15 @@ _SIZE_NAMES = {
     "pipeline": ("pipeline_model_parallel_size", "pipeline_parallel_size", "pp", "pp_size"),
     "shard": ("fsdp_size",),
 }
+_VARIABLES = "ray_kwargs.ray_init.runtime_env.env_vars"
+_OF_LIBRARIES = re.compile(
+    "NCCL|HCCL|GLOO|CUDA|CUBLAS|NVTE|ASCEND|(PY)?TORCH|TRITON|OMP_|TOKENIZERS|VLLM|SGL|RAY_|VERL_"
+    "|TRANSFER_QUEUE|HYDRA"
+)
+_OWN_CODE = (
+    *("reward.custom_reward_function.path", "data.custom_cls.path"),
+    *(f"{_TURNS}.tool_config_path", f"{_TURNS}.function_tool_path"),
+)
 AXES = {f"cluster.{axis}_parallel": axis for axis in ("tensor", "sequence", "expert")}
 
 
@@ -36,6 +48,7 @@ def data(given: VerlArgs) -> Keys:
         "train.steps": given.count("trainer.total_training_steps", least=-1),
         "train.prompts_per_step": given.count("data.train_batch_size"),
         "train.seed": given.count("data.seed", least=0),
+        **rows(given),
     }
     if given.is_sft:
         keys["data.prompt_key"] = given["data.messages_key"]
@@ -106,9 +119,11 @@ def updates(given: VerlArgs) -> Keys:
 def samplers(given: VerlArgs) -> Keys:
     engine, response = sampler_name(given), tokens(given, "response")
     needed = tokens(given, "prompt") + response
-    if (given.count(f"{ROLLOUT}.max_model_len") or needed) < needed:
-        reason = f"it would cut responses short. A prompt and its response may take {needed}"
-        given.refuse(f"{ROLLOUT}.max_model_len", reason)
+    of_engine = [f"{ROLLOUT}.engine_kwargs.vllm.max_model_len"] * (engine == "vllm")
+    for key in (f"{ROLLOUT}.max_model_len", *of_engine):
+        if (given.count(key) or needed) < needed:
+            reason = f"it would cut responses short. A prompt and its response may take {needed}"
+            given.refuse(key, reason)
     offloads = [given.flag(f"{ACTOR}.fsdp_config.{of}_offload") for of in ("param", "optimizer")]
     keys = {
         "rollout.group_size": given.count(f"{ROLLOUT}.n"),
@@ -122,6 +137,8 @@ def samplers(given: VerlArgs) -> Keys:
     key = f"{ROLLOUT}.tensor_model_parallel_size"
     size = given.count(key)
     options = given.below(f"{ROLLOUT}.engine_kwargs.{engine}")
+    if of_engine:
+        options.pop("max_model_len", None)  # which baton sets
     return keys | {
         "rollout.tensor_parallel": size if key in given or devices(given) % size == 0 else 1,
         "rollout.engine_kwargs": {k: v for k, v in options.items() if v is not None} or None,
@@ -175,9 +192,20 @@ def cluster(given: VerlArgs) -> Keys:
     count, address = devices(given), given["ray_kwargs.ray_init.address"]
     if given.is_sft and "trainer.n_gpus_per_node" not in given:
         given.notes.append("trainer.n_gpus_per_node is 1. Set it to torchrun's process count.")
+    _check_variables(given)
     address = address or ("auto" if given.count("trainer.nnodes") > 1 else None)
     runtime = "ray" if count > 1 or address else "local"
     return {"cluster.runtime": runtime, "cluster.address": address, "cluster.trainers": count}
+
+
+def _check_variables(given: VerlArgs) -> None:
+    """verl gives its workers these, and the user's code may read them. baton's get the shell's."""
+    has_code = any(key in given for key in _OWN_CODE)
+    for key in given.inside(_VARIABLES) if has_code else ():
+        name = key.removeprefix(f"{_VARIABLES}.")
+        if not _OF_LIBRARIES.match(name) and os.environ.get(name) != str(given[key]):
+            reason = f"your code may read it, and gets the shell's variables. Export {name} instead"
+            given.refuse(key, reason, shows_value=False)
 
 
 def devices(given: VerlArgs) -> int:

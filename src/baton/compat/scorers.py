@@ -52,6 +52,13 @@ def gsm8k(
     score: float = 1.0,
 ) -> float:
     """The last number is compared as text, so that `72.` misses `72`."""
+    if (given := extract_solution(solution_str, method)) is None:
+        return 0.0
+    return score if given == ground_truth else format_score
+
+
+def extract_solution(solution_str: str, method: str = "strict") -> str | None:
+    """The last number after `####`, or with "flexible" the last of all."""
     tail = solution_str[-_TAIL:]
     if method == "strict":
         given = [number.replace(",", "") for number in re.findall(r"#### (-?[0-9.,]+)", tail)]
@@ -60,9 +67,7 @@ def gsm8k(
         given = [number for number in runs if number != "."] or runs
     else:
         raise RewardError(f"method is {method!r}. Give strict or flexible.")
-    if not given:
-        return 0.0
-    return score if given[-1] == ground_truth else format_score
+    return given[-1] if given else None
 
 
 def math(solution_str: str, ground_truth: str) -> float:
@@ -70,22 +75,33 @@ def math(solution_str: str, ground_truth: str) -> float:
     _, unbraced, rest = solution_str.rpartition("\\boxed ")
     _, box, after = solution_str.rpartition("\\boxed")
     given = rest.partition("$")[0] if unbraced else _braced(after) if box else None
-    if given is None:
-        return 0.0
-    forms = _hendrycks_form(given), _hendrycks_form(ground_truth)
-    return float(given == ground_truth if None in forms else forms[0] == forms[1])
+    return float(given is not None and is_equiv(given, ground_truth))
+
+
+def is_equiv(str1: Any, str2: Any) -> bool:
+    forms = [_hendrycks_form(each) if isinstance(each, str) else None for each in (str1, str2)]
+    return bool(str1 == str2 if None in forms else forms[0] == forms[1])
 
 
 def dapo(solution_str: str, ground_truth: str) -> dict[str, Any]:
     """1 or -1, for what follows the last `Answer:`, or else for a box at the very end."""
-    tail = solution_str[-_TAIL:]
-    lines = re.findall(r"answer\s*:\s*([^\n]+)", tail, re.IGNORECASE)
-    given = _minerva_form(lines[-1]) if lines else _NONE_FOUND
-    is_right = given == _minerva_form(ground_truth)
-    _, box, after = tail[-100:].rpartition("\\boxed{")
-    if given == _NONE_FOUND and box and (boxed := _braced("{" + after)) is not None:
-        given, is_right = boxed, boxed == ground_truth
+    is_right, given = dapo_verdict(solution_str[-_TAIL:], ground_truth)
     return {"score": 1.0 if is_right else -1.0, "acc": is_right, "pred": given}
+
+
+def dapo_verdict(text: str, ground_truth: str) -> tuple[bool, str]:
+    """Whether `text` is right, and the answer that was read from it."""
+    lines = re.findall(r"answer\s*:\s*([^\n]+)", text, re.IGNORECASE)
+    given = normalize_final_answer(lines[-1]) if lines else _NONE_FOUND
+    if given == _NONE_FOUND and (boxed := closing_box(text)) is not None:
+        return boxed == ground_truth, boxed
+    return given == normalize_final_answer(ground_truth), given
+
+
+def closing_box(text: str) -> str | None:
+    """What the last box holds, if it begins in the last 100 characters."""
+    _, box, after = text[-100:].rpartition("\\boxed{")
+    return _braced("{" + after) if box else None
 
 
 def search_r1(solution_str: str, ground_truth: dict[str, Any]) -> float:
@@ -100,11 +116,19 @@ def search_r1(solution_str: str, ground_truth: dict[str, Any]) -> float:
 
 def geo3k(solution_str: str, ground_truth: str) -> float:
     """0.9 if mathruler, which verl asks, passes the last box, and 0.1 for a thought before one."""
+    return 0.9 * acc_reward(solution_str, ground_truth) + 0.1 * format_reward(solution_str)
+
+
+def acc_reward(predict_str: str, ground_truth: str, use_boxed: bool = True) -> float:
     from mathruler import grader
 
-    is_right = grader.grade_answer(grader.extract_boxed_content(solution_str), ground_truth)
-    box = solution_str.partition("</think>")[2].partition("\\boxed{")[2]
-    return 0.9 * bool(is_right) + 0.1 * (solution_str.startswith("<think>") and "}" in box)
+    given = grader.extract_boxed_content(predict_str) if use_boxed else predict_str
+    return float(bool(grader.grade_answer(given, ground_truth)))
+
+
+def format_reward(predict_str: str) -> float:
+    box = predict_str.partition("</think>")[2].partition("\\boxed{")[2]
+    return float(predict_str.startswith("<think>") and "}" in box)
 
 
 def _words(text: str) -> list[str]:
@@ -184,9 +208,9 @@ def _with_braces(rest: str) -> str:
     return f"{{{rest[0]}}}{rest[1:]}" if rest[1] == "{" else f"{{{rest[0]}}}{{{rest[1]}}}{rest[2:]}"
 
 
-def _minerva_form(text: str) -> str:
+def normalize_final_answer(final_answer: str) -> str:
     """The normal form of Minerva (Lewkowycz et al., 2022, appendix D)."""
-    text = text.rpartition("=")[2]
+    text = final_answer.rpartition("=")[2]
     for old, new in _MINERVA:
         text = text.replace(old, new)
     for pattern, replacement in _MINERVA_PATTERNS:

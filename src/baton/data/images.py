@@ -13,7 +13,7 @@ from typing import Any
 from baton.config import DataConfig, DataSource
 from baton.data.columns import REPLY_KEYS, Columns, Row, fold, is_blank, lookup, unknown_key
 from baton.data.content import IMAGE_KEYS, given_images, is_messages_text, parse
-from baton.data.sources import read_rows
+from baton.data.sources import read_rows, read_subset
 from baton.errors import DataError
 from baton.images import ImageRef, read_image
 from baton.images.files import ImageError
@@ -43,10 +43,16 @@ class RowImages:
         self._firsts: dict[tuple[str, str], dict[bool, str]] = {}  # rows with an image, and not
 
     def read(self, source: DataSource) -> Iterator[Row]:
-        limits = {"data.train": self._config.max_train_rows, "data.val": self._config.max_val_rows}
+        config, columns, key = self._config, self._columns, self._key
+        most = {"data.train": config.max_train_rows, "data.val": config.max_val_rows}.get(key)
+        if most and config.subset:
+            seed = (config.subset_seed or 0) if config.subset == "random" else None
+            found = read_subset(source, columns, key, most, seed)
+        else:
+            found = read_rows(source, columns, key, most)
 
         def rows() -> Iterator[Row]:
-            for entry, row in read_rows(source, self._columns, self._key, limits.get(self._key)):
+            for entry, row in found:
                 self.entries.append(entry)
                 yield row
 

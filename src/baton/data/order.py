@@ -112,3 +112,10 @@ def _permutation(size: int, seed: int, epoch: int) -> tuple[int, ...]:
         return xxh3_64_intdigest(b"%d:%d:%d" % (seed, epoch, index))
 
     return tuple(sorted(range(size), key=rank))
+
+
+def drawn_rows(total: int, count: int, seed: int) -> list[int]:
+    """The places of a random subset. For the same seed they are those that verl draws."""
+    import numpy as np  # a mistake in a command is named before this loads
+
+    return np.random.default_rng(seed).choice(total, size=count, replace=False).tolist()

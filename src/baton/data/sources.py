@@ -16,12 +16,13 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from baton.config import DataSource
-from baton.config.data_values import Entry, FromPython, entries_of, is_code
+from baton.config.data_values import Entry, FromPython, entries_of, is_code, is_stream
 from baton.data.columns import Columns, Row, make_row
 from baton.data.formats import BATCH_ROWS, DELIMITERS, arrow_rows, in_folder, read_file, read_text
 from baton.data.limits import Allowance, measure_file, measure_packed
+from baton.data.order import drawn_rows
 from baton.data.streams import fixed_rows
-from baton.errors import DataError, suggestion
+from baton.errors import ConfigError, DataError, suggestion
 from baton.support.callables import check_file, split_name
 from baton.support.files import private_folder
 from baton.support.plugins import extra_command
@@ -60,6 +61,19 @@ def read_rows(
     if most is None or len(each) == 1:
         return islice(chain(*each), most)
     return iter(sorted(islice(_in_turn(each), most), key=itemgetter(0)))
+
+
+def read_subset(
+    source: DataSource, columns: Columns, key: str, most: int, seed: int | None
+) -> Iterator[tuple[int, Row]]:
+    """`most` rows of all entries as one set: the first, or with a seed a random choice."""
+    if any(map(is_stream, entries_of(source))):
+        raise ConfigError(f"data.subset needs files or rows, but {key} has a stream. Remove it.")
+    if seed is None:
+        return islice(read_rows(source, columns, key), most)
+    total = sum(1 for _ in read_rows(source, columns, key))  # all may not fit in memory
+    kept = set(drawn_rows(total, min(most, total), seed))
+    return (row for place, row in enumerate(read_rows(source, columns, key)) if place in kept)
 
 
 def _in_turn(iterators: list[Iterator[T]]) -> Iterator[T]:

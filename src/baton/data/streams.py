@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from copy import deepcopy
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from baton.config.data_values import FromPython, plain_value, table_rows
@@ -163,18 +164,25 @@ class RowStream:
     @contextmanager
     def _calling(self) -> Iterator[None]:
         """A resume repeats what it draws from the global generators, whatever else uses them."""
-        try:
-            with keeping_random_state():
-                if self._random:
-                    set_random_state(self._random)
-                yield
-                self._random = random_state()
-        except BatonError:
-            raise
-        except (Exception, SystemExit) as error:
-            frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if f[0] != __file__]
-            text = traceback.format_list(frames[:4]) + traceback.format_exception_only(error)
-            raise DataError(f"{self.label} has failed:\n{''.join(text).rstrip()}") from error
+        with naming_failure(self.label), keeping_random_state():
+            if self._random:
+                set_random_state(self._random)
+            yield
+            self._random = random_state()
+
+
+@contextmanager
+def naming_failure(label: str) -> Iterator[None]:
+    """Turn what the user's code raises into a `DataError` with its first frames."""
+    try:
+        yield
+    except BatonError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+        text = traceback.format_list(theirs[:4]) + traceback.format_exception_only(error)
+        raise DataError(f"{label} has failed:\n{''.join(text).rstrip()}") from error
 
 
 def _checked(function: Any, offered: tuple[str, ...], name: str) -> Parameters:

@@ -51,6 +51,9 @@ translated:
   data:
     train_files: ~/data/rlhf/gsm8k/train.parquet
     val_files: ~/data/rlhf/gsm8k/test.parquet
+    "{train,val}_max_samples": -1
+    custom_cls.{path,name}: null
+    reward_fn_key: data_source
     prompt_key: prompt
     max_prompt_length: 512
     max_response_length: 512
@@ -129,7 +132,7 @@ translated:
     experiment_name: gsm8k
     logger: [console, wandb]
     log_val_generations: 0
-  ray_kwargs.ray_init: {address: null}
+  ray_kwargs.ray_init: {address: null, runtime_env.env_vars.*: null}
 
 # Where the SFT trainer's defaults differ.
 sft_defaults:
@@ -176,7 +179,7 @@ not_needed:
   they tune verl's training back ends:
     "": actor_rollout_ref.{actor,ref} critic data engine
     $trained: >-
-      strategy model_engine use_torch_compile use_fused_kernels rollout_n load_weight nccl_timeout
+      strategy model_engine use_torch_compile use_fused_kernels rollout_n nccl_timeout
       calculate_{entropy,sum_pi_squared} use_rollout_log_probs
     $engine: >-
       strategy {param,optimizer,grad,cpu}_offload offload_policy enable_fsdp_offload wrap_policy.*
@@ -205,10 +208,10 @@ not_needed:
       {data,expert,pipeline_model,moe_tensor}_parallel_size max_num_{batched_tokens,seqs}
       enable_{chunked_prefill,prefix_caching,sleep_mode} scheduling_policy load_format
       layered_summon disable_log_stats multi_stage_wake_up skip_tokenizer_init calculate_log_probs
-      logprobs_mode router_config_path layer_name_map.* disaggregation.* mtp mtp.* qat qat.*
+      router_config_path layer_name_map.* disaggregation.* mtp mtp.* qat qat.*
       checkpoint_engine.* update_weights_bucket_megabytes n_gpus_per_node agent.num_workers
       quantization_config_file val_kwargs.do_sample skip_dump_dir
-      engine_kwargs.vllm.{max_model_len,swap_space,disable_mm_preprocessor_cache}
+      engine_kwargs.vllm.{swap_space,disable_mm_preprocessor_cache}
       multi_turn.{use_inference_chat_template,tokenization_sanity_check_mode}
   baton starts and places its own workers, in the environment that it or Ray was started in:
     trainer: >-
@@ -220,7 +223,7 @@ not_needed:
     reward.reward_model: >-
       enable_resource_pool n_gpus_per_node nnodes rollout.* strategy megatron.* nccl_timeout
       model.{fsdp_config.*,input_tokenizer,use_shm,use_remove_padding,use_fused_kernels}
-      micro_batch_size{,_per_gpu} use_dynamic_bsz forward_max_token_len_per_gpu load_weight
+      micro_batch_size{,_per_gpu} use_dynamic_bsz forward_max_token_len_per_gpu
       launch_reward_fn_async ulysses_sequence_parallel_size use_reward_loop profiler.*
   all randomness follows data.seed, and mini-batches are whole groups in the data's order:
     $trained: shuffle data_loader_seed
@@ -230,7 +233,7 @@ not_needed:
   baton reads rows as they are, and never cuts one short:
     data: >-
       truncation return_{raw_chat,raw_input_ids,full_prompt,multi_modal_inputs}
-      custom_cls.name sampler.class_name datagen.name ignore_input_ids_mismatch
+      sampler.class_name datagen.name ignore_input_ids_mismatch
   the model's own processor sizes each image:
     data: image_patch_size
   the run folder has whole checkpoints, all responses and the final model; see also baton export:
@@ -261,21 +264,24 @@ unsupported:
       skip_rollout: [false]
       multi_turn.num_repeat_rollouts: []
     skip: {"{rollout,rollout_tq,async_rollout}.enable": [false]}
+  baton's samplers report the probabilities that they draw from, after the temperature:
+    actor_rollout_ref.rollout: {logprobs_mode: [processed_logprobs]}
+  baton starts from the weights at the model's path, and never from random ones:
+    $trained: {load_weight: [true]}
+    reward.reward_model: {load_weight: [true]}
   asynchronous training has other rules in baton; see baton.rollout.max_lag and baton.cluster.colocate:
-    trainer: {v1.trainer_mode: [sync]}
+    trainer: {v1.trainer_mode: [sync], v1.sync.parameter_sync_step: [1]}
     actor_rollout_ref: {hybrid_engine: [true], rollout.nnodes: [0]}
     "": {async_training.*: [], "rollout.{nnodes,n_gpus_per_node,total_rollout_steps}": []}
   baton cannot run classes that are written against verl's own; for an agent, see baton.rollout.agent:
-    data: {custom_cls.path: [], sampler.class_path: [], datagen.path: []}
+    data: {sampler.class_path: [], datagen.path: []}
     actor_rollout_ref.rollout:
       agent.{agent_loop_config_path,custom_async_server.*}: []
       multi_turn.{interaction_config_path,completion_callback}: []
     reward.reward_manager: {source: [register], module.path: []}
     trainer: {checkpoint_callback_class: [], v1.sampler.custom_sampler.*: []}
-  baton reads all rows, and these columns by their usual names; write the files that way:
+  baton reads these columns by their usual names; write the files that way:
     data:
-      "{train,val}_max_samples": [-1]
-      reward_fn_key: [data_source]
       tools_key: [tools]
       enable_thinking_key: [enable_thinking]
       enable_thinking_default: [none]

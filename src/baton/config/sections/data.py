@@ -1,8 +1,15 @@
 """The keys of `data`."""
 
-from typing import Any
+from typing import Any, Literal
 
-from baton.config.sections.values import Count, DataSource, PositiveOrZero, Section, Text
+from baton.config.sections.values import (
+    Count,
+    CountOrZero,
+    DataSource,
+    PositiveOrZero,
+    Section,
+    Text,
+)
 
 
 class DataConfig(Section):
@@ -19,9 +26,13 @@ class DataConfig(Section):
     curriculum: bool = False
     """[Draw less often](prompts.md#a-curriculum) the prompts whose responses all get one reward."""
     max_train_rows: Count | None = None
-    """Read only the [first rows](data.md#sources) of `data.train`. Default: all."""
+    """Read only [so many rows](data.md#sources) of `data.train`. Default: all."""
     max_val_rows: Count | None = None
     """The same for `data.val`. Default: all."""
+    subset: Literal["first", "random"] | None = None
+    """Which rows those two limits keep, of all entries as one set. Default: each entry's first."""
+    subset_seed: CountOrZero | None = None
+    """Decides the `random` subset. Default: 0."""
     prompt_key: Text | None = None
     """The prompt's [column](data.md#columns). Default: by name."""
     prompt_template: Text | None = None

@@ -70,8 +70,9 @@ class DataProto:
         tensors: Mapping[str, torch.Tensor] | None = None,
         non_tensors: Mapping[str, Any] | None = None,
         meta_info: Mapping[str, Any] | None = None,
-        num_batch_dims: int = 1,
+        *,
         auto_padding: bool = False,
+        num_batch_dims: int = 1,
     ) -> Self:
         _require_one(num_batch_dims)
         batch = None
