@@ -95,7 +95,8 @@ def _idle_cases(config: Config) -> list[tuple[str, object, str]]:
             "responses are greedy without eval.samples or eval.temperature",
         ),
         ("reward.timeout_s", config.reward.workers == 0, "reward.workers=0 cannot stop a call"),
-        ("verl.reward_manager", no_function, "there is no reward.function"),
+        ("verl.dataset_config", not config.verl.dataset_class, "there is no verl.dataset_class"),
+        ("verl.reward_manager verl.reward_fn_key", no_function, "there is no reward.function"),
         ("verl.overlong_per_token", not config.verl.reward_manager, "there is no reward manager"),
         ("verl.overlong_after", not config.verl.overlong_per_token, "a token costs nothing"),
         (
@@ -105,6 +106,13 @@ def _idle_cases(config: Config) -> list[tuple[str, object, str]]:
         ),
         ("cluster.address cluster.max_restarts", is_local, "cluster.runtime is not ray"),
         ("data.max_val_rows", no_val, "there is no data.val"),
+        (
+            "data.subset",
+            not (config.data.max_train_rows or config.data.max_val_rows),
+            "there is no data.max_train_rows or data.max_val_rows",
+        ),
+        ("data.subset", bool(config.verl.dataset_class), "verl.dataset_class chooses the rows"),
+        ("data.subset_seed", config.data.subset != "random", "data.subset is not random"),
         ("cluster.timeout_s", is_local and in_place and not has_stream, "all runs in one process"),
         ("sync.bucket_mb", in_place and cluster.colocate, "no weights are copied"),
         ("sync.engine_kwargs sync.delta_mb", cluster.colocate, "cluster.colocate is true"),

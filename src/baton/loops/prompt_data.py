@@ -10,6 +10,7 @@ from baton.config import Config
 from baton.config.data_values import FromPython
 from baton.data import PromptSet, load_prompts
 from baton.data.columns import fold, unread_columns
+from baton.data.dataset_class import with_class_rows
 from baton.errors import ConfigError, DataError
 from baton.loops.loop import Loop, read_sets
 from baton.loops.streams import Streams
@@ -52,7 +53,7 @@ class PromptData:
         config, source = open_policy(config)
         config, room = with_response_limit(config, source)
         limit, agents = config.data.max_prompt_tokens or room, generation.agents
-        rows = generation.with_rows(config)
+        rows = with_class_rows(generation.with_rows(config), source)
         streams = Streams(rows, stack)
         is_opened = any(isinstance(entry, FromPython) for entry in streams.entries)
         train, val = read_sets(
@@ -60,7 +61,7 @@ class PromptData:
             source,
             lambda files, key: load_prompts(
                 files,
-                config.data,
+                rows.data,
                 source.tokenizer,
                 limit,
                 key,
