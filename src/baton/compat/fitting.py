@@ -7,6 +7,7 @@ from baton.compat.run import AXES
 from baton.compat.translate import Translation
 from baton.config import Config
 from baton.data.columns import CONVERSATION_KEYS, PROMPT_KEYS, Columns
+from baton.data.dataset_class import with_class_rows
 from baton.data.images import RowImages
 from baton.errors import ConfigError
 from baton.model import ModelSource
@@ -33,8 +34,9 @@ def fitted(translation: Translation) -> Config:
 
 def _has_images(config: Config) -> bool:
     """Rows are read up to the first with one, and only for a model that takes them."""
-    if not config.data.train or ModelSource.open(config.model).processor.refusal:
+    if not config.data.train or (source := ModelSource.open(config.model)).processor.refusal:
         return False
+    config = with_class_rows(config, source)
     keys = CONVERSATION_KEYS if config.command == "sft" else PROMPT_KEYS
     rows = RowImages(config.data, Columns(config.data, keys), "data.train").read(config.data.train)
     return any(row.images or row.pictured for row in rows)
