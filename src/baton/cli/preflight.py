@@ -16,10 +16,12 @@ def preflight(config: Config) -> None:
     if not (Path(config.model.path).is_dir() or "://" in config.model.path):
         check_model_folder("model.path", config.model.path)
     for key, source in (("data.train", config.data.train), ("data.val", config.data.val)):
-        check_exists(source or [], key)
+        if not config.verl.dataset_class:  # which may read any name in its own way
+            check_exists(source or [], key)
     tools = config.tools.use
     callables: dict[str, list[object]] = {
         "reward.function": list(map(resolve_function, config.reward.functions)),
+        "verl.dataset_class": [config.verl.dataset_class],
         "algorithm.advantage": [config.algorithm.advantage],
         "algorithm.loss": [config.algorithm.loss],
         "rollout.agent": [config.rollout.agent],
