@@ -15,13 +15,14 @@ each_page = pytest.mark.parametrize("page", PAGES)
 # They look like keys of baton's.
 OF_OTHERS = {
     "docs/verl.md": {
+        *("data.custom_cls", "data.reward_fn_key", "data.seed"),
         "critic.model.path",
         "data.val_files",
         "reward.timeout",
         "rollout.n",
         "rollout.name",
     },
-    "docs/data.md": {"reward_model.ground_truth", "train.parquet"},
+    "docs/data.md": {"data.custom_cls", "reward_model.ground_truth", "train.parquet"},
 }
 
 

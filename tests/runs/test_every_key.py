@@ -42,6 +42,8 @@ CHANGES = [
     ("data.curriculum", True, {}),
     ("data.max_train_rows", 4, {}),
     ("data.max_val_rows", 1, VAL),
+    ("data.subset", "random", {"data.max_train_rows": 3}),
+    ("data.subset_seed", 1, {"data.max_train_rows": 3, "data.subset": "random"}),
     ("data.prompt_key", "other", {}),
     ("data.answer_key", "other", {}),
     ("data.system_prompt", "Be brief.", {}),
@@ -185,6 +187,7 @@ OTHERS = {
     "train.max_expert_metrics",
     "rollout.agent_timeout_s",
     *("rollout.env", "rollout.env_kwargs", "rollout.max_episodes"),  # in tests/environments
+    *("verl.dataset_class", "verl.dataset_config", "verl.reward_fn_key"),
     "verl.reward_manager",
     "verl.overlong_after",
     "verl.overlong_per_token",

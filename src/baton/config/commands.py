@@ -28,6 +28,7 @@ _SAMPLING = (
 _SCORING = (
     *("reward", "reward_model", "judge"),
     *("verl.reward_manager", "verl.overlong_after", "verl.overlong_per_token"),
+    "verl.reward_fn_key",
 )
 
 
@@ -36,6 +37,7 @@ def _unused_without_sampling(name: str) -> dict[tuple[str, ...], str]:
         _SAMPLING: f"{name} samples nothing",
         _SCORING: f"{name} scores nothing",
         ("verl.drop_last", "data.weights"): f"{name} learns from every row",
+        ("verl.dataset_class", "verl.dataset_config"): f"{name} reads the files as they are",
         ("train.updates_per_step", "train.epochs_per_step"): f"a step of {name} is one update",
         ("data.max_prompt_tokens",): f"{name} limits whole rows, by data.max_row_tokens",
     }
@@ -75,6 +77,7 @@ _UNUSED: dict[Command, dict[tuple[str, ...], str]] = {
         (
             *("data.train", "data.val", "data.shuffle", "data.max_row_tokens", "eval"),
             *("data.weights", "data.curriculum", "data.max_train_rows", "data.max_val_rows"),
+            *("data.subset", "data.subset_seed"),
             *("train.epochs", "train.eval_every", "train.eval_at_start", "verl"),
         ): "a Session takes its data from your loop",
         (

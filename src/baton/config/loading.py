@@ -63,6 +63,7 @@ _CALLABLE_KEYS = (
     "sync.backend",
     "tracking.backends",
     "train.hooks",
+    "verl.dataset_class",
 )
 _OTHER_NAMES = {  # what TRL and verl call it, where the spelling would lead elsewhere
     "optim.lr": ["learning_rate"],

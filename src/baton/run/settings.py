@@ -47,6 +47,7 @@ OF_KEY = {
     "reward.kwargs": "fingerprint.reward_kwargs",
     "rollout.agent": "fingerprint.agent",
     "data.agent_key": "fingerprint.row_agents",
+    "verl.dataset_class": "fingerprint.dataset_class",
     "tools.use": "fingerprint.tools",
     "algorithm.advantage": "fingerprint.advantage",
     "algorithm.loss": "fingerprint.loss",
@@ -73,7 +74,8 @@ _WHERE_ABSENT: Settings = {
     "data.weights": None,
     "data.curriculum": False,
     "rollout.env": None,
-    "data.max_train_rows": None,
+    **dict.fromkeys(("data.max_train_rows", "data.subset", "data.subset_seed")),
+    "verl.reward_fn_key": None,
 }
 _DECIDE_PROMPTS = (
     "data.train",
@@ -84,7 +86,7 @@ _DECIDE_PROMPTS = (
     "data.image_folder",
     "data.max_prompt_tokens",
     "data.max_row_tokens",
-    "data.max_train_rows",
+    *("data.max_train_rows", "data.subset", "data.subset_seed"),
     "data.system_prompt",
     "rollout.max_response_tokens",
 )
@@ -99,6 +101,7 @@ _MEANING = (
         "algorithm.overlong_share",
         "algorithm.overlong_penalty",
         "verl.reward_manager",
+        "verl.reward_fn_key",
     ),
     *("verl.overlong_after", "verl.overlong_per_token", "data.weights", "data.curriculum"),
     "rollout.stop",
@@ -225,7 +228,7 @@ def differences(before: Mapping[str, Any], now: Settings) -> dict[str, str]:
         "data.prompt_key",
         "data.prompt_template",
         "data.answer_key",
-        "data.max_train_rows",
+        *("data.max_train_rows", "data.subset", "data.subset_seed", "verl.dataset_config"),
     ):
         lines.pop(key, None)  # the rows show what they do
     return lines | dict(_of_rows(before, now, shown))
@@ -317,6 +320,7 @@ def fingerprints(loop: Loop[Any]) -> dict[str, Any]:
         "tools.use": code.of_functions(config.tools.use) | {"a schema": _digest(schemas)},
         "algorithm.advantage": code.of_functions(algorithm.advantage),
         "algorithm.loss": code.of_functions(algorithm.loss),
+        "verl.dataset_class": UserCode().of_functions(config.verl.dataset_class),
     }
     # A function can also take a column from **kwargs, and one of verl's takes extra_info.
     unread = {*loop.unread} - code.words - {"extra_info"}
