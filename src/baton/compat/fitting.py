@@ -36,9 +36,9 @@ def _has_images(config: Config) -> bool:
     """Rows are read up to the first with one, and only for a model that takes them."""
     if not config.data.train or (source := ModelSource.open(config.model)).processor.refusal:
         return False
-    config = with_class_rows(config, source)
+    data = with_class_rows(config, source).data
     keys = CONVERSATION_KEYS if config.command == "sft" else PROMPT_KEYS
-    rows = RowImages(config.data, Columns(config.data, keys), "data.train").read(config.data.train)
+    rows = RowImages(data, Columns(data, keys), "data.train").read(data.train or [])
     return any(row.images or row.pictured for row in rows)
 
 
