@@ -225,6 +225,7 @@ def test_images_come_through_as_the_class_leaves_them(arguments, prompts, tmp_pa
         (named("Needy"), "requires parquet_files"),
         (named("Plain") + "data.train_max_samples=2", "takes no max_samples"),
         (named("Hinted"), "hint"),
+        (named("Same") + "data.train_files=none.jsonl", r"cannot read none\.jsonl"),
         ("data.reward_fn_key=knd", "reward_fn_key is knd.*Did you mean kind"),
     ],
 )
@@ -248,6 +249,15 @@ def test_the_printed_config_resumes_to_the_same_run_and_notices_an_edit(argument
     last = json.loads(Path("again/metrics.jsonl").read_text().splitlines()[-1])
     assert len(weights) == 1 and last["step"] == 3
     assert "reward/sums/mean" in last and "reward/own/mean" not in last
+
+
+@pytest.mark.slow
+def test_a_class_that_maps_in_processes_is_measured(arguments):
+    Path("own.py").write_text(OWN.replace("(self.hinted)", "(self.hinted, num_proc=2)"))
+    rows = "data.val_files=train.parquet data.val_max_samples=4 data.shuffle=false "
+    run("verl", *arguments(f"{named('Hinted')}{rows}+data.hint.text=Go. trainer.val_only=true"))
+    [responses] = Path("run").rglob("responses.jsonl")
+    assert len(responses.read_text().splitlines()) == 3  # the class drops one of the first four
 
 
 def test_the_helpers_of_reward_files():

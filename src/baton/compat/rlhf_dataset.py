@@ -78,11 +78,15 @@ class RLHFDataset:
             raise DataError(f"RLHFDataset needs the library datasets. Run: {fix}") from None
         tables = []
         for name in self.data_files:
-            if not name.endswith((".parquet", ".json", ".jsonl")):
+            if not (lower := name.lower()).endswith((".parquet", ".json", ".jsonl")):
                 raise DataError(f"RLHFDataset reads Parquet and JSON. Convert {name} to one.")
             # Unlike load_dataset, these do not report to the Hub's download counter.
-            read = "from_parquet" if name.endswith(".parquet") else "from_json"
-            tables.append(getattr(datasets.Dataset, read)(name))
+            read = "from_parquet" if lower.endswith(".parquet") else "from_json"
+            try:
+                tables.append(getattr(datasets.Dataset, read)(name))
+            except Exception as error:  # the library's failures share no base class
+                cause = str(error.__cause__ or error) or "it has no rows"
+                raise DataError(f"RLHFDataset cannot read {name}: {cause}. Check it.") from error
         table = datasets.concatenate_datasets(tables)
         if 0 < (most := self.max_samples) < len(table):
             kept = drawn_rows(len(table), most, self.seed or 0) if self.shuffle else range(most)

@@ -90,7 +90,7 @@ class _Section(dict[str, Any]):
             raise AttributeError(f"The config has no {name}. Set it in verl.dataset_config.")
         return self[name]
 
-    __setattr__ = dict.__setitem__  # type: ignore[assignment]
+    __setattr__ = dict.__setitem__
 
 
 def _as_section(value: Any) -> Any:
