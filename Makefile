@@ -10,7 +10,7 @@ RCLONE := $(VENV)/rclone/bin/rclone
 .PHONY: test-verifiers test-programs
 .PHONY: bench bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel
 .PHONY: bench-overlap bench-report bench-shapes bench-limits bench-gpu bench-dpo
-.PHONY: bench-families bench-head bench-scale bench-code bench-curriculum bench-stops
+.PHONY: bench-families bench-head bench-scale bench-code bench-curriculum bench-stops bench-learning
 
 install: $(VENV)/.installed
 
@@ -59,6 +59,9 @@ docs: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+bench-learning: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/learning.py $(ARGS)
 
 bench-dpo: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/dpo.py $(ARGS)
