@@ -212,8 +212,9 @@ def test_nothing_piles_up_in_200_steps(run):
     def measure(completions):
         if next(steps) in (99, 199):
             gc.collect()
-            # First, or the heap that this list takes would count as growth.
-            tensors = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+            # A list of all objects would take over 10 MB. Freed memory is kept, and whether that
+            # list fits into a gap of the heap depends on timing, so it would show as growth.
+            tensors = sum(type(thing) is torch.Tensor for thing in gc.get_referrers(torch.Tensor))
             processes = [psutil.Process(), *workers()]
             assert len(processes) == 3
             samples.append(
