@@ -12,6 +12,8 @@ class VerlConfig(Section):
     """Log verl's metric names too."""
     drop_last: bool = False
     """An epoch counts only its whole steps."""
+    groups_of_one: bool = False
+    """Take `rollout.group_size=1` with a group advantage, whose baseline is then 0."""
     reward_manager: Literal["naive", "batch", "prime"] | None = None
     """Call `reward.function` as this manager of verl's does. Default: off."""
     overlong_after: CountOrZero = 0
