@@ -93,6 +93,7 @@ CHANGES = [
     ("critic.clip", 1e-3, GAE | OFF_POLICY | {"critic.lr": 1e-2}),
     ("train.epochs_per_step", 2, {}),
     ("algorithm.aggregation", "token-sum", {}),
+    ("algorithm.term_aggregation", "token-sum", KL),
     ("algorithm.clip_low", 0.9, OFF_POLICY),
     ("algorithm.clip_high", 5, OFF_POLICY),
     ("algorithm.dual_clip", 1.01, OFF_POLICY),
@@ -185,6 +186,7 @@ OTHERS = {
     "train.max_expert_metrics",
     "rollout.agent_timeout_s",
     *("rollout.env", "rollout.env_kwargs", "rollout.max_episodes"),  # in tests/environments
+    "verl.groups_of_one",
     "verl.reward_manager",
     "verl.overlong_after",
     "verl.overlong_per_token",

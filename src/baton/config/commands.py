@@ -28,6 +28,7 @@ _SAMPLING = (
 _SCORING = (
     *("reward", "reward_model", "judge"),
     *("verl.reward_manager", "verl.overlong_after", "verl.overlong_per_token"),
+    "verl.groups_of_one",
 )
 
 
@@ -68,6 +69,7 @@ _UNUSED: dict[Command, dict[tuple[str, ...], str]] = {
             *("algorithm", "critic", "recipe", "dpo", "optim", "train", "checkpoint"),
             *("model.lora_rank", "model.lora_alpha", "model.lora_targets"),
             *("data.shuffle", "data.curriculum", "rollout.max_lag", "verl.drop_last"),
+            "verl.groups_of_one",
             *("cluster.tensor_parallel", "cluster.sequence_parallel", "cluster.expert_parallel"),
         ): "baton eval trains nothing",
     },
