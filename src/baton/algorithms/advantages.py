@@ -51,17 +51,17 @@ def gpg(rewards: Tensor, groups: Tensor) -> Tensor:
 
 def reinforce_plus_plus(token_rewards: Tensor, *, gamma: float) -> Tensor:
     """Discounted returns."""
-    return _discounted(token_rewards, gamma)
+    return discounted(token_rewards, gamma)
 
 
 def reinforce_plus_plus_baseline(rewards: Tensor, lengths: Tensor, groups: Tensor) -> Tensor:
     """r - mean, standardised over the step's tokens."""
-    return _whitened(_by_group(_centred, rewards, groups), lengths)
+    return whitened(_by_group(_centred, rewards, groups), lengths)
 
 
 def remax(token_rewards: Tensor, greedy_rewards: Tensor) -> Tensor:
     """Returns minus the reward of the prompt's greedy response."""
-    return _discounted(token_rewards, 1) - greedy_rewards[:, None]
+    return discounted(token_rewards, 1) - greedy_rewards[:, None]
 
 
 def gdpo(
@@ -78,16 +78,20 @@ def gdpo(
     """
     total = torch.zeros_like(lengths)
     for name, weight in weights.items():
-        if name not in extras:
-            raise RewardError(
-                f"gdpo weighs {name}, which no reward of this step has.{suggestion(name, extras)} "
-                f"Give algorithm.advantage_kwargs.weights for some of: {', '.join(extras)}."
-            )
-        has = ~extras[name].isnan()
+        has = ~part_of(extras, name).isnan()
         total[has] += weight * _by_group(
             lambda part: grpo(part, divide_by_std=divide_by_std), extras[name][has], groups[has]
         )
-    return _whitened(total, lengths)
+    return whitened(total, lengths)
+
+
+def part_of(extras: Mapping[str, Tensor], name: str) -> Tensor:
+    if name not in extras:
+        raise RewardError(
+            f"gdpo weighs {name}, which no reward of this step has.{suggestion(name, extras)} "
+            f"Give algorithm.advantage_kwargs.weights for some of: {', '.join(extras)}."
+        )
+    return extras[name]
 
 
 def gae(
@@ -95,7 +99,7 @@ def gae(
 ) -> tuple[Tensor, Tensor]:
     """Generalised advantages, and the critic's targets."""
     following = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    advantages = _discounted(token_rewards + gamma * following - values, gamma * lam)
+    advantages = discounted(token_rewards + gamma * following - values, gamma * lam)
     return advantages, advantages + values
 
 
@@ -106,7 +110,7 @@ def optimal_token_baseline(token_rewards: Tensor, energies: Tensor, mask: Tensor
     """
     if len(mask) == 1:
         return torch.zeros_like(mask)
-    returns, weights = _discounted(token_rewards, 1), energies.cumsum(1) * mask
+    returns, weights = discounted(token_rewards, 1), energies.cumsum(1) * mask
     baseline = (returns * weights).sum(0) / (weights.sum(0) + 1e-8)
     return returns - baseline * (mask.sum(0) > 1)
 
@@ -141,7 +145,7 @@ def _by_group(function: Callable[[Tensor], Tensor], values: Tensor, groups: Tens
     return result
 
 
-def _discounted(terms: Tensor, factor: float) -> Tensor:
+def discounted(terms: Tensor, factor: float) -> Tensor:
     """Each position's sum of the terms from there on."""
     if factor == 1:
         return terms.flip(1).cumsum(1).flip(1)
@@ -152,7 +156,7 @@ def _discounted(terms: Tensor, factor: float) -> Tensor:
     return sums
 
 
-def _whitened(values: Tensor, counts: Tensor) -> Tensor:
+def whitened(values: Tensor, counts: Tensor) -> Tensor:
     """Mean 0 and unbiased variance 1, where each value stands for `counts` tokens."""
     present, total = values[counts > 0], counts.sum()
     if present.min() == present.max():

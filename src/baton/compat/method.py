@@ -3,10 +3,16 @@
 import math
 from typing import Any, get_args
 
-from baton.compat.keys import ACTOR, MODEL, Keys, VerlArgs
+from baton.compat.keys import ACTOR, MODEL, ROLLOUT, Keys, VerlArgs
 from baton.compat.model import own_files, own_weights
-from baton.compat.run import tokens
-from baton.config.sections.algorithm import ADVANTAGES, LOSSES, Aggregation, Rejection
+from baton.compat.run import only_validates, tokens
+from baton.config.sections.algorithm import (
+    ADVANTAGES,
+    LOSSES,
+    WITHOUT_GROUPS,
+    Aggregation,
+    Rejection,
+)
 
 _LOSS_MODE, _CORRECTION = f"{ACTOR}.policy_loss.loss_mode", "algorithm.rollout_correction"
 _DISTILLING = "distillation.distillation_loss"
@@ -68,20 +74,40 @@ def advantage(given: VerlArgs) -> Keys:
             keys["algorithm.advantage_kwargs"] = {"weights": named}
         else:
             given.refuse("algorithm.gdpo_reward_weights", "give a list, with one for each key")
+    if name not in WITHOUT_GROUPS and given.count(f"{ROLLOUT}.n") == 1:
+        keys |= _groups_of_one(given)
     return keys | critic(given, has_critic=name == "gae")
 
 
+def _groups_of_one(given: VerlArgs) -> Keys:
+    name, fix = given["algorithm.adv_estimator"], f"Set {ROLLOUT}.n to 2 or more"
+    if given["baton.rollout.group_size"] or only_validates(given):
+        return {}
+    if name in (
+        "grpo_passk",
+        "rloo_vectorized",
+    ):  # verl stops at the first, and has 0 for the other
+        given.refuse("algorithm.adv_estimator", f"one response a prompt has no advantage. {fix}")
+    given.notes.append(
+        f"With {ROLLOUT}.n=1, {name} has no other response to compare with. As in verl its "
+        f"baseline is 0, so the advantage comes from the raw reward. {fix} for a baseline."
+    )
+    return {"verl.groups_of_one": True}
+
+
 def loss(given: VerlArgs) -> Keys:
-    name, key = given.choice(_LOSS_MODE, _LOSSES), f"{ACTOR}.loss_agg_mode"
-    is_by_response = name in ("gspo", "sapo", "geo_mean")  # whatever loss_agg_mode says
-    modes = {mode: mode for mode in get_args(Aggregation)}
-    aggregation = "seq-mean-token-mean" if is_by_response else given.choice(key, modes)
+    name, modes = given.choice(_LOSS_MODE, _LOSSES), {m: m for m in get_args(Aggregation)}
+    of_terms = given.choice(f"{ACTOR}.loss_agg_mode", modes)
+    aggregation = "seq-mean-token-mean" if name in ("gspo", "sapo", "geo_mean") else of_terms
+    if name == "gspo" and of_terms != aggregation:
+        given.notes.append(
+            f"gspo's own term is summed by {aggregation}, as in most releases of verl. 0.9.1 "
+            f"follows loss_agg_mode: for that, add baton.algorithm.aggregation={of_terms}."
+        )
     # Without a task verl drops the actor's whole loss, and so its entropy and KL terms.
     entropy = 0 if is_without_task(given) else given.number(f"{ACTOR}.entropy_coeff")
-    if is_by_response and (entropy or _has_other_terms(given)) and given[key] != aggregation:
-        reason = f"baton sums the KL, entropy and value terms as {name} does. Set {aggregation}"
-        given.refuse(key, reason)
-    if aggregation == "seq-mean-token-sum-norm":
+    of_terms = of_terms if entropy or _has_other_terms(given) else aggregation
+    if "seq-mean-token-sum-norm" in (aggregation, of_terms):
         key, width = f"{ACTOR}.loss_scale_factor", tokens(given, "response")
         if given.number(key) not in (None, width):
             given.refuse(key, f"baton divides by data.max_response_length ({width})")
@@ -92,10 +118,13 @@ def loss(given: VerlArgs) -> Keys:
         "algorithm.loss": name,
         "algorithm.loss_kwargs": {k: v for k, v in options.items() if v is not None} or None,
         "algorithm.aggregation": aggregation,
+        "algorithm.term_aggregation": None if of_terms == aggregation else of_terms,
         "algorithm.entropy_coef": entropy,
     }
     if name not in ("sapo", "gpg", "dro", "kl_cov"):
         keys |= {f"algorithm.clip_{side}": _clip(given, ACTOR, side) for side in ("low", "high")}
+    if name in ("ppo", "gspo", "cispo", "clip_cov", "dppo_tv"):  # from 1 on, nothing is clipped
+        keys["algorithm.clip_low"] = min(keys["algorithm.clip_low"], 1)
     if name in ("ppo", "dppo_tv", "dppo_kl"):
         keys["algorithm.dual_clip"] = given.number(f"{ACTOR}.clip_ratio_c")
     return keys

@@ -277,6 +277,7 @@ def check_algorithm(config: Config) -> None:
     if (
         config.rollout.group_size == 1
         and compares
+        and not (config.verl.groups_of_one and algorithm.advantage != "grpo_passk")
         and config.is_scored
         and config.uses("algorithm.advantage")
     ):

@@ -95,6 +95,7 @@ def _idle_cases(config: Config) -> list[tuple[str, object, str]]:
             "responses are greedy without eval.samples or eval.temperature",
         ),
         ("reward.timeout_s", config.reward.workers == 0, "reward.workers=0 cannot stop a call"),
+        ("verl.groups_of_one", config.rollout.group_size > 1, "rollout.group_size is not 1"),
         ("verl.reward_manager", no_function, "there is no reward.function"),
         ("verl.overlong_per_token", not config.verl.reward_manager, "there is no reward manager"),
         ("verl.overlong_after", not config.verl.overlong_per_token, "a token costs nothing"),

@@ -162,7 +162,7 @@ class Learner(BaseLearner):
         objective, ranks = replace(self._objective, step=step), self._ranks
         state = self._new_accumulation(objective)
         examples = [example for batch in batches for example in batch]
-        updates = [MiniBatch(objective, b, self._weigh(b, objective.weights)) for b in batches]
+        updates = [self._mini_batch(objective, batch) for batch in batches]
         scale = objective.importance_scale(examples, self.logprobs, ranks)
         trained = sum(ranks.gather(sum(update.tokens for update in updates)))
         # The first update's own forward pass gives its old log-probabilities.
@@ -210,7 +210,7 @@ class Learner(BaseLearner):
         `any_order` the sum is kept in float64, and has the same bits in any order of the calls.
         """
         objective = objective or self._objective
-        assert not objective.pick
+        assert not (objective.pick or objective.term_weights)  # both need the whole update
         try:
             if objective.normalizes:
                 raise ConfigError(
@@ -271,6 +271,10 @@ class Learner(BaseLearner):
     ) -> list[Tensor]:
         """Each example's log-probabilities, [its tokens with mask 1]."""
         return self.reader.read(examples, LogProbs(temperature or self._objective.temperature))
+
+    def _mini_batch(self, objective: Objective, batch: Sequence[Example]) -> MiniBatch:
+        of_terms = self._weigh(batch, objective.term_weights) if objective.term_weights else None
+        return MiniBatch(objective, batch, self._weigh(batch, objective.weights), of_terms)
 
     def _new_accumulation(self, objective: Objective) -> _Accumulation:
         ranks = self._ranks

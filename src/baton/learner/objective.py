@@ -41,6 +41,7 @@ class Objective:
     pick: Callable[..., Tensor] | None = None  # chooses among all the tokens of an update
     router_coef: float = 0.0  # of a mixture's balancing loss
     step: int = 1  # that the loss is for
+    term_weights: Weights | None = None  # in place of `weights`, for entropy, KL and teacher
 
     @property
     def skips_zeros(self) -> bool:
@@ -124,13 +125,19 @@ class MiniBatch:
     """This rank's examples of one update that have a gradient, with their responses' weights."""
 
     def __init__(
-        self, objective: Objective, batch: Sequence[Example], weights: list[float]
+        self,
+        objective: Objective,
+        batch: Sequence[Example],
+        weights: list[float],
+        term_weights: list[float] | None = None,
     ) -> None:
         useful = list(map(objective.needs_model, batch))
         self.objective, self.examples = objective, list(compress(batch, useful))
         self.tokens = sum(example.trained for example in self.examples)
         self.old_logprobs: list[Tensor] | None = None  # None until the step has moved the weights
         self._weights = list(compress(weights, useful))
+        pairs = compress(zip(term_weights or (), weights, strict=False), useful)
+        self._term_factors = [term / weight for term, weight in pairs]
         self._picked: list[Tensor] = []
 
     def losses(
@@ -158,11 +165,14 @@ class MiniBatch:
                 objective.correction, importance_scale, began, micro
             )
             losses, weights = losses * importance, weights * kept
+        factor: Tensor | float = 1.0
+        if self._term_factors:
+            factor = micro.per_token([self._term_factors[index] for index in micro.indices])
         if objective.entropy_coef:
-            losses = losses - objective.entropy_coef * entropy
+            losses = losses - objective.entropy_coef * factor * entropy
         if objective.kl_estimator:
             reference = micro.per_token([e.reference_logprobs for e in examples])
-            losses = losses + kl_coef * kl(logprobs, reference, objective.kl_estimator)
+            losses = losses + kl_coef * factor * kl(logprobs, reference, objective.kl_estimator)
         if balance is not None:
             losses, numbers["router_loss"] = losses + objective.router_coef * balance, balance
         numbers |= {"approx_kl": old - logprobs, "entropy": entropy}

@@ -12,6 +12,7 @@ import torch
 from baton import algorithms
 from baton.algorithms.advantages import ADVANTAGES, gdpo, is_whitened
 from baton.algorithms.calls import names
+from baton.algorithms.groups_of_one import STAND_INS
 from baton.algorithms.losses import LOSSES, PICKERS, Correction
 from baton.config import AlgorithmConfig, Config
 from baton.config.checks import check_algorithm
@@ -98,6 +99,8 @@ def _advantage(config: Config, reward_weights: Mapping[str, float]) -> Function:
                 "algorithm.overlong_share is set, but algorithm.advantage_kwargs.weights lacks "
                 "overlong, so the penalty would feed nothing. Add it there, as in {overlong: 1}."
             )
+    if config.verl.groups_of_one and config.rollout.group_size == 1:
+        function = next((own for known, own in STAND_INS.items() if known is function), function)
     (bound,) = _bind([function], config, "advantage", options, ADVANTAGE_ARGUMENTS)
     sees_rewards = {"rewards", "token_rewards"} & set(names(bound))
     if algorithm.kl_coef and algorithm.kl_in == "reward" and not sees_rewards:
@@ -139,13 +142,15 @@ def make_objective(config: Config) -> Objective:
         bypass=algorithm.bypass,
     )
     is_off_policy = config.rollout.max_lag or correction.importance != "none"
+    weights = partial(
+        algorithms.response_weights, max_length=config.rollout.max_response_tokens or 1
+    )
+    of_terms = algorithm.term_aggregation
+    is_apart = of_terms not in (None, algorithm.aggregation)
     return Objective(
         loss=bound,
-        weights=partial(
-            algorithms.response_weights,
-            aggregation=algorithm.aggregation,
-            max_length=config.rollout.max_response_tokens or 1,
-        ),
+        weights=partial(weights, aggregation=algorithm.aggregation),
+        term_weights=partial(weights, aggregation=of_terms) if is_apart else None,
         temperature=config.rollout.temperature,
         correction=correction if is_off_policy or algorithm.rejection or algorithm.bypass else None,
         entropy_coef=algorithm.entropy_coef,

@@ -169,6 +169,7 @@ def why_no_overlap(plan: Plan, estimate: MemoryEstimate, shard_size: int, free: 
         "the advantage looks at the whole step": algorithm.sees_whole_step,
         "the loss picks among the whole step's tokens": algorithm.objective.pick,
         "importance weights are normalized over the step": config.algorithm.importance_normalize,
+        "the loss has two aggregations": algorithm.objective.term_weights,
         "the reward model scores a whole step at once": config.reward_model.path,
         "its gradient sum does not fit": peak > _MOST_OF_FREE * free,
     }

@@ -295,7 +295,8 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
                 frozen[role] = model
         # Only now, as each of these measures the memory that is left.
         self.learner = Learner(self.policy, optimizer, objective, spec.train)
-        self._critic = critic and Critic(*critic, objective.weights, spec.critic.clip, spec.train)
+        weights = objective.term_weights or objective.weights
+        self._critic = critic and Critic(*critic, weights, spec.critic.clip, spec.train)
         self.learners = [self.learner, self._critic] if self._critic else [self.learner]
         self._frozen = {
             role: ForwardRunner(m, spec.train, self._ranks) for role, m in frozen.items()

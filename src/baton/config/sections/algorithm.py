@@ -71,8 +71,11 @@ class AlgorithmConfig(Section):
     """Its options."""
     aggregation: Aggregation = "token-mean"
     """How token losses are summed."""
+    term_aggregation: Aggregation | None = None
+    """The same for the entropy, KL and teacher's terms and the critic's loss. Default:
+    `aggregation`."""
     clip_low: Annotated[Float, Field(gt=0, le=1)] = 0.2
-    """The ratio is clipped below at 1 minus this."""
+    """The ratio is clipped below at 1 minus this, so 1 is no lower clip."""
     clip_high: Positive = 0.2
     """The ratio is clipped above at 1 plus this."""
     dual_clip: Annotated[Float, Field(gt=1)] | None = 3.0
