@@ -39,10 +39,17 @@ class LMHead:
     def logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
-        """Log-probabilities and entropies, from [tokens, hidden] and [tokens]. Differentiable."""
+        """Log-probabilities and entropies, from [tokens, hidden] and [tokens]. Differentiable.
+
+        With several targets for each token, [tokens, targets], the first has that shape too.
+        """
         if self.group:
             hidden = self.group.copy(hidden)
-        return _LogProbs.apply(hidden, self.weight, self.bias, targets, temperature, self)
+        columns = _columns(targets)
+        chosen, entropy = _LogProbs.apply(
+            hidden, self.weight, self.bias, columns, temperature, self
+        )
+        return chosen.view_as(targets), entropy
 
     def collisions(self, hidden: Tensor, temperature: float) -> Tensor:
         """Each token's sum of squared probabilities, from [tokens, hidden]. Not differentiable."""
@@ -73,7 +80,7 @@ class OwnHead:
             for rows in self._chunks(hidden)
         ]
         if not parts:
-            return (hidden.float().sum(-1),) * 2
+            return (nothing := hidden.float().sum(-1)).view_as(targets), nothing
         chosen, entropy = map(torch.cat, zip(*parts, strict=True))
         return chosen, entropy
 
@@ -92,8 +99,12 @@ class OwnHead:
         shifted = (logits - logits.detach().amax(-1, keepdim=True)).clamp(min=-1e30)
         weights = shifted.exp()
         total = weights.sum(-1)
-        chosen = shifted.gather(1, targets[:, None]).squeeze(1) - total.log()
+        chosen = (shifted.gather(1, _columns(targets)) - total.log()[:, None]).view_as(targets)
         return chosen, total.log() - (weights * shifted.clamp(min=-1e4)).sum(-1) / total
+
+
+def _columns(values: Tensor) -> Tensor:
+    return values[:, None] if values.ndim == 1 else values
 
 
 def _slices(rows: int, width: int, elements: int) -> list[slice]:
@@ -140,20 +151,24 @@ class _LogProbs(torch.autograd.Function):
         found = [hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(4)]
         rows = (targets - head.first).clamp(0, width - 1)
         is_own = rows == targets - head.first
+        others = torch.zeros_like(rows[:, 1:], dtype=torch.float32)
         ctx.chunks = _slices(len(hidden), width, sizes.head_chunk)
         for chunk in ctx.chunks:
             ctx.kept = None  # free one chunk before the next is made
             ctx.kept = head.logits(hidden[chunk], temperature)
             for block in _blocks(ctx.kept, head):
-                parts = _summary(ctx.kept[block], rows[chunk][block], head)
+                parts = _summary(ctx.kept[block], rows[chunk][block, 0], head)
                 for whole, part in zip(found, parts, strict=True):
                     whole[chunk][block] = part
+            others[chunk] = ctx.kept.gather(1, rows[chunk, 1:])
         chosen, entropy, top, log_sum = found
+        chosen = torch.column_stack([chosen, others - top[:, None] - log_sum[:, None]])
         if head.group:  # so far, all is within this rank's part of the vocabulary
-            own = torch.stack([chosen, entropy, top + log_sum, is_own.float()])
-            chosen, entropy, mass, has = head.group.all_gather(own).unbind(1)
-            shares = mass.log_softmax(0)
-            chosen = (has * (chosen + shares)).sum(0)
+            own = torch.column_stack([entropy, top + log_sum, chosen, is_own.float()])
+            every = head.group.all_gather(own)
+            entropy, shares = every[..., 0], every[..., 1].log_softmax(0)
+            chosen, has = every[..., 2:].chunk(2, -1)
+            chosen = (has * (chosen + shares[..., None])).sum(0)
             entropy = (shares.exp() * (entropy - shares)).sum(0)
             log_sum = log_sum - shares[head.group.rank]
         ctx.save_for_backward(hidden, rows, is_own, top, log_sum, entropy)
@@ -174,14 +189,17 @@ class _LogProbs(torch.autograd.Function):
         d_bias = torch.zeros_like(head.bias, dtype=torch.float32) if for_bias else None
         factor, cap = head.scale / temperature, head.softcap and head.softcap / temperature
         d_entropy = None if d_entropy is None else d_entropy * factor
-        known: Any = targets, is_own, top, log_sum, entropy, d_chosen * factor, d_entropy
+        d_each = d_chosen * factor
+        known: Any = targets, d_each * is_own, top, log_sum, entropy, d_each.sum(1), d_entropy
         # Backwards, because the last chunk's logits are still there. The others are made again.
         for chunk in reversed(ctx.chunks):
             grad, ctx.kept = ctx.kept, None
             if grad is None:
                 grad = head.logits(hidden[chunk], temperature)
             for block in _blocks(grad, head):
-                rows: Any = [None if part is None else part[chunk][block, None] for part in known]
+                rows: Any = [
+                    None if part is None else _columns(part)[chunk][block] for part in known
+                ]
                 _turn_into_gradient(grad[block], _Rows(*rows), cap, head.is_compiled)
             if d_bias is not None:
                 d_bias += grad.sum(0)
@@ -195,11 +213,11 @@ class _LogProbs(torch.autograd.Function):
 
 class _Rows(NamedTuple):
     targets: Tensor
-    is_own: Tensor  # whether the target is in this rank's part of the vocabulary
+    d_targets: Tensor  # 0 for those outside this rank's part of the vocabulary
     top: Tensor  # log p = logit - top - log_sum. Added up, a large top would round log_sum.
     log_sum: Tensor
     entropy: Tensor
-    d_chosen: Tensor
+    d_chosen: Tensor  # summed over a row's targets
     d_entropy: Tensor | None
 
 
@@ -216,6 +234,6 @@ def _turn_into_gradient(logits: Tensor, rows: _Rows, cap: float | None, is_compi
     else:
         probs = grad.sub_(rows.top).sub_(rows.log_sum).exp()
         grad.add_(rows.entropy).mul_(-rows.d_entropy).sub_(rows.d_chosen).mul_(probs)
-    grad.scatter_add_(1, rows.targets, rows.d_chosen * rows.is_own)
+    grad.scatter_add_(1, rows.targets, rows.d_targets)
     if slope is not None:
         grad.mul_(slope)
