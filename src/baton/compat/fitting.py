@@ -12,6 +12,7 @@ from baton.errors import ConfigError
 from baton.model import ModelSource
 from baton.parallel.mesh import DP_ONLY
 from baton.plan.models import Role, layouts, open_aux_model, parallel_of, spelt
+from baton.plan.teachers import teacher_paths
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def _nearest_layout(config: Config) -> Config:
     others: dict[Role, str | None] = {
         "critic": config.critic.path,
         "reference": config.algorithm.reference,
-        "teacher": config.algorithm.teacher,
+        **teacher_paths(config.algorithm),
     }
     for role, path in others.items():
         if path:
