@@ -192,7 +192,7 @@ not_needed:
       {attn,moe,cross_entropy_loss,rms_norm,rms_norm_gated,swiglu_mlp,rotary_pos_emb}_implementation
       {causal_conv1d,chunk_gated_delta_rule,load_balancing_loss,dsa_indexer,dsa_attention,mhc}_implementation
     "{actor_rollout_ref.actor,critic}.optim": >-
-      total_training_steps zero_indexed_step use_checkpoint_opt_param_scheduler
+      total_training_steps use_checkpoint_opt_param_scheduler
       use_precision_aware_optimizer {main_grads,exp_avg,exp_avg_sq,master_weight}_dtype
       master_weights store_param_remainders use_layer_wise_* muon_* lr_wsd_*
       override_optimizer_config.{optimizer_cpu_offload,optimizer_offload_fraction,offload_fraction}
@@ -205,7 +205,7 @@ not_needed:
       {data,expert,pipeline_model,moe_tensor}_parallel_size max_num_{batched_tokens,seqs}
       enable_{chunked_prefill,prefix_caching,sleep_mode} scheduling_policy load_format
       layered_summon disable_log_stats multi_stage_wake_up skip_tokenizer_init calculate_log_probs
-      logprobs_mode router_config_path layer_name_map.* disaggregation.* mtp mtp.* qat qat.*
+      router_config_path layer_name_map.* disaggregation.* mtp mtp.* qat qat.*
       checkpoint_engine.* update_weights_bucket_megabytes n_gpus_per_node agent.num_workers
       quantization_config_file val_kwargs.do_sample skip_dump_dir
       engine_kwargs.vllm.{max_model_len,swap_space,disable_mm_preprocessor_cache}
