@@ -313,7 +313,8 @@ class Rollout:
             before, after = mask[:first].count(1), mask[end:].count(1)
             own = slice(before, mask.count(1) - after)
             fields: dict[str, Any] = {
-                n: v[own] if isinstance(v, Sequence) else v for n, v in values.items()
+                n: v[own] if isinstance(v, Sequence) and not isinstance(v, str) else v
+                for n, v in values.items()
             }
             images = tuple(each for each in self.images if start <= each.start < end)
             images = moved(images, -start if start else len(prompt))
@@ -366,6 +367,9 @@ class Example(NamedTuple):
     old_logprobs: Numbers = ()  # for the loss's ratio, in place of the learner's own
     joins_previous: bool = False  # the loss must get it in one call with the example before it
     images: Images = ()  # in the prompt and the response together
+    teacher: str = "teacher"  # the role of the model that reads it
+    teacher_logprobs: Any = None  # an array, [tokens] or for `teacher_ids` [tokens, k]
+    teacher_ids: Any = None  # the teacher's likeliest at each token
 
     @property
     def trained(self) -> int:

@@ -243,7 +243,7 @@ CASES = {
         "algorithm.teacher": "big",
         "reward.weights": [0],
     },
-    TEACHER: {"algorithm.reference": "big", "algorithm.kl_coef": 1, "algorithm.kl_estimator": "k3"},
+    TEACHER: {"algorithm.teacher": "big", "algorithm.teacher_estimator": "k3"},
     TOOLS: {
         "rollout.agent": "single_turn",
         "rollout.max_turns": 512,
@@ -294,8 +294,7 @@ def test_translation(command):
         ("trainer.nnodes=0", "whole number from 1"),
         ("data.shuffle=maybe", "true or false"),
         ("algorithm.adv_estimator=gpro", "Did you mean grpo"),
-        ("A.use_kl_loss=true algorithm.use_kl_in_reward=true", "one KL term"),
-        ("A.optim.weight_decay=0.1", "critic.optim.weight_decay=0.01: baton's critic follows"),
+        ("A.optim.optimizer=SGD", "critic.optim.optimizer=AdamW: baton's critic follows"),
         ("critic.ppo_mini_batch_size=64", "critic follows"),
         ("critic.enable=false", "gae needs the critic"),
         ("critic.model.lora_rank=8", "trains all its weights"),
@@ -308,7 +307,6 @@ def test_translation(command):
         ("M.lora_rank=8 M.target_parameters=[mlp.gate.weight]", "the experts' weights"),
         ("A.megatron={use_dist_checkpointing:true,dist_checkpointing_path:/sft}", "starts from"),
         ("A.megatron.tensor_model_parallel_size=0", "whole number from 1"),
-        ("model.path=m optim=torchtitan", "falls linearly"),
         ("data.video_key=clips", "text and images alone"),
         ("trainer.val_only=true trainer.val_before_train=false", "train all the same"),
         ("trainer={val_only:true,resume_mode:resume_path,resume_from_path:/d}", "baton export"),
@@ -423,7 +421,7 @@ def test_two_lengths_of_warm_up_are_refused():
 
 
 def test_batons_own_errors_name_verls_key():
-    result = verl("--print algorithm.adv_estimator=grpo")
+    result = verl("--print algorithm.adv_estimator=grpo algorithm.filter_groups.enable=true")
     assert result.exit_code == 2
     assert "rollout.group_size is actor_rollout_ref.rollout.n" in result.stderr
 

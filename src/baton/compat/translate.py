@@ -18,6 +18,7 @@ _OF_ANY_RUN = (
 _OF_RL = (
     *(run.updates, run.samplers, model.routing, reward.reward, run.agent),
     *(method.advantage, method.loss, method.kl, method.refills, method.correction),
+    method.distillation,
 )
 # For the keys that baton's errors tell people to change.
 _VERL_NAMES = {
@@ -50,6 +51,11 @@ _VERL_NAMES = {
     "optim.max_grad_norm": f"{ACTOR}.optim.clip_grad",
     "algorithm.clip_low": f"{ACTOR}.clip_ratio_low",
     "algorithm.dual_clip": f"{ACTOR}.clip_ratio_c",
+    "algorithm.teacher": "distillation.teacher_models",
+    "algorithm.teacher_key": "distillation.teacher_key",
+    "algorithm.teacher_top_k": "distillation.distillation_loss.topk",
+    "algorithm.teacher_clamp": "distillation.distillation_loss.loss_max_clamp",
+    "algorithm.teacher_min_logprob": "distillation.distillation_loss.log_prob_min_clamp",
     "tracking.backends": "trainer.logger",
     "tools.format": f"{ROLLOUT}.multi_turn.format",
 }

@@ -104,6 +104,7 @@ _HINTS = {
     "algorithm.importance_limit": "Give a cap such as 2, or a range such as [0.5, 2].",
     "algorithm.rejection": f"Map any of {', '.join(get_args(Rejection))} to a limit above 0.",
     "sync.engine_kwargs": "Give options by back end, as in {nccl: {rebuild_group: true}}.",
+    "algorithm.teacher": "Name a model, or map values of a column to models: {math: a, code: b}.",
     "algorithm.kl_estimator": "verl's kl, mse and low_var_kl are k1, k2 and k3.",
     "model.lora_rank": "null turns LoRA off.",
     "model.lora_targets": "List the names of linear layers, as in [q_proj,v_proj].",
@@ -196,7 +197,8 @@ def _split_override(argument: str) -> tuple[str, Any]:
             f"The argument {argument!r} is not key=value. Only the first may be a config file."
         )
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    if key in _TEXT_KEYS and text != "null":
+    is_text = key in _TEXT_KEYS or (key == "algorithm.teacher" and text[:1] != "{")
+    if is_text and text != "null":
         return key, text[1:-1] if is_quoted else text
     if key == "rollout.stop" and re.fullmatch(r"\[/?\w+\]", text):
         raise ConfigError(
@@ -268,6 +270,8 @@ def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
     for key in (*_PATH_KEYS, *_CALLABLE_KEYS):
         if key in values:
             values[key] = anchor(values[key], is_callable=key in _CALLABLE_KEYS)
+    if isinstance(teachers := values.get("algorithm.teacher"), Mapping):
+        values["algorithm.teacher"] = {value: anchor(path) for value, path in teachers.items()}
     kind, colon, name = str(values.get("rollout.env")).partition(":")
     if colon:
         values["rollout.env"] = f"{kind}:{anchor(name, is_callable=True)}"

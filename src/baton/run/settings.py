@@ -101,7 +101,7 @@ _MEANING = (
         "verl.reward_manager",
     ),
     *("verl.overlong_after", "verl.overlong_per_token", "data.weights", "data.curriculum"),
-    "rollout.stop",
+    *("rollout.stop", "algorithm.teacher_key"),
     *("reward_model.label", "reward_model.text", "reward_model.weight"),
     *("judge.model", "judge.weight", "judge.kwargs", "dpo.loss", "model.processor_kwargs"),
     *("rollout.env", "rollout.env_kwargs"),
@@ -301,12 +301,12 @@ def fingerprints(loop: Loop[Any]) -> dict[str, Any]:
         "model.path": config.model.path,
         "critic.path": critic["critic"].path if "critic" in critic else None,
         "algorithm.reference": algorithm.reference,
-        "algorithm.teacher": algorithm.teacher,
         "reward_model.path": config.reward_model.path,
     }
     agents = (p.columns.get(config.data.agent_key or "") for p in prompts)
     schemas = sorted({*map(_json, {id(p.tools): p.tools for p in prompts}.values())})
     by_key = {key: path and fingerprint(path) for key, path in models.items()} | {
+        "algorithm.teacher": _of_teachers(algorithm.teacher),
         "data.train": _digest([rows, streams]) if streams else rows,
         "data.chat_template": _digest([tokenizer.chat_template]),
         "judge.prompt": _digest([_text(config.judge.prompt)]),
@@ -326,6 +326,12 @@ def fingerprints(loop: Loop[Any]) -> dict[str, Any]:
         COLUMNS: {str(name): _of_column(prompts, name) for name in sorted(names, key=str)},
         TOKENIZER: _digest([sorted(tokenizer.get_vocab().items()), sorted(plan.source.stop_ids)]),
     }
+
+
+def _of_teachers(teacher: str | dict[str, str] | None) -> str | None:
+    if isinstance(teacher, dict):
+        return _digest([value, fingerprint(teacher[value])] for value in sorted(teacher))
+    return teacher and fingerprint(teacher)
 
 
 def _of_streams(loop: RlLoop, code: UserCode) -> list[object]:

@@ -59,6 +59,8 @@ def _no_spread(lines: Lines, config: Mapping[str, Any]) -> str | None:
 
 def _is_flat(line: Line) -> bool:
     """A critic or a KL term gives advantages even where all rewards are the same."""
+    if "teacher/loss" in line:  # it needs no advantage
+        return False
     has_roles = any(key.startswith("reward/role/") for key in line)  # their sum may be constant
     is_constant = line.get("reward/std") == 0 and "teacher/kl" not in line and not has_roles
     return is_constant or line.get("advantage/zero") == 1
