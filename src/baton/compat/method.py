@@ -1,6 +1,7 @@
 """Translation rules for the algorithm: advantage, loss, KL terms, optimizer and critic."""
 
 import math
+import re
 from typing import Any, get_args
 
 from baton.compat.keys import ACTOR, MODEL, ROLLOUT, Keys, VerlArgs
@@ -11,11 +12,14 @@ from baton.config.sections.algorithm import (
     LOSSES,
     WITHOUT_GROUPS,
     Aggregation,
+    OptimConfig,
     Rejection,
 )
 
 _LOSS_MODE, _CORRECTION = f"{ACTOR}.policy_loss.loss_mode", "algorithm.rollout_correction"
 _DISTILLING = "distillation.distillation_loss"
+_TEACHERS, _TEACHER_KEY = "distillation.teacher_models", "distillation.teacher_key"
+_OF_TEACHER = re.compile(r"key|model_path|num_replicas|_target_|inference(\..*)?")
 _ADVANTAGES = {name: name for name in ADVANTAGES}
 _ADVANTAGES |= {"grpo_vectorized": "grpo", "rloo_vectorized": "rloo"}
 _LOSSES = {"vanilla": "ppo", "bypass_mode": "ppo"} | {n: n for n in LOSSES if n != "ppo"}
@@ -36,18 +40,8 @@ _KL = {f"{name}{plus}": f"{own}{plus}" for plus in ("", "+") for name, own in _P
 _MOST_REFILLS = 99  # stands for verl's "no limit"
 
 _OPTIMIZERS = {"AdamW": "adamw", "adamw": "adamw", "adam": "adamw", "SGD": "sgd", "sgd": "sgd"}
-_SCHEDULES = {"constant": "constant", "cosine": "cosine"}
+_SCHEDULES = {"constant": "constant", "cosine": "cosine", "linear": "linear"}
 _OF_BACK_END = {"veomni": "cosine", "automodel": "cosine", "torchtitan": "linear"}
-_VERL_NAMES = {
-    "optim.name": "optimizer",
-    "optim.weight_decay": "weight_decay",
-    "optim.betas": "betas",
-    "optim.max_grad_norm": "clip_grad",
-    "optim.warmup_steps": "lr_warmup_steps",
-    "optim.warmup_ratio": "lr_warmup_steps_ratio",
-    "optim.schedule": "lr_scheduler_type",
-    "optim.min_lr_ratio": "min_lr_ratio",
-}
 
 
 def is_without_task(given: VerlArgs) -> bool:
@@ -97,6 +91,8 @@ def _groups_of_one(given: VerlArgs) -> Keys:
 
 def loss(given: VerlArgs) -> Keys:
     name, modes = given.choice(_LOSS_MODE, _LOSSES), {m: m for m in get_args(Aggregation)}
+    if is_without_task(given):  # verl drops that loss, and this one is 0 without an advantage
+        name = "ppo"
     of_terms = given.choice(f"{ACTOR}.loss_agg_mode", modes)
     aggregation = "seq-mean-token-mean" if name in ("gspo", "sapo", "geo_mean") else of_terms
     if name == "gspo" and of_terms != aggregation:
@@ -132,7 +128,7 @@ def loss(given: VerlArgs) -> Keys:
 
 def _has_other_terms(given: VerlArgs) -> bool:
     has_kl = given.flag(f"{ACTOR}.use_kl_loss") and given.number(f"{ACTOR}.kl_loss_coef")
-    return not is_without_task(given) and (has_kl or given["algorithm.adv_estimator"] == "gae")
+    return has_kl or given.flag("distillation.enabled") or given["algorithm.adv_estimator"] == "gae"
 
 
 def _clip(given: VerlArgs, section: str, side: str) -> Any:
@@ -145,34 +141,21 @@ def _clip(given: VerlArgs, section: str, side: str) -> Any:
 
 
 def kl(given: VerlArgs) -> Keys:
-    """The KL terms. verl can have three at once, and baton has one reference and one teacher."""
-    terms: dict[str, Keys] = {}
     keys: Keys = {"algorithm.kl_coef": 0.0}
-    has_task = not is_without_task(given)
-    if has_task and given.flag(key := f"{ACTOR}.use_kl_loss"):
-        terms[key] = _kl_term(given, f"{ACTOR}.kl_loss_coef", "loss", f"{ACTOR}.kl_loss_type")
-    if has_task and given.flag(key := "algorithm.use_kl_in_reward"):
-        terms[key] = _kl_term(given, "algorithm.kl_ctrl.kl_coef", "reward", "algorithm.kl_penalty")
+    if is_without_task(given):
+        return keys
+    if given.flag(f"{ACTOR}.use_kl_loss") and given.number(f"{ACTOR}.kl_loss_coef"):
+        keys = _kl_term(given, f"{ACTOR}.kl_loss_coef", "loss", f"{ACTOR}.kl_loss_type")
+    if given.flag("algorithm.use_kl_in_reward") and given.number("algorithm.kl_ctrl.kl_coef"):
+        keys["algorithm.kl_loss_coef"] = keys["algorithm.kl_coef"] or None
+        keys["algorithm.kl_loss_estimator"] = keys.get("algorithm.kl_estimator")
+        keys |= _kl_term(given, "algorithm.kl_ctrl.kl_coef", "reward", "algorithm.kl_penalty")
         if given.choice("algorithm.kl_ctrl.type", {"fixed": False, "adaptive": True}):
-            terms[key]["algorithm.kl_target"] = given.number("algorithm.kl_ctrl.target_kl")
-            terms[key]["algorithm.kl_horizon"] = given.count("algorithm.kl_ctrl.horizon")
-    if not given.flag(key := "distillation.enabled"):
-        given.turn_off("distillation.")
-    elif given.flag(f"{_DISTILLING}.use_policy_gradient"):
-        keys |= _teacher(given)
-    else:
-        coef = f"{_DISTILLING}.distillation_loss_coef"
-        terms[key] = _kl_term(given, coef, "loss", f"{_DISTILLING}.loss_mode")
-        terms[key]["algorithm.reference"] = _teacher_path(given)
-        if not has_task:
-            given.refuse(key, "baton's KL in the loss needs a reward. Set use_policy_gradient=true")
-    first, *others = [key for key, term in terms.items() if term["algorithm.kl_coef"]] or [""]
-    for key in others:
-        given.refuse(key, f"baton has one KL term, and {first} is another")
-        given.refuse(first, f"baton has one KL term, and {key} is another")
-    if first:
+            keys["algorithm.kl_target"] = given.number("algorithm.kl_ctrl.target_kl")
+            keys["algorithm.kl_horizon"] = given.count("algorithm.kl_ctrl.horizon")
+    if keys["algorithm.kl_coef"]:
         own_weights(given, "actor_rollout_ref.ref")
-    return keys | terms.get(first, {})
+    return keys
 
 
 def _kl_term(given: VerlArgs, coef: str, place: str, estimator: str) -> Keys:
@@ -184,21 +167,61 @@ def _kl_term(given: VerlArgs, coef: str, place: str, estimator: str) -> Keys:
     }
 
 
-def _teacher(given: VerlArgs) -> Keys:
-    given.choice(f"{_DISTILLING}.loss_mode", {"k1": None, "kl": None})
-    pairs = [(_LOSS_MODE, f"{_DISTILLING}.policy_loss_mode")]
-    pairs += [(f"{ACTOR}.clip_ratio_{s}", f"{_DISTILLING}.clip_ratio_{s}") for s in ("low", "high")]
-    for actors, own in pairs:
-        if given[own] != given[actors]:
-            given.refuse(own, f"the teacher's term follows {actors}. Set both alike")
+def distillation(given: VerlArgs) -> Keys:
+    if not given.flag("distillation.enabled"):
+        given.turn_off("distillation.")
+        return {}
     coef = 1.0 if is_without_task(given) else given.number(f"{_DISTILLING}.distillation_loss_coef")
-    return {"algorithm.teacher": _teacher_path(given), "algorithm.teacher_coef": coef}
+    if not coef:
+        given.notes.append("No teacher is loaded, as distillation_loss_coef is 0.")
+        return {}
+    key = f"{_DISTILLING}.loss_mode"
+    estimator = given.choice(key, _PLAIN_KL | {"forward_kl_topk": "top_k"})
+    keys: Keys = _teachers(given) | {
+        "algorithm.teacher_coef": coef,
+        "algorithm.teacher_in": "loss",
+        "algorithm.teacher_estimator": estimator,
+        "algorithm.teacher_clamp": given.number(f"{_DISTILLING}.loss_max_clamp"),
+        "algorithm.teacher_temperature": 1.0,  # whatever the policy's is
+    }
+    if estimator == "top_k":  # the only one that verl's log_prob_min_clamp applies to
+        keys["algorithm.teacher_top_k"] = given.count(f"{_DISTILLING}.topk")
+        keys["algorithm.teacher_min_logprob"] = given.number(f"{_DISTILLING}.log_prob_min_clamp")
+    if given.flag(f"{_DISTILLING}.use_policy_gradient"):
+        given.choice(f"{_DISTILLING}.policy_loss_mode", {"vanilla": None})
+        keys["algorithm.teacher_in"] = "policy_gradient"
+        keys["algorithm.teacher_clip"] = [_clip(given, _DISTILLING, s) for s in ("low", "high")]
+    elif estimator == "k1":
+        given.refuse(
+            key, "its gradient does not depend on the teacher. Set use_policy_gradient=true"
+        )
+    return keys
 
 
-def _teacher_path(given: VerlArgs) -> Any:
-    if not given[key := "distillation.teacher_models.teacher_model.model_path"]:
-        given.refuse("distillation.enabled", f"it needs {key}")
-    return given[key]
+def _teachers(given: VerlArgs) -> Keys:
+    """Named ones replace `teacher_model`, and a single one reads every row whatever its key."""
+    given_keys = [key.removeprefix(f"{_TEACHERS}.") for key in given.inside(_TEACHERS)]
+    names = dict.fromkeys(key.partition(".")[0] for key in given_keys)
+    names.pop("teacher_model", None)
+    if names and f"{_TEACHERS}.teacher_model.model_path" in given:
+        given.notes.append("As in verl, teacher_model is left out beside teachers of other names.")
+    paths: dict[str, Any] = {}
+    for name in names or ["teacher_model"]:
+        if not (path := given[key := f"{_TEACHERS}.{name}.model_path"]):
+            given.refuse("distillation.enabled", f"it needs {key}")
+        value = given[key := f"{_TEACHERS}.{name}.key"] if len(names) > 1 else ""
+        if value is None or str(value) in paths:
+            given.refuse(key, f"each teacher needs its own value of {given[_TEACHER_KEY]}")
+        paths[str(value)] = path
+    for name, _, inner in (key.partition(".") for key in given_keys):
+        if not _OF_TEACHER.fullmatch(inner):
+            key = f"{_TEACHERS}.{name}.{inner}".rstrip(".")
+            given.refuse(key, "a teacher has key, model_path, num_replicas and inference")
+        elif inner == "inference.quantization" and given[key := f"{_TEACHERS}.{name}.{inner}"]:
+            given.refuse(key, "baton runs a teacher in the policy's precision")
+    if len(names) < 2:
+        return {"algorithm.teacher": paths[""]}
+    return {"algorithm.teacher": paths, "algorithm.teacher_key": given[_TEACHER_KEY]}
 
 
 def refills(given: VerlArgs) -> Keys:
@@ -233,6 +256,9 @@ def correction(given: VerlArgs) -> Keys:
             given.refuse(f"{_CORRECTION}.rollout_rs", f"baton has {', '.join(get_args(Rejection))}")
         limits = _limits(given, "rollout_rs_threshold", len(tests))
         keys["algorithm.rejection"] = dict(zip(tests, limits, strict=True))
+    if any(keys.values()) and given.number(f"{ROLLOUT}.temperature") != 1:
+        # The raw ones are from before the temperature, and would give other ratios.
+        given.choice(f"{ROLLOUT}.logprobs_mode", {"processed_logprobs": None})
     return keys
 
 
@@ -262,27 +288,41 @@ def optimizer(given: VerlArgs, section: str = f"{ACTOR}.optim") -> Keys:
     schedule = given.choice(key, _SCHEDULES) if key in given or not usual else usual
     if given[chooser] == "automodel" and f"{section}.lr" not in given and given.is_sft:
         lr = 1e-5
-    if schedule not in _SCHEDULES:
-        given.refuse(chooser, f"its rate falls linearly. Set {key} to constant or cosine")
+    if ratio and (
+        length := given.count(f"{section}.lr_decay_steps")
+    ):  # Megatron's share is of these
+        warmup, ratio = int(ratio * length), None
     keys = {
         "optim.name": name,
         "optim.lr": lr,
         "optim.weight_decay": given.number(f"{section}.weight_decay"),
         "optim.betas": given[f"{section}.betas"] if name == "adamw" else None,
+        "optim.eps": _eps(given, section) if name == "adamw" else None,
         "optim.max_grad_norm": given.number(f"{section}.clip_grad"),
         "optim.warmup_steps": warmup,
         "optim.warmup_ratio": ratio,
         "optim.schedule": schedule,
     }
-    if schedule == "cosine":
+    if schedule != "constant":
         floor = given.number(f"{section}.min_lr") / lr if lr else 0
         if given[chooser] == "automodel" and f"{section}.min_lr_ratio" not in given:
             floor = floor or 0.01
         keys["optim.min_lr_ratio"] = given.number(f"{section}.min_lr_ratio") or floor
         key = f"{section}.lr_decay_steps"
         if given[key] not in (None, given["trainer.total_training_steps"]):
-            given.refuse(key, "baton's cosine ends with the run")
+            given.refuse(key, "baton's schedule ends with the run")
+        if not given.flag(key := f"{section}.zero_indexed_step"):
+            given.refuse(
+                key, "baton's rate begins to fall one step later, as verl's does by default"
+            )
     return keys
+
+
+def _eps(given: VerlArgs, section: str) -> Any:
+    """TorchTitan and Automodel have a key for it. The others take it among their overrides."""
+    names = ("override_optimizer_config.eps", "override_optimizer_config.adam_eps", "eps")
+    key = next((key for name in names if (key := f"{section}.{name}") in given), None)
+    return key and given.number(key)
 
 
 def critic(given: VerlArgs, has_critic: bool) -> Keys:
@@ -296,9 +336,13 @@ def critic(given: VerlArgs, has_critic: bool) -> Keys:
     if "critic.enable" in given and not given.flag("critic.enable"):
         given.refuse("critic.enable", "gae needs the critic. Set another algorithm.adv_estimator")
     policys, own = optimizer(given), optimizer(given, "critic.optim")
-    for key, name in _VERL_NAMES.items():
-        if own.get(key) != policys.get(key):
-            _refuse_own(given, f"optim.{name}")
+    if own["optim.name"] != policys["optim.name"]:
+        _refuse_own(given, "optim.optimizer")
+    differing = {
+        name: field.default if own.get(f"optim.{name}") is None else own[f"optim.{name}"]
+        for name, field in OptimConfig.model_fields.items()
+        if name not in ("name", "lr") and own.get(f"optim.{name}") != policys.get(f"optim.{name}")
+    }
     for name in ("ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode", "loss_scale_factor"):
         if given[f"critic.{name}"] != given[f"{ACTOR}.{name}"]:
             _refuse_own(given, name)
@@ -308,6 +352,7 @@ def critic(given: VerlArgs, has_critic: bool) -> Keys:
     return {
         "critic.path": None if path == given[f"{MODEL}.path"] else path,
         "critic.lr": own["optim.lr"],
+        "critic.optim": differing or None,
         "critic.warmup_steps": warmup,
         "critic.clip": given.number("critic.cliprange_value"),
     }

@@ -7,6 +7,8 @@ from operator import attrgetter
 from typing import Any
 from urllib.parse import urlsplit
 
+from pydantic import ValidationError
+
 from baton.config.data_values import entries_of
 from baton.config.schema import Config
 from baton.config.sections.algorithm import (
@@ -14,6 +16,7 @@ from baton.config.sections.algorithm import (
     LOSSES,
     WITHOUT_GROUPS,
     AlgorithmConfig,
+    OptimConfig,
 )
 from baton.config.sections.cluster import ClusterConfig
 from baton.config.sections.rewards import JudgeConfig
@@ -49,6 +52,7 @@ def check(config: Config) -> None:
     _check_reward(config)
     _check_judge(config.judge)
     check_algorithm(config)
+    _check_critic(config)
     rollout, train = config.rollout, config.train
     if (rollout.temperature == 0 or rollout.top_k == 1) and config.uses("algorithm.advantage"):
         key, fix = ("top_k is 1", "2 or more") if rollout.top_k == 1 else ("temperature is 0", "1")
@@ -260,6 +264,7 @@ def _check_judge(judge: JudgeConfig) -> None:
 def check_algorithm(config: Config) -> None:
     algorithm = config.algorithm
     _check_correction(algorithm)
+    _check_divergences(algorithm)
     for key, known in (("advantage", ADVANTAGES), ("loss", LOSSES)):
         if (name := getattr(algorithm, key)) not in known and not is_user_code(name):
             nearest = suggestion(_OTHER_NAMES.get(name.lower(), name.lower()), known)
@@ -290,6 +295,42 @@ def check_algorithm(config: Config) -> None:
             "algorithm.max_refills drops groups whose rewards are all the same, which without a "
             "reward or with rollout.group_size=1 is all of them. Set it to 0."
         )
+
+
+def _check_divergences(algorithm: AlgorithmConfig) -> None:
+    if algorithm.kl_loss_coef and not (algorithm.kl_coef and algorithm.kl_in == "reward"):
+        raise ConfigError(
+            "algorithm.kl_loss_coef is a second KL, but there is none in the reward. For one in "
+            "the loss alone, set algorithm.kl_coef in its place."
+        )
+    pair = algorithm.teacher and (algorithm.teacher_in, algorithm.teacher_estimator)
+    if pair == ("loss", "k1"):
+        raise ConfigError(
+            "algorithm.teacher_estimator is k1, whose gradient in the loss does not depend on the "
+            "teacher. Set it to k3 or k1+, or set algorithm.teacher_in=advantage."
+        )
+    if pair == ("advantage", "top_k"):
+        raise ConfigError(
+            "algorithm.teacher_estimator is top_k, which needs the learner's own pass. Set "
+            "algorithm.teacher_in=loss."
+        )
+
+
+def _check_critic(config: Config) -> None:
+    known = [name for name in OptimConfig.model_fields if name not in ("name", "lr")]
+    if unknown := min(config.critic.optim.keys() - {*known}, default=None):
+        raise ConfigError(
+            f"critic.optim has {unknown}.{suggestion(unknown, known)} It takes {', '.join(known)}. "
+            "The critic's rate is critic.lr."
+        )
+    try:
+        own = config.critic.optimizer(config.optim)
+    except ValidationError as error:
+        name, cause = error.errors()[0]["loc"][0], error.errors()[0]["msg"]
+        value = config.critic.optim[str(name)]
+        raise ConfigError(f"critic.optim.{name} cannot be {value!r:.80}. {cause}.") from None
+    if own.warmup_steps and own.warmup_ratio and "warmup_steps" in config.critic.optim:
+        raise ConfigError("critic.optim has both warmup_steps and warmup_ratio. Keep one.")
 
 
 def _check_correction(algorithm: AlgorithmConfig) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from baton.config import TrainConfig
 from baton.device.hardware import free_bytes
-from baton.learner.heads import OutputHead
+from baton.learner.heads import OutputHead, Outputs
 from baton.learner.micro_batch import MicroBatch
 from baton.learner.packing import TokenBudget
 from baton.learner.padded_passes import PaddedPasses, length_of
@@ -53,6 +53,17 @@ class ForwardRunner:
         found: dict[int, Tensor] = {}
         for micro in self.passes(examples, head):
             found |= micro.by_example()
+        self._policy.settle()
+        return [found[index] for index in range(len(examples))]
+
+    @torch.no_grad()
+    def read_all(self, examples: Sequence[Example], head: OutputHead) -> list[Outputs]:
+        """All of the head's outputs for each example, on the host."""
+        found: dict[int, Outputs] = {}
+        for micro in self.passes(examples, head):
+            lengths = [example.trained for example in micro.examples]
+            parts = zip(*(output.cpu().split(lengths) for output in micro.outputs), strict=True)
+            found.update(zip(micro.indices, parts, strict=True))
         self._policy.settle()
         return [found[index] for index in range(len(examples))]
 

@@ -1,15 +1,18 @@
 """What a pass reads from the model: log-probabilities, their energies, or a critic's values."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from baton.model import Policy
+from baton.model.head import LMHead
 from baton.model.loading import value_head
 
-Outputs = tuple[Tensor, ...]  # each [tokens]
+Outputs = tuple[Tensor, ...]  # each [tokens], or [tokens, k]
 
 
 class OutputHead(Protocol):
@@ -25,9 +28,42 @@ class LogProbs:
 
     temperature: float
     trains_entropy: bool = False
+    others: int = 0  # the examples' `teacher_ids`, whose log-probabilities are a third output
 
     def fast(self, policy: Policy, hidden: Tensor, targets: Tensor) -> Outputs:
-        return policy.chunked_head.logprobs(hidden, targets, self.temperature)
+        found, entropy = policy.chunked_head.logprobs(hidden, targets, self.temperature)
+        return (found[:, 0], entropy, found[:, 1:]) if self.others else (found, entropy)
+
+
+@dataclass(frozen=True, slots=True)
+class Likeliest:
+    """The log-probabilities and ids of the `count` likeliest among the first `vocab_size` tokens.
+
+    A teacher may have more embeddings than the policy.
+    """
+
+    temperature: float
+    count: int
+    vocab_size: int
+
+    def fast(self, policy: Policy, hidden: Tensor, targets: Tensor) -> Outputs:
+        head = policy.chunked_head
+        group, first = (head.group, head.first) if isinstance(head, LMHead) else (None, 0)
+        rows, parts = max(1, policy.tuning.head_chunk // 2 // policy.vocab_size), []
+        for chunk in hidden.split(rows):
+            logits = head.logits(chunk, self.temperature)
+            shared = logits[:, : max(self.vocab_size - first, 0)]
+            if shared.shape[1] < self.count:  # this rank's part of the vocabulary is that small
+                shared = F.pad(shared, (0, self.count - shared.shape[1]), value=-math.inf)
+            parts.append((*shared.topk(self.count), logits.logsumexp(-1, keepdim=True)))
+            del logits, shared  # before the next are made
+        best, ids, log_sum = map(torch.cat, zip(*parts, strict=True))
+        if group:
+            log_sum = group.all_gather(log_sum).logsumexp(0)
+            best, ids = (torch.cat([*group.all_gather(each)], 1) for each in (best, ids + first))
+            best, places = best.topk(self.count)
+            ids = ids.gather(1, places)
+        return best - log_sum, ids
 
 
 @dataclass(frozen=True, slots=True)

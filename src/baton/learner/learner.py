@@ -143,6 +143,11 @@ class Learner(BaseLearner):
             )
         self._pending: _Accumulation | None = None  # since the first `forward_backward`
 
+    @property
+    def has_gradient(self) -> bool:
+        """Whether `forward_backward` has made one, so that `step` needs no pass."""
+        return self._pending is not None
+
     def step(
         self,
         step: int,

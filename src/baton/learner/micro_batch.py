@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton.device.memory import upload
-from baton.learner.heads import Outputs
+from baton.learner.heads import LogProbs, OutputHead, Outputs
 from baton.records import Example
 
 PerToken = float | Sequence[float] | np.ndarray
@@ -58,6 +58,13 @@ def backward_zeros(output: Tensor) -> None:
         output.backward(torch.zeros_like(output))
 
 
-def target_ids(batch: Sequence[Example], device: torch.device) -> Tensor:
+def target_ids(batch: Sequence[Example], head: OutputHead, device: torch.device) -> Tensor:
+    """The trained tokens. Where the head reads others too, they follow each: [tokens, 1 + k]."""
     rows = [where_trained(example.response_ids, example) for example in batch]
+    if isinstance(head, LogProbs) and head.others:
+        others = [
+            np.zeros((e.trained, head.others), int) if e.teacher_ids is None else e.teacher_ids
+            for e in batch  # a filler has none
+        ]
+        rows = list(map(np.column_stack, zip(rows, others, strict=True)))
     return upload(np.concatenate(rows, dtype=np.int64), device)

@@ -12,6 +12,7 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from baton.algorithms.calls import Offer, call, described, names
+from baton.algorithms.distillation import Distillation
 from baton.algorithms.losses import VANISHING, Correction, Losses, kl
 from baton.config.pickling import dumps
 from baton.config.sections.algorithm import KlEstimator
@@ -42,13 +43,18 @@ class Objective:
     router_coef: float = 0.0  # of a mixture's balancing loss
     step: int = 1  # that the loss is for
     term_weights: Weights | None = None  # in place of `weights`, for entropy, KL and teacher
+    distillation: Distillation | None = None  # None keeps a teacher out of the loss
 
     @property
     def skips_zeros(self) -> bool:
         """Whether an advantage of 0 gives no gradient."""
         loss = getattr(self.loss, "func", self.loss)
         vanishes = any(loss is known for known in VANISHING)
-        return vanishes and not (self.entropy_coef or self.kl_estimator or self.router_coef)
+        return (
+            vanishes
+            and not self.distillation
+            and not (self.entropy_coef or self.kl_estimator or self.router_coef)
+        )
 
     @property
     def bypasses(self) -> bool:
@@ -63,7 +69,9 @@ class Objective:
 
     @property
     def output_head(self) -> LogProbs:
-        return LogProbs(self.temperature, bool(self.entropy_coef) or "entropy" in names(self.loss))
+        trains_entropy = bool(self.entropy_coef) or "entropy" in names(self.loss)
+        others = self.distillation.top_k if self.distillation else 0
+        return LogProbs(self.temperature, trains_entropy, others)
 
     def needs_model(self, example: Example) -> bool:
         """Whether the response has a gradient. Any other skips the model."""
@@ -144,7 +152,7 @@ class MiniBatch:
         self, micro: MicroBatch, kl_coef: float, importance_scale: float, balance: Tensor | None
     ) -> Losses:
         """Each token's weighted loss, and per-token metrics by their full names."""
-        objective, examples, (logprobs, entropy) = self.objective, micro.examples, micro.outputs
+        objective, examples, (logprobs, entropy, *_) = self.objective, micro.examples, micro.outputs
         began = micro.joined(self.old_logprobs) if self.old_logprobs else logprobs.detach()
         old = self._old(examples, began)  # in bypass, `began` has the present ones
         offer = {
@@ -160,6 +168,7 @@ class MiniBatch:
         losses, numbers = objective.token_losses(offer)
         weights = micro.per_token([self._weights[index] for index in micro.indices])
         metrics: dict[str, Tensor] = {}
+        importance: Tensor | float = 1.0
         if objective.correction:  # a rejected token leaves every term, but only this is weighted
             importance, kept, metrics = _correct(
                 objective.correction, importance_scale, began, micro
@@ -173,6 +182,11 @@ class MiniBatch:
         if objective.kl_estimator:
             reference = micro.per_token([e.reference_logprobs for e in examples])
             losses = losses + kl_coef * factor * kl(logprobs, reference, objective.kl_estimator)
+        if distillation := objective.distillation:
+            divergence = _from_teacher(distillation, micro, metrics)
+            if distillation.clip and not objective.bypasses:  # there its ratio is the weight
+                factor = factor * importance
+            losses = losses + factor * distillation.term(divergence, logprobs, old)
         if balance is not None:
             losses, numbers["router_loss"] = losses + objective.router_coef * balance, balance
         numbers |= {"approx_kl": old - logprobs, "entropy": entropy}
@@ -216,6 +230,21 @@ class MiniBatch:
         """The loss's `old_logprobs`, given those of the weights that began the step."""
         old = sampler_logprobs(examples, began) if self.objective.bypasses else began
         return _where_given([example.old_logprobs for example in examples], examples, old)
+
+
+def _from_teacher(
+    distillation: Distillation, micro: MicroBatch, metrics: dict[str, Tensor]
+) -> Tensor:
+    """Each token's divergence. It adds to `metrics`."""
+    own = micro.outputs[2 if distillation.top_k else 0]
+    teachers = micro.per_token([example.teacher_logprobs for example in micro.examples])
+    metrics["teacher/loss"] = divergence = distillation.divergence(own, teachers)
+    if distillation.top_k:
+        metrics["teacher/mass"] = teachers.exp().sum(-1)
+        metrics["teacher/policy_mass"] = own.detach().exp().sum(-1)
+    else:
+        metrics["teacher/kl"] = own.detach() - teachers
+    return divergence
 
 
 def sampler_logprobs(examples: Sequence[Example], own: Tensor) -> Tensor:

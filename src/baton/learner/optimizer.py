@@ -20,7 +20,8 @@ def learning_rate(config: OptimConfig, step: int, steps: int | None) -> float:
         return config.lr
     done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps) if step <= steps else 1
     floor = config.min_lr_ratio
-    return config.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2)
+    left = 1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return config.lr * (floor + (1 - floor) * left)
 
 
 class Optimizer:
@@ -60,7 +61,7 @@ class Optimizer:
         groups = [{"params": masters, "weight_decay": config.weight_decay}]
         self.inner: torch.optim.Optimizer
         if config.name == "adamw":
-            self.inner = torch.optim.AdamW(groups, config.lr, config.betas, fused=True)
+            self.inner = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
             # torch would allocate the moments after the first backward pass. A run that does not
             # fit would then fail only at its second step, and they would fragment the memory.
             for master in masters:

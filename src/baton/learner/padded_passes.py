@@ -82,7 +82,7 @@ class PaddedPasses:
         ]
         rows = upload(np.concatenate(predictors), policy.device)
         hidden = states.flatten(0, 1).index_select(0, rows)
-        return head.fast(policy, hidden, target_ids(batch, policy.device))
+        return head.fast(policy, hidden, target_ids(batch, head, policy.device))
 
 
 def length_of(example: Example) -> int:

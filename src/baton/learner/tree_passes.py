@@ -79,7 +79,7 @@ class TreePasses:
             metadata = replace(metadata, route=self._replay.for_pass(len(tree.tokens), paths))
         metadata = _with_images(metadata, policy, tree, [e.images for e in batch])
         states = policy.hidden(tree.tokens, tree.positions, metadata)
-        rows, targets = np.concatenate(predictors), target_ids(batch, policy.device)
+        rows, targets = np.concatenate(predictors), target_ids(batch, head, policy.device)
         return policy.read(partial(head.fast, policy), states, len(tree.tokens), rows, targets)
 
 

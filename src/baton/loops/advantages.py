@@ -19,12 +19,14 @@ from baton.algorithms.advantages import (
     whitening,
 )
 from baton.algorithms.calls import Offer, names
+from baton.algorithms.distillation import Distillation
 from baton.algorithms.losses import adaptation, kl
 from baton.arrays import Floats
 from baton.config import AlgorithmConfig
 from baton.errors import ConfigError, DivergedError, RewardError
 from baton.loops import credit
 from baton.loops.padding import Block, Estimate, Row, by_length, numbers
+from baton.plan.teachers import teacher_of
 from baton.records import Metrics, Reading, Score
 from baton.summaries import ExampleRef, RolloutSummary, floats
 
@@ -38,7 +40,7 @@ class TrainBatch(NamedTuple):
     rollouts: list[RolloutSummary]
     updates: list[list[ExampleRef]]  # equal runs of whole groups, in the order of their prompts
     metrics: Metrics
-    kl_coef: float
+    kl_coef: float  # of the KL in the loss
     next_kl_scale: float
     readings: Readings
 
@@ -86,13 +88,15 @@ class AdvantageEstimator:
         if config.overlong_share:
             metrics["overlong/mean"] = batch.overlong.mean().item()
         advantages, returns = batch.estimate()
-        if config.teacher:  # the reverse KL's gradient, token by token
-            total = 0.0
+        if "teacher" in readings:  # with k1 the reverse KL's gradient, token by token
+            total, divergence = 0.0, Distillation.of(config).divergence
             for row, teacher in enumerate(readings["teacher"]):
-                lead = np.subtract(teacher, batch.logprobs[row], dtype=float)
-                advantages[row] = advantages[row] + config.teacher_coef * lead
-                total += lead.sum()
-            metrics["teacher/kl"] = -float(total) / sum(batch.counts)
+                pair = [
+                    torch.from_numpy(each.astype(float)) for each in (batch.logprobs[row], teacher)
+                ]
+                advantages[row] = advantages[row] - config.teacher_coef * divergence(*pair).numpy()
+                total += (pair[0] - pair[1]).numpy().sum()
+            metrics["teacher/kl"] = float(total) / sum(batch.counts)
         if returns:
             metrics |= _critic_metrics(readings["values"], returns)
         metrics["advantage/zero"] = fmean(
@@ -100,11 +104,14 @@ class AdvantageEstimator:
         )
 
         rollouts, size = [rollout for _, rollout in every], len(groups) // self.updates
+        in_loss = coef if config.kl_in == "loss" else config.kl_loss_coef
         batches: list[list[ExampleRef]] = [[] for _ in range(self.updates)]
         for row, place in enumerate(places):
             own, advantages[row] = advantages[row], 0.0  # so that its float64 is freed
             values: dict[str, Any] = {"advantage": own if isinstance(own, float) else floats(own)}
-            if coef and config.kl_in == "loss":
+            if config.teacher and config.teacher_in != "advantage":
+                values["teacher"] = teacher_of(config, counted[row].prompt)
+            if in_loss:
                 values["reference_logprobs"] = floats(readings["reference"][row])
             if returns:
                 values |= {"values": floats(readings["values"][row]), "returns": returns[row]}
@@ -114,13 +121,13 @@ class AdvantageEstimator:
             rollout.id: {name: rows[row] for name, rows in readings.items()}
             for row, rollout in enumerate(counted if known is not None else ())
         }
-        return TrainBatch(rollouts, batches, metrics, coef, kl_scale, read)
+        return TrainBatch(rollouts, batches, metrics, in_loss, kl_scale, read)
 
     @property
     def wanted(self) -> list[Reading]:
         wanted: dict[Reading, object] = {
             "reference": self.config.kl_coef,
-            "teacher": self.config.teacher,
+            "teacher": self.config.teacher and self.config.teacher_in == "advantage",
             "values": "values" in names(self.advantage),
             "energies": "energies" in names(self.advantage),
         }
@@ -129,8 +136,9 @@ class AdvantageEstimator:
     @property
     def needs_logprobs(self) -> bool:
         """Whether the summaries must have the sampler's."""
-        config = self.config
-        return bool(config.kl_coef or config.teacher or "logprobs" in names(self.advantage))
+        return bool({"reference", "teacher"} & {*self.wanted}) or "logprobs" in names(
+            self.advantage
+        )
 
     async def _rows(
         self, rollouts: Sequence[RolloutSummary], reading: Reading, known: Readings | None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self, TypeVar
 
@@ -24,6 +24,7 @@ from baton.plan import (
     with_response_limit,
 )
 from baton.plan.algorithm import Algorithm
+from baton.plan.models import Role, check_teachers
 from baton.records import Prompt, keyed
 from baton.support.progress import phase
 
@@ -43,6 +44,7 @@ class PromptData:
     val: PromptSet
     streams: Streams
     stream_room: int  # the longest prompt that a stream may give later, or 0 without one
+    seeing: set[Role] = field(default_factory=set)  # teachers that have been found to take images
 
     @classmethod
     def read(cls, config: Config, stack: ExitStack, make_scorer: MakeScorer) -> Self:
@@ -80,6 +82,7 @@ class PromptData:
             )
         check_embedded(((p.origin, keyed(p.token_ids, p.images)) for p in prompts), source)
         generation.check_images(config, source, prompts)
+        check_teachers(config, train.prompts, seeing := set())
         generation.scorer.check(prompts)
         with phase("Checking the rows for the agents"):
             agents.prepare(source, prompts, room)
@@ -89,7 +92,7 @@ class PromptData:
             wanted = config.data.max_prompt_tokens or max(2 * longest, _STREAM_PROMPT_TOKENS)
             stream_room = min(wanted, room or wanted)
             agents.get_ready(source, agents.has_turns, stream_room)
-        return cls(config, source, generation, train, val, streams, stream_room)
+        return cls(config, source, generation, train, val, streams, stream_room, seeing)
 
     def check_later(self, prompts: list[Prompt]) -> None:
         """Check a stream's further prompts as the first were, within what those have planned."""
@@ -100,6 +103,7 @@ class PromptData:
                 "first were. Have the stream begin with a row that has one."
             )
         check_embedded(((p.origin, keyed(p.token_ids, p.images)) for p in prompts), source)
+        check_teachers(self.config, prompts, self.seeing)
         generation.scorer.check(prompts)
         generation.agents.prepare(source, prompts, generation.agents.prompt_room)
 
@@ -127,6 +131,9 @@ class PromptData:
         tokens = max(*lengths, self.stream_room) + (config.rollout.max_response_tokens or 0)
         plan = Plan.of(config, self.source, workload, algorithm, generation, tokens)
         named = {fold(name) for name in generation.scorer.columns | generation.agents.columns}
+        if isinstance(config.algorithm.teacher, dict):
+            key = config.algorithm.teacher_key
+            named |= {fold(key), fold(key.partition(".")[0])}
         unread = (c for p in (*train, *val) for c in unread_columns(p.columns, p.read | named))
         return kind(
             plan, train, val, self.train.dropped + self.val.dropped, list(dict.fromkeys(unread))

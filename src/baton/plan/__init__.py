@@ -223,6 +223,11 @@ def with_steps(config: Config, steps: int) -> Config:
     """Epochs and the warm-up ratio become steps for good, so that more steps extend a run."""
     warmup = config.optim.warmup_steps or int(config.optim.warmup_ratio * steps)
     lengths = {"train.steps": steps, "train.epochs": None}
+    if "warmup_ratio" in (own := config.critic.optim):
+        optim = config.critic.optimizer(config.optim)
+        own = {name: value for name, value in own.items() if name != "warmup_ratio"}
+        own["warmup_steps"] = optim.warmup_steps or int(optim.warmup_ratio * steps)
+        config = config.changed({"critic.optim": own})
     return config.changed(lengths | {"optim.warmup_steps": warmup, "optim.warmup_ratio": 0.0})
 
 

@@ -12,6 +12,7 @@ import torch
 from baton import algorithms
 from baton.algorithms.advantages import ADVANTAGES, gdpo, is_whitened
 from baton.algorithms.calls import names
+from baton.algorithms.distillation import Distillation
 from baton.algorithms.groups_of_one import STAND_INS
 from baton.algorithms.losses import LOSSES, PICKERS, Correction
 from baton.config import AlgorithmConfig, Config
@@ -121,6 +122,7 @@ def make_objective(config: Config) -> Objective:
             clip,
         )
     estimator = algorithm.kl_estimator if algorithm.kl_coef and algorithm.kl_in == "loss" else None
+    estimator = algorithm.kl_loss_estimator if algorithm.kl_loss_coef else estimator
     if estimator == "k1":
         logger.warning(
             "In the loss, k1 has a gradient of 0 on average, so the KL holds nothing back. Set "
@@ -147,6 +149,7 @@ def make_objective(config: Config) -> Objective:
     )
     of_terms = algorithm.term_aggregation
     is_apart = of_terms not in (None, algorithm.aggregation)
+    is_taught = algorithm.teacher and algorithm.teacher_in != "advantage"
     return Objective(
         loss=bound,
         weights=partial(weights, aggregation=algorithm.aggregation),
@@ -156,6 +159,7 @@ def make_objective(config: Config) -> Objective:
         entropy_coef=algorithm.entropy_coef,
         kl_estimator=estimator,
         pick=picks[0] if picks else None,
+        distillation=Distillation.of(algorithm) if is_taught else None,
         router_coef=config.train.router_loss_coef,
     )
 

@@ -1,9 +1,8 @@
 """The models beside the policy (critic, reference, teacher), and the layouts that fit all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import Literal
 
 from transformers import PreTrainedModel
 
@@ -18,16 +17,13 @@ from baton.model.routing import expert_count
 from baton.parallel.footprint import Footprint
 from baton.parallel.mesh import DP_ONLY, ParallelSizes
 from baton.parallel.plan import ShardingPlan
+from baton.plan.teachers import teacher_of, teacher_paths
+from baton.records import Prompt
 
-Role = Literal["critic", "reference", "teacher"]
+Role = str  # critic, reference, or a teacher's
 Skeletons = Mapping[str, PreTrainedModel]  # by the key that names each; the policy's comes first
 
 _MOST_LISTED = 12
-_KEYS = {
-    "critic": "critic.path",
-    "reference": "algorithm.reference",
-    "teacher": "algorithm.teacher",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +42,8 @@ def open_aux_model(
     role: Role, settings: ModelConfig, commits: Mapping[str, str] | None = None
 ) -> ModelSource:
     if role == "critic":
-        return CriticSource.open(settings, key=_KEYS[role], commits=commits)
-    return ModelSource.open(settings, key=_KEYS[role], is_frozen=True, commits=commits)
+        return CriticSource.open(settings, key="critic.path", commits=commits)
+    return ModelSource.open(settings, key=f"algorithm.{role}", is_frozen=True, commits=commits)
 
 
 def reference_path(config: Config, policy: ModelSource) -> str | None:
@@ -72,8 +68,13 @@ def find_aux_models(
         paths["critic"] = config.critic.path or policy.files.path
     if (algorithm.kl_coef or has_reference) and (path := reference_path(config, policy)):
         paths["reference"] = path
-    if algorithm.teacher:
-        paths["teacher"] = algorithm.teacher
+    paths |= teacher_paths(algorithm)
+    vocab_size = policy.config.get_text_config(decoder=True).vocab_size
+    if algorithm.teacher_estimator == "top_k" and algorithm.teacher_top_k > vocab_size:
+        raise ConfigError(
+            f"algorithm.teacher_top_k is {algorithm.teacher_top_k}, but the policy has only "
+            f"{vocab_size} tokens. Lower it."
+        )
     models, parameters, skeletons = {}, {}, {"model.path": skeleton}
     files = [policy.files]
     footprints = {"policy": Footprint.of(policy, skeleton)}
@@ -96,6 +97,22 @@ def find_aux_models(
     adapter = adapter_parameters(skeleton, policy.adapted_layers(skeleton), policy.lora_rank)
     commits = {each.path: each.commit for each in files if each.commit}
     return AuxModels(models, parameters, adapter, skeletons, footprints, commits)
+
+
+def check_teachers(config: Config, prompts: Iterable[Prompt], seeing: set[Role]) -> None:
+    """Each training row needs a teacher, and one with an image a teacher that can see it.
+
+    `seeing` has those that are known to, and gets those that are found to.
+    """
+    algorithm = config.algorithm
+    for prompt in prompts if algorithm.teacher else ():
+        role = teacher_of(algorithm, prompt)
+        if prompt.images and role not in seeing:
+            trust = config.model.trust_remote_code
+            settings = ModelConfig(path=teacher_paths(algorithm)[role], trust_remote_code=trust)
+            if refusal := open_aux_model(role, settings).processor.refusal:
+                raise ConfigError(f"The row at {prompt.origin} has an image, but {refusal}.")
+            seeing.add(role)
 
 
 def _check_fit(source: ModelSource, policy: ModelSource, tokens: int) -> None:

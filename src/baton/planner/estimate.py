@@ -26,6 +26,8 @@ from baton.rewards.classifier import ClassifierSource
 from baton.sampler.cpu import may_fuse
 from baton.sync.config import SyncBackend
 
+_TOP_K_BYTES = 48  # for each of a teacher's likeliest tokens: two ids, and eight numbers
+
 # A search asks for each model and layout many times.
 _batched_cost = lru_cache(maxsize=4)(BatchedCost)
 
@@ -176,6 +178,10 @@ class MemoryEstimator:
         state = resting + gradients
         if device.type == "cpu":  # the host's copy of what is offloaded lies in the same memory
             state += self._offloaded(config, shard_size, resting)
+            # So do the teacher's likeliest tokens for a whole step, each an id and a number.
+            responses = self.plan.prompts_per_step * config.rollout.group_size
+            own = math.ceil(responses * parallel.model_parallel / config.cluster.trainers)
+            state += own * self.plan.max_response_tokens * self._top_k * 8
         free = self.hardware.free - state - (passing.most if shard_size > 1 else 0)
         budget = TokenBudget.choose(config.train, cost, sizes, free, self.prompt)
         tokens, held, trained = self._micro_batch(config, budget, is_fast)
@@ -186,6 +192,7 @@ class MemoryEstimator:
             most, at_head = cost.reading, 0
         logits = trained * text_setting(model, "vocab_size") / parallel.model_parallel
         head = sizes.head_bytes(logits) if model.has_head else 0
+        head += trained * self._top_k * _TOP_K_BYTES
         # Off the fast path, a weight's gradient is made whole before it is added.
         fresh = 0 if is_fast or shard_size > 1 else min(model.largest * dtype.itemsize, gradients)
         moments = (
@@ -279,6 +286,11 @@ class MemoryEstimator:
             return 0
         stays = self.rewarder + self._tower_copy(shard_size)
         return resting - stays - (self._whole if shard_size == 1 else 0)
+
+    @property
+    def _top_k(self) -> int:
+        distillation = self.plan.algorithm and self.plan.algorithm.objective.distillation
+        return distillation.top_k if distillation else 0
 
     @property
     def _policy(self) -> Footprint:

@@ -55,9 +55,9 @@ def session_plan(config: Config, stack: ExitStack) -> Plan:
     """A plan without data, for prompts of up to `data.max_prompt_tokens`."""
     secrets.remember(config.model_dump())
     optim, steps = config.optim, config.train.steps
-    if not steps and (optim.schedule == "cosine" or optim.warmup_ratio):
+    if not steps and (optim.schedule != "constant" or optim.warmup_ratio):
         raise ConfigError(
-            "optim.schedule=cosine and optim.warmup_ratio need the number of steps. Set "
+            "A falling optim.schedule and optim.warmup_ratio need the number of steps. Set "
             "train.steps, or give each optim_step its lr."
         )
     generation = Generation.open(config, stack, Scorer.of, needs_reward=False)

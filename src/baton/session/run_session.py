@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from baton.plan.teachers import teacher_of
 from baton.planner.placement import ChunkSize
 from baton.records import Example, Metrics, Reading
 from baton.session.session import Session
@@ -33,9 +34,13 @@ class RunSession(Session):
 
     async def read(self, rollouts: Sequence[RolloutSummary], reading: Reading) -> list[Tensor]:
         """For each rollout, a number for each of its sampled tokens, of which it has some."""
+        algorithm, temperature = self.config.algorithm, self.config.rollout.temperature or 1.0
         refs = [ExampleRef(rollout, {}) for rollout in rollouts]
+        if reading == "teacher":
+            refs = [ExampleRef(r, {"teacher": teacher_of(algorithm, r.prompt)}) for r in rollouts]
+            temperature = algorithm.teacher_temperature or temperature
         async with self._trainers():
-            return await self._learner.read(refs, reading, self.config.rollout.temperature or 1.0)
+            return await self._learner.read(refs, reading, temperature)
 
     def least_chunk(self) -> ChunkSize | None:
         """The least that is worth an `add_chunk`, or None where the step cannot be cut into any."""

@@ -24,6 +24,7 @@ from baton.errors import CheckpointError, ConfigError, RolloutsLostError, Traini
 from baton.learner import Critic, Learner, Objective, Optimizer
 from baton.learner.forward import ForwardRunner
 from baton.learner.heads import Energies, LogProbs, Values
+from baton.learner.teachers import Teachers
 from baton.model import ModelSource, Policy
 from baton.model.configs import attention_span
 from baton.model.handover import handed_over
@@ -133,7 +134,8 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         if isinstance(examples := self._fetched([share]), RolloutsLostError):
             return examples
         try:
-            self.learner.forward_backward(examples[0], objective, kl_coef, any_order=any_order)
+            taught = self._teachers.taught(examples[0], objective)
+            self.learner.forward_backward(taught, objective, kl_coef, any_order=any_order)
         except ConfigError as error:  # the loss's, which all ranks share and can go on after
             return error
         return None
@@ -164,7 +166,10 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         if self._critic and step <= self._spec.critic.warmup_steps:
             metrics = self.learner.check(step, batches, probe_samples)
         else:
-            metrics = self.learner.step(step, batches, probe_samples, kl_coef)
+            taught: Sequence[Sequence[Example]] = batches
+            if self._spec.objective and not self.learner.has_gradient:
+                taught = [self._teachers.taught(batch, self._spec.objective) for batch in batches]
+            metrics = self.learner.step(step, taught, probe_samples, kl_coef)
         metrics |= self._critic.step(step, batches) if self._critic else {}
         self._forget_images()
         return metrics
@@ -182,6 +187,8 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         if reading == "values":
             assert self._critic
             rows = self._critic.reader.read(examples, Values())
+        elif reading == "teacher":
+            rows = [own[0] for own in self._teachers.read(examples, LogProbs(temperature))]
         else:
             head = (Energies if reading == "energies" else LogProbs)(temperature)
             is_base = reading == "reference" and reading not in self._frozen
@@ -289,8 +296,7 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         for role, settings in spec.aux.items():
             model = self._load(aux := open_aux_model(role, settings, spec.commits))
             if role == "critic":
-                optim = spec.optim.model_copy(update={"lr": spec.critic.lr})
-                critic = model, self._optimizer(model, aux, optim)
+                critic = model, self._optimizer(model, aux, spec.critic.optimizer(spec.optim))
             else:
                 frozen[role] = model
         # Only now, as each of these measures the memory that is left.
@@ -301,6 +307,8 @@ class LearnerWorker(SamplerWorker, RewardWorker, WeightSender):
         self._frozen = {
             role: ForwardRunner(m, spec.train, self._ranks) for role, m in frozen.items()
         }
+        teachers = {role: each for role, each in self._frozen.items() if role != "reference"}
+        self._teachers = Teachers(teachers, self.policy.vocab_size)
 
     def _forget_images(self) -> None:
         for model in self.models:
@@ -387,7 +395,11 @@ class LearnerClient:
 
     async def read(self, examples: Batch, reading: Reading, temperature: float) -> list[Tensor]:
         """For each example, a number for each of its tokens with mask 1, of which it has some."""
-        shares = balanced(examples, self._data_size, self._span)
+        shares: list[list[int]] = [[] for _ in range(self._data_size)]
+        for places in _by_teacher(examples):
+            parts = balanced([examples[place] for place in places], self._data_size, self._span)
+            for share, part in zip(shares, parts, strict=True):
+                share += [places[index] for index in part]
         own = [for_rank([examples[index] for index in share], None) for share in shares]
         results = await self._call_each("read", own, reading, temperature)
         _unless_error(results)
@@ -444,7 +456,12 @@ class LearnerClient:
         await self.group.call_rank(0, "finish")
 
     def _shares(self, batch: Batch, objective: Objective, version: int) -> list[Share]:
-        shares = share_out(batch, self._data_size, self._span, partial(needs_model, objective))
+        shares: list[list[Any]] = [[] for _ in range(self._data_size)]
+        for places in _by_teacher(batch):
+            own = [batch[place] for place in places]
+            parts = share_out(own, self._data_size, self._span, partial(needs_model, objective))
+            for share, part in zip(shares, parts, strict=True):
+                share += part
         return [for_rank(share, version) for share in shares]
 
     async def _call_each(self, method: str, shares: Sequence[Any], *common: Any) -> list[Any]:
@@ -454,6 +471,15 @@ class LearnerClient:
             method, by_rank, *([each] * len(by_rank) for each in common)
         )
         return results[:: self._group_size]
+
+
+def _by_teacher(batch: Batch) -> list[list[int]]:
+    """Its places. Ranks pass through each teacher together, so each one's work is shared evenly."""
+    places: dict[str | None, list[int]] = {}
+    for place, each in enumerate(batch):
+        role = each.teacher if isinstance(each, Example) else each.values.get("teacher")
+        places.setdefault(role, []).append(place)
+    return list(places.values())
 
 
 def _unless_error(results: Sequence[Any]) -> Any:

@@ -36,6 +36,10 @@ translated:
     min_lr_ratio: 0.0
     min_lr: 0.0
     lr_decay_steps: null
+    zero_indexed_step: true
+    eps: 1e-8
+    override_optimizer_config.{,adam_}eps: null
+  actor_rollout_ref.rollout: {logprobs_mode: processed_logprobs}
   critic:
     enable: null
     model.{path,tokenizer_path,hf_config_path}: null
@@ -68,7 +72,10 @@ translated:
     rollout_correction.loss_type: ppo_clip
   distillation:
     enabled: false
-    teacher_models.teacher_model.model_path: null
+    teacher_key: data_source
+    teacher_models.{*,teacher_model.model_path}: null
+    distillation_loss.topk: 32
+    distillation_loss.{loss_max,log_prob_min}_clamp: null
     distillation_loss.loss_mode: k3
     distillation_loss.use_task_rewards: true
     distillation_loss.use_policy_gradient: false
@@ -79,16 +86,16 @@ translated:
 not_needed:
   baton starts and places its own workers, in the environment that it or Ray was started in:
     distillation: >-
-      n_gpus_per_node nnodes teacher_key teacher_models.teacher_model.{key,num_replicas,inference.*}
-      distillation_loss.{topk,log_prob_min_clamp}
+      n_gpus_per_node nnodes teacher_models.teacher_model.{key,num_replicas,inference.*}
+  baton's output head always works in chunks:
+    distillation.distillation_loss: use_chunked_topk chunked_topk_chunk_size
 
 unsupported:
   baton's critic trains all its weights:
     critic.model: {"{lora_,lora.}rank": [0], "{lora_,lora.}adapter_path": [], custom_chat_template: []}
-  baton has torch's AdamW and SGD, with a warm-up and a constant or cosine rate:
+  baton has torch's AdamW and SGD, with a warm-up and a constant, cosine or linear rate:
     "{actor_rollout_ref.actor,critic}.optim":
       optimizer_impl: [torch.optim]
-      eps: [1e-8]
       num_cycles: [0.5]
       "{lr_warmup_init,lr_start,init_lr_ratio}": [0]
       lr_decay_ratio: [1]
@@ -96,8 +103,8 @@ unsupported:
       override_optimizer_config: []
       override_optimizer_config.*: []
       override_optimizer_config.decoupled_weight_decay: [true]
-  baton has one teacher, and does not clamp its lead:
-    distillation: {teacher_models.*: [], distillation_loss.loss_max_clamp: []}
+  baton runs a teacher in the policy's precision:
+    distillation.teacher_models.teacher_model: {inference.quantization: []}
   baton lacks this algorithm:
     algorithm:
       use_pf_ppo: [false]

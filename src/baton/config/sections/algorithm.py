@@ -95,10 +95,33 @@ class AlgorithmConfig(Section):
     """The responses over which it adapts."""
     reference: Text | None = None
     """The reference model. Default: `model.path`."""
-    teacher: Text | None = None
-    """A model to distil from."""
+    kl_loss_coef: PositiveOrZero = 0.0
+    """With `kl_in=reward`, the fixed weight of a second KL in the loss."""
+    kl_loss_estimator: KlEstimator = "k3"
+    """How that one is estimated."""
+
+    teacher: Text | Annotated[dict[Text, Text], Field(min_length=1)] | None = None
+    """A model to [distil](algorithms.md#distillation) from, or one for each value of the column
+    `teacher_key`."""
+    teacher_key: Text = "data_source"
+    """The column that chooses a row's teacher."""
     teacher_coef: Positive = 1.0
-    """The teacher's weight in each token's advantage."""
+    """The weight of the divergence from the teacher."""
+    teacher_in: Literal["advantage", "loss", "policy_gradient"] = "advantage"
+    """Where it enters: in each token's advantage, in the loss, or as a clipped term of its own."""
+    teacher_estimator: Literal[KlEstimator, "top_k"] = "k1"
+    """How it is estimated. `top_k` is the forward KL over the teacher's likeliest tokens. The
+    default is `k3` with `teacher_in=loss`."""
+    teacher_top_k: Count = 32
+    """How many tokens `top_k` takes."""
+    teacher_min_logprob: Annotated[Float, Field(lt=0)] | None = None
+    """For `top_k`, both models' log-probabilities are raised to this. Default: off."""
+    teacher_clamp: Positive | None = None
+    """Each token's divergence is held within plus and minus this. Default: off."""
+    teacher_clip: tuple[Positive, Positive] = (0.2, 0.2)
+    """`clip_low` and `clip_high` for `teacher_in=policy_gradient`."""
+    teacher_temperature: Positive | None = None
+    """The teacher's logits are divided by this. Default: `rollout.temperature`."""
 
     max_refills: CountOrZero = 0
     """[Dynamic sampling](algorithms.md#dapo): further batches of prompts that a step may try."""
@@ -133,6 +156,14 @@ class CriticConfig(Section):
     """Steps in which it alone learns."""
     clip: Positive | None = 0.5
     """How far a value may move in a step; `null` is off."""
+    optim: dict[str, Any] = {}
+    """The keys of `optim` in which its optimizer differs, such as `{warmup_ratio: 0.05}`."""
+
+    def optimizer(self, policys: "OptimConfig") -> "OptimConfig":
+        """Its optimizer's settings, given the policy's."""
+        warmups = dict.fromkeys(("warmup_steps", "warmup_ratio"), 0)
+        unset = warmups if warmups.keys() & self.optim.keys() else {}
+        return OptimConfig(**policys.model_dump() | unset | self.optim | {"lr": self.lr})
 
 
 class DpoConfig(Section):
@@ -152,16 +183,18 @@ class OptimConfig(Section):
     lr: Positive = 1e-6
     """The peak rate. The default is ten times that with LoRA, and [higher](sft.md) for `baton
     sft`."""
-    schedule: Literal["constant", "cosine"] = "constant"
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
     """The rate changes once a step, not once an update."""
     warmup_steps: CountOrZero = 0
     """Step n of these has n / warmup_steps of the rate."""
     warmup_ratio: Fraction = 0.0
     """The same as a share of the run's steps."""
     min_lr_ratio: Fraction = 0.0
-    """The share of the rate that the cosine would reach one step after the last."""
+    """The share of the rate that a falling schedule would reach one step after the last."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates."""
+    eps: Positive = 1e-8
+    """What AdamW adds to its denominator."""
     weight_decay: PositiveOrZero = 0.0
     """Applies to all weights but a vision or audio tower's."""
     max_grad_norm: Positive | None = 1.0
@@ -177,6 +210,7 @@ _BROUGHT: dict[tuple[str, str], dict[str, Any]] = {
     | _BY_RESPONSE,
     ("algorithm.loss", "sapo"): _BY_RESPONSE,
     ("algorithm.kl_in", "reward"): {"algorithm.kl_estimator": "k1"},
+    ("algorithm.teacher_in", "loss"): {"algorithm.teacher_estimator": "k3"},
 }
 
 
