@@ -158,6 +158,7 @@ ON_RAY = {
 NOT_RUN = {
     ("environments", "baton train"): (ways.load, "tests/environments runs each kind"),
     ("", "examples/code"): (ways.load, "needs a sandbox; tests/runs/test_code.py trains with one"),
+    ("algorithms", "algorithm.teacher="): (ways.load, "tests/runs/test_distillation.py has some"),
     ("cluster", "kind: RayJob"): (ray_job, "needs Kubernetes"),
     ("cluster", "cluster.trainers=16"): (ways.load, "needs several nodes"),
     ("", "baton doctor"): (ways.load, "tests/runs/test_doctor.py and tests/cluster run it"),

@@ -145,6 +145,7 @@ def seen(run, base, model_path, tmp_path_factory):
         "data.train": [ROWS, [{"prompt": "Say."}]],
         "data.weights": [1, 1],
         "data.curriculum": True,
+        "algorithm": {"teacher": model_path, "teacher_in": "loss", "teacher_estimator": "top_k"},
     }
     with pytest.MonkeyPatch.context() as patch, serving(patch) as judge:
         injection.use_cpu(patch)
