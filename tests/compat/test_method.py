@@ -4,8 +4,10 @@ import shlex
 
 import methods
 import pytest
+import tiny
 import torch
 
+import baton
 from baton import BatonError
 from baton.compat.translate import translate
 from baton.plan.algorithm import make_algorithm
@@ -135,3 +137,23 @@ def test_one_response_a_prompt_has_a_baseline_of_zero(name, expected, monkeypatc
     pairs = zip(REWARDS.tolist(), LENGTHS.tolist(), strict=True)
     rows = methods.advantages([[methods.rollout(reward, [1] * size)] for reward, size in pairs])
     assert [each for row in rows for each in row] == pytest.approx(expected.tolist(), rel=2e-7)
+
+
+@pytest.mark.parametrize("name", ["rloo", "grpo"])
+def test_run_with_one_response_a_prompt_learns_from_the_raw_reward(name, tmp_path, capsys):
+    command = f"algorithm.adv_estimator={name} algorithm.rollout_correction.bypass_mode=true "
+    command += "data.train_batch_size=2 A.ppo_mini_batch_size=1 data.max_response_length=4 "
+    command += "trainer={n_gpus_per_node:1,total_training_steps:5,logger:console} "
+    command += f"actor_rollout_ref.model.path={tiny.save(tmp_path)} "
+    settings = translated(f"{command}trainer.default_local_dir={tmp_path}/run").settings
+    settings["data"] |= {"train": [{"prompt": f"Say {n}."} for n in range(2)], "val": None}
+    settings["reward"] = {"function": lambda prompt: 1 + ("1" in prompt), "workers": 0}
+    del settings["verl"]["reward_manager"]
+    for line in baton.train(settings).metrics:
+        assert line["critic/advantages/min"] == pytest.approx(1, rel=1e-5)
+        assert line["critic/advantages/max"] == pytest.approx(2, rel=1e-5)
+        assert line["optim/grad_norm"] > 0
+    assert "nothing was learnt" not in capsys.readouterr().err
+    del settings["verl"]["groups_of_one"]
+    with pytest.raises(BatonError, match="compares a prompt's responses"):
+        baton.train(settings)

@@ -3,6 +3,7 @@
 from io import BytesIO
 from pathlib import Path
 
+import injection
 import pytest
 import reference
 import tiny
@@ -101,6 +102,26 @@ def test_teachers_can_be_typed_with_paths_from_the_working_folder(tmp_path, monk
     assert teachers == {"org/a.b": str(tmp_path / "near"), "2": "org/far"}
 
 
+def test_top_k_makes_no_tensor_on_the_default_device(run, taught, monkeypatch):
+    injection.train_with_meta_as_default_device(monkeypatch)
+    (line,) = run(taught | TOP | {"train.steps": 1, "model.dtype": "bfloat16"}).metrics
+    assert 0 < line["teacher/policy_mass"] < line["teacher/mass"] < 1
+
+
+def test_planner_counts_each_teacher_once_and_their_likeliest_tokens(base, taught):
+    def memory(teachers, more=None):
+        chosen = taught | {"algorithm.teacher": dict(zip(TEACHERS, teachers, strict=True))}
+        return injection.preview(injection.plan_of(base | chosen | (more or {}))).estimate.update
+
+    first, second = taught["algorithm.teacher"].values()
+    shared, apart = memory([first, first]), memory([first, second])
+    assert apart.state - shared.state == sum(w.nbytes for w in TEACHERS["2"].parameters())
+    few, many = (memory([first, first], TOP | {"algorithm.teacher_top_k": k}) for k in (1, 200))
+    assert (
+        many.total - few.total > 8 * 8 * 199 * 8
+    )  # responses, tokens, k, and an id with its number
+
+
 @pytest.mark.slow
 def test_one_teacher_may_see_images_and_another_text_alone(run, tmp_path):
     policy, seeing = (vision.save(tmp_path / name, "qwen3_vl") for name in ("policy", "seeing"))
@@ -161,3 +182,12 @@ def test_critic_has_a_schedule_of_its_own_also_over_a_resume(run, tmp_path):
     assert rates == [pytest.approx(pair) for pair in wanted]
     second = run(settings | {"checkpoint.resume": first.path / "checkpoints/global_step_2"})
     torch.testing.assert_close(second.weights, first.weights, atol=0, rtol=0)
+
+
+def test_eps_is_added_to_adams_denominator(run, model_path):
+    """In a first step, AdamW moves a weight by lr * g / (|g| + eps)."""
+    start = AutoModelForCausalLM.from_pretrained(model_path).state_dict()
+    plain, adam = run(SGD), run(SGD | {"optim.name": "adamw", "optim.eps": 0.1})
+    gradient = {name: start[name] - weight for name, weight in plain.weights.items()}
+    moved = {name: start[name] - weight for name, weight in adam.weights.items()}
+    reference.assert_same(moved, {name: g / (g.abs() + 0.1) for name, g in gradient.items()})

@@ -110,7 +110,7 @@ def loss(given: VerlArgs) -> Keys:
     options = {
         own: given.number(f"{ACTOR}.{key}") for own, key in _LOSS_OPTIONS.get(name, {}).items()
     }
-    keys = {
+    keys: Keys = {
         "algorithm.loss": name,
         "algorithm.loss_kwargs": {k: v for k, v in options.items() if v is not None} or None,
         "algorithm.aggregation": aggregation,

@@ -82,7 +82,7 @@ class PromptData:
             )
         check_embedded(((p.origin, keyed(p.token_ids, p.images)) for p in prompts), source)
         generation.check_images(config, source, prompts)
-        check_teachers(config, train.prompts, seeing := set())
+        check_teachers(config, train.prompts, seeing := set[Role]())
         generation.scorer.check(prompts)
         with phase("Checking the rows for the agents"):
             agents.prepare(source, prompts, room)

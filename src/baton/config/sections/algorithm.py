@@ -163,7 +163,8 @@ class CriticConfig(Section):
         """Its optimizer's settings, given the policy's."""
         warmups = dict.fromkeys(("warmup_steps", "warmup_ratio"), 0)
         unset = warmups if warmups.keys() & self.optim.keys() else {}
-        return OptimConfig(**policys.model_dump() | unset | self.optim | {"lr": self.lr})
+        values = policys.model_dump() | unset | self.optim | {"lr": self.lr}
+        return OptimConfig.model_validate(values)
 
 
 class DpoConfig(Section):
