@@ -12,6 +12,8 @@ import torch
 from baton import algorithms
 from baton.algorithms.advantages import ADVANTAGES, gdpo, is_whitened
 from baton.algorithms.calls import names
+from baton.algorithms.distillation import Distillation
+from baton.algorithms.groups_of_one import STAND_INS
 from baton.algorithms.losses import LOSSES, PICKERS, Correction
 from baton.config import AlgorithmConfig, Config
 from baton.config.checks import check_algorithm
@@ -98,6 +100,8 @@ def _advantage(config: Config, reward_weights: Mapping[str, float]) -> Function:
                 "algorithm.overlong_share is set, but algorithm.advantage_kwargs.weights lacks "
                 "overlong, so the penalty would feed nothing. Add it there, as in {overlong: 1}."
             )
+    if config.verl.groups_of_one and config.rollout.group_size == 1:
+        function = next((own for known, own in STAND_INS.items() if known is function), function)
     (bound,) = _bind([function], config, "advantage", options, ADVANTAGE_ARGUMENTS)
     sees_rewards = {"rewards", "token_rewards"} & set(names(bound))
     if algorithm.kl_coef and algorithm.kl_in == "reward" and not sees_rewards:
@@ -118,6 +122,7 @@ def make_objective(config: Config) -> Objective:
             clip,
         )
     estimator = algorithm.kl_estimator if algorithm.kl_coef and algorithm.kl_in == "loss" else None
+    estimator = algorithm.kl_loss_estimator if algorithm.kl_loss_coef else estimator
     if estimator == "k1":
         logger.warning(
             "In the loss, k1 has a gradient of 0 on average, so the KL holds nothing back. Set "
@@ -139,18 +144,22 @@ def make_objective(config: Config) -> Objective:
         bypass=algorithm.bypass,
     )
     is_off_policy = config.rollout.max_lag or correction.importance != "none"
+    weights = partial(
+        algorithms.response_weights, max_length=config.rollout.max_response_tokens or 1
+    )
+    of_terms = algorithm.term_aggregation
+    is_apart = of_terms not in (None, algorithm.aggregation)
+    is_taught = algorithm.teacher and algorithm.teacher_in != "advantage"
     return Objective(
         loss=bound,
-        weights=partial(
-            algorithms.response_weights,
-            aggregation=algorithm.aggregation,
-            max_length=config.rollout.max_response_tokens or 1,
-        ),
+        weights=partial(weights, aggregation=algorithm.aggregation),
+        term_weights=partial(weights, aggregation=of_terms) if is_apart else None,
         temperature=config.rollout.temperature,
         correction=correction if is_off_policy or algorithm.rejection or algorithm.bypass else None,
         entropy_coef=algorithm.entropy_coef,
         kl_estimator=estimator,
         pick=picks[0] if picks else None,
+        distillation=Distillation.of(algorithm) if is_taught else None,
         router_coef=config.train.router_loss_coef,
     )
 

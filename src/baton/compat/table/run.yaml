@@ -195,7 +195,7 @@ not_needed:
       {attn,moe,cross_entropy_loss,rms_norm,rms_norm_gated,swiglu_mlp,rotary_pos_emb}_implementation
       {causal_conv1d,chunk_gated_delta_rule,load_balancing_loss,dsa_indexer,dsa_attention,mhc}_implementation
     "{actor_rollout_ref.actor,critic}.optim": >-
-      total_training_steps zero_indexed_step use_checkpoint_opt_param_scheduler
+      total_training_steps use_checkpoint_opt_param_scheduler
       use_precision_aware_optimizer {main_grads,exp_avg,exp_avg_sq,master_weight}_dtype
       master_weights store_param_remainders use_layer_wise_* muon_* lr_wsd_*
       override_optimizer_config.{optimizer_cpu_offload,optimizer_offload_fraction,offload_fraction}

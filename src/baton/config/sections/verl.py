@@ -12,6 +12,8 @@ class VerlConfig(Section):
     """Log verl's metric names too."""
     drop_last: bool = False
     """An epoch counts only its whole steps."""
+    groups_of_one: bool = False
+    """Take `rollout.group_size=1` with a group advantage, whose baseline is then 0."""
     dataset_class: Text | None = None
     """[A class of yours](data.md#a-data-set-class-of-verls), as `file.py:Name`, that makes the rows
     of `data.train` and `data.val`."""
