@@ -64,7 +64,6 @@ def test_a_class_gets_the_keys_that_baton_has_none_for():
         ("data.custom_cls.path=own.py", "needs data.custom_cls.name"),
         ("actor_rollout_ref.actor.load_weight=false", "never from random ones"),
         ("critic.load_weight=false", "never from random ones"),
-        (f"{ROLLOUT}.logprobs_mode=raw_logprobs", "after the temperature"),
         ("+trainer.v1.sync.parameter_sync_step=2", "parameter_sync_step=2: unsupported"),
         (f"{ROLLOUT}.name=vllm +{ROLLOUT}.engine_kwargs.vllm.max_model_len=600", "cut responses"),
         (f"{REWARD}{VARIABLE}JUDGE_KEY=secret", r"JUDGE_KEY=\.\.\.: your code may read it"),

@@ -264,8 +264,6 @@ unsupported:
       skip_rollout: [false]
       multi_turn.num_repeat_rollouts: []
     skip: {"{rollout,rollout_tq,async_rollout}.enable": [false]}
-  baton's samplers report the probabilities that they draw from, after the temperature:
-    actor_rollout_ref.rollout: {logprobs_mode: [processed_logprobs]}
   baton starts from the weights at the model's path, and never from random ones:
     $trained: {load_weight: [true]}
     reward.reward_model: {load_weight: [true]}
