@@ -15,6 +15,7 @@ from baton.checkpoint.storage import DiskReservation
 from baton.errors import ConfigError, RunFolderError, TrainingError
 from baton.run.folders import checkpoint_dir
 from baton.run.resume import Start
+from baton.run.sharing import why_taken
 from baton.run.steering import Steering
 from baton.session import Session
 from baton.tracking import RunFolder, writer
@@ -170,6 +171,10 @@ class SavePolicy:
     ) -> None:
         await self.settle()
         start = self._start
+        if self._config.dir and (taken := await why_taken(self._root, start.run_id)):
+            self.error, self._saved_at = taken, monotonic()
+            logger.warning("Step %d is not saved. %s", step, taken)
+            return
         run = {
             "id": start.run_id,
             "drawn": start.progress.drawn,

@@ -27,6 +27,7 @@ from baton.run.model_folder import replacing_model
 from baton.run.resume import Resume, Start
 from baton.run.saver import SavePolicy, check_expiry
 from baton.run.settings import COMMITS, settings_of
+from baton.run.sharing import holding_checkpoint_dir
 from baton.run.steering import Steering
 from baton.run.supervision import Signals, supervise
 from baton.session import RunSession
@@ -92,9 +93,10 @@ class TrainingRun:
                 return
         self._config = config_copy(config)
         try:
-            supervise(
-                as_stored(loop.plan, start), self.signals, self._attempt, self._before_restart
-            )
+            with holding_checkpoint_dir(config):
+                supervise(
+                    as_stored(loop.plan, start), self.signals, self._attempt, self._before_restart
+                )
         except RunFolderError as error:  # before the first step or after the last, so none is lost
             raise TrainingError(
                 f"{error} Once that is mended, the same command goes on."
