@@ -12,7 +12,7 @@ from typing import Any
 from baton.checkpoint.format import MANIFEST, decode, state_folders
 from baton.checkpoint.paths import StoragePath
 from baton.checkpoint.reader import Checkpoint
-from baton.checkpoint.series import STEP_FOLDER, numbered
+from baton.checkpoint.series import BEST, STEP_FOLDER, best_in, numbered
 from baton.checkpoint.storage import storage_path
 from baton.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from baton.loops.loop import EarlyEnd
@@ -100,7 +100,10 @@ class Resume:
 
     @property
     def _named(self) -> StoragePath | None:
-        return None if self._wish in ("auto", "disable") else storage_path(self._wish)
+        if self._wish in ("auto", "disable"):
+            return None
+        place = storage_path(self._wish)
+        return (best_in(place.parent) if place.name == BEST else None) or place
 
     def _check_unused(self) -> None:
         if self._folder.has_results or any(map(_is_committed, numbered(self._root).values())):
@@ -228,7 +231,7 @@ class Resume:
             return found
         raise ConfigError(
             f"checkpoint.resume is {named}, but no whole checkpoint of baton's is there. Name a "
-            "global_step_N folder or a run, or set it to auto or disable."
+            "global_step_N folder, a best.txt or a run, or set it to auto or disable."
         )
 
     def _newest(self, root: StoragePath) -> Checkpoint | None:
