@@ -49,7 +49,8 @@ def holds_checkpoints(path: str) -> bool:
     folder = Path(path)
     if "://" in path or (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists():
         return "://" in path
-    return any(any(folder.glob(pattern)) for pattern in _OF_CHECKPOINTS)
+    is_best = folder.name == "best.txt" and folder.is_file()
+    return is_best or any(any(folder.glob(pattern)) for pattern in _OF_CHECKPOINTS)
 
 
 def check_model_folder(key: str, path: str) -> None:
