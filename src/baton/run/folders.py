@@ -22,6 +22,7 @@ from baton.tracking.folders import read_info
 logger = logging.getLogger(__name__)
 
 _CHOOSING_TIMEOUT_S = 120.0
+_OF_A_RAY_JOB = "/working_dir_files/_ray_pkg_"
 
 
 def output_dir(config: Config) -> Path:
@@ -48,6 +49,13 @@ def eval_dir(config: Config) -> Path:
 
 
 def check_places(config: Config) -> None:
+    if config.trains and _OF_A_RAY_JOB in str(checkpoint_dir(config)):
+        key = "checkpoint.dir" if config.checkpoint.dir else "output_dir"
+        raise ConfigError(
+            f"The checkpoints would go to {checkpoint_dir(config)}, in a Ray job's temporary copy "
+            f"of its working directory, which Ray may delete after the job. Set {key} to an "
+            "absolute path that all nodes share."
+        )
     if Path(config.checkpoint.dir or "/").is_relative_to(output_dir(config) / "model"):
         raise ConfigError(
             f"checkpoint.dir is {config.checkpoint.dir}, which the final model replaces. Name "
