@@ -65,7 +65,7 @@ def entries(
     config: AlgorithmConfig,
 ) -> list[Entry]:
     """All that the advantage `function` is to compare, in the order of the comparisons."""
-    _check(function, config)
+    check_takes_credit(function, config, "The agent rewards single turns or has roles")
     # pass@k is about the best whole episode, which its later turns alone say nothing of.
     is_once = "token_rewards" in names(function) or getattr(function, "func", None) is grpo_passk
     found, numbers = list[Entry](), count()
@@ -136,8 +136,9 @@ def _comparisons(sides: Sequence[Side]) -> Iterator[tuple[list[float], range]]:
         yield same, range(turns[0], turns[-1] + 1)
 
 
-def _check(function: Callable[..., Any], config: AlgorithmConfig) -> None:
-    cause = "The agent rewards single turns or has roles, but"
+def check_takes_credit(function: Callable[..., Any], config: AlgorithmConfig, how: str) -> None:
+    """Refuse an advantage `function`, or a loss, that would lose it. `how` says who gives any."""
+    cause = f"{how}, but"
     if not {"rewards", "token_rewards"} & set(names(function)):
         name = getattr(getattr(function, "func", function), "__name__", "of yours")
         raise ConfigError(

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
+from baton.agents.turn_credit import credit_call
 from baton.config import Config
 from baton.errors import DataError, RolloutsLostError
 from baton.loops.advantages import AdvantageEstimator, Readings, TrainBatch
+from baton.loops.credit import check_takes_credit
 from baton.loops.evaluation import validate
 from baton.loops.loop import RunContext, Stop, TrainingLoop, with_batch_size
 from baton.loops.overlap import Overlap
@@ -46,6 +48,10 @@ class RlLoop(TrainingLoop[Prompt]):
         rows = sys.maxsize if sources.streams else len(data.train.prompts)
         config = with_batch_size(data.config, rows, data.train.dropped, DEFAULT_PROMPTS_PER_STEP)
         algorithm = make_algorithm(config, data.generation.scorer.weights)
+        for agent in data.generation.agents.in_use:
+            if algorithm.advantage and (call := credit_call(agent.function)):
+                how = f"The agent {agent.name} calls {call}"
+                check_takes_credit(algorithm.advantage, config.algorithm, how)
         return data.loop(partial(cls, sources=sources), config, algorithm)
 
     @property
