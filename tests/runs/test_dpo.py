@@ -137,7 +137,7 @@ def test_losses_and_updates_are_trls(dpo, model_path, tmp_path, kind, layout):
     rows = [{name: row[name] for name in ("prompt", "chosen", "rejected")} for row in ROWS[:4]]
     if layout == "messages":
         rows = [{n: chat(row["prompt"], row[n]) for n in ("chosen", "rejected")} for row in rows]
-    own = {"data.raw_text": layout == "text", "dpo.loss": kind, "train.steps": 3}
+    own = {"data.raw_text": layout == "text", "dpo": {"loss": kind, "beta": 0.1}, "train.steps": 3}
     result = dpo(PLAIN | own | {"data.train": rows, "optim.lr": 0.02})
     config = trl.DPOConfig(
         output_dir=tmp_path,
@@ -224,3 +224,12 @@ def test_dry_run_shows_both_answers_and_names_idle_keys(model_path, tmp_path):
     result = injection.command("dpo", *settings, "--dry-run")
     assert "a:[[5</s>]]' over '<s>u:2 + 3?</s>a:[[6</s>]]'" in result.output
     assert "algorithm.kl_coef has no effect, because baton dpo follows dpo.loss" in result.output
+
+
+def test_beta_suits_the_loss_unless_it_is_set(base):
+    def beta(*keys):
+        settings = {"model.path": base["model.path"], "data.train": "pairs.jsonl"}
+        return injection.loaded_config(settings, keys, "dpo").dpo.beta
+
+    assert (beta(), beta("dpo.loss=sigmoid_norm")) == (0.1, 5)
+    assert beta("dpo.loss=sigmoid_norm", "dpo.beta=0.1") == 0.1

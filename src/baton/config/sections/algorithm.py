@@ -138,7 +138,7 @@ class DpoConfig(Section):
     loss: PreferenceLoss = "sigmoid"
     """[DPO, IPO, or DPO on each answer's mean log-ratio](dpo.md#losses)."""
     beta: Positive = 0.1
-    """How closely the model is held to the reference."""
+    """How closely the model is held to the reference. The default is 5 with `sigmoid_norm`."""
 
 
 class OptimConfig(Section):
@@ -173,6 +173,7 @@ _BROUGHT: dict[tuple[str, str], dict[str, Any]] = {
     ("algorithm.loss", "geo_mean"): {"algorithm.clip_low": 0.4, "algorithm.clip_high": 0.4}
     | _BY_RESPONSE,
     ("algorithm.loss", "sapo"): _BY_RESPONSE,
+    ("dpo.loss", "sigmoid_norm"): {"dpo.beta": 5.0},  # as in Tülu 3
     ("algorithm.kl_in", "reward"): {"algorithm.kl_estimator": "k1"},
 }
 
