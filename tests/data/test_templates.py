@@ -58,6 +58,20 @@ def test_raw_text_can_be_forced(shown):
         shown([{"prompt": [USER]}], raw_text=True)
 
 
+@pytest.mark.parametrize(
+    ("before", "expected"),
+    [
+        ("", "S\n\nq"),
+        ("{{ raise_exception('No system.') if messages[0].role == 'system' }}", "S\n\nq"),
+        ("{{ messages[0].content + mark }}", "S!q"),  # it fails without the row's variable
+    ],
+)
+def test_a_template_without_a_system_role_still_shows_the_prompt(shown, before, expected):
+    rows = [{"prompt": "q", "chat_template_kwargs": {"mark": "!"} if "mark" in before else {}}]
+    template = before + "{{ messages[-1].content }}"
+    assert shown(rows, system_prompt="S", chat_template=template) == [expected]
+
+
 def test_the_system_prompt_comes_first_unless_the_row_has_its_own(load, shown, caplog):
     rows = [*ROWS, {"prompt": [{"role": "system", "content": "own"}, USER]}]
     assert shown(rows, system_prompt="S") == ["<s>s:S</s>u:q</s>a:", "<s>s:own</s>u:q</s>a:"]
@@ -93,7 +107,6 @@ def test_filter_training_and_validation_use_the_same_template_settings(load, cap
         ({}, {"template_kwargs": {"bos_tokn": ""}}, "Did you mean bos_token?"),
         ({}, {"raw_text": True, "template_kwargs": {"x": 1}}, "data.template_kwargs"),
         ({}, {"raw_text": True, "chat_template": tiny.TEMPLATE}, "data.chat_template"),
-        ({}, {"system_prompt": "S", "chat_template": "{{ messages[-1].content }}"}, "system_pr"),
         ({"tools": [{"name": "t"}]}, {}, "does not read them"),
         ({"tools": [{"name": "t"}]}, {"raw_text": True}, "raw text"),
     ],

@@ -126,3 +126,9 @@ def test_prompt_template_gives_the_earlier_prompts_back(upgraded):
     _, resume = upgraded({"data.train": ROWS})
     rows = [row | {"context": "Counting."} for row in ROWS]
     assert len(resume({"data.train": rows, "data.prompt_template": "{{ prompt }}"}).metrics) == 3
+
+
+def test_system_prompt_that_the_template_left_out_is_a_difference(upgraded, capsys):
+    template = "{{ messages[-1].content }}"
+    path, resume = upgraded({"data.system_prompt": "Be brief.", "data.chat_template": template})
+    assert_is_refused_until_allowed(path, resume, "another prompt", capsys)

@@ -134,7 +134,7 @@ class Renderer:
         first, *rest = chat = as_messages(content.prompt)
         has_own = first["role"] in ("system", "developer")
         system = self._system(content, has_own)
-        if content.system and (has_own or not self._shows_system):
+        if content.system if has_own else system and not self.shows_system:
             return [_prefixed(f"{system}\n\n", first), *rest]
         return chat if has_own or not system else [{"role": "system", "content": system}, *chat]
 
@@ -286,8 +286,11 @@ class Renderer:
         return content.system or self._config.system_prompt
 
     @cached_property
-    def _shows_system(self) -> bool:
-        return self.is_raw or _SYSTEM in (self._trial(True) or "").lower()
+    def shows_system(self) -> bool:
+        if self.is_raw:
+            return True
+        text = self._trial(True)  # one that fails on any trial may only need a row's variables
+        return self._trial() is None if text is None else _SYSTEM in text.lower()
 
     @cached_property
     def _reserved(self) -> set[str]:
@@ -330,16 +333,13 @@ class Renderer:
 
     def _check_shown(self) -> None:
         """Jinja prints nothing for a misspelt name, so a template can lose text without failing."""
-        has_system = bool(self._config.system_prompt)
-        if (text := self._trial(has_system)) is None:
+        if (text := self._trial(bool(self._config.system_prompt) and self.shows_system)) is None:
             return  # if real rows fail too, the first of them is named
         if _USER not in text.lower():
             raise ConfigError(
                 "The chat template leaves out the user's message. Set data.chat_template to one "
                 "that prints each message's content, or set data.raw_text=true."
             )
-        if has_system and _SYSTEM not in text.lower():
-            log.warning("data.system_prompt has no effect, because the chat template omits it.")
 
     def _template_names(self, tools: Any) -> frozenset[str]:
         return _names_in(self.tokenizer.get_chat_template(tools=tools))

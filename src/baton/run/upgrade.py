@@ -80,6 +80,8 @@ def _of_prompts(loop: Loop[Any]) -> Iterator[str]:
             return False
         if plan.config.judge.url and not has_usual_answer(prompt, config.answer_key):
             return False  # the judge is shown a reference that it was not
+        if config.system_prompt and not encoder.shows_system:  # it was left out
+            return False
         if encoder.is_raw or (
             prompt.columns and isinstance(prompt.content, str) and not prompt.template_kwargs
         ):
