@@ -186,6 +186,8 @@ class Agents:
             self.template = Template(self._config.data, source)
         if has_turns and not self.parser:
             self.parser = ToolParser(source.tokenizer, self._config.tools.format)
+            if self.has_tools and self.parser.doubt:  # no call of the model's would ever run
+                raise ConfigError(self.parser.doubt)
         self.has_turns |= has_turns
         self.prompt_room = max(self.prompt_room, prompt_room)
 

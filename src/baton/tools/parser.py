@@ -32,7 +32,7 @@ class ToolParser:
 
     def __init__(self, tokenizer: Any, format: str) -> None:
         self._tokenizer = tokenizer
-        self._doubt: str | None = None
+        self.doubt: str | None = None  # why `auto` may have guessed wrongly
         self._template: Any = None
         self.format = self._guessed() if format == "auto" else format
         self._read: Callable[..., Any] | None = self._by_transformers if self._template else None
@@ -61,9 +61,10 @@ class ToolParser:
                 calls = read(bare, [_SCHEMA]).get("tool_calls", ())
                 if [checked(call, bare) for call in calls] == [_CALL]:
                     return name
-            self._doubt = (
+            self.doubt = (
                 f"The chat template writes a tool call as {turn!r:.300}, which is no format that "
-                "baton reads. It looks for Hermes calls. Set tools.format to a function of yours."
+                "baton reads. Set tools.format to a function of yours, or to hermes if the prompt "
+                "asks for such calls."
             )
         elif "<|tool_call_start|>" in self._tokenizer.get_added_vocab():
             return "lfm2"  # whose first templates leave it to `content` to hold the calls
@@ -90,9 +91,9 @@ class ToolParser:
 
         `before` is the turn's earlier text, if `text` goes on from it.
         """
-        if self._doubt and schemas:
-            logger.warning(self._doubt)
-            self._doubt = None
+        if self.doubt and schemas:
+            logger.warning("%s Meanwhile baton looks for those.", self.doubt)
+            self.doubt = None
         if self._read:
             given = (text, tuple(token_ids), tuple(context_ids), schemas, self._tokenizer)
             fields = self._by_others(self._read, dict(zip(_GIVEN, given, strict=True)))
