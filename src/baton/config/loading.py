@@ -183,6 +183,8 @@ def _read(path: Path) -> Any:
     try:
         return yaml_io.parse(path.read_bytes(), str(path))
     except OSError as error:
+        if isinstance(error, IsADirectoryError) and (inside := path / "config.yaml").is_file():
+            raise ConfigError(f"{path} is a folder. Name its config file, {inside}.") from None
         raise ConfigError(
             f"Cannot read the config file {path}: {error.strerror}. Name a YAML file or a recipe "
             f"({', '.join(RECIPES)}), or give settings as key=value."

@@ -25,7 +25,8 @@ def find_python(given: str | None) -> Path:
     if not (found := shutil.which(path / "bin/python" if path.is_dir() else path)):
         raise ConfigError(
             f"rollout.env_kwargs.python is {given}, which is no program. Name the Python that has "
-            "the environment's packages, such as .venv-env/bin/python."
+            "the environment's packages, or its virtual environment. To make one, run "
+            f"`python -m venv {path}`, and install them with its pip."
         )
     return Path(found).absolute()
 

@@ -74,7 +74,11 @@ def open_named(name: str, config: Config, stack: ExitStack) -> Environment:
         cause = f"Its answers are not OpenEnv's ({error!r})."
     fix = "Check that it runs, and the address and rollout.env_kwargs.reset."
     if server:
-        fix = f"rollout.env_kwargs.python must have openenv. It wrote:\n{server.last_words()}"
+        fix = (
+            "rollout.env_kwargs.python must have openenv, as .venv-openenv has after `python -m "
+            "venv .venv-openenv && .venv-openenv/bin/pip install openenv`. The server wrote:\n"
+            f"{server.last_words()}"
+        )
     raise ConfigError(f"The OpenEnv server {name} cannot be used. {cause} {fix}")
 
 
