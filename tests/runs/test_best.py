@@ -246,3 +246,22 @@ def test_metric_that_no_hook_brings_is_said(train, out, capsys):
     assert result.best_step is None and "Did you mean score?" in said.err
     assert "No checkpoint is the best" in said.out
     assert json.loads((out.path / "run.json").read_text())["finished_step"] == 2
+
+
+def test_best_txt_serves_to_branch_off_and_to_evaluate(train, run, base, out, tmp_path):
+    values = [0.1, 0.8, 0.2]
+    train(scripted(values))
+    named, folder = out.path / "checkpoints/best.txt", out.path / "checkpoints/global_step_1"
+    settings = scripted(values) | {"optim.lr": 0.1}
+    branch = run(settings | {"checkpoint.resume": named})
+    branch.assert_is(run(settings | {"checkpoint.resume": folder}))
+
+    file = tmp_path / "val.jsonl"
+    file.write_text(json.dumps(VAL[0]))
+    keys = [f"model.path={named}", f"data.val={file}", "reward.function=exact", "reward.workers=0"]
+    done = CliRunner().invoke(app, ["eval", *keys, f"output_dir={tmp_path}", "--dry-run"])
+    assert done.exit_code == 0 and f"Evaluating the checkpoint {folder}" in done.output
+
+    shutil.rmtree(out.path)  # the branch has checkpoints of its own
+    more = {"checkpoint.resume": named, "output_dir": branch.path, "train.steps": 2}
+    assert run(settings | more).metrics == branch.metrics

@@ -63,7 +63,7 @@ def test_dry_run_needs_no_weights_and_writes_nothing(folder):
     assert done.returncode == 0
     assert "2 prompts x 8 = 16 responses" in done.stdout
     assert "memory about" in done.stdout
-    assert "gives 3 to 3" in done.stdout
+    assert "gives 3 on trial" in done.stdout
     assert not (folder / "out").exists()
 
 

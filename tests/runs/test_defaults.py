@@ -48,7 +48,7 @@ def test_start_shows_the_first_prompt_and_the_columns_that_nothing_reads(
     assert done.exit_code == 0
     assert r"prompt '<s>u:q\x1b\n\nA. x\nB. y</s>a:'" in done.output
     assert "unread hint: " in done.output
-    assert ("gives 3 to 3 on trial responses" in done.output) == bool(flags)
+    assert ("gives 3 on trial responses" in done.output) == bool(flags)
 
 
 def brittle(response):

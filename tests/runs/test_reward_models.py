@@ -143,7 +143,7 @@ def test_dry_run_asks_the_judge_and_reads_no_weights(
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config | {"output_dir": str(tmp_path)}))
     result = injection.command("train", str(tmp_path / "config.yaml"), "--dry-run")
     assert result.exit_code == 0, result.output
-    assert "0.3 to 0.3 on trial responses, without the reward model" in result.output
+    assert "gives 0.3 on trial responses, without the reward model" in result.output
     assert [asked.response for asked in server.asked] == ["one"]
 
 

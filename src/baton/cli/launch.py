@@ -4,6 +4,7 @@ import logging
 import shlex
 from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ with without_collections():
     from baton.session import RunSession
     from baton.support import secrets
     from baton.support.aio import run_sync
+    from baton.support.plugins import extra_command
     from baton.tracking import Clock, EvalFolder, RunFolder
     from baton.tracking.trackers import check_trackers
     from baton.workers.worker_set import WorkerSet
@@ -141,6 +143,8 @@ def _preview(config: Config, display: Display, stack: ExitStack) -> None:
         display.say(f"Memory is an estimate of tensors alone, for empty devices of {gib:g} GiB.")
     elif config.cluster.runtime != "local":
         display.say("No cluster was asked, so devices and memory are this machine's.")
+        if not find_spec("ray"):
+            logger.warning("The run needs Ray, which is missing. Run: %s", extra_command("ray"))
     display.say("Dry run: no weights were loaded, and nothing was written.")
 
 

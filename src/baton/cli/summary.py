@@ -79,7 +79,7 @@ def _of_train(loop: Loop[Any]) -> dict[str, str]:
     sources = loop.sources
     counts = [f"{len(sources.fixed):,}"] * bool(sources.fixed)
     counts += ["streamed"] * bool(sources.streams)
-    passes = "" if sources.streams else f"{plan.steps * per_step / len(loop.train):.3g} epochs, "
+    passes = "" if sources.streams else f"{_epochs(plan, len(loop.train))}, "
     drawn = [", ".join(f"{share:.0%} {name}" for name, share in sources.shares.items())]
     drawn = drawn * (len(sources.shares) > 1) + ["a curriculum"] * config.data.curriculum
     return {
@@ -121,7 +121,7 @@ def _of_supervised(loop: Loop[Any]) -> dict[str, str]:
         f"up to {plan.workload.longest_prompt:,} tokens; {loop.dropped:,} dropped as too long",
         "step": f"{_count(per_step, 'row')}, with about {tokens * per_step // len(rows):,} loss "
         "tokens; 1 update",
-        "run": f"{_count(plan.steps, 'step')}, {plan.steps * per_step / len(rows):.3g} epochs, "
+        "run": f"{_count(plan.steps, 'step')}, {_epochs(plan, len(rows))}, "
         f"into {plan.config.output_dir}",
     }
 
@@ -227,6 +227,11 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def _epochs(plan: Plan, rows: int) -> str:
+    number = f"{plan.steps * plan.prompts_per_step / rows:.3g}"
+    return f"{number} epoch{'' if number == '1' else 's'}"
+
+
 def _of_data(loop: Loop[Any]) -> dict[str, str]:
     """Texts are as `repr` has them, so that white space shows and control codes do nothing."""
     if isinstance(loop, SupervisedLoop):
@@ -237,10 +242,10 @@ def _of_data(loop: Loop[Any]) -> dict[str, str]:
         text = readable(loop.plan.source, keyed(first.token_ids, first.images))
         facts = {"prompt": repr(_shortened(text, _SHOWN_CHARS))}
     facts = _of_images(loop) | facts
-    if loop.unread:
-        names = ", ".join(name if name.isprintable() else repr(name) for name in loop.unread)
+    if unread := [name for name in loop.unread if name != "extra_info"]:  # verl's, for rewards
+        names = ", ".join(name if name.isprintable() else repr(name) for name in unread)
         facts["unread"] = (
-            f"{names:.600}: the model does not see {'these' if loop.unread[1:] else 'this'}. "
+            f"{names:.600}: the model does not see {'these' if unread[1:] else 'this'}. "
             "data.prompt_template can show any column"
         )
     return facts
@@ -289,7 +294,8 @@ def _of_reward(config: Config) -> dict[str, str]:
 
 def _trial_verdict(config: Config, values: Sequence[float]) -> str:
     """`values` are the trial responses' rewards, in which a reward model has no part."""
-    tried = f"runs, and gives {min(values):g} to {max(values):g} on trial responses"
+    ends = " to ".join(dict.fromkeys(f"{value:g}" for value in (min(values), max(values))))
+    tried = f"runs, and gives {ends} on trial responses"
     if not config.is_scored:
         return "none, so every response scores 0"
     if not config.has_reward:
