@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import gc
 import random
 from functools import partial
 
@@ -156,6 +157,7 @@ def assert_exact_at_length(model, **settings):
 
 
 def peak_bytes(work):
+    gc.collect()  # or earlier garbage that is freed meanwhile would lower the peak
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
         work()
     events = [e for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]
