@@ -116,7 +116,12 @@ def train(
     config = OptimConfig(**{"max_grad_norm": None, **(optim or {})})
     optimizer = Optimizer(policy.model, config, 100, ranks=ranks, sharded=policy.spread)
     weights = partial(algorithms.response_weights, aggregation=aggregation, max_length=16)
-    objective = Objective(PPO, weights, 1.0, router_coef=settings.get("router_loss_coef", 0.0))
+    objective = Objective(
+        *(PPO, weights, 1.0),
+        router_coef=settings.get("router_loss_coef", 0.0),
+        router_z_coef=settings.get("router_z_loss_coef", 0.0),
+        counts_load="router_bias_rate" in settings,
+    )
     learner = Learner(policy, optimizer, objective, TrainConfig(**settings))
     masters, gradients = optimizer.masters.items(), []
     optimizer.inner.register_step_pre_hook(
@@ -134,6 +139,7 @@ def train(
         "gradients": gradients,
         "weights": {n: whole(policy.whole_weight(n, w)) for n, w in masters},
         "sampler": {name: whole(w) for name, w in policy.whole.model.named_parameters()},
+        "buffers": {name: whole(b) for name, b in policy.whole.model.named_buffers()},
         "state_bytes": sum(tensor.nbytes for tensor in optimizer.state(with_weights=True)),
     }
 

@@ -74,6 +74,42 @@ def balance(model, examples):
     return total / sum(sum(example.response_mask) for example in examples), load
 
 
+def z_loss(model, examples):
+    """Summed over the routers, as a mean over trained tokens."""
+    logits, total = [], 0
+    with contextlib.ExitStack() as hooks:
+        for router in _routers(model):
+            if hasattr(router, "per_expert_scale"):
+                hook = router.proj.register_forward_hook(lambda *call: logits.append(call[2]))
+            else:
+                hook = router.register_forward_hook(lambda *call: logits.append(call[2][0]))
+            hooks.enter_context(hook)
+        for prompt, response, mask, *_ in examples:
+            model(torch.tensor([[*prompt, *response[:-1]]]), use_cache=False)
+            rows = torch.tensor(mask).nonzero()[:, 0] + len(prompt) - 1
+            total += sum((each[rows].exp().sum(1).log() ** 2).sum() for each in logits)
+            logits.clear()
+    return total / sum(sum(example.response_mask) for example in examples)
+
+
+def force_as_in(model, earlier):
+    """Each sequence takes the experts that the model `earlier` chooses for it."""
+    forced = []
+
+    def choose(_, ids):
+        forced.append(choices(earlier, ids[0][0].tolist()))
+
+    def replaced(router, _, output):
+        own = forced[-1][:, _routers(model).index(router)]
+        weights = output[0].softmax(-1).gather(1, own)
+        return output[0], weights / weights.sum(1, keepdim=True), own
+
+    model.get_input_embeddings().register_forward_pre_hook(choose)
+    for router in _routers(model):
+        router.register_forward_hook(replaced)
+    return model
+
+
 def force_in_router(model):
     """The choices of `by_token` for any family, with weights from transformers' own code."""
     experts = len(_routers(model)[0].state_dict().get("weight", ())) or model.config.num_experts

@@ -13,6 +13,7 @@ from baton.model.attention import Route
 from baton.model.experts import is_experts, router_paths
 
 ROUTE_DTYPE = torch.int16  # of stored choices of experts, where -1 is "not known"
+EXPERT_BIAS = "e_score_correction_bias"
 _LAYER = re.compile(r"^.*?\.\d+\b")
 # From a router, its first output, [tokens, experts], and choices, [tokens, k], to their weights.
 Weigh = Callable[[Any, Tensor, Tensor], Tensor]
@@ -24,21 +25,38 @@ def expert_count(model: nn.Module) -> int:
     return next(found, 0)
 
 
-class RouteRecord:
-    """A pass's `Route` that also keeps, for each router, what a balancing loss needs."""
+def expert_biases(model: nn.Module) -> list[Tensor]:
+    """For each router that has one, what it adds to the experts' scores only to choose them."""
+    routers = map(model.get_submodule, router_paths(model))
+    return [each.get_buffer(EXPERT_BIAS) for each in routers if EXPERT_BIAS in each._buffers]
 
-    def __init__(self, route: Route | None, balances: bool) -> None:
-        self._route, self._balances = route, balances
+
+def freeze_routers(model: nn.Module) -> None:
+    """The gate of a shared expert counts as one."""
+    gates = [path for path, _ in model.named_modules() if path.endswith(".shared_expert_gate")]
+    for path in (*router_paths(model), *gates):
+        model.get_submodule(path).requires_grad_(False)
+
+
+class RouteRecord:
+    """A pass's `Route` that also keeps, for each router, what the routers' losses need."""
+
+    def __init__(self, route: Route | None, has_losses: bool) -> None:
+        self._route, self._has_losses = route, has_losses
         self.choices: list[Tensor] = []  # those used, [tokens, k]
         self.probabilities: list[Callable[[], Tensor]] = []  # over all experts, with a gradient
+        self.logits: list[Tensor] = []  # the same
 
     def __call__(self, number: int, own: Tensor) -> Tensor:
         return self._route(number, own) if self._route else own
 
-    def keep(self, number: int, choices: Tensor, probabilities: Callable[[], Tensor]) -> None:
+    def keep(
+        self, number: int, choices: Tensor, logits: Tensor, probabilities: Callable[[], Tensor]
+    ) -> None:
         if number == len(self.choices):  # not when it is recomputed
             self.choices.append(choices)
-            if self._balances:
+            if self._has_losses:
+                self.logits.append(logits)
                 self.probabilities.append(probabilities)
 
 
@@ -51,7 +69,10 @@ def watch_routers(model: Any) -> tuple[int, int] | None:
         if not hasattr(layer, "router_hook"):
             layer.router_hook = _RouterHook(number, architecture_of(model.config).router)
             layer.__class__ = _with_route(layer.__class__)
-            model.get_submodule(path).register_forward_hook(layer.router_hook)
+            router = model.get_submodule(path)
+            router.register_forward_hook(layer.router_hook)
+            if hasattr(router, "per_expert_scale"):  # Gemma 4's gives probabilities, not logits
+                router.proj.register_forward_hook(layer.router_hook.note_logits)
     config = model.config.get_text_config(decoder=True)
     return len(paths), getattr(config, "top_k_experts", None) or config.num_experts_per_tok
 
@@ -73,14 +94,19 @@ class _RouterHook:
     def __init__(self, number: int, weigh: Weigh) -> None:
         self._number, self._weigh = number, weigh
         self.route: Route | None = None
+        self._logits: Tensor | None = None
+
+    def note_logits(self, _: nn.Module, __: Any, logits: Tensor) -> None:
+        self._logits = logits
 
     def __call__(self, router: nn.Module, _: Any, output: Any) -> Any:
         (scores, weights, own), route, self.route = output, self.route, None
+        logits, self._logits = scores if self._logits is None else self._logits, None
         if route is None:
             return output
         choices = route(self._number, own)
         if isinstance(route, RouteRecord):
-            route.keep(self._number, choices, partial(self._probabilities, router, scores))
+            route.keep(self._number, choices, logits, partial(self._probabilities, router, scores))
         if choices is own:
             return output
         # Only the choice is replayed. The weights are this router's, and so carry its gradient.

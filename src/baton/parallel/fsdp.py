@@ -33,7 +33,7 @@ from baton.model.linear import use_fast_layers
 from baton.model.loading import ModelSource
 from baton.model.partial_loading import load_shards
 from baton.model.policy import Policy, ReadOutputs
-from baton.model.routing import watch_routers
+from baton.model.routing import expert_biases, watch_routers
 from baton.model.towers import is_within, trained_towers
 from baton.parallel.footprint import Footprint
 from baton.parallel.layers import UlyssesShard, first_token, split_experts, split_layers
@@ -69,6 +69,8 @@ class ShardedPolicy(Policy):
         self.model = _rebuilt(hollow, device, stored)
         _shard(self.model, shards, dtype, device, params, exact)
         self._whole = _rebuilt(hollow, device, lambda w: _unallocated(w, device))
+        for own, other in zip(expert_biases(self.model), expert_biases(self._whole), strict=True):
+            other.data = own.data  # updates and checkpoints change them
         self._names = {weight: name for name, weight in self._whole.named_parameters()}
         # The whole copy answers for both, as a probe that fails would leave FSDP2 in mid-pass.
         with self._layer_by_layer():

@@ -51,8 +51,17 @@ class TrainConfig(Section):
     replay_routing: bool = False
     """Train a mixture of experts on [the experts that the sampler
     chose](large-models.md#routing)."""
+    replay_own_routing: bool = False
+    """In all of a step's updates, use [the experts that the learner
+    chose](large-models.md#routing) before the first."""
     router_loss_coef: PositiveOrZero = 0.0
     """The weight of a mixture's [load-balancing loss](large-models.md#the-routers-loss)."""
+    router_z_loss_coef: PositiveOrZero = 0.0
+    """The weight of its [z-loss](large-models.md#the-routers-loss), which keeps the routers' logits
+    small."""
+    router_bias_rate: PositiveOrZero = 0.0
+    """How far each update moves [the bias](large-models.md#the-experts-bias) by which routers like
+    DeepSeek-V3's even out the load."""
     max_expert_metrics: CountOrZero = 256
     """Log [each expert's load](run-folder.md#metrics) if all layers together have at most this
     many experts."""
