@@ -51,6 +51,7 @@ def _idle_cases(config: Config) -> list[tuple[str, object, str]]:
             one_update and not algorithm.bypass and algorithm.loss in LOSSES,
             f"the ratio is always 1 {once}",
         ),
+        ("train.replay_own_routing", one_update, f"the routers have not moved {once}"),
         ("critic.clip", one_update, f"the values have not moved {once}"),
         (
             "algorithm.importance_limit algorithm.importance_normalize",
@@ -74,7 +75,11 @@ def _idle_cases(config: Config) -> list[tuple[str, object, str]]:
         ),
         (all_of("tools", but="format"), not config.tools.use, "there is no tools.use"),
         ("data.prompt_key", data.prompt_template, "data.prompt_template is set"),
-        ("model.lora_alpha model.lora_targets", no_lora, "there is no model.lora_rank"),
+        (
+            "model.lora_alpha model.lora_targets model.lora_exclude",
+            no_lora,
+            "there is no model.lora_rank",
+        ),
         ("rollout.env_kwargs", not config.rollout.env, "there is no rollout.env"),
         ("rollout.engine_kwargs", is_native, "rollout.engine is native"),
         ("train.offload", not cluster.colocate, "no sampler needs the trainers' devices"),

@@ -134,11 +134,14 @@ class Learner(BaseLearner):
         self._replay = RoutingReplay(policy, config.replay_routing) if policy.routers else None
         super().__init__(policy, optimizer, config, self._replay)
         self._objective = objective
-        if (objective.router_coef or config.replay_routing) and not self._replay:
-            key = "router_loss_coef" if objective.router_coef else "replay_routing"
+        keys = [f"{name}_coef" for name in objective.router_coefs]
+        keys += filter(
+            vars(config).get, ("replay_routing", "replay_own_routing", "router_bias_rate")
+        )
+        if keys and not self._replay:
             cause = f": {policy.reason}" if policy.reason else ""
             raise ConfigError(
-                f"train.{key} is set, but the model is not a mixture of experts that takes the "
+                f"train.{keys[0]} is set, but the model is not a mixture of experts that takes the "
                 f"fast path{cause}. Remove it."
             )
         self._pending: _Accumulation | None = None  # since the first `forward_backward`
@@ -161,6 +164,9 @@ class Learner(BaseLearner):
             return _NO_GAP | self.optim_step(step)
         objective, ranks = replace(self._objective, step=step), self._ranks
         state = self._new_accumulation(objective)
+        has_later_updates = len(batches) * self._config.epochs_per_step > 1
+        if self._replay and self._config.replay_own_routing and has_later_updates:
+            batches = self._replay.with_own_choices(batches)
         examples = [example for batch in batches for example in batch]
         updates = [MiniBatch(objective, b, self._weigh(b, objective.weights)) for b in batches]
         scale = objective.importance_scale(examples, self.logprobs, ranks)
@@ -272,6 +278,12 @@ class Learner(BaseLearner):
         """Each example's log-probabilities, [its tokens with mask 1]."""
         return self.reader.read(examples, LogProbs(temperature or self._objective.temperature))
 
+    def _apply(self, step: int) -> float:
+        norm = super()._apply(step)
+        if self._replay and (rate := self._config.router_bias_rate):
+            self._replay.move_biases(self._ranks, rate * math.isfinite(norm))
+        return norm
+
     def _new_accumulation(self, objective: Objective) -> _Accumulation:
         ranks = self._ranks
         return _Accumulation(MetricAccumulator(ranks), MetricAccumulator(ranks), objective.weights)
@@ -298,11 +310,11 @@ class Learner(BaseLearner):
         found: dict[int, Tensor] = {}
         failure = None
         if self._replay:
-            self._replay.balances = bool(update.objective.router_coef)
+            self._replay.losses = list(update.objective.router_coefs)
         for micro in self.reader.passes(update.examples, update.objective.output_head):
-            balance = self._replay.count_load(micro) if self._replay else None
+            routers = self._replay.count_load(micro) if self._replay else {}
             try:
-                losses, numbers = update.losses(micro, kl_coef, scale, balance)
+                losses, numbers = update.losses(micro, kl_coef, scale, routers)
             except BatonError as error:
                 if self._ranks.size == 1:
                     raise

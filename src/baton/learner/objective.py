@@ -40,14 +40,23 @@ class Objective:
     kl_estimator: KlEstimator | None = None  # None keeps the KL out of the loss
     pick: Callable[..., Tensor] | None = None  # chooses among all the tokens of an update
     router_coef: float = 0.0  # of a mixture's balancing loss
+    router_z_coef: float = 0.0
+    counts_load: bool = False  # whether the experts' load decides anything but the losses
     step: int = 1  # that the loss is for
+
+    @property
+    def router_coefs(self) -> dict[str, float]:
+        """Those that are not 0, by the name of their loss."""
+        coefs = {"router_loss": self.router_coef, "router_z_loss": self.router_z_coef}
+        return {name: coef for name, coef in coefs.items() if coef}
 
     @property
     def skips_zeros(self) -> bool:
         """Whether an advantage of 0 gives no gradient."""
         loss = getattr(self.loss, "func", self.loss)
         vanishes = any(loss is known for known in VANISHING)
-        return vanishes and not (self.entropy_coef or self.kl_estimator or self.router_coef)
+        vanishes &= not (self.router_coefs or self.counts_load)
+        return vanishes and not (self.entropy_coef or self.kl_estimator)
 
     @property
     def bypasses(self) -> bool:
@@ -134,7 +143,7 @@ class MiniBatch:
         self._picked: list[Tensor] = []
 
     def losses(
-        self, micro: MicroBatch, kl_coef: float, importance_scale: float, balance: Tensor | None
+        self, micro: MicroBatch, kl_coef: float, importance_scale: float, routers: dict[str, Tensor]
     ) -> Losses:
         """Each token's weighted loss, and per-token metrics by their full names."""
         objective, examples, (logprobs, entropy) = self.objective, micro.examples, micro.outputs
@@ -163,8 +172,8 @@ class MiniBatch:
         if objective.kl_estimator:
             reference = micro.per_token([e.reference_logprobs for e in examples])
             losses = losses + kl_coef * kl(logprobs, reference, objective.kl_estimator)
-        if balance is not None:
-            losses, numbers["router_loss"] = losses + objective.router_coef * balance, balance
+        for name, terms in routers.items():
+            losses, numbers[name] = losses + objective.router_coefs[name] * terms, terms
         numbers |= {"approx_kl": old - logprobs, "entropy": entropy}
         return losses * weights, metrics | {f"policy/{n}": each for n, each in numbers.items()}
 

@@ -152,6 +152,8 @@ def make_objective(config: Config) -> Objective:
         kl_estimator=estimator,
         pick=picks[0] if picks else None,
         router_coef=config.train.router_loss_coef,
+        router_z_coef=config.train.router_z_loss_coef,
+        counts_load=bool(config.train.router_bias_rate),
     )
 
 
