@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -32,9 +32,11 @@ from transformers.utils import logging as transformers_logging
 
 import baton.model.lora as lora
 from baton.config import ModelConfig
-from baton.config.models import ADAPTER_CONFIG, Adapter, check_model_folder, read_adapter
+from baton.config.models import ADAPTER_CONFIG, Adapter, check_model_folder, starting_adapter
 from baton.errors import ConfigError
+from baton.model.config_changes import ConfigChanges, check_same_weights, merged
 from baton.model.decoding import decode, lead_ids
+from baton.model.experts import router_paths
 from baton.model.files import ModelFiles, commit_of, float32_weights
 from baton.model.pretrained import (
     auto_class,
@@ -46,7 +48,8 @@ from baton.model.pretrained import (
 )
 from baton.model.processor import Processor
 from baton.model.quantized import Quantization
-from baton.model.towers import freeze_towers
+from baton.model.routing import freeze_routers
+from baton.model.towers import freeze_towers, towers
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +68,7 @@ class ModelSource:
     is_frozen: bool = False
     seed: int = 0  # of a new adapter
     packing: Quantization | None = None  # of the weights in the files
+    changes: ConfigChanges = field(default_factory=ConfigChanges)  # which `config` has
 
     @classmethod
     def open(
@@ -76,7 +80,7 @@ class ModelSource:
         commits: Mapping[str, str] | None = None,
     ) -> Self:
         """Read all but the weights. `commits` pins models on the Hub, by name."""
-        adapter = read_adapter(key, settings.path)
+        adapter = starting_adapter(key, settings.path, settings.adapter)
         path = adapter.base if adapter else settings.path
         check_model_folder(key, path)
         with _reading("config", key, path):
@@ -84,10 +88,13 @@ class ModelSource:
                 path, adapter.revision if adapter else None
             )
             files = ModelFiles(path, commit)
-            config, packing = read_config(files, settings.trust_remote_code, key)
+            stored, packing = read_config(files, settings.trust_remote_code, key)
+        wanted = merged(adapter.config_changes if adapter else {}, settings.config)
+        changes = ConfigChanges.of(wanted, files, stored)
+        config = changes.applied(stored)
         with _reading("tokenizer", key, path):
             has_own = adapter and (adapter.folder / "tokenizer_config.json").exists()
-            place = settings.path if has_own else path
+            place = str(adapter.folder) if adapter and has_own else path
             tokenizer = read_tokenizer(place, settings.trust_remote_code, commit)
             if not tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("It has no vocabulary; save the tokenizer beside the model.")
@@ -110,13 +117,17 @@ class ModelSource:
         token_count = max(tokenizer.get_vocab().values()) + 1
         if adapter:
             with _reading("weights", key, path):
-                lora.check_base(adapter, files, key)
+                lora.check_base(adapter, files, "model.adapter" if settings.adapter else key)
         processor_files = lora.processor_place(adapter, files)
         processor = Processor(processor_files, config, tokenizer, settings.processor_kwargs, key)
         if settings.train_tower and processor.refusal:
             raise ConfigError(f"model.train_tower is true, but {processor.refusal}, or remove it.")
         parts = (settings, config, tokenizer, token_count, frozenset(stop_ids), files, processor)
-        return cls(*parts, adapter, key, is_frozen, packing=packing)
+        source = cls(*parts, adapter, key, is_frozen, packing=packing, changes=changes)
+        if wanted:
+            before, after = (replace(source, config=deepcopy(each)) for each in (stored, config))
+            check_same_weights(before.skeleton(), after.skeleton())
+        return source
 
     def use_processor_template(self) -> bool:
         """Some models keep the template that knows images in a file that only a processor reads.
@@ -152,17 +163,22 @@ class ModelSource:
         if not self.adapter:
             return lora.targets(skeleton, self.settings) if self.settings.lora_rank else []
         layers = list(self._factors(skeleton))
-        if self.settings.lora_targets and {*layers} != {*lora.targets(skeleton, self.settings)}:
+        keys = list(filter(vars(self.settings).get, ("lora_targets", "lora_exclude")))
+        if keys and {*layers} != {*lora.targets(skeleton, self.settings)}:
             raise ConfigError(
-                f"model.lora_targets names other layers than the adapter at {self.key} has. "
+                f"model.{keys[0]} names other layers than the adapter at {self._adapter_key} has. "
                 "Remove it to go on training that adapter, or name the merged model for a new one."
             )
         return layers
 
+    @property
+    def _adapter_key(self) -> str:
+        return "model.adapter" if self.settings.adapter else self.key
+
     def _factors(self, model: PreTrainedModel) -> lora.Factors:
         assert self.adapter
-        with _reading("adapter", self.key, self.settings.path):
-            return lora.read_factors(model, self.adapter, self.key)
+        with _reading("adapter", self._adapter_key, self.settings.adapter or self.settings.path):
+            return lora.read_factors(model, self.adapter, self._adapter_key)
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """Text as it was generated. A spare row of the embedding has none, nor an image's key."""
@@ -183,8 +199,19 @@ class ModelSource:
             model = self._auto_class.from_config(
                 self.config, trust_remote_code=self.settings.trust_remote_code
             )
-        freeze_towers(model, trains_vision=self.settings.train_tower)
+        self._freeze_parts(model)
         return model
+
+    def _freeze_parts(self, model: PreTrainedModel) -> None:
+        freeze_towers(model, trains_vision=self.settings.train_tower)
+        vars(model)["lacks_its_towers"] = has_towers(self.config) and not towers(model)
+        if self.settings.freeze_routers:
+            if not router_paths(model):
+                raise ConfigError(
+                    f"model.freeze_routers is true, but baton finds no router of fused experts in "
+                    f"{type(model).__name__}. Remove it."
+                )
+            freeze_routers(model)
 
     @property
     def _auto_class(self) -> Any:
@@ -208,12 +235,12 @@ class ModelSource:
         model.config.return_dict = True
         if model.config.model_type == "rwkv":
             model.config.rescale_every = 0  # or its first pass would divide its weights in place
-        freeze_towers(model, trains_vision=self.settings.train_tower)  # before any is adapted
+        self._freeze_parts(model)  # before any is adapted
         if self.adapter:
             lora.load_adapter(model, self.adapter, self._factors(model))
         elif self.settings.lora_rank:
             lora.add_adapter(model, self.settings, self.seed)
-        freeze_towers(model, trains_vision=self.settings.train_tower)
+        self._freeze_parts(model)
         if self.is_frozen:
             model.requires_grad_(False)
         return model.to(device)
@@ -221,9 +248,13 @@ class ModelSource:
     def _read(self, dtype: torch.dtype) -> tuple[PreTrainedModel, set[str]]:
         """The model, and the names of the weights that its files lack."""
         trust = self.settings.trust_remote_code
-        config, _ = read_config(self.files, trust, self.key)  # building a model changes its config
-        stored = (self.files, config, self.packing, self.key)
+        stored = (self.files, self._new_config(), self.packing, self.key)
         return from_pretrained(self._auto_class, *stored, dtype=dtype, trust_remote_code=trust)
+
+    def _new_config(self) -> PreTrainedConfig:
+        """Building a model changes its config."""
+        stored, _ = read_config(self.files, self.settings.trust_remote_code, self.key)
+        return self.changes.applied(stored)
 
     def is_rounded_by(self, dtype: torch.dtype) -> bool:
         """Whether the weights as a whole lose digits. FP8 values times their scales do."""
@@ -315,7 +346,7 @@ class CriticSource(WholeSource):
         with torch.device("meta"):
             prefix = _head_name(critic_class(self.config)(deepcopy(self.config)))
         is_renamed = self._is_classifier and prefix != "score"
-        config, _ = read_config(self.files, self.settings.trust_remote_code, self.key)
+        config = self._new_config()
         config.num_labels = 1
         level = transformers_logging.get_verbosity()
         transformers_logging.set_verbosity_error()  # or it would warn of just that head

@@ -31,11 +31,17 @@ from baton.model.towers import frozen_towers, is_within, towers, trained_towers
 ALL_LINEAR, EXPERTS = "all-linear", "experts"  # in `model.lora_targets`
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _OF_A_TOWER = re.compile(r"\.(visual|vision_\w+|multi_modal_projector)\.")
+# Excluding these is no mistake where the model has no such linear layer.
+_NEVER_OR_TOWER = re.compile(r"visual|vision|multi_modal|audio|embed|router|gate$")
 # peft could then not load the adapter.
 _REFUSED_BY_PEFT = dict.fromkeys(
     ["falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"], ".out_proj"
 )
 Factors = dict[str, dict[str, torch.Tensor]]  # A and B, by the layer's name
+
+
+class TowerNotAdapted(ConfigError):
+    """`model.train_tower` is set, and the adapter has no layer of the tower."""
 
 
 def linear_layers(model: PreTrainedModel) -> dict[str, Any]:
@@ -126,13 +132,41 @@ def targets(model: PreTrainedModel, settings: ModelConfig) -> list[str]:
                 "for all linear layers."
             )
         chosen.update(found)
+    if settings.lora_exclude and not (chosen := chosen - _excluded(model, settings.lora_exclude)):
+        raise ConfigError("model.lora_exclude leaves no layer to adapt. Exclude fewer.")
     if _misses_tower(model, chosen):
         known = sorted({n.rpartition(".")[2] for n in linear if not _misses_tower(model, [n])})
-        raise ConfigError(
-            "model.train_tower is true, but model.lora_targets names no layer of the tower. Add "
-            f"some of {', '.join(known)}, or remove one of the two keys."
+        but = " outside model.lora_exclude" * bool(settings.lora_exclude)
+        raise TowerNotAdapted(
+            f"model.train_tower is true, but model.lora_targets names no layer of the tower{but}. "
+            f"Add some of {', '.join(known)}, or remove one of the two keys."
         )
     return [name for name in (*linear, *experts) if name in chosen]
+
+
+def _excluded(model: PreTrainedModel, exclude: str | list[str]) -> set[str]:
+    """As peft matches its `exclude_modules`: against the names in the whole model, with towers."""
+    prefix = "model.language_model." if vars(model).get("lacks_its_towers") else "model."
+    names = {name: re.sub(r"^model\.", prefix, name) for name in linear_layers(model)}
+    names.setdefault("lm_head", "lm_head")
+    found: set[str] = set()
+    for entry in [exclude] if isinstance(exclude, str) else exclude:
+        try:
+            pattern = re.compile(entry if entry is exclude else rf"(.*\.)?{re.escape(entry)}")
+        except re.error as error:
+            raise ConfigError(
+                f"model.lora_exclude is {entry}, which is no regular expression: {error}. Write "
+                "one such as '.*mlp.*', or a list such as [down_proj]."
+            ) from None
+        matched = {name for name, whole in names.items() if pattern.fullmatch(whole)}
+        if not (matched or _NEVER_OR_TOWER.search(entry)):
+            raise ConfigError(
+                f"model.lora_exclude has {entry}, which matches no linear layer. A list has ends "
+                "of their names, and a regular expression must match a whole one, such as "
+                f"{next(iter(names.values()))}."
+            )
+        found |= matched
+    return found
 
 
 def _misses_tower(model: PreTrainedModel, layers: Iterable[str]) -> bool:
@@ -317,7 +351,7 @@ def read_factors(model: PreTrainedModel, adapter: Adapter, key: str) -> Factors:
     if not factors:
         raise unfit("it holds no weights")
     if _misses_tower(model, factors):
-        raise ConfigError(
+        raise TowerNotAdapted(
             f"model.train_tower is true, but the adapter at {key} ({adapter.folder}) has no layer "
             "of the tower. Remove the key, or name the merged model for a new adapter."
         )

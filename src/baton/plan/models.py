@@ -14,7 +14,7 @@ from baton.model.architectures import why_not_fast
 from baton.model.configs import context_tokens
 from baton.model.loading import CriticSource
 from baton.model.lora import adapter_parameters
-from baton.model.routing import expert_count
+from baton.model.routing import expert_biases, expert_count
 from baton.parallel.footprint import Footprint
 from baton.parallel.mesh import DP_ONLY, ParallelSizes
 from baton.parallel.plan import ShardingPlan
@@ -23,6 +23,10 @@ Role = Literal["critic", "reference", "teacher"]
 Skeletons = Mapping[str, PreTrainedModel]  # by the key that names each; the policy's comes first
 
 _MOST_LISTED = 12
+_OF_ROUTERS = (
+    *("train.replay_routing", "train.replay_own_routing", "train.router_bias_rate"),
+    *("train.router_loss_coef", "train.router_z_loss_coef"),
+)
 _KEYS = {
     "critic": "critic.path",
     "reference": "algorithm.reference",
@@ -51,8 +55,8 @@ def open_aux_model(
 
 
 def reference_path(config: Config, policy: ModelSource) -> str | None:
-    """None where the reference is the policy without its new adapter, and needs no copy."""
-    is_base = config.model.lora_rank and not policy.adapter
+    """None where the reference is the policy without its adapter, and needs no copy."""
+    is_base = config.model.lora_rank and (config.model.adapter or not policy.adapter)
     return config.algorithm.reference or (None if is_base else config.model.path)
 
 
@@ -78,8 +82,10 @@ def find_aux_models(
     files = [policy.files]
     footprints = {"policy": Footprint.of(policy, skeleton)}
     for role, path in paths.items():
+        is_same = path in (model.path, policy.files.path)
         models[role] = ModelConfig(
             path=path,
+            config=policy.changes.wanted if is_same else {},
             dtype=model.dtype,
             kernels=model.kernels,
             trust_remote_code=model.trust_remote_code,
@@ -155,19 +161,41 @@ def spelt(parallel: ParallelSizes) -> str:
     return " ".join(keys) or "none of the three"
 
 
-def check_layout(config: Config, skeletons: Skeletons) -> None:
-    policy, cluster, parallel = next(iter(skeletons.values())), config.cluster, parallel_of(config)
-    for key in ("train.replay_routing", "train.router_loss_coef"):
-        if config.get(key) and (not expert_count(policy) or why_not_fast(policy.config)):
+def _check_routers(config: Config, policy: PreTrainedModel) -> None:
+    train = config.train
+    for key in filter(config.get, _OF_ROUTERS):
+        if not expert_count(policy) or why_not_fast(policy.config):
             raise ConfigError(
                 f"{key} is {str(config.get(key)).lower()}, but the model is not a mixture of "
                 "experts that takes the fast path. Remove it."
             )
-    if config.train.replay_routing and config.rollout.engine not in ("native", "vllm"):
+    if train.replay_routing and config.rollout.engine not in ("native", "vllm"):
         raise ConfigError(
             "train.replay_routing is true, but only the native sampler and vLLM tell their "
             "routing. Remove it, or set rollout.engine to native or vllm."
         )
+    if train.replay_own_routing and train.replay_routing:
+        raise ConfigError(
+            "train.replay_routing takes the sampler's choice of experts, and "
+            "train.replay_own_routing the learner's. Remove one."
+        )
+    if train.replay_own_routing and config.algorithm.bypass:
+        raise ConfigError(
+            "train.replay_own_routing keeps the experts of the pass that gives the old "
+            "log-probabilities, which algorithm.bypass skips. Remove one, or use "
+            "train.replay_routing."
+        )
+    if train.router_bias_rate and (config.model.lora_rank or not expert_biases(policy)):
+        cause = "an adapter cannot hold" if config.model.lora_rank else "this model has no"
+        raise ConfigError(
+            f"train.router_bias_rate is {train.router_bias_rate}, but {cause} biases by which "
+            "routers choose experts. Remove it."
+        )
+
+
+def check_layout(config: Config, skeletons: Skeletons) -> None:
+    policy, cluster, parallel = next(iter(skeletons.values())), config.cluster, parallel_of(config)
+    _check_routers(config, policy)
     key = "cluster.shard_size" if cluster.shard_size else "cluster.trainers"
     ranks = cluster.shard_size or cluster.trainers
     reason = _why_not(skeletons, parallel)

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -106,6 +106,7 @@ class BaseRecord:
     quantization: Quantization | None = None
     untrained: bytes = b""  # safetensors
     trains_tower: bool = False
+    config_changes: dict[str, Any] = field(default_factory=dict)  # which config.json has
 
     @classmethod
     def of(
@@ -140,7 +141,8 @@ class BaseRecord:
         rest = rest if size <= _RECORDED_BYTES else []
         untrained = {name: opened[file].read(name).contiguous() for file, name, *_ in rest}
         recorded = {name: files.get(name).read_bytes() for name in sorted(small)}
-        if without_quantization(config := json.loads(recorded[CONFIG])):
+        config = json.loads(model.changes.edited or recorded[CONFIG])
+        if without_quantization(config) or model.changes.edited:
             recorded[CONFIG] = as_json(config)
         return cls(
             path=files.path,
@@ -155,6 +157,7 @@ class BaseRecord:
             quantization=model.packing,
             untrained=save(untrained) if untrained else b"",
             trains_tower=model.settings.train_tower,
+            config_changes=model.changes.wanted,
         )
 
     @classmethod
@@ -179,8 +182,9 @@ class BaseRecord:
     def description(self) -> dict[str, bytes]:
         record = asdict(replace(self, files={}))
         del record["files"], record["untrained"]
-        if not self.trains_tower:  # so that earlier releases still read it
-            del record["trains_tower"]
+        for name in ("trains_tower", "config_changes"):
+            if not record[name]:  # so that earlier releases still read it
+                del record[name]
         files = {BASE + name: data for name, data in self.files.items()}
         files |= {BASE_TENSORS: self.untrained} if self.untrained else {}
         return files | {BASE_RECORD: json.dumps(record).encode()}

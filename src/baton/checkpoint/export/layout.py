@@ -17,7 +17,7 @@ from baton.checkpoint.export import lora, skeleton
 from baton.checkpoint.export.base import BaseReader, BaseRecord, as_trained
 from baton.checkpoint.export.skeleton import State, as_saved, rename_as_loaded
 from baton.checkpoint.export.source import CONFIG, GENERATION, ExportSource, LazyTensor, as_json
-from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASH
+from baton.config.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASH, CONFIG_CHANGES
 from baton.errors import CheckpointError
 from baton.model.files import LoadedName, LoadedNames
 from baton.model.lora import expert_layers, is_of_experts, linear_layers, peft_names
@@ -205,6 +205,8 @@ def _adapter(
     if base:
         config |= {"base_model_name_or_path": base.path, "revision": base.commit}
         files[BASE_HASH] = base.weights_hash.encode()
+    if (recorded := BaseRecord.recorded(source)) and recorded.config_changes:
+        files[CONFIG_CHANGES] = as_json(recorded.config_changes)
     return ExportLayout(files | {ADAPTER_CONFIG: as_json(config)}, {ADAPTER_WEIGHTS: weights})
 
 

@@ -15,6 +15,12 @@ class ModelConfig(Section):
     path: Text
     """A folder or Hub name of a causal language model, a folder with [an
     adapter](training.md#from-an-adapter), or for `baton eval` a checkpoint."""
+    config: dict[str, Any] = {}
+    """[Changes to its `config.json`](models.md#changing-the-config), such as
+    `{max_position_embeddings: 65536}`."""
+    adapter: Text | None = None
+    """A folder with [an adapter to start from](training.md#from-an-adapter), for which `model.path`
+    is the base and the reference."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`bfloat16` computes over float32 master weights. `auto` is that on a GPU that has it."""
     kernels: Literal["auto", "torch", "triton"] = "auto"
@@ -29,6 +35,11 @@ class ModelConfig(Section):
     lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
     """Ends of the adapted layers' names, as in `[q_proj,v_proj]`. `[all-linear,experts]` adds [a
     mixture's experts](training.md#lora) to the default. Default: all linear layers."""
+    lora_exclude: Text | list[Text] | None = None
+    """Linear layers to leave out of those: a list of ends of names, or a regular expression for the
+    whole name."""
+    freeze_routers: bool = False
+    """Do not train a mixture's routers, nor the gates of its shared experts."""
     train_tower: bool = False
     """Also train [the vision tower](images.md#the-tower) and its projector, or adapt them."""
     processor_kwargs: dict[str, Any] = {}
