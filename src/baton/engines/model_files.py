@@ -24,7 +24,8 @@ def engine_folder(source: ModelSource) -> Iterator[str]:
     That model is never quantized, and may be of another type than the files name, as Kimi K2 is.
     """
     files = source.files
-    stored, config = (json.loads(files.get(_CONFIG).read_bytes()) for _ in range(2))
+    stored = json.loads(files.get(_CONFIG).read_bytes())
+    config = json.loads(source.changes.edited or files.get(_CONFIG).read_bytes())
     without_quantization(config)
     if config.get("model_type") != (kind := type(source.config).model_type) and _is_own(source):
         config["model_type"] = kind
