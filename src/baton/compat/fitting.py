@@ -3,13 +3,16 @@
 import logging
 from pathlib import Path
 
+from baton.compat.megatron_model import as_megatron
 from baton.compat.run import AXES
 from baton.compat.translate import Translation
-from baton.config import Config
+from baton.config import Config, ModelConfig
+from baton.config.models import ADAPTER_CONFIG, holds_checkpoints, starting_adapter
 from baton.data.columns import CONVERSATION_KEYS, PROMPT_KEYS, Columns
 from baton.data.images import RowImages
 from baton.errors import ConfigError
 from baton.model import ModelSource
+from baton.model.lora import TowerNotAdapted
 from baton.parallel.mesh import DP_ONLY
 from baton.plan.models import Role, layouts, open_aux_model, parallel_of, spelt
 
@@ -25,10 +28,35 @@ def fitted(translation: Translation) -> Config:
             "measure the model as it is, set trainer.resume_mode=disable."
         )
     config = translation.config()
+    if config.trains or not holds_checkpoints(config.model.path):
+        config = as_megatron(translation.megatron, config)
+    _check_dropout(config)
     if translation.trains_tower and _has_images(config):
-        config = config.changed({"model.train_tower": True})
+        config = _with_tower(config)
     is_settled = translation.has_own_layout or parallel_of(config) == DP_ONLY
     return config if is_settled else _nearest_layout(config)
+
+
+def _check_dropout(config: Config) -> None:
+    folder = config.model.adapter
+    adapter = starting_adapter("model.path", config.model.path, folder) if folder else None
+    if adapter and adapter.dropout and config.trains:
+        raise ConfigError(
+            f"model.adapter has a lora_dropout of {adapter.dropout}, with which verl would train "
+            f"it. baton has no dropout: set it to 0 in {adapter.folder / ADAPTER_CONFIG}."
+        )
+
+
+def _with_tower(config: Config) -> Config:
+    """With LoRA, verl trains it only if the adapter has some of its layers."""
+    changed = config.changed({"model.train_tower": True})
+    if config.model.lora_rank:
+        source = ModelSource.open(changed.model)
+        try:
+            source.adapted_layers(source.skeleton())
+        except TowerNotAdapted:
+            return config
+    return changed
 
 
 def _has_images(config: Config) -> bool:
@@ -48,9 +76,10 @@ def _nearest_layout(config: Config) -> Config:
         "reference": config.algorithm.reference,
         "teacher": config.algorithm.teacher,
     }
+    trusts = config.model.trust_remote_code
     for role, path in others.items():
         if path:
-            source = open_aux_model(role, config.model.model_copy(update={"path": path}))
+            source = open_aux_model(role, ModelConfig(path=path, trust_remote_code=trusts))
             skeletons[source.key] = source.skeleton()
     wanted = parallel_of(config)
     # Tensor ranks that have no use may split the sequence, which spares as many activations.

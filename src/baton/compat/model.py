@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from baton.compat import megatron
 from baton.compat.keys import ACTOR, MODEL, ROLLOUT, Keys, VerlArgs
 
 _DTYPES = {"bfloat16": None, "bf16": None, "float32": "float32", "fp32": "float32"}
 _ENGINES = {"hf": "native", "vllm": "vllm", "sglang": "sglang", "trtllm": "trtllm", None: "native"}
 _ENGINES |= {"sglang_async": "sglang"}
-_TOWER_NAMES = r"\.\*(visual|vision(_tower|_model)?)\.\*"  # as a pattern of peft's
+_TOWER = ".*visual.*"  # as a pattern of peft's
 
 
 def model(given: VerlArgs) -> Keys:
@@ -20,26 +21,82 @@ def model(given: VerlArgs) -> Keys:
         "model.path": path,
         "model.dtype": given.choice(f"{ACTOR}.fsdp_config.dtype", _DTYPES),
         "model.trust_remote_code": any(is_trusted) or None,
+        "model.config": _config_changes(given, MODEL) or None,
         "data.chat_template": given[f"{MODEL}.custom_chat_template"],
         "data.template_kwargs": given.below("data.apply_chat_template_kwargs") or None,
     }
-    for prefix in (f"{MODEL}.lora_", f"{MODEL}.lora."):  # FSDP's and Megatron's
-        if rank := given.count(f"{prefix}rank", least=0):
-            return keys | {
-                "model.lora_rank": rank,
-                "model.lora_alpha": given.number(f"{prefix}alpha"),
-                "model.lora_targets": _lora_targets(given),
-            }
-    given.turn_off(f"{MODEL}.lora.", f"{MODEL}.exclude_modules")
-    return keys
+    _multi_token_prediction(given)
+    return keys | _adapter(given)
+
+
+def _config_changes(given: VerlArgs, section: str) -> dict[str, Any]:
+    """Scripts for Megatron have them one level down, and verl then reads no others."""
+    changes = given.below(f"{section}.override_config")
+    changes.pop("moe_config", None)
+    inner = changes.pop("model_config", None)
+    if inner and changes:
+        key = next(
+            k for k in given.inside(f"{section}.override_config") if ".model_config" not in k
+        )
+        given.refuse(key, "beside override_config.model_config verl ignores it. Move it there")
+    return inner if isinstance(inner, dict) else changes
+
+
+def check_critic(given: VerlArgs, has_critic: bool) -> None:
+    """baton changes the config of each model that is read from the policy's files."""
+    if not has_critic:
+        return
+    is_same = given["critic.model.path"] in (None, given[f"{MODEL}.path"])
+    own, policys = (_config_changes(given, section) for section in ("critic.model", MODEL))
+    if own != (policys if is_same else {}):
+        key = given.inside(f"{'critic.model' if own else MODEL}.override_config")[0]
+        given.refuse(
+            key,
+            "a critic from the policy's path gets the policy's changes, and any other gets none. "
+            "Set critic.model.override_config to match, or save the critic with its changes",
+        )
+
+
+def _multi_token_prediction(given: VerlArgs) -> None:
+    """Untrained, its layers are only stored, or draft tokens that the policy then verifies."""
+    if not given.flag(f"{MODEL}.mtp.enable"):
+        return
+    if given.flag(key := f"{MODEL}.mtp.enable_train"):
+        reason = (
+            "baton does not train the layers for multi-token prediction. With false, the policy"
+        )
+        given.refuse(
+            key, f"{reason} trains without their loss, and the export has them as they were"
+        )
+    given.notes.append(
+        "baton does not load the layers for multi-token prediction, or draft with them, which "
+        "changes only the speed. The export has them as they were."
+    )
+
+
+def _adapter(given: VerlArgs) -> Keys:
+    is_megatrons = not given.count(f"{MODEL}.lora_rank", least=0)
+    prefix = f"{MODEL}.lora." if is_megatrons else f"{MODEL}.lora_"
+    if not (rank := given.count(f"{prefix}rank", least=0)):
+        if given[key := f"{MODEL}.lora_adapter_path"]:
+            given.refuse(key, f"verl loads it only with {MODEL}.lora_rank. Set that too")
+        given.turn_off(f"{MODEL}.lora.")
+        return {}
+    if folder := given[f"{prefix}adapter_path"]:
+        given.notes.append("The starting adapter decides the rank, the alpha and the layers.")
+        return {"model.adapter": folder}
+    keys = {"model.lora_rank": rank, "model.lora_alpha": given.number(f"{prefix}alpha")}
+    if is_megatrons:
+        return keys | {"model.lora_targets": megatron.lora_targets(given)}
+    excluded = given[f"{MODEL}.exclude_modules"] or None
+    return keys | {"model.lora_targets": _lora_targets(given), "model.lora_exclude": excluded}
 
 
 def trains_tower(given: VerlArgs) -> bool:
     """Whether verl would, were there images. Megatron's LoRA leaves it alone unless told."""
     is_frozen = given.flag(f"{ACTOR}.freeze_vision_tower")
     if given.count(f"{MODEL}.lora_rank", least=0):
-        excluded = f"{MODEL}.exclude_modules"
-        is_frozen |= excluded in given and given.matches(excluded, _TOWER_NAMES)
+        is_frozen |= given[f"{MODEL}.exclude_modules"] == _TOWER
     elif given.count(f"{MODEL}.lora.rank", least=0):
         is_frozen |= given.flag(f"{MODEL}.lora.freeze_vision_model")
     return not is_frozen
@@ -80,8 +137,9 @@ def sampler_name(given: VerlArgs) -> str:
 def routing(given: VerlArgs) -> Keys:
     """Routing replay. R3 replays the sampler's, and R2 the trainer's own first pass."""
     key = f"{ACTOR}.router_replay.mode"
-    if not given.choice(key, {"disabled": False, "R3": True, None: False}):
-        return {}
+    mode = given.choice(key, {"disabled": None, "R2": "own", "R3": "sampler's", None: None})
+    if mode != "sampler's":
+        return {"train.replay_own_routing": True} if mode else {}
     given.flag(f"{ROLLOUT}.enable_rollout_routing_replay")  # the sampler's half of R3
     if sampler_name(given) not in ("native", "vllm"):
         reason = f"only baton's own sampler and vLLM tell their routing. Set {ROLLOUT}.name"
@@ -89,19 +147,37 @@ def routing(given: VerlArgs) -> Keys:
     return {"train.replay_routing": True}
 
 
-def router_loss(given: VerlArgs) -> Keys:
+def routers(given: VerlArgs) -> Keys:
+    engines = [f"{ACTOR}.{engine}" for engine in megatron.ENGINES]
+    sections = [f"{MODEL}.override_config", *(f"{e}.override_mcore_model_config" for e in engines)]
+    is_frozen = [given.flag(f"{section}.moe_config.freeze_moe_router") for section in sections]
+    keys: Keys = {"model.freeze_routers": any(is_frozen) or None}
+    for engine in engines:
+        prefix = f"{engine}.override_transformer_config.moe_"
+        own = {
+            "train.router_loss_coef": _balancing(given, prefix),
+            "train.router_z_loss_coef": given.number(f"{prefix}z_loss_coeff"),
+            "train.router_bias_rate": given.number(f"{prefix}router_bias_update_rate"),
+        }
+        if own := {key: value for key, value in own.items() if value}:
+            keys |= own
+            given.notes.append(
+                "The routers' losses and load are over the trained tokens, and do not depend on "
+                "micro-batches. Megatron's also count the prompts."
+            )
+    return keys
+
+
+def _balancing(given: VerlArgs, prefix: str) -> Any:
     """Megatron's kinds of the loss differ in the tokens over which they even out the load."""
     kinds = dict.fromkeys(("aux_loss", "seq_aux_loss", "global_aux_loss"), True)
-    for engine in ("megatron", "mindspeed"):
-        prefix = f"{ACTOR}.{engine}.override_transformer_config.moe_"
-        kind, key = f"{prefix}router_load_balancing_type", f"{prefix}aux_loss_coeff"
-        is_on = given.choice(kind, {None: None, "none": False, **kinds})
-        if is_on and key not in given:
-            given.refuse(kind, "give its moe_aux_loss_coeff too")
-        if is_on is not False and (coef := given.number(key)):
-            given.notes.append(
-                "The routers' loss evens out the load over each response's trained tokens, so it "
-                "does not depend on micro-batches. Megatron's also counts the prompts."
-            )
-            return {"train.router_loss_coef": coef}
-    return {}
+    kind, key = f"{prefix}router_load_balancing_type", f"{prefix}aux_loss_coeff"
+    is_on = given.choice(kind, {None: None, "none": False, **kinds})
+    if is_on and key not in given:
+        given.refuse(kind, "give its moe_aux_loss_coeff too")
+    if is_on is None and given.number(key):
+        given.notes.append(
+            "moe_aux_loss_coeff has no effect, as verl's moe_router_load_balancing_type is none by "
+            "default. Set that to aux_loss for the balancing loss."
+        )
+    return given.number(key) if is_on else None
