@@ -159,9 +159,10 @@ CASES = {
         "train.replay_routing": True
     },
     "A.veomni.router_replay.mode=R3 R.name=vllm": {"train.replay_routing": True},
-    f"{MOE}aux_loss_coeff=0.01": {"train.router_loss_coef": 0.01},
+    f"{MOE}aux_loss_coeff=0.01": {"train.router_loss_coef": 0},
     f"{MOE}aux_loss_coeff=0.01 {MOE}router_load_balancing_type=none": {"train.router_loss_coef": 0},
-    "model.path=m +engine.override_transformer_config.moe_aux_loss_coeff=0.1": {
+    "model.path=m +engine.override_transformer_config="
+    "{moe_aux_loss_coeff:0.1,moe_router_load_balancing_type:aux_loss}": {
         "train.router_loss_coef": 0.1
     },
     "M.lora_rank=8 M.target_parameters=[mlp.experts.down_proj]": {
@@ -300,9 +301,9 @@ def test_translation(command):
         ("critic.enable=false", "gae needs the critic"),
         ("critic.model.lora_rank=8", "trains all its weights"),
         (GRPO + "trainer.critic_warmup=5", "without a critic"),
-        ("A.megatron.router_replay.mode=R2", "baton has disabled, R3"),
+        ("A.megatron.router_replay.mode=R1", "baton has disabled, R2, R3"),
         ("A.veomni.router_replay.mode=R3 R.name=sglang", "own sampler and vLLM"),
-        (f"{MOE}z_loss_coeff=0.001", "no other loss"),
+        ("+critic.megatron.override_transformer_config.moe_z_loss_coeff=1", "critic trains its"),
         (f"{MOE}router_load_balancing_type=sinkhorn", "baton has none, aux_loss"),
         (f"{MOE}router_load_balancing_type=seq_aux_loss", "moe_aux_loss_coeff too"),
         ("M.lora_rank=8 M.target_parameters=[mlp.gate.weight]", "the experts' weights"),
@@ -321,7 +322,7 @@ def test_translation(command):
         (f"{CORRECT}rollout_rs=token_k1", "rollout_rs_threshold"),
         ("reward_model.reward_manager=rate_limited", "baton has naive"),
         ("reward_model.enable=true custom_reward_function.path=r.py", "does not serve"),
-        ("+A.megatron.override_transformer_config.num_layers=2", "as it is saved"),
+        ("+A.megatron.override_transformer_config.rotary_percent=2", "as it is saved"),
         ("trainer.resume_mode=resume_path", "resume_from_path"),
         ("+trainer.total_epoch=1", "Did you mean trainer.total_epochs"),
         ("actor.ppo_epochs=2", "Did you mean actor_rollout_ref.actor.ppo_epochs"),
@@ -388,7 +389,7 @@ def verl(command):
 
 
 def test_all_problems_are_named_together():
-    keys = ["R.ignore_eos", "M.mtp.enable", "data.custom_cls.path", "no.such_key", "R.name"]
+    keys = ["R.ignore_eos", "M.external_lib", "data.custom_cls.path", "no.such_key", "R.name"]
     result = verl(" ".join(f"{key}=true" for key in keys))
     assert result.exit_code == 2
     assert all(f"\n  {spelt(key)}" in result.stderr for key in keys)
@@ -451,5 +452,4 @@ def test_the_keys_for_images_are_translated():
     found = settings(GRPO + "data.image_key=scans +data.mm_processor_kwargs={max_pixels:4096}")
     assert found["data.image_key"] == "scans"
     assert found["model.processor_kwargs"] == {"max_pixels": 4096}
-    with pytest.raises(BatonError, match="exclude_modules"):
-        translated(GRPO + "M.lora_rank=8 M.exclude_modules=.*mlp.*")
+    assert translated(GRPO + "M.lora_rank=8 M.exclude_modules=.*mlp.*").trains_tower

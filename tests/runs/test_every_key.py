@@ -70,6 +70,8 @@ CHANGES = [
     ("model.lora_rank", 2, {}),
     ("model.lora_alpha", 1, LORA),
     ("model.lora_targets", ["q_proj"], LORA),
+    ("model.lora_exclude", ["q_proj"], LORA),
+    ("model.config", {"rope_theta": 50.0}, {}),
     ("recipe", "dr_grpo", {}),
     ("algorithm.advantage", "rloo", {}),
     ("algorithm.advantage_kwargs", {"weights": {"score": -1}}, {"algorithm.advantage": "gdpo"}),
@@ -145,6 +147,11 @@ REFUSED = {
     "cluster.expert_parallel": 2,
     "train.replay_routing": True,  # with a dense model
     "train.router_loss_coef": 0.1,  # the same
+    "train.router_z_loss_coef": 0.1,
+    "train.router_bias_rate": 0.1,
+    "train.replay_own_routing": True,
+    "model.freeze_routers": True,
+    "model.adapter": "./nowhere",
     "data.agent_key": "absent",
 }
 # These have tests of their own.

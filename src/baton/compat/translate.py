@@ -8,11 +8,12 @@ from typing import Any
 from baton.compat import method, model, reward, run
 from baton.compat.hydra import nest, read_command
 from baton.compat.keys import ACTOR, MODEL, ROLLOUT, Keys, VerlArgs, sft_name
+from baton.compat.megatron import Megatron
 from baton.config import Command, Config, load_config, yaml_io
 from baton.config.commands import why_unused
 
 _OF_ANY_RUN = (
-    *(model.model, run.data, run.validation, method.optimizer, model.router_loss),
+    *(model.model, run.data, run.validation, method.optimizer, model.routers),
     *(run.cluster, run.layout, run.checkpoints, run.trackers),
 )
 _OF_RL = (
@@ -45,6 +46,13 @@ _VERL_NAMES = {
     "cluster.trainers": "trainer.nnodes x trainer.n_gpus_per_node",
     "train.replay_routing": f"{ACTOR}.megatron.router_replay.mode=R3",
     "train.router_loss_coef": f"{ACTOR}.megatron.override_transformer_config.moe_aux_loss_coeff",
+    "train.replay_own_routing": f"{ACTOR}.megatron.router_replay.mode=R2",
+    "train.router_z_loss_coef": f"{ACTOR}.megatron.override_transformer_config.moe_z_loss_coeff",
+    "train.router_bias_rate": "Megatron's moe_router_bias_update_rate",
+    "model.freeze_routers": "Megatron's moe_config.freeze_moe_router",
+    "model.config": f"{MODEL}.override_config",
+    "model.adapter": f"{MODEL}.lora_adapter_path",
+    "model.lora_exclude": f"{MODEL}.exclude_modules",
     "model.lora_targets": f"{MODEL}.target_modules with target_parameters",
     "optim.lr": f"{ACTOR}.optim.lr",
     "optim.max_grad_norm": f"{ACTOR}.optim.clip_grad",
@@ -66,6 +74,7 @@ class Translation:
     has_own_layout: bool  # given in baton's keys, and so never adjusted
     resumes_from: str | None  # for val_only, where verl would look for a checkpoint
     trains_tower: bool  # if the data has images
+    megatron: Megatron  # what is to be held against the model
 
     def config(self) -> Config:
         return load_config(self.settings, command=self.command)
@@ -107,9 +116,13 @@ def translate(arguments: Sequence[str]) -> Translation:
     trains_tower = (
         model.trains_tower(given) and command != "eval" and "model.train_tower" not in keys
     )
+    model.check_critic(given, has_critic="critic.lr" in keys)
+    megatron = Megatron.of(given)
     unneeded, settings = given.conclude(), nest(keys)
     order = [*Config.model_fields, *settings]
     settings = {name: settings[name] for name in sorted(settings, key=order.index)}
     notes = list(dict.fromkeys(given.notes))
     has_layout = run.has_own_layout(given)
-    return Translation(command, settings, unneeded, notes, has_layout, folder, trains_tower)
+    return Translation(
+        command, settings, unneeded, notes, has_layout, folder, trains_tower, megatron
+    )

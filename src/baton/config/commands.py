@@ -36,7 +36,9 @@ def _unused_without_sampling(name: str) -> dict[tuple[str, ...], str]:
         _SAMPLING: f"{name} samples nothing",
         _SCORING: f"{name} scores nothing",
         ("verl.drop_last", "data.weights"): f"{name} learns from every row",
-        ("train.updates_per_step", "train.epochs_per_step"): f"a step of {name} is one update",
+        (
+            *("train.updates_per_step", "train.epochs_per_step", "train.replay_own_routing"),
+        ): f"a step of {name} is one update",
         ("data.max_prompt_tokens",): f"{name} limits whole rows, by data.max_row_tokens",
     }
 
@@ -67,6 +69,7 @@ _UNUSED: dict[Command, dict[tuple[str, ...], str]] = {
         (
             *("algorithm", "critic", "recipe", "dpo", "optim", "train", "checkpoint"),
             *("model.lora_rank", "model.lora_alpha", "model.lora_targets"),
+            *("model.lora_exclude", "model.freeze_routers"),
             *("data.shuffle", "data.curriculum", "rollout.max_lag", "verl.drop_last"),
             *("cluster.tensor_parallel", "cluster.sequence_parallel", "cluster.expert_parallel"),
         ): "baton eval trains nothing",
@@ -79,7 +82,7 @@ _UNUSED: dict[Command, dict[tuple[str, ...], str]] = {
         ): "a Session takes its data from your loop",
         (
             *("algorithm", "critic", "recipe", "dpo", "rollout.max_lag", "train.overlap"),
-            *("train.updates_per_step", "train.epochs_per_step"),
+            *("train.updates_per_step", "train.epochs_per_step", "train.replay_own_routing"),
         ): "a Session leaves advantages and the order of its steps to your loop",
         (
             *("train.hooks", "train.hook_timeout_s", "train.patience"),

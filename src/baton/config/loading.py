@@ -14,7 +14,7 @@ from baton.config import yaml_io
 from baton.config.checks import check
 from baton.config.commands import Command, command_defaults, missing_keys, why_unused
 from baton.config.data_values import data_value, is_code
-from baton.config.models import adapter_keys
+from baton.config.models import adapter_keys, leave_adapter_behind
 from baton.config.schema import Config
 from baton.config.sections.algorithm import Rejection, brought_defaults
 from baton.config.sections.values import Text
@@ -50,7 +50,7 @@ _TEXT_KEYS += ["model.path"]
 _PATH_KEYS = (
     *("model.path", "critic.path", "reward_model.path", "algorithm.reference", "algorithm.teacher"),
     *("data.train", "data.val", "data.chat_template", "data.prompt_template", "judge.prompt"),
-    "data.image_folder",
+    *("data.image_folder", "model.adapter"),
 )
 _CALLABLE_KEYS = (
     "reward.function",
@@ -142,6 +142,7 @@ def load_config(
     # A training config is meant to be given to a command that reads no training data, so only what
     # is added to it is remarked on.
     is_for_training = why_unused(command, "data.train") and values.get("data.train") is not None
+    leave_adapter_behind(values, dict(typed), command)
     for key, value in typed:
         if key in _OPEN_KEYS:  # a whole mapping replaces what was there
             values = {k: v for k, v in values.items() if not k.startswith(f"{key}.")}

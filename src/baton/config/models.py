@@ -3,7 +3,7 @@
 import json
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from baton.errors import ConfigError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_HASH = "base_weights.xxh3"  # beside an adapter that baton has exported
+CONFIG_CHANGES = "base_config_changes.json"  # there too: the `model.config` that it was trained on
 _OF_CHECKPOINTS = ("manifest.json", "state-*", "global_step_*", "run.json", "actor", "*_rank_0.pt")
 # peft's settings that change what a layer computes from its A and B, or change the base.
 _NOT_PLAIN = (
@@ -37,6 +38,8 @@ class Adapter:
     rank: int
     alpha: float  # it is scaled by alpha / rank
     parameters: tuple[str, ...] = ()  # the ends of the names of the fused experts that it has
+    config_changes: dict[str, Any] = field(default_factory=dict)  # to its base's config
+    dropout: float = 0.0  # that peft would train it with
 
 
 def is_local(path: str) -> bool:
@@ -67,8 +70,26 @@ def check_model_folder(key: str, path: str) -> None:
         )
 
 
-def read_adapter(key: str, path: str) -> Adapter | None:
-    """The LoRA adapter in the folder `path`, or None if it holds none."""
+def starting_adapter(key: str, path: str, folder: str | None) -> Adapter | None:
+    """That at `path`, or else `model.adapter`, which is `folder`, on the model at `path`."""
+    own = read_adapter(key, path)
+    if not folder:
+        return own
+    if own:
+        raise ConfigError(
+            f"model.adapter is set, but {key} is an adapter too. Name its base there."
+        )
+    check_model_folder(key, path)
+    if not (adapter := read_adapter("model.adapter", folder, path)):
+        raise ConfigError(
+            f"model.adapter is {folder}, but there is no {ADAPTER_CONFIG} there. Name a folder "
+            "with a LoRA adapter as peft saves it. Download one from the Hub first."
+        )
+    return adapter
+
+
+def read_adapter(key: str, path: str, base: str | None = None) -> Adapter | None:
+    """The LoRA adapter in the folder `path`, or None if it holds none. `base` replaces its own."""
     file = Path(path, ADAPTER_CONFIG)
     if not file.is_file():
         return None
@@ -83,9 +104,13 @@ def read_adapter(key: str, path: str) -> Adapter | None:
     try:
         config = json.loads(file.read_bytes())
         _check_plain(config, setting)
+        if base and base != config.get("base_model_name_or_path"):
+            config |= {"base_model_name_or_path": base, "revision": None}
         base, rank = config["base_model_name_or_path"], operator.index(config["r"])
         alpha = float(config["lora_alpha"]) * (math.sqrt(rank) if config.get("use_rslora") else 1)
         parameters = tuple(config.get("target_parameters") or ())
+        dropout, record = float(config.get("lora_dropout") or 0), file.with_name(CONFIG_CHANGES)
+        changes = dict(json.loads(record.read_bytes())) if record.exists() else {}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(
             f"{setting}, but its {ADAPTER_CONFIG} cannot be read: {error!r}. Save it again."
@@ -95,7 +120,9 @@ def read_adapter(key: str, path: str) -> Adapter | None:
             f"{setting} for the model at {base}, which is not there. Put that back, or set "
             f"base_model_name_or_path in {file} to where it is now."
         )
-    return Adapter(file.parent, base, config.get("revision"), rank, alpha, parameters)
+    return Adapter(
+        file.parent, base, config.get("revision"), rank, alpha, parameters, changes, dropout
+    )
 
 
 def _check_plain(config: dict[str, Any], setting: str) -> None:
@@ -109,16 +136,33 @@ def _check_plain(config: dict[str, Any], setting: str) -> None:
         )
 
 
+def leave_adapter_behind(values: dict[str, Any], typed: dict[str, Any], command: str) -> None:
+    """A run's config is given its trained model as `model.path`, which has the adapter in it."""
+    before, adapter = values.get("model.path"), values.get("model.adapter")
+    if not (before and adapter) or "model.adapter" in typed:
+        return
+    if typed.get("model.path", before) != before:
+        if command != "eval":
+            raise ConfigError(
+                f"model.path is replaced, but the config's model.adapter is for {before}. Give "
+                "model.adapter too: null if the new model has it merged in, or else the folder."
+            )
+        del values["model.adapter"]
+
+
 def adapter_keys(values: dict[str, Any]) -> dict[str, Any]:
-    """The keys that an adapter at `model.path` decides. `values` may not say otherwise."""
-    path = values.get("model.path")
-    if not isinstance(path, str) or not (adapter := read_adapter("model.path", path)):
+    """The keys that a starting adapter decides. `values` may not say otherwise."""
+    path, folder = values.get("model.path"), values.get("model.adapter")
+    if not (isinstance(path, str) and isinstance(folder, str | None)):
         return {}
+    if not (adapter := starting_adapter("model.path", path, folder)):
+        return {}
+    place = "model.adapter" if folder else "model.path"
     own = {"model.lora_rank": adapter.rank, "model.lora_alpha": adapter.alpha}
     for key, value in own.items():
         if values.get(key) not in (None, value):
             raise ConfigError(
-                f"{key} is {values[key]}, but the adapter at model.path has {value:g}. Remove it "
+                f"{key} is {values[key]}, but the adapter at {place} has {value:g}. Remove it "
                 "to go on training that adapter, or name the merged model to train a new one."
             )
     return own

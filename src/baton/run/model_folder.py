@@ -125,7 +125,7 @@ def with_model_folder(config: Config, *, dry_run: bool) -> Iterator[Config]:
             raise CheckpointError(
                 f"Cannot export model.path={path} to {parent}: {error}."
             ) from None
-        keys = {"model.path": name} | adapter_keys({"model.path": name})
+        keys = {"model.path": name, "model.adapter": None} | adapter_keys({"model.path": name})
         if source.settings:  # an adapter may not load with the other value
             keys["model.train_tower"] = source.settings.get("model.train_tower", False)
         model = config.model.model_copy(update={k.partition(".")[2]: v for k, v in keys.items()})

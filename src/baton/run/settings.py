@@ -62,11 +62,16 @@ UPGRADE_ADVICE = (
     "CHANGELOG.md lists what has changed. Set checkpoint.allow_changes=true to continue all the "
     f"same, or set another output_dir for a new run. {_FROM_THESE_WEIGHTS}"
 )
-_LORA = ("model.lora_rank", "model.lora_alpha", "model.lora_targets")
+_LORA = ("model.lora_rank", "model.lora_alpha", "model.lora_targets", "model.lora_exclude")
 # What a run had whose baton did not store these.
 _WHERE_ABSENT: Settings = {
     **dict.fromkeys(_LORA),
-    "train.router_loss_coef": 0.0,
+    **dict.fromkeys(("train.router_loss_coef", "train.router_z_loss_coef"), 0.0),
+    "train.router_bias_rate": 0.0,
+    "train.replay_own_routing": False,
+    "model.adapter": None,
+    "model.config": {},
+    "model.freeze_routers": False,
     "rollout.stop": [],
     "model.train_tower": False,
     "model.processor_kwargs": {},
@@ -89,7 +94,10 @@ _DECIDE_PROMPTS = (
     "rollout.max_response_tokens",
 )
 # A checkpoint does not fit other values of these.
-_FIXED = ("optim.name", *_LORA, "model.train_tower", "model.path", "critic.path")
+_FIXED = (
+    *("optim.name", *_LORA, "model.train_tower", "model.freeze_routers"),
+    *("model.path", "critic.path"),
+)
 # With other values of these, the steps before and after would be of two experiments.
 _MEANING = (
     *(key for key in OF_KEY if key not in _FIXED),
@@ -104,7 +112,7 @@ _MEANING = (
     "rollout.stop",
     *("reward_model.label", "reward_model.text", "reward_model.weight"),
     *("judge.model", "judge.weight", "judge.kwargs", "dpo.loss", "model.processor_kwargs"),
-    *("rollout.env", "rollout.env_kwargs"),
+    *("rollout.env", "rollout.env_kwargs", "model.config", "model.adapter"),
 )
 # These say where, how fast and how long a run goes, and what is measured, but not what it learns.
 _NOT_SHAPING = re.compile(

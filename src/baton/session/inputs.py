@@ -49,6 +49,9 @@ DEFAULT_PROMPT_TOKENS = 4096
 _MODEL = "fingerprint.model"
 _FIXED = ("optim.name", "model.lora_rank", "model.lora_alpha", "model.lora_targets")
 _TOWER = "model.train_tower"
+# These are fixed too, and an earlier baton did not store them.
+_WHERE_ABSENT = {_TOWER: False, "model.freeze_routers": False, "model.config": {}}
+_WHERE_ABSENT |= {"model.lora_exclude": None}
 
 
 def session_plan(config: Config, stack: ExitStack) -> Plan:
@@ -300,7 +303,7 @@ def open_checkpoint(path: str | os.PathLike[str], plan: Plan) -> Checkpoint:
         before, now = checkpoint.part("run")["settings"], stored_settings(plan)
     except OSError as error:
         raise CheckpointError(f"Cannot load {place}: {error}.") from error
-    before, keys = {_TOWER: False, **before}, (*_FIXED, _TOWER)
+    before, keys = _WHERE_ABSENT | before, (*_FIXED, *_WHERE_ABSENT)
     faults = [
         f"{k} was {before.get(k)} and is now {now[k]}" for k in keys if before.get(k) != now[k]
     ]

@@ -178,7 +178,8 @@ class SamplerWorker(BaseWorker, WeightReceiver):
         source = ModelSource.open(settings.model)
         skeleton = source.skeleton()
         adapter = AdapterLayout.of(source, skeleton)
-        base = settings.model.model_copy(update={"path": source.files.path, "lora_rank": None})
+        plain = {"lora_rank": None, "adapter": None, "config": source.changes.wanted}
+        base = settings.model.model_copy(update={"path": source.files.path, **plain})
         engine = await open_engine(name, replace(settings, model=base), adapter)
         self._weights = expected_in(skeleton, settings.dtype)
         hosted = engine if isinstance(engine, HostedEngine) else None
