@@ -32,7 +32,7 @@ def fitted(translation: Translation) -> Config:
         config = as_megatron(translation.megatron, config)
     _check_dropout(config)
     if translation.trains_tower and _has_images(config):
-        config = _with_tower(config)
+        config = _with_tower(config, is_certain=bool(translation.megatron.adapted))
     is_settled = translation.has_own_layout or parallel_of(config) == DP_ONLY
     return config if is_settled else _nearest_layout(config)
 
@@ -47,10 +47,10 @@ def _check_dropout(config: Config) -> None:
         )
 
 
-def _with_tower(config: Config) -> Config:
-    """With LoRA, verl trains it only if the adapter has some of its layers."""
+def _with_tower(config: Config, is_certain: bool) -> Config:
+    """With peft's LoRA, verl trains it only if the adapter has some of its layers."""
     changed = config.changed({"model.train_tower": True})
-    if config.model.lora_rank:
+    if config.model.lora_rank and not is_certain:
         source = ModelSource.open(changed.model)
         try:
             source.adapted_layers(source.skeleton())

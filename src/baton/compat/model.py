@@ -42,13 +42,17 @@ def _config_changes(given: VerlArgs, section: str) -> dict[str, Any]:
     return inner if isinstance(inner, dict) else changes
 
 
-def check_critic(given: VerlArgs, has_critic: bool) -> None:
+def check_other_models(given: VerlArgs, keys: Keys) -> None:
     """baton changes the config of each model that is read from the policy's files."""
-    if not has_critic:
+    policys, reference = _config_changes(given, MODEL), "actor_rollout_ref.ref.model.path"
+    is_other = keys.get("algorithm.reference") not in (None, keys.get("model.path"))
+    if policys and is_other and reference in given:
+        reason = "the policy's override_config would not reach it"
+        given.refuse(reference, f"{reason}. Save both models with those changes instead")
+    if "critic.lr" not in keys:
         return
-    is_same = given["critic.model.path"] in (None, given[f"{MODEL}.path"])
-    own, policys = (_config_changes(given, section) for section in ("critic.model", MODEL))
-    if own != (policys if is_same else {}):
+    own = _config_changes(given, "critic.model")
+    if own != ({} if keys.get("critic.path") else policys):
         key = given.inside(f"{'critic.model' if own else MODEL}.override_config")[0]
         given.refuse(
             key,

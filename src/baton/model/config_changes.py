@@ -75,7 +75,6 @@ class ConfigChanges:
                     f"{_KEY} gives no valid {type(config).__name__}: {cause}"
                 ) from error
         changed.name_or_path = config.name_or_path
-        changed._commit_hash = config._commit_hash
         _check_taken(changed, self.wanted, _KEY)
         return changed
 
