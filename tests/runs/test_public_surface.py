@@ -136,6 +136,7 @@ def seen(run, base, model_path, tmp_path_factory):
         "rollout.max_lag": 1,
         "train.updates_per_step": 2,
         "train.router_loss_coef": 0.01,
+        "train.router_z_loss_coef": 0.01,
         "tracking.backends": tracker,
     }
     acting = {"rollout.agent": agent, "tools.use": idle, "rollout.max_response_tokens": 64}

@@ -116,7 +116,7 @@ def translate(arguments: Sequence[str]) -> Translation:
     trains_tower = (
         model.trains_tower(given) and command != "eval" and "model.train_tower" not in keys
     )
-    model.check_critic(given, has_critic="critic.lr" in keys)
+    model.check_other_models(given, keys)
     megatron = Megatron.of(given)
     unneeded, settings = given.conclude(), nest(keys)
     order = [*Config.model_fields, *settings]

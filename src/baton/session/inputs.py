@@ -285,7 +285,8 @@ def check_is_no_runs(place: StoragePath) -> None:
 def stored_settings(plan: Plan) -> dict[str, Any]:
     """What `load` and `baton export` need to know of the session that saved a checkpoint."""
     config = plan.config
-    keys = ("model.path", "model.trust_remote_code", "model.processor_kwargs", _TOWER, *_FIXED)
+    keys: tuple[str, ...] = ("model.path", "model.trust_remote_code", "model.processor_kwargs")
+    keys += (*_FIXED, *_WHERE_ABSENT)
     own = {"command": config.command, _MODEL: fingerprint(config.model.path)}
     return {key: config.get(key) for key in keys} | own
 
