@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import published
 import pytest
 import tiny
 import torch
@@ -57,6 +58,22 @@ def test_either_spelling_of_rope_changes_either_file(tmp_path, is_old, changes, 
         theirs = AutoConfig.from_pretrained(folder).rope_parameters
         assert theirs.items() >= expected.config.rope_parameters.items()
         assert ("rope_parameters" in Path(folder, "config.json").read_text()) != is_old
+
+
+def test_model_with_its_own_code(tmp_path):
+    path = tiny.save(tmp_path)
+    (tmp_path / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Mine(LlamaConfig):\n    model_type = 'mine'\n"
+        "class MyModel(LlamaForCausalLM):\n    config_class = Mine\n"
+    )
+    names = {"AutoConfig": "own.Mine", "AutoModelForCausalLM": "own.MyModel"}
+    published.edit_config(tmp_path, model_type="mine", auto_map=names)
+    source = ModelSource.open(ModelConfig(path=path, trust_remote_code=True, config=THETA))
+    found = source.load(torch.float32, torch.device("cpu"))
+    assert type(found).__name__ == "MyModel"
+    expected = tiny.model(rope_parameters=dict(THETA))
+    torch.testing.assert_close(found(IDS).logits, expected(IDS).logits)
 
 
 def test_null_turns_scaling_off(tmp_path):

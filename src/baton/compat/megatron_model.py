@@ -91,6 +91,7 @@ def _described(model: PreTrainedModel) -> dict[str, Any]:
         return next(filter(None, (getattr(config, name, None) for name in options)), None)
 
     is_gated = has(".gate_proj", ".gate_up_proj", ".w3.")
+    is_silu = setting("hidden_act", "hidden_activation") in ("silu", "swish")
     has_bias = has(EXPERT_BIAS, "expert_bias")
     is_sigmoid = architecture_of(model.config).router is sigmoid_weights or has_bias
     norms = {norm for norm in ("RMSNorm", "LayerNorm") if any(norm in kind for kind in kinds)}
@@ -99,7 +100,7 @@ def _described(model: PreTrainedModel) -> dict[str, Any]:
     return facts | {
         "normalization": norms.pop() if len(norms) == 1 else None,
         "gated_linear_unit": is_gated,
-        "swiglu": is_gated and setting("hidden_act", "hidden_activation") in ("silu", "swish"),
+        "swiglu": is_gated and is_silu and config.model_type != "gpt_oss",  # whose gate is its own
         "position_embedding_type": "mrope" if "mrope_section" in rope else "rope" if rope else None,
         "rotary_base": rope.get("rope_theta"),
         "kv_channels": setting("head_dim") or (width and heads and width // heads),
