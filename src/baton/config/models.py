@@ -109,8 +109,7 @@ def read_adapter(key: str, path: str, base: str | None = None) -> Adapter | None
         base, rank = config["base_model_name_or_path"], operator.index(config["r"])
         alpha = float(config["lora_alpha"]) * (math.sqrt(rank) if config.get("use_rslora") else 1)
         parameters = tuple(config.get("target_parameters") or ())
-        dropout, record = float(config.get("lora_dropout") or 0), file.with_name(CONFIG_CHANGES)
-        changes = dict(json.loads(record.read_bytes())) if record.exists() else {}
+        dropout = float(config.get("lora_dropout") or 0)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(
             f"{setting}, but its {ADAPTER_CONFIG} cannot be read: {error!r}. Save it again."
@@ -120,6 +119,13 @@ def read_adapter(key: str, path: str, base: str | None = None) -> Adapter | None
             f"{setting} for the model at {base}, which is not there. Put that back, or set "
             f"base_model_name_or_path in {file} to where it is now."
         )
+    try:
+        record = file.with_name(CONFIG_CHANGES)
+        changes = dict(json.loads(record.read_bytes())) if record.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(
+            f"{setting}, but its {CONFIG_CHANGES} cannot be read: {error!r}. Export it again."
+        ) from None
     return Adapter(
         file.parent, base, config.get("revision"), rank, alpha, parameters, changes, dropout
     )
