@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.modeling_rope_utils import RopeParameters
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
 from baton.errors import ConfigError, suggestion
 from baton.model.files import ModelFiles
@@ -50,12 +50,13 @@ class ConfigChanges:
         """`config` is what the files give as they are."""
         if not wanted:
             return cls()
+        try:
+            json.dumps(wanted, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{_KEY} must hold what JSON can: {error}.") from None
         stored = json.loads(files.get("config.json").read_bytes())
         _edit(stored, config, wanted, _KEY)
-        try:
-            return cls(wanted, json.dumps(stored))
-        except TypeError as error:
-            raise ConfigError(f"{_KEY} must hold what JSON can: {error}.") from None
+        return cls(wanted, json.dumps(stored))
 
     def applied(self, config: PreTrainedConfig) -> PreTrainedConfig:
         """It is made anew, as a config checks its fields and derives others from them."""
@@ -202,7 +203,12 @@ def _new_rope(present: Mapping[str, Any], wanted: Mapping[str, Any], key: str) -
     known = sorted({*RopeParameters.__annotations__, *_NOT_SCALING, *rope})
     if unknown := next((name for name in wanted if name not in known), None):
         raise ConfigError(f"{key}.{unknown} is no setting of RoPE.{suggestion(unknown, known)}")
-    if wanted.get("rope_type", rope.get("rope_type")) != rope.get("rope_type"):
+    for name in wanted.keys() & {"factor", "rope_theta", "original_max_position_embeddings"}:
+        if type(value := wanted[name]) not in (int, float) or value <= 0:
+            raise ConfigError(f"In {key}, {name} is {value!r}. Give a number above 0.")
+    if (kind := wanted.get("rope_type", rope.get("rope_type"))) != rope.get("rope_type"):
+        if kind not in (kinds := ["default", *ROPE_INIT_FUNCTIONS]):
+            raise ConfigError(f"In {key}, the type is {kind!r}. Choose from {', '.join(kinds)}.")
         rope = {name: value for name, value in rope.items() if name in _NOT_SCALING}
     rope |= wanted
     idle = wanted.keys() - {"rope_type", *_NOT_SCALING}
