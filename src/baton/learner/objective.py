@@ -41,20 +41,25 @@ class Objective:
     kl_estimator: KlEstimator | None = None  # None keeps the KL out of the loss
     pick: Callable[..., Tensor] | None = None  # chooses among all the tokens of an update
     router_coef: float = 0.0  # of a mixture's balancing loss
+    router_z_coef: float = 0.0
+    counts_load: bool = False  # whether the experts' load decides anything but the losses
     step: int = 1  # that the loss is for
     term_weights: Weights | None = None  # in place of `weights`, for entropy, KL and teacher
     distillation: Distillation | None = None  # None keeps a teacher out of the loss
+
+    @property
+    def router_coefs(self) -> dict[str, float]:
+        """Those that are not 0, by the name of their loss."""
+        coefs = {"router_loss": self.router_coef, "router_z_loss": self.router_z_coef}
+        return {name: coef for name, coef in coefs.items() if coef}
 
     @property
     def skips_zeros(self) -> bool:
         """Whether an advantage of 0 gives no gradient."""
         loss = getattr(self.loss, "func", self.loss)
         vanishes = any(loss is known for known in VANISHING)
-        return (
-            vanishes
-            and not self.distillation
-            and not (self.entropy_coef or self.kl_estimator or self.router_coef)
-        )
+        vanishes &= not (self.router_coefs or self.counts_load)
+        return vanishes and not (self.entropy_coef or self.kl_estimator or self.distillation)
 
     @property
     def bypasses(self) -> bool:
@@ -149,7 +154,7 @@ class MiniBatch:
         self._picked: list[Tensor] = []
 
     def losses(
-        self, micro: MicroBatch, kl_coef: float, importance_scale: float, balance: Tensor | None
+        self, micro: MicroBatch, kl_coef: float, importance_scale: float, routers: dict[str, Tensor]
     ) -> Losses:
         """Each token's weighted loss, and per-token metrics by their full names."""
         objective, examples, (logprobs, entropy, *_) = self.objective, micro.examples, micro.outputs
@@ -187,8 +192,8 @@ class MiniBatch:
             if distillation.clip and not objective.bypasses:  # there its ratio is the weight
                 factor = factor * importance
             losses = losses + factor * distillation.term(divergence, logprobs, old)
-        if balance is not None:
-            losses, numbers["router_loss"] = losses + objective.router_coef * balance, balance
+        for name, terms in routers.items():
+            losses, numbers[name] = losses + objective.router_coefs[name] * terms, terms
         numbers |= {"approx_kl": old - logprobs, "entropy": entropy}
         return losses * weights, metrics | {f"policy/{n}": each for n, each in numbers.items()}
 

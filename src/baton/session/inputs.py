@@ -49,6 +49,9 @@ DEFAULT_PROMPT_TOKENS = 4096
 _MODEL = "fingerprint.model"
 _FIXED = ("optim.name", "model.lora_rank", "model.lora_alpha", "model.lora_targets")
 _TOWER = "model.train_tower"
+# These are fixed too, and an earlier baton did not store them.
+_WHERE_ABSENT = {_TOWER: False, "model.freeze_routers": False, "model.config": {}}
+_WHERE_ABSENT |= {"model.lora_exclude": None}
 
 
 def session_plan(config: Config, stack: ExitStack) -> Plan:
@@ -282,7 +285,8 @@ def check_is_no_runs(place: StoragePath) -> None:
 def stored_settings(plan: Plan) -> dict[str, Any]:
     """What `load` and `baton export` need to know of the session that saved a checkpoint."""
     config = plan.config
-    keys = ("model.path", "model.trust_remote_code", "model.processor_kwargs", _TOWER, *_FIXED)
+    keys: tuple[str, ...] = ("model.path", "model.trust_remote_code", "model.processor_kwargs")
+    keys += (*_FIXED, *_WHERE_ABSENT)
     own = {"command": config.command, _MODEL: fingerprint(config.model.path)}
     return {key: config.get(key) for key in keys} | own
 
@@ -300,7 +304,7 @@ def open_checkpoint(path: str | os.PathLike[str], plan: Plan) -> Checkpoint:
         before, now = checkpoint.part("run")["settings"], stored_settings(plan)
     except OSError as error:
         raise CheckpointError(f"Cannot load {place}: {error}.") from error
-    before, keys = {_TOWER: False, **before}, (*_FIXED, _TOWER)
+    before, keys = _WHERE_ABSENT | before, (*_FIXED, *_WHERE_ABSENT)
     faults = [
         f"{k} was {before.get(k)} and is now {now[k]}" for k in keys if before.get(k) != now[k]
     ]
