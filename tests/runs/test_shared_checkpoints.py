@@ -32,3 +32,9 @@ def test_run_saves_over_no_other_at_a_url(run, tmp_path):
     assert (late / "model/config.json").exists()
     assert not json.loads((late / "run.json").read_text())["saved_step"]
     assert len(run(other | {"train.steps": 2}).metrics) == 2
+
+
+def test_run_does_not_lock_itself_out_through_a_link(run, tmp_path):
+    (own := tmp_path / "own").mkdir()
+    (link := tmp_path / "link").symlink_to(own)
+    assert len(run({"output_dir": own, "checkpoint.dir": link, "train.steps": 1}).metrics) == 1

@@ -24,9 +24,9 @@ _LOOK_S = 10.0  # training does not wait out an outage, which the save itself re
 @contextmanager
 def holding_checkpoint_dir(config: Config) -> Iterator[None]:
     """Lock a `checkpoint.dir` on a file system. Within the run folder, that one's lock serves."""
-    root = checkpoint_dir(config)
+    root, own = checkpoint_dir(config), output_dir(config).resolve()
     with ExitStack() as stack:
-        if isinstance(root, LocalPath) and not Path(str(root)).is_relative_to(output_dir(config)):
+        if isinstance(root, LocalPath) and not Path(str(root)).resolve().is_relative_to(own):
             try:
                 stack.enter_context(FileLock(str(root / ".lock"), blocking=False))
             except Timeout:
