@@ -309,7 +309,10 @@ def template_writing(call):
 def test_format_is_found_from_the_chat_template(caplog):
     glm = "<tool_call>{{ f.name }}<arg_key>city</arg_key><arg_value>{{ f.arguments.city }}</arg_value></tool_call>"  # noqa: E501
     mistral = "[TOOL_CALLS]{{ f.name }}[ARGS]{{ '' + f.arguments }}"  # takes only JSON text
+    # This one prints a dict too, but in Python's notation.
+    hermes = '<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments }} }</tool_call>'
     for template, format in [
+        (template_writing(hermes), "hermes"),
         (template_writing(glm), "glm"),
         (template_writing(mistral), "mistral"),
         (tiny.TEMPLATE, "hermes"),

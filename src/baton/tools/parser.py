@@ -53,7 +53,8 @@ class ToolParser:
                     f"Upgrade it, or set tools.format to one of {', '.join(FORMATS)}."
                 ) from None
             return "response_template"
-        if turn := _written_call(self._tokenizer):
+        turns = _written_calls(self._tokenizer)
+        for turn in turns:
             # A sampled turn has neither the header before it nor the token that ends it.
             bare = turn.rpartition("<|end_header_id|>")[2].partition("<|eot_id|>")[0]
             bare = bare.rstrip().removesuffix(self._tokenizer.eos_token or "")
@@ -61,10 +62,11 @@ class ToolParser:
                 calls = read(bare, [_SCHEMA]).get("tool_calls", ())
                 if [checked(call, bare) for call in calls] == [_CALL]:
                     return name
+        if turns:
             self.doubt = (
-                f"The chat template writes a tool call as {turn!r:.300}, which is no format that "
-                "baton reads. Set tools.format to a function of yours, or to hermes if the prompt "
-                "asks for such calls."
+                f"The chat template writes a tool call as {turns[0]!r:.300}, which is no format "
+                "that baton reads. Set tools.format to a function of yours, or to hermes if the "
+                "prompt asks for such calls."
             )
         elif "<|tool_call_start|>" in self._tokenizer.get_added_vocab():
             return "lfm2"  # whose first templates leave it to `content` to hold the calls
@@ -155,11 +157,11 @@ class ToolParser:
         return fields
 
 
-def _written_call(tokenizer: Any) -> str | None:
-    """How the template writes the probe, from the question on. None if it writes no calls."""
+def _written_calls(tokenizer: Any) -> list[str]:
+    """How the template writes the probe, from the question on, given in each usual way."""
     # Mistral's takes only the first id, and Kimi's prints the second in place of the name.
     ids, given = ("probe0001", f"functions.{_CALL['name']}:0"), _CALL["arguments"]
-    written = None
+    written = []
     for call_id, arguments in product(ids, (given, json.dumps(given))):
         function = _CALL | {"arguments": arguments}
         call = {"id": call_id, "type": "function", "function": function}
@@ -170,9 +172,7 @@ def _written_call(tokenizer: Any) -> str | None:
         with suppress(Exception):  # a template is the model's own program, and may refuse this
             whole = tokenizer.apply_chat_template(messages, tools=[_SCHEMA], tokenize=False)
             if "Oslo" in (turn := whole.rpartition(_QUESTION)[2]):
-                if "baton_probe" in turn:
-                    return turn
-                written = turn
+                written.append(turn)
     return written
 
 
