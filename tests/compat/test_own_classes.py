@@ -32,6 +32,7 @@ custom_reward_function.path=own.py baton.reward.workers=0 trainer.default_local_
 OWN = """
 import random, zlib
 import datasets, torch
+from PIL import Image
 from verl.utils.dataset import RLHFDataset
 from verl.utils.reward_score import math_dapo
 
@@ -78,6 +79,20 @@ class Encodes(Plain):
             chat(f"{self.numbers[item]}?"), add_generation_prompt=True, return_dict=False)
         return {"raw_prompt_ids": ids, "input_ids": torch.tensor([0, *ids]),
                 "attention_mask": torch.tensor([0] + [1] * len(ids))}
+
+class Hides(Plain):
+    def __getitem__(self, item):
+        return {"raw_prompt": chat("Who?"), "context": "It was Ann.", "system": "Say Ann.",
+                "extra_info": {"tools_kwargs": {"look": {}}}, "tools_kwargs": {}}
+
+class Zooms(Plain):
+    def more(self, item):
+        return {"tools_kwargs": {"zoom": {"create_kwargs": {"image": Image.new("L", (2, 2))}}}}
+
+class Flips(Plain):
+    def __getitem__(self, item):
+        image = Image.new("L", (2, 2), random.getrandbits(8))
+        return {"prompt": chat("<image>?"), "images": [image]}
 
 class OtherIds(Plain):
     more = lambda self, item: {"input_ids": torch.tensor([5, 6])}
@@ -195,6 +210,17 @@ def test_a_plain_class_needs_no_file_and_draws_from_the_seed(prompts):
     assert ids[0] == ids[1] != ids[2]
 
 
+def test_what_a_class_leaves_out_stays_out(prompts):
+    first = prompts(named("Hides"))[0]
+    assert (first.content, first.system) == ([{"role": "user", "content": "Who?"}], None)
+    assert first.columns["extra_info"] == {"tools_kwargs": {}}
+
+
+def test_rows_with_images_for_tools_resume(arguments):
+    run("verl", *arguments(named("Zooms") + "trainer.total_training_steps=1"))
+    assert "Resuming after step 1" in run("verl", *arguments(named("Zooms"))).stdout
+
+
 @pytest.mark.slow
 def test_images_come_through_as_the_class_leaves_them(arguments, prompts, tmp_path):
     vision.picture(0).save(png := BytesIO(), "PNG")
@@ -219,6 +245,7 @@ def test_images_come_through_as_the_class_leaves_them(arguments, prompts, tmp_pa
         (named("OtherIds"), "OtherIds, row 1: its input_ids are not those of the chat template"),
         (named("Pixels"), "row 1: it has multi_modal_inputs"),
         (named("Augments"), "row 1: prompt differs each time"),
+        (named("Flips"), "row 1: images differs each time"),
         (named("Fails"), r"(?s)Fails, row 3 has failed.*own\.py.*ZeroDivisionError"),
         (named("Curriculum"), r"never calls Curriculum\.on_batch_end"),
         (named("Endless"), "needs __len__"),

@@ -58,7 +58,8 @@ _IMAGE_METHODS = ("process_vision_info", "process_multi_modal_info", "_process_m
 _VERLS_BASE = "verl.utils.dataset.rl_dataset"
 _ENCODED = ("input_ids", "raw_prompt_ids", "attention_mask", "position_ids", "full_prompts")
 _FOR_VERL = ("raw_prompt", "dummy_tensor", "tools_kwargs", "interaction_kwargs", *_ENCODED)
-_DECIDING = ("data_source", "reward_model", "extra_info", "agent_name")  # beside the prompt
+# What decides a row, beside its prompt.
+_DECIDING = ("data_source", "reward_model", "extra_info", "agent_name", *IMAGE_KEYS)
 
 
 def with_class_rows(config: Config, source: "ModelSource") -> Config:
@@ -174,10 +175,12 @@ class _Reader:
         if "raw_prompt" in item:  # verl shows no image that is not in there
             columns = {k: v for k, v in columns.items() if fold(k) not in self._image_keys}
             columns[self._prompt_key] = _with_one_image(item["raw_prompt"])
+            columns.setdefault("reward_model", {})  # in verl's layout no column joins the prompt
         elif (key := self._config.data.image_key) in columns:
             columns["images"] = columns.pop(key)
-        if for_tools := item.get("tools_kwargs"):
-            columns["extra_info"] = {**(columns.get("extra_info") or {}), "tools_kwargs": for_tools}
+        info, for_tools = columns.get("extra_info") or {}, item.get("tools_kwargs")
+        if for_tools is not None and (for_tools or "tools_kwargs" in info):
+            columns["extra_info"] = {**info, "tools_kwargs": for_tools}
         return make_row(origin, columns)
 
     def _check_encoded(self, item: Mapping[str, Any]) -> None:

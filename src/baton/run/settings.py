@@ -388,7 +388,7 @@ def _of_column(prompts: Sequence[Prompt], name: str) -> str:
 
 def without_addresses(text: str) -> str:
     """An object's text may hold its place in memory."""
-    return re.sub(r" at 0x[0-9a-f]+", "", text)
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
 
 
 def _text(value: str | None) -> str | None:
