@@ -42,6 +42,17 @@ def test_max_samples_are_drawn_where_verl_draws_them(command, expected):
     assert (data.max_train_rows, data.max_val_rows, data.subset, data.subset_seed) == expected
 
 
+@pytest.mark.parametrize("key", ["actor_rollout_ref.actor.shuffle", "critic.shuffle"])
+def test_shuffled_mini_batches_are_named_where_they_would_differ(key):
+    def is_named(command):
+        notes = translated(f"algorithm.adv_estimator=grpo {command}").notes
+        return any(note.startswith(f"{key}=true is not followed") for note in notes)
+
+    assert is_named(f"{key}=true")
+    assert not is_named(f"{key}=false")
+    assert not is_named(f"{key}=true data.train_batch_size=256")
+
+
 def test_a_class_gets_the_keys_that_baton_has_none_for():
     made = translated(
         CLASS + "+data.hint.text='${trainer.project_name}' data.truncation=left data.seed=1 "

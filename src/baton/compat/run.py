@@ -110,6 +110,13 @@ def updates(given: VerlArgs) -> Keys:
         mini = prompts if given.flag(f"{ACTOR}.use_dynamic_bsz") else mini
     if prompts % mini:
         given.refuse(key, f"it must divide data.train_batch_size ({prompts})")
+    for key in (f"{ACTOR}.shuffle", "critic.shuffle") if mini < prompts else ():
+        if given.flag(key):
+            given.notes.append(
+                f"{given.name(key)}=true is not followed. verl would draw each mini-batch from all "
+                "responses, anew in each of ppo_epochs. baton's are whole groups in the data's "
+                "order, so other responses share an update."
+            )
     return {
         "train.updates_per_step": prompts // mini,
         "train.epochs_per_step": given.count(f"{ACTOR}.ppo_epochs"),

@@ -48,6 +48,7 @@ older:
 # Each with verl's default.
 translated:
   "": {model_engine: dp, optim: null, baton.*: null}
+  "{actor_rollout_ref.actor,critic}": {shuffle: false}
   data:
     train_files: ~/data/rlhf/gsm8k/train.parquet
     val_files: ~/data/rlhf/gsm8k/test.parquet
@@ -226,7 +227,8 @@ not_needed:
       micro_batch_size{,_per_gpu} use_dynamic_bsz forward_max_token_len_per_gpu
       launch_reward_fn_async ulysses_sequence_parallel_size use_reward_loop profiler.*
   all randomness follows data.seed, and mini-batches are whole groups in the data's order:
-    $trained: shuffle data_loader_seed
+    $trained: data_loader_seed
+    actor_rollout_ref.ref: shuffle
     $engine: seed full_determinism
     actor_rollout_ref.rollout: seed full_determinism
     data: validation_shuffle
