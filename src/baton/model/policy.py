@@ -28,7 +28,7 @@ from baton.model.image_encoder import ImageEncoder
 from baton.model.linear import Linear, use_fast_layers
 from baton.model.loading import ModelSource
 from baton.model.own_scans import speed_up_scans
-from baton.model.routing import watch_routers
+from baton.model.routing import routes_in_batches, watch_routers
 from baton.model.split import Split, find_split
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,8 @@ class Policy:
         self.branching = find_branching(self) if self.path == "batched" else None
         self.cost = TokenCost.of(model.config, self.dtype, self.fast)
         self.batched_cost = BatchedCost(model, self.dtype, self.kernels)  # off the fast path
-        self.routers = watch_routers(model) if self.fast else None
+        is_watched = self.fast or (self.path == "batched" and routes_in_batches(model))
+        self.routers = watch_routers(model) if is_watched else None
         self.encoder: Any = source and ImageEncoder(source, model, self.dtype, is_sharded=False)
 
     def forget_images(self) -> None:

@@ -1,7 +1,8 @@
 """The hooks that show a mixture's routers' choices to a pass, which may replace them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from baton.model.architectures import architecture_of
+from baton.model.architectures.batched_mixtures import BATCHED_ROUTERS
 from baton.model.attention import Route
 from baton.model.experts import is_experts, router_paths
 
@@ -46,14 +48,36 @@ def watch_routers(model: Any) -> tuple[int, int] | None:
     """Have each pass's `AttentionMetadata.route` called. Returns the number of routers, and k."""
     if not (paths := router_paths(model)):
         return None
+    weigh = BATCHED_ROUTERS.get(model.config.model_type) or architecture_of(model.config).router
     for number, path in enumerate(paths):
         layer = model.get_submodule(_LAYER.findall(path)[0])
         if not hasattr(layer, "router_hook"):
-            layer.router_hook = _RouterHook(number, architecture_of(model.config).router)
+            layer.router_hook = _RouterHook(number, weigh)
             layer.__class__ = _with_route(layer.__class__)
             model.get_submodule(path).register_forward_hook(layer.router_hook)
     config = model.config.get_text_config(decoder=True)
     return len(paths), getattr(config, "top_k_experts", None) or config.num_experts_per_tok
+
+
+def routes_in_batches(model: Any) -> bool:
+    """Whether its routers can be watched on the batched path."""
+    is_known = type(model).__module__.startswith("transformers.")
+    return is_known and model.config.model_type in BATCHED_ROUTERS
+
+
+@contextmanager
+def routed(model: nn.Module, route: Route | None) -> Iterator[None]:
+    """For the batched path, whose passes have no metadata. A backward pass must lie within too."""
+    hooks: list[Any] = [
+        m.router_hook for m in model.modules() if route and hasattr(m, "router_hook")
+    ]
+    try:
+        for hook in hooks:
+            hook.standing = route
+        yield
+    finally:
+        for hook in hooks:
+            hook.standing = None
 
 
 @cache
@@ -61,7 +85,8 @@ def _with_route(layer: Any) -> type:
     """A recomputed layer reruns `forward` alone, so a hook would miss its pass's metadata."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self.router_hook.route = getattr(kwargs.get("baton_metadata"), "route", None)
+        hook = self.router_hook
+        hook.route = getattr(kwargs.get("baton_metadata"), "route", hook.standing)
         return layer.forward(self, *args, **kwargs)
 
     return type(layer.__name__, (layer,), {"forward": forward, "__module__": layer.__module__})
@@ -73,6 +98,7 @@ class _RouterHook:
     def __init__(self, number: int, weigh: Weigh) -> None:
         self._number, self._weigh = number, weigh
         self.route: Route | None = None
+        self.standing: Route | None = None  # for passes without metadata
 
     def __call__(self, router: nn.Module, _: Any, output: Any) -> Any:
         (scores, weights, own), route, self.route = output, self.route, None

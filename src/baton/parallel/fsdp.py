@@ -90,11 +90,12 @@ class ShardedPolicy(Policy):
                 f"spread: {self.reason}. Remove cluster.tensor_parallel, sequence_parallel and "
                 "expert_parallel."
             )
+        if self.routers:
+            watch_routers(self.model)
         if self.fast:
             use_fast_mixers(self.model)
             use_fast_layers(self.model, sparse=False)  # FSDP2 cannot reduce a sparse gradient
             fuse_layers(self.model, self.kernels)
-            watch_routers(self.model)
             if self._tensor:
                 split_layers(self.model, params.plan.styles, self._tensor, self.vocab_size)
             for layer in _experts(self.model, params):

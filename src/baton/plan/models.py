@@ -14,7 +14,7 @@ from baton.model.architectures import why_not_fast
 from baton.model.configs import context_tokens
 from baton.model.loading import CriticSource
 from baton.model.lora import adapter_parameters
-from baton.model.routing import expert_count
+from baton.model.routing import expert_count, routes_in_batches
 from baton.parallel.footprint import Footprint
 from baton.parallel.mesh import DP_ONLY, ParallelSizes
 from baton.parallel.plan import ShardingPlan
@@ -157,11 +157,12 @@ def spelt(parallel: ParallelSizes) -> str:
 
 def check_layout(config: Config, skeletons: Skeletons) -> None:
     policy, cluster, parallel = next(iter(skeletons.values())), config.cluster, parallel_of(config)
+    is_watched = not why_not_fast(policy.config) or routes_in_batches(policy)
     for key in ("train.replay_routing", "train.router_loss_coef"):
-        if config.get(key) and (not expert_count(policy) or why_not_fast(policy.config)):
+        if config.get(key) and not (expert_count(policy) and is_watched):
             raise ConfigError(
                 f"{key} is {str(config.get(key)).lower()}, but the model is not a mixture of "
-                "experts that takes the fast path. Remove it."
+                "experts whose routers baton knows, as docs/models.md lists them. Remove it."
             )
     if config.train.replay_routing and config.rollout.engine not in ("native", "vllm"):
         raise ConfigError(
