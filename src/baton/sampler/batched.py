@@ -2,6 +2,8 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from baton.device.hardware import free_bytes
 from baton.model import Policy
+from baton.model.routing import ROUTE_DTYPE, RouteRecord, routed
 from baton.records import TokenIds
 from baton.sampler.cohorts import Cohort, probe_decoding
 from baton.sampler.kv_cache import SequenceState
@@ -45,6 +48,7 @@ class BatchedRunner:
         self._running: dict[SequenceState, Cohort | None] = {}  # None until it is filled in
         self._cohorts: dict[Cohort, list[SequenceState]] = {}  # with those released since a pass
         self._is_full = False  # since the last release
+        self._routes: dict[SequenceState, bytearray] = {}  # of the running ones that want them
 
     def _room(self) -> int:
         room = int(free_bytes(self._policy.device) * self._policy.tuning.memory_share)
@@ -64,6 +68,8 @@ class BatchedRunner:
             if self._is_full:
                 return False
         self._running[seq] = None
+        if seq.request.wants_routes and self._policy.routers:
+            self._routes[seq] = bytearray(seq.routes)
         return True
 
     def grow(self) -> bool:
@@ -89,7 +95,8 @@ class BatchedRunner:
         for cohort, members in self._cohorts.items():
             if not rigid or cohort.width <= min(rigid):
                 seqs += members
-                logits.append(cohort.advance([seq.tokens[-1] for seq in members]))
+                with self._recording([[seq] for seq in members]):
+                    logits.append(cohort.advance([seq.tokens[-1] for seq in members]))
         unfilled = [seq for seq, cohort in self._running.items() if not cohort]
         for members, first in self._fill(unfilled):
             seqs += members
@@ -99,16 +106,36 @@ class BatchedRunner:
         return seqs, logits[0] if len(logits) == 1 else torch.cat(logits)
 
     def routes(self, seq: SequenceState) -> bytes:
-        return b""
+        return bytes(self._routes.get(seq, seq.routes))
 
     def release(self, seq: SequenceState) -> None:
         del self._running[seq]
+        seq.routes = bytes(self._routes.pop(seq, b""))
         self._is_full = False
         if not self._running:
             self.reset()
 
     def reset(self) -> None:
-        self._running, self._cohorts, self._is_full = {}, {}, False
+        self._running, self._cohorts, self._routes, self._is_full = {}, {}, {}, False
+
+    @contextmanager
+    def _recording(self, rows: list[list[SequenceState]]) -> Iterator[None]:
+        """Keep the routers' choices in a pass up to the last token of each row's sequences.
+
+        A sequence that is filled in again keeps those with which it was sampled.
+        """
+        is_wanted = self._routes and any(seq in self._routes for row in rows for seq in row)
+        record = RouteRecord(None, balances=False) if is_wanted else None
+        with routed(self._policy.model, record):
+            yield
+        if not record:
+            return
+        choices = torch.stack(record.choices, 1).unflatten(0, (len(rows), -1))
+        for row, own in zip(rows, choices.to("cpu", ROUTE_DTYPE).numpy(), strict=True):
+            for seq in filter(self._routes.__contains__, row):
+                known = len(self._routes[seq]) // own[0].nbytes
+                new = len(seq.request.prompt_ids) + len(seq.tokens) - known
+                self._routes[seq] += own[len(own) - new :].tobytes()
 
     def _fit(self, seqs: list[SequenceState], ahead: int) -> bool:
         """Whether they could all be padded to the longest, so many tokens from now."""
@@ -141,7 +168,8 @@ class BatchedRunner:
             for start in range(0, len(contexts), size):
                 batch = contexts[start : start + size]
                 images = [sharing[context][0].request.images for context in batch]
-                cohort, logits = Cohort.filled(self._policy, self.decoding, batch, images)
+                with self._recording([sharing[context] for context in batch]):
+                    cohort, logits = Cohort.filled(self._policy, self.decoding, batch, images)
                 rows = [row for row, context in enumerate(batch) for _ in sharing[context]]
                 members = [seq for context in batch for seq in sharing[context]]
                 filled.append((members, logits[rows]))
