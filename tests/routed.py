@@ -81,10 +81,10 @@ def force_in_router(model):
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0][0]))
     for number, router in enumerate(_routers(model)):
 
-        def forward(states, own=router.forward, number=number):
+        def forward(*given, own=router.forward, number=number):
             forced = by_token(tokens[-1].tolist(), number + 1, experts)[:, number]
             with patch("torch.topk", lambda scores, *_, **__: _taken(scores, forced, experts)):
-                return own(states)
+                return own(*given)
 
         router.forward = forward
     return model, len(_routers(model)), experts
@@ -93,4 +93,4 @@ def force_in_router(model):
 def _taken(scores, forced, experts):
     if scores.shape[-1] != experts:  # a choice of groups, which no longer counts
         return scores[:, :1], forced[:, :1] * 0
-    return scores.gather(1, forced), forced
+    return torch.return_types.topk((scores.gather(1, forced), forced))

@@ -35,9 +35,7 @@ class ForwardRunner:
         replay: RoutingReplay | None = None,
     ) -> None:
         self._policy, self._config, self._ranks = policy, config, ranks
-        self._passes = (
-            TreePasses(policy, ranks, replay) if policy.fast else PaddedPasses(policy, ranks)
-        )
+        self._passes = (TreePasses if policy.fast else PaddedPasses)(policy, ranks, replay)
         self._reserved = gradient_bytes + policy.gathered_bytes
         self.measure_memory()
 

@@ -131,7 +131,9 @@ class Learner(BaseLearner):
     def __init__(
         self, policy: Policy, optimizer: Optimizer, objective: Objective, config: TrainConfig
     ) -> None:
-        self._replay = RoutingReplay(policy, config.replay_routing) if policy.routers else None
+        # On the batched path it costs the sharing of prompts, which metrics alone are not worth.
+        watches = policy.routers and (policy.fast or config.replay_routing or objective.router_coef)
+        self._replay = RoutingReplay(policy, config.replay_routing) if watches else None
         super().__init__(policy, optimizer, config, self._replay)
         self._objective = objective
         if (objective.router_coef or config.replay_routing) and not self._replay:

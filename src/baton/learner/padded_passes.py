@@ -12,9 +12,12 @@ from baton.device.memory import upload
 from baton.learner.heads import OutputHead, Outputs
 from baton.learner.micro_batch import MicroBatch, backward_zeros, target_ids
 from baton.learner.packing import TokenBudget, units
+from baton.learner.routing import RoutingReplay
 from baton.model import Policy
 from baton.model.activations import full_recomputation
+from baton.model.attention import Route
 from baton.model.batched_path import padded_states
+from baton.model.routing import routed
 from baton.parallel.mesh import ParallelDims
 from baton.records import Example, TokenIds
 
@@ -31,8 +34,8 @@ class _Batch(NamedTuple):
 
 
 class PaddedPasses:
-    def __init__(self, policy: Policy, ranks: ParallelDims) -> None:
-        self._policy, self._ranks = policy, ranks
+    def __init__(self, policy: Policy, ranks: ParallelDims, replay: RoutingReplay | None) -> None:
+        self._policy, self._ranks, self._replay = policy, ranks, replay
         policy.speed_up()  # a sharded model is not the one probed
 
     def __call__(
@@ -41,7 +44,8 @@ class PaddedPasses:
         policy, is_batched = self._policy, self._policy.path == "batched"
         filler = Example(policy.probe(), policy.probe()[:1], (1,), (0.0,), 0.0)
         runs = units(examples)
-        batches, rest = _by_prompt(examples, runs, budget) if policy.branching else ([], runs)
+        shares = policy.branching and not self._replay  # whose routing is that of a single pass
+        batches, rest = _by_prompt(examples, runs, budget) if shares else ([], runs)
         batches += _by_length(examples, rest, budget.tokens if is_batched else 0)
         own = [1 + each.shares_prompt if is_batched else len(each.indices) for each in batches]
         counts = zip_longest(own, *self._ranks.gather_in_replica(own), fillvalue=0)
@@ -50,18 +54,26 @@ class PaddedPasses:
             batch = [examples[index] for index in indices]
             passes = [batch] if is_batched and batch else [[example] for example in batch]
             # A layer that ran again would add to the cache again.
-            with full_recomputation(
-                policy.model, 0 if shares_prompt else budget.recomputed(tokens)
-            ):
-                parts = [self._pass(rows, head, shares_prompt) for rows in passes]
-                fillers = [self._pass([filler], head) for _ in range(max(others) - count)]
-            # Joined to the others by no element, a filler goes through their backward pass.
-            parts += [tuple(output[:0] for output in outputs) for outputs in fillers]
-            outputs = tuple(map(torch.cat, zip(*parts, strict=True)))
-            if batch:
-                yield MicroBatch(indices, batch, outputs)
-            else:
-                backward_zeros(outputs[0])
+            recomputed = 0 if shares_prompt else budget.recomputed(tokens)
+            with routed(policy.model, self._route(batch)):
+                with full_recomputation(policy.model, recomputed):
+                    parts = [self._pass(rows, head, shares_prompt) for rows in passes]
+                    fillers = [self._pass([filler], head) for _ in range(max(others) - count)]
+                # Joined to the others by no element, a filler goes through their backward pass.
+                parts += [tuple(output[:0] for output in outputs) for outputs in fillers]
+                outputs = tuple(map(torch.cat, zip(*parts, strict=True)))
+                if batch:
+                    yield MicroBatch(indices, batch, outputs)
+                else:
+                    backward_zeros(outputs[0])
+
+    def _route(self, batch: Sequence[Example]) -> Route | None:
+        """The routers see the padded rows one after the other."""
+        if not (self._replay and batch):
+            return None
+        width = max(map(length_of, batch))
+        paths = [(n * width + np.arange(length_of(e)), e.routes, 0) for n, e in enumerate(batch)]
+        return self._replay.for_pass(len(batch) * width, paths)
 
     def _pass(
         self, batch: Sequence[Example], head: OutputHead, shares_prompt: bool = False
