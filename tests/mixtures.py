@@ -9,7 +9,7 @@ _SIZES = {"num_experts", "num_local_experts", "n_routed_experts"}
 # Each has two routers or more.
 SETTINGS = {kind: settings for kind, settings in reversed(tiny.FAST) if _SIZES & settings.keys()}
 SETTINGS["qwen3_moe"] = tiny.ROUTED | {"num_experts": 4, "mlp_only_layers": [1]}
-for kind in ("qwen3_moe", "deepseek_v3", "glm4_moe", "glm4_moe_lite"):
+for kind in ("qwen3_moe", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "hy_v3"):
     SETTINGS[kind] = SETTINGS[kind] | {"num_hidden_layers": 3}
 SETTINGS["nemotron_h"] = SETTINGS["nemotron_h"] | {"hybrid_override_pattern": "ME*E"}
 SETTINGS["gemma4_text"] = SETTINGS["gemma4_text"] | {"num_global_key_value_heads": 2}

@@ -45,6 +45,16 @@ MODELS = {name: (name, settings) for name, settings in FAMILIES.items()} | {
         | {"chunk_size": 8, "hybrid_override_pattern": "ME*-"}
         | {"moe_shared_expert_intermediate_size": 32},
     ),
+    "kimi_k25": (
+        "kimi_k25",
+        dict(
+            text_config=FAMILIES["deepseek_v3"] | {"model_type": "deepseek_v3"},
+            vision_config=families.TOWER | {"pos_emb_height": 4, "pos_emb_width": 4},
+            projection_hidden_size=32,
+            tie_word_embeddings=False,
+            **QWEN_IDS,
+        ),
+    ),
     "seed_oss": ("seed_oss", TEXT),
     "gemma4_moe": (
         "gemma4",
@@ -64,7 +74,7 @@ MODELS = {name: (name, settings) for name, settings in FAMILIES.items()} | {
         | {"vision_config": families.TOWER | {"image_size": 16, "model_type": "clip_vision_model"}},
     ),
 }
-OF_TOWER = re.compile("vis|connector|multi_modal|audio|image_newline")
+OF_TOWER = re.compile("vis|connector|multi_modal|mm_projector|audio|image_newline")
 BLOCK = 32
 _E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 

@@ -50,7 +50,7 @@ def force_by_token(model, normalises):
 def _probabilities(router, output):
     if hasattr(router, "per_expert_scale"):
         return output
-    if hasattr(router, "e_score_correction_bias"):
+    if hasattr(router, "e_score_correction_bias") or hasattr(router, "router_scaling_factor"):
         return output.sigmoid() / output.sigmoid().sum(1, keepdim=True)
     return output.softmax(1)
 

@@ -76,6 +76,7 @@ FAST = [
     ("gpt_neox", {}),
     ("gpt_oss", {**MIXED, "num_local_experts": 4, "num_experts_per_tok": 2}),
     ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5}),
+    ("hy_v3", {**ROUTED, "num_experts": 4}),
     ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_bias": True}),
     ("llama", {"tie_word_embeddings": True}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
