@@ -38,6 +38,7 @@ _ALIASES = {
     ("deepseek_v2", "DeepseekV2ForCausalLM"): "deepseek_v2",
     ("deepseek_v3", "DeepseekV3ForCausalLM"): "deepseek_v3",
     ("kimi_k2", "DeepseekV3ForCausalLM"): "deepseek_v3",
+    ("kimi_k25", "KimiK25ForConditionalGeneration"): "kimi_k25",
 }
 
 
