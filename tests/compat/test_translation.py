@@ -105,6 +105,8 @@ CASES = {
     },
     "trainer.n_gpus_per_node=1 R.name=hf": {"cluster.runtime": "local", "rollout.engine": "native"},
     "trainer.n_gpus_per_node=1 R.name=vllm": {"rollout.tensor_parallel": 1},
+    "model=hf_model model.path=m": {"model.path": "m"},
+    "trainer.nnodes=4 R.name=vllm R.tensor_model_parallel_size=16": {"rollout.tensor_parallel": 8},
     "trainer.nnodes=2 R.name=sglang +R.engine_kwargs={sglang:{a:1,b:null},vllm:{c:2}}": {
         "cluster.trainers": 16,
         "cluster.address": "auto",

@@ -119,13 +119,25 @@ def samplers(given: VerlArgs) -> Keys:
     }
     if engine == "native":
         return keys
-    key = f"{ROLLOUT}.tensor_model_parallel_size"
-    size = given.count(key)
     options = given.below(f"{ROLLOUT}.engine_kwargs.{engine}")
     return keys | {
-        "rollout.tensor_parallel": size if key in given or devices(given) % size == 0 else 1,
+        "rollout.tensor_parallel": _sampler_ranks(given),
         "rollout.engine_kwargs": {k: v for k, v in options.items() if v is not None} or None,
     }
+
+
+def _sampler_ranks(given: VerlArgs) -> int:
+    """verl's samplers may span nodes, and baton's lie on one."""
+    key, node = f"{ROLLOUT}.tensor_model_parallel_size", given.count("trainer.n_gpus_per_node")
+    size = int(given.count(key))
+    if devices(given) % size:
+        return size if key in given else 1  # the config's check refuses the first
+    if (fitting := math.gcd(size, node)) != size:
+        given.notes.append(
+            f"Each sampler has {fitting} devices and not {size}, because baton's lie on one node. "
+            "The result is the same, and --dry-run tells whether the model fits on those."
+        )
+    return fitting
 
 
 def _sampling(given: VerlArgs, section: str, to: str) -> Keys:

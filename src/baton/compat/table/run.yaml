@@ -174,7 +174,7 @@ not_needed:
     data: micro_batch_size{,_per_gpu} max_token_len_per_gpu use_dynamic_bsz pad_mode balance_dp_token val_batch_size
     trainer: balance_batch
   they tune verl's training back ends:
-    "": actor_rollout_ref.{actor,ref} critic data engine
+    "": actor_rollout_ref.{actor,ref} critic data engine model
     $trained: >-
       strategy model_engine use_torch_compile use_fused_kernels rollout_n load_weight nccl_timeout
       calculate_{entropy,sum_pi_squared} use_rollout_log_probs
@@ -231,6 +231,8 @@ not_needed:
     data: >-
       truncation return_{raw_chat,raw_input_ids,full_prompt,multi_modal_inputs}
       custom_cls.name sampler.class_name datagen.name ignore_input_ids_mismatch
+  baton always appends a turn's tokens to those before it:
+    data: continuous_token.{enable,model_family}
   the model's own processor sizes each image:
     data: image_patch_size
   the run folder has whole checkpoints, all responses and the final model; see also baton export:
