@@ -24,6 +24,7 @@ translated:
 not_needed:
   they tune verl's training back ends:
     $engine.override_transformer_config: >-
+      dsa_{grouped_recompute,indexer_use_sparse_loss} use_{dsa_absorb,ascend_mc2}
       recompute_* attention_backend use_flash_attn use_fused_* use_{ascend,triton}_gdn
       use_naive_l2norm use_distributed_optimizer persist_layer_norm sequence_packing_scheduler
       {apply_rope,apply_dsa_kernel,gradient_accumulation,masked_softmax,moe_permute}_fusion
