@@ -1,4 +1,4 @@
-"""Translate each list of verl's arguments, and train one step of it on a tiny model."""
+"""Translate each list of verl's arguments, plan it at its full size, and train a step, cut down."""
 
 import argparse
 import json
@@ -13,11 +13,11 @@ from contextlib import chdir
 from pathlib import Path
 
 import published
-import torch
 from transformers.utils import logging
 from typer.testing import CliRunner
 
 from baton.cli.commands import app
+from baton.compat.keys import ROLLOUT
 from baton.compat.translate import translate
 from baton.config import load_config
 from baton.errors import ConfigError
@@ -25,6 +25,7 @@ from verl_scripts.cutting import Script
 
 LEAST_TRANSLATED = 0.9
 MOST_GAP = 1e-3  # baton's own limit in float32
+LEAST_CHANGE = 1e-10  # of a weight: one that starts at 0 would show a step of any size
 NEEDS = """This check needs the arguments of verl's scripts, which are not part of baton:
 
     make test-verl-scripts SCRIPTS=path/to/verl-example-args.json
@@ -88,9 +89,11 @@ def check(scripts: dict[str, list[str]], root: Path, engine: str, with_ray: bool
                 axis = next(iter(axes), None)
                 split.add((model, axis))
                 row = f"{model:20}  "
-                folder.mkdir(parents=True)
-                row += train(script.cut(folder, root / "models", axis, engine), folder)
-                row += f"{time.monotonic() - start:9.1f}"
+                remark = plan(script.whole(folder / "whole", root / "models"), folder / "whole")
+                row += train(
+                    script.cut(folder / "cut", root / "models", axis, engine), folder / "cut"
+                )
+                row += f"{time.monotonic() - start:9.1f}{remark}"
         except (AssertionError, LookupError) as error:
             result, row = "FAILED", row + _indented(f"{type(error).__name__}: {error}")
         except Exception:
@@ -109,17 +112,33 @@ def refusal(arguments: list[str]) -> str | None:
     return None
 
 
-def train(arguments: list[str], folder: Path) -> str:
-    """Run `baton verl`, assert that the step was a real one, and describe it."""
+def command(arguments: list[str], folder: Path) -> str | None:
+    """Run `baton verl`. Gives what it said, if it failed."""
     with chdir(folder):
         done = CliRunner().invoke(app, ["verl", *arguments], catch_exceptions=False)
     (folder / "output.txt").write_text(done.output)
-    assert done.exit_code == 0, re.sub(r"(?m)^(not needed|note:).*\n", "", done.output)
+    return re.sub(r"(?m)^(not needed|note:).*\n", "", done.output) if done.exit_code else None
+
+
+def plan(arguments: list[str], folder: Path) -> str:
+    """Assert that a dry run passes. If it does only with another sampler, gives the reason."""
+    failure = command(["--dry-run", *arguments], folder)
+    if of_engine := re.search(r"(?m)^error: (.* rollout\.engine is .*)", failure or ""):
+        failure = command(["--dry-run", *arguments, f"{ROLLOUT}.name=hf"], folder)
+    assert failure is None, f"At its full size:\n{failure}"
+    return _indented(f"Not with its own engine. {of_engine[1]}") if of_engine else ""
+
+
+def train(arguments: list[str], folder: Path) -> str:
+    """Assert that the command makes a real step, and describe that."""
+    failure = command(arguments, folder)
+    assert failure is None, failure
     run = folder / "run"
     step = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
-    command = translate(arguments).command
-    config = load_config(run / "config.yaml", command=command)
-    loss, gap = ("loss", 0.0) if command == "sft" else ("policy/loss", step["logprob_gap/mean"])
+    config = load_config(run / "config.yaml", command=translate(arguments).command)
+    loss, gap = (
+        ("loss", 0.0) if config.command == "sft" else ("policy/loss", step["logprob_gap/mean"])
+    )
     assert step["step"] == 1 and math.isfinite(step[loss]), f"The loss is {step[loss]}."
     assert 0 < step["optim/grad_norm"] < math.inf, f"The gradient is {step['optim/grad_norm']}."
     assert not step["optim/skipped_updates"], "An update was skipped."
@@ -128,7 +147,7 @@ def train(arguments: list[str], folder: Path) -> str:
         assert 0 < step["critic/grad_norm"] < math.inf, "The critic has no gradient."
     before, after = map(published.tensors, (Path(config.model.path), run / "model"))
     assert before.keys() == after.keys(), f"The export differs in {before.keys() ^ after.keys()}."
-    moved = [name for name in before if not torch.equal(before[name], after[name])]
+    moved = [name for name in before if (before[name] - after[name]).abs().max() > LEAST_CHANGE]
     assert moved, "No weight has changed."
     if config.model.train_tower:
         assert any(map(published.OF_TOWER.search, moved)), "The tower has not changed."

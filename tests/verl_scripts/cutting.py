@@ -66,9 +66,17 @@ class Script:
     def _sizes(self, axis: str) -> list[str]:
         return [key for key in self._given.inside(ACTOR) if re.search(AXES[axis], key)]
 
+    def whole(self, folder: Path, shared: Path) -> list[str]:
+        """With its own sizes and engine, for a dry run on the cluster that it names."""
+        changes = self._files(folder, shared, self._given.count("data.train_batch_size"), 2**20)
+        node = self._given.count("trainer.n_gpus_per_node")
+        changes |= {"baton.cluster.device_gb": 80, "baton.cluster.devices_per_node": node}
+        return self._with(changes | {"trainer.logger": "console"})
+
     def cut(self, folder: Path, shared: Path, axis: str | None, engine: str) -> list[str]:
         """With `axis`, for two workers that split the model along it."""
-        changes = self._files(folder, shared) | self._lengths() | self._batches()
+        changes = self._lengths() | self._batches()
+        changes |= self._files(folder, shared, 2 * changes["data.train_batch_size"], 2048)
         changes |= {key: 1 for other in AXES if other != axis for key in self._sizes(other)}
         changes |= {"trainer.nnodes": 1, "trainer.n_gpus_per_node": 2 if axis else 1}
         if not self._given.is_sft:
@@ -84,17 +92,18 @@ class Script:
         spelt = sft_name if self._given.is_sft else str
         return kept + [f"++{spelt(key)}={json.dumps(value)}" for key, value in changes.items()]
 
-    def _files(self, folder: Path, shared: Path) -> dict:
+    def _files(self, folder: Path, shared: Path, count: int, context: int) -> dict:
+        """Files of `count` rows, and models that take `context` tokens."""
         given, policy = self._given, self._given[f"{MODEL}.path"]
+        folder.mkdir(parents=True)
         changes = {"trainer.default_local_dir": str(folder / "run")}
         for pattern, role in _ROLES.items():
             for found in filter(None, (re.fullmatch(pattern, key) for key in self._keys)):
                 path = given[found[0]]
                 own = "policy" if path == policy else found.expand(role)
-                changes[found[0]] = models.stand_in(shared, models.kind_of(path), own)
+                changes[found[0]] = models.stand_in(shared, models.kind_of(path), own, context)
         columns = given["data.messages_key" if given.is_sft else "data.prompt_key"]
-        count = self._batches()["data.train_batch_size"]
-        for key, size in (("data.train_files", 2 * count), ("data.val_files", 2)):
+        for key, size in (("data.train_files", count), ("data.val_files", 2)):
             if key not in given:
                 continue
             paths = given[key]
@@ -105,7 +114,7 @@ class Script:
             ]
         if given[f"{(function := 'reward.custom_reward_function')}.path"]:
             parts = ["score", *(given["algorithm.gdpo_reward_keys"] or [])]
-            file = folder / f"reward_{folder.name}.py"
+            file = folder / f"reward_{folder.parent.name}_{folder.name}.py"
             file.write_text(rows.REWARD.format(name=given[f"{function}.name"], parts=parts))
             changes[f"{function}.path"] = str(file)
         return changes

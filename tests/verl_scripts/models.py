@@ -10,7 +10,7 @@ import shrinking
 import tiny
 import torch
 import vision
-from families import EXPERTS, FAMILIES, TEXT
+from families import EXPERTS, TEXT
 from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
 from transformers import AutoConfig, AutoModelForSequenceClassification
@@ -44,23 +44,17 @@ _KINDS = {
     r"seed-oss": "seed_oss",
     r"gpt-oss": "gpt_oss",
     r"nemotron-(3|h|nano)": "nemotron_h",
-    r"gemma-3": "gemma3",
-    r"gemma-2": "gemma2",
+    r"gemma-3-": "gemma3",
+    r"gemma-2-": "gemma2",
     r"gemma": "gemma",
     r"mistral": "mistral",
     r"llama|deepseek-(llm|coder|math)": "llama",
 }
-_KIMI = {
-    "text_config": FAMILIES["deepseek_v3"] | {"model_type": "deepseek_v3"},
-    "vision_config": families.TOWER | {"pos_emb_height": 4, "pos_emb_width": 4},
-    "projection_hidden_size": 32,
-    "tie_word_embeddings": False,
-    **families.QWEN_IDS,
-}
 _SETTINGS = {name: settings for name, (_, settings) in published.MODELS.items()} | {
-    "kimi_k25": _KIMI,
+    "hy_v3": TEXT | EXPERTS | {"num_experts": 4},
     "qwen3_moe": TEXT | EXPERTS | {"num_experts": 4},
 }
+_SMALL = shrinking.WIDE_WINDOWS | {"vocab_size": TEXT["vocab_size"]}
 # transformers has no class for MiMo, whose own code adds layers that predict further tokens.
 _MIMO_CODE = """
 from transformers import Qwen2Config, Qwen2ForCausalLM
@@ -85,11 +79,13 @@ def takes_images(kind: str) -> bool:
     return kind in vision.PROCESSORS
 
 
-def stand_in(root: Path, kind: str, role: str) -> str:
+def stand_in(root: Path, kind: str, role: str, context: int) -> str:
     """A model of that type, which is built once. Each role has weights of its own."""
-    folder = root / f"{kind}-{role}"
+    folder = root / f"{kind}-{role}-{context}"
     if not folder.exists():
         _save(folder, kind, role)
+        file, setting = folder / "config.json", '"max_position_embeddings": '
+        file.write_text(re.sub(rf"{setting}\d+", f"{setting}{context}", file.read_text()))
         _add_right_replies(folder / "tokenizer.json")
         if role != "policy":
             _disturb(folder, role)
@@ -104,10 +100,26 @@ def _save(folder: Path, kind: str, role: str) -> None:
         vision.save(folder, kind)
     elif kind == "mimo":
         _save_mimo(folder)
+    elif kind == "kimi_k25":
+        published.with_own_code(folder, _built(kind), kind, "KimiK25ForConditionalGeneration")
+    elif kind == "deepseek_v4":
+        tiny.save(folder, _deepseek_v4())
     elif kind in _SETTINGS:
-        tiny.save(folder, families.build(kind, _ending(_SETTINGS[kind])))
+        tiny.save(folder, _built(kind))
     else:
-        tiny.save(folder, shrinking.build(kind, shrinking.TINY | {"vocab_size": 272}))
+        tiny.save(folder, shrinking.build(kind, _SMALL))
+
+
+def _built(kind: str) -> torch.nn.Module:
+    return families.build(kind, _ending(_SETTINGS[kind]))
+
+
+def _deepseek_v4() -> torch.nn.Module:
+    """Its first layers take their experts from a table, which starts empty."""
+    net = shrinking.build("deepseek_v4", _SMALL | {"mlp_layer_types": ["hash_moe", "moe"]})
+    table = net.model.layers[0].mlp.gate.tid2eid
+    table.copy_(torch.rand(len(table), net.config.num_local_experts).argsort()[:, : table.shape[1]])
+    return net
 
 
 def _ending(settings: dict) -> dict:
