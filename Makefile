@@ -7,7 +7,7 @@ OPENENV := $(VENV)/openenv/.installed
 RCLONE := $(VENV)/rclone/bin/rclone
 
 .PHONY: install browser bubblewrap demo demo-images test test-slow test-cluster test-vllm lint format docs
-.PHONY: test-verifiers test-programs
+.PHONY: test-verifiers test-verl-scripts test-programs
 .PHONY: bench bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel
 .PHONY: bench-overlap bench-report bench-shapes bench-limits bench-gpu bench-dpo
 .PHONY: bench-families bench-head bench-scale bench-code bench-curriculum bench-stops
@@ -42,6 +42,10 @@ test-vllm: .venv-vllm/.installed
 
 test-verifiers: $(VENV)/.installed-dev $(VENV)/verifiers/.installed
 	$(BIN)/python -m pytest -m verifiers tests/environments $(ARGS)
+
+# SCRIPTS is a JSON file with the arguments of verl's scripts, by name.
+test-verl-scripts: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m verl_scripts $(SCRIPTS) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
