@@ -26,6 +26,7 @@ STRAY = 263  # in the reference, it stands for an image token outside an image
 SMALLER = {
     "idefics3": {"size": {"longest_edge": 48}},
     "gemma3": {"image_mean": [0.2, 0.3, 0.4]},
+    "glm4v": {},
 }
 # It notes each image that the tower gets, and loses its weights in a deep sleep as on a GPU.
 WATCHED = """
@@ -69,6 +70,9 @@ def saved(folder, family):
         own = vision._MODELS[family]
         if family.startswith("qwen3_5") or family == "qwen3_vl_moe":
             patch.setitem(vision._MODELS, family, engine_families.CASES[family][1])
+        if family == "glm4v":  # transformers always has these biases, and vLLM only if told
+            text = own["text_config"] | {"attention_bias": True}
+            patch.setitem(vision._MODELS, family, own | {"text_config": text})
         if family == "gemma3":
             patch.setitem(vision._MODELS, family, own | {"mm_tokens_per_image": 1})
             patch.setitem(vision.PROCESSORS[family], "processor", {"image_seq_length": 1})
@@ -164,7 +168,9 @@ class Case:
 
 
 @pytest.mark.parametrize("train_tower", [False, True])
-@pytest.mark.parametrize("family", [*vision.FAST, "qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "family", [*vision.FAST, "qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "glm4v"]
+)
 def test_vllm_reads_images_as_transformers_does(family, train_tower, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(WATCHED)
     monkeypatch.syspath_prepend(tmp_path)

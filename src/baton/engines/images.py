@@ -12,7 +12,7 @@ from baton.support.callables import is_user_code, load_callable
 
 # The model types whose inputs `vllm_images` can lay out.
 _IN_VLLM = (
-    *("gemma3", "idefics3", "smolvlm"),
+    *("gemma3", "glm4v", "idefics3", "smolvlm"),
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
 )
 
