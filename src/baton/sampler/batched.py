@@ -125,7 +125,7 @@ class BatchedRunner:
         A sequence that is filled in again keeps those with which it was sampled.
         """
         is_wanted = self._routes and any(seq in self._routes for row in rows for seq in row)
-        record = RouteRecord(None, balances=False) if is_wanted else None
+        record = RouteRecord(None, False) if is_wanted else None
         with routed(self._policy.model, record):
             yield
         if not record:
