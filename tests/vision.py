@@ -124,14 +124,18 @@ def build(name):
     return net
 
 
+def tokenizer(name):
+    own = tiny.tokenizer(template(PROCESSORS[name]["printed"]))
+    own.add_tokens([f"<spare{n}>" for n in range(264 - len(own))], special_tokens=True)
+    own.add_tokens(list(PROCESSORS[name]["tokens"]), special_tokens=True)
+    return own
+
+
 def save(folder, name):
     """The model, its tokenizer and its processor's files. Returns the folder as a string."""
     build(name).save_pretrained(folder)
     own = PROCESSORS[name]
-    tokenizer = tiny.tokenizer(template(own["printed"]))
-    tokenizer.add_tokens([f"<spare{n}>" for n in range(264 - len(tokenizer))], special_tokens=True)
-    tokenizer.add_tokens(list(own["tokens"]), special_tokens=True)
-    tokenizer.save_pretrained(folder)
+    tokenizer(name).save_pretrained(folder)
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     settings |= dict(zip(own.get("names", ()), own["tokens"], strict=False))
     files = {"tokenizer": settings, "preprocessor": own["images"]}

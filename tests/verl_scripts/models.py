@@ -84,6 +84,8 @@ def stand_in(root: Path, kind: str, role: str, context: int) -> str:
     folder = root / f"{kind}-{role}-{context}"
     if not folder.exists():
         _save(folder, kind, role)
+        if kind.startswith("qwen") and role != "reward":  # its text models have the images' tokens
+            vision.tokenizer("qwen3_vl").save_pretrained(folder)
         file, setting = folder / "config.json", '"max_position_embeddings": '
         file.write_text(re.sub(rf"{setting}\d+", f"{setting}{context}", file.read_text()))
         _add_right_replies(folder / "tokenizer.json")
