@@ -111,12 +111,13 @@ class EngineLaunch:
 
     def arguments(self, fixed: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
         """The user's arguments for the engine, between those that they may and may not change."""
-        if taken := sorted(fixed.keys() & self.settings.kwargs.keys()):
+        given = self.settings.kwargs
+        if taken := sorted(name for name in fixed.keys() & given if given[name] != fixed[name]):
             raise ConfigError(
                 f"rollout.engine_kwargs has {', '.join(taken)}, which baton sets for {self.name} "
                 "from its own settings or needs for exact log-probabilities. Remove it."
             )
-        return {**defaults, **self.settings.kwargs, **fixed}
+        return {**defaults, **given, **fixed}
 
 
 def _routed_layers(skeleton: PreTrainedModel) -> tuple[int, ...]:
