@@ -51,6 +51,7 @@ _KINDS = {
     r"llama|deepseek-(llm|coder|math)": "llama",
 }
 _SETTINGS = {name: settings for name, (_, settings) in published.MODELS.items()} | {
+    **dict.fromkeys(("qwen2", "qwen3"), TEXT),  # with heads as wide as vLLM needs them
     "hy_v3": TEXT | EXPERTS | {"num_experts": 4},
     "qwen3_moe": TEXT | EXPERTS | {"num_experts": 4},
 }
