@@ -33,7 +33,7 @@ _OF_THE_RESPONSE = (
 # All of baton's settings that cutting may change.
 _PATHS_AND_SIZES = (
     *("output_dir", "checkpoint.dir", "data.train", "data.val", "reward.function", "tracking.*"),
-    *("*.path", "algorithm.reference", "algorithm.teacher", "algorithm.teachers.*"),
+    *("*.path", "algorithm.reference", "algorithm.teacher", "algorithm.teacher.*"),
     *("data.max_prompt_tokens", "rollout.max_response_tokens", "rollout.max_turns"),
     *("verl.overlong_*", "train.prompts_per_step", "train.steps", "critic.warmup_steps"),
     *("cluster.*", "rollout.engine", "rollout.engine_kwargs.*", "rollout.tensor_parallel"),
