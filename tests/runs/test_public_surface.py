@@ -136,6 +136,7 @@ def seen(run, base, model_path, tmp_path_factory):
         "rollout.max_lag": 1,
         "train.updates_per_step": 2,
         "train.router_loss_coef": 0.01,
+        "train.router_z_loss_coef": 0.01,
         "tracking.backends": tracker,
     }
     acting = {"rollout.agent": agent, "tools.use": idle, "rollout.max_response_tokens": 64}
@@ -145,6 +146,7 @@ def seen(run, base, model_path, tmp_path_factory):
         "data.train": [ROWS, [{"prompt": "Say."}]],
         "data.weights": [1, 1],
         "data.curriculum": True,
+        "algorithm": {"teacher": model_path, "teacher_in": "loss", "teacher_estimator": "top_k"},
     }
     with pytest.MonkeyPatch.context() as patch, serving(patch) as judge:
         injection.use_cpu(patch)

@@ -8,16 +8,18 @@ from typing import Any
 from baton.compat import method, model, reward, run
 from baton.compat.hydra import nest, read_command
 from baton.compat.keys import ACTOR, MODEL, ROLLOUT, Keys, VerlArgs, sft_name
+from baton.compat.megatron import Megatron
 from baton.config import Command, Config, load_config, yaml_io
 from baton.config.commands import why_unused
 
 _OF_ANY_RUN = (
-    *(model.model, run.data, run.validation, method.optimizer, model.router_loss),
+    *(model.model, run.data, run.validation, method.optimizer, model.routers),
     *(run.cluster, run.layout, run.checkpoints, run.trackers),
 )
 _OF_RL = (
     *(run.updates, run.samplers, model.routing, reward.reward, run.agent),
     *(method.advantage, method.loss, method.kl, method.refills, method.correction),
+    method.distillation,
 )
 # For the keys that baton's errors tell people to change.
 _VERL_NAMES = {
@@ -32,6 +34,11 @@ _VERL_NAMES = {
     "critic.path": "critic.model.path",
     "data.train": "data.train_files",
     "data.val": "data.val_files",
+    "data.max_train_rows": "data.train_max_samples",
+    "data.max_val_rows": "data.val_max_samples",
+    "verl.dataset_class": "data.custom_cls",
+    "verl.dataset_config": "the section data",
+    "verl.reward_fn_key": "data.reward_fn_key",
     "data.max_prompt_tokens": "data.max_prompt_length",
     "data.max_row_tokens": "data.max_length",
     "train.steps": "trainer.total_epochs or trainer.total_training_steps",
@@ -45,11 +52,23 @@ _VERL_NAMES = {
     "cluster.trainers": "trainer.nnodes x trainer.n_gpus_per_node",
     "train.replay_routing": f"{ACTOR}.megatron.router_replay.mode=R3",
     "train.router_loss_coef": f"{ACTOR}.megatron.override_transformer_config.moe_aux_loss_coeff",
+    "train.replay_own_routing": f"{ACTOR}.megatron.router_replay.mode=R2",
+    "train.router_z_loss_coef": f"{ACTOR}.megatron.override_transformer_config.moe_z_loss_coeff",
+    "train.router_bias_rate": "Megatron's moe_router_bias_update_rate",
+    "model.freeze_routers": "Megatron's moe_config.freeze_moe_router",
+    "model.config": f"{MODEL}.override_config",
+    "model.adapter": f"{MODEL}.lora_adapter_path",
+    "model.lora_exclude": f"{MODEL}.exclude_modules",
     "model.lora_targets": f"{MODEL}.target_modules with target_parameters",
     "optim.lr": f"{ACTOR}.optim.lr",
     "optim.max_grad_norm": f"{ACTOR}.optim.clip_grad",
     "algorithm.clip_low": f"{ACTOR}.clip_ratio_low",
     "algorithm.dual_clip": f"{ACTOR}.clip_ratio_c",
+    "algorithm.teacher": "distillation.teacher_models",
+    "algorithm.teacher_key": "distillation.teacher_key",
+    "algorithm.teacher_top_k": "distillation.distillation_loss.topk",
+    "algorithm.teacher_clamp": "distillation.distillation_loss.loss_max_clamp",
+    "algorithm.teacher_min_logprob": "distillation.distillation_loss.log_prob_min_clamp",
     "tracking.backends": "trainer.logger",
     "tools.format": f"{ROLLOUT}.multi_turn.format",
 }
@@ -66,6 +85,7 @@ class Translation:
     has_own_layout: bool  # given in baton's keys, and so never adjusted
     resumes_from: str | None  # for val_only, where verl would look for a checkpoint
     trains_tower: bool  # if the data has images
+    megatron: Megatron  # what is to be held against the model
 
     def config(self) -> Config:
         return load_config(self.settings, command=self.command)
@@ -107,9 +127,13 @@ def translate(arguments: Sequence[str]) -> Translation:
     trains_tower = (
         model.trains_tower(given) and command != "eval" and "model.train_tower" not in keys
     )
+    model.check_other_models(given, keys)
+    megatron = Megatron.of(given)
     unneeded, settings = given.conclude(), nest(keys)
     order = [*Config.model_fields, *settings]
     settings = {name: settings[name] for name in sorted(settings, key=order.index)}
     notes = list(dict.fromkeys(given.notes))
     has_layout = run.has_own_layout(given)
-    return Translation(command, settings, unneeded, notes, has_layout, folder, trains_tower)
+    return Translation(
+        command, settings, unneeded, notes, has_layout, folder, trains_tower, megatron
+    )

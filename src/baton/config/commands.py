@@ -28,6 +28,8 @@ _SAMPLING = (
 _SCORING = (
     *("reward", "reward_model", "judge"),
     *("verl.reward_manager", "verl.overlong_after", "verl.overlong_per_token"),
+    "verl.groups_of_one",
+    "verl.reward_fn_key",
 )
 
 
@@ -36,7 +38,10 @@ def _unused_without_sampling(name: str) -> dict[tuple[str, ...], str]:
         _SAMPLING: f"{name} samples nothing",
         _SCORING: f"{name} scores nothing",
         ("verl.drop_last", "data.weights"): f"{name} learns from every row",
-        ("train.updates_per_step", "train.epochs_per_step"): f"a step of {name} is one update",
+        ("verl.dataset_class", "verl.dataset_config"): f"{name} reads the files as they are",
+        (
+            *("train.updates_per_step", "train.epochs_per_step", "train.replay_own_routing"),
+        ): f"a step of {name} is one update",
         ("data.max_prompt_tokens",): f"{name} limits whole rows, by data.max_row_tokens",
     }
 
@@ -67,7 +72,9 @@ _UNUSED: dict[Command, dict[tuple[str, ...], str]] = {
         (
             *("algorithm", "critic", "recipe", "dpo", "optim", "train", "checkpoint"),
             *("model.lora_rank", "model.lora_alpha", "model.lora_targets"),
+            *("model.lora_exclude", "model.freeze_routers"),
             *("data.shuffle", "data.curriculum", "rollout.max_lag", "verl.drop_last"),
+            "verl.groups_of_one",
             *("cluster.tensor_parallel", "cluster.sequence_parallel", "cluster.expert_parallel"),
         ): "baton eval trains nothing",
     },
@@ -75,11 +82,12 @@ _UNUSED: dict[Command, dict[tuple[str, ...], str]] = {
         (
             *("data.train", "data.val", "data.shuffle", "data.max_row_tokens", "eval"),
             *("data.weights", "data.curriculum", "data.max_train_rows", "data.max_val_rows"),
+            *("data.subset", "data.subset_seed"),
             *("train.epochs", "train.eval_every", "train.eval_at_start", "verl"),
         ): "a Session takes its data from your loop",
         (
             *("algorithm", "critic", "recipe", "dpo", "rollout.max_lag", "train.overlap"),
-            *("train.updates_per_step", "train.epochs_per_step"),
+            *("train.updates_per_step", "train.epochs_per_step", "train.replay_own_routing"),
         ): "a Session leaves advantages and the order of its steps to your loop",
         (
             *("train.hooks", "train.hook_timeout_s", "train.patience"),

@@ -14,7 +14,7 @@ from baton.config import yaml_io
 from baton.config.checks import check
 from baton.config.commands import Command, command_defaults, missing_keys, why_unused
 from baton.config.data_values import data_value, is_code
-from baton.config.models import adapter_keys
+from baton.config.models import adapter_keys, leave_adapter_behind
 from baton.config.schema import Config
 from baton.config.sections.algorithm import Rejection, brought_defaults
 from baton.config.sections.values import Text
@@ -50,7 +50,7 @@ _TEXT_KEYS += ["model.path"]
 _PATH_KEYS = (
     *("model.path", "critic.path", "reward_model.path", "algorithm.reference", "algorithm.teacher"),
     *("data.train", "data.val", "data.chat_template", "data.prompt_template", "judge.prompt"),
-    "data.image_folder",
+    *("data.image_folder", "model.adapter"),
 )
 _CALLABLE_KEYS = (
     "reward.function",
@@ -63,6 +63,7 @@ _CALLABLE_KEYS = (
     "sync.backend",
     "tracking.backends",
     "train.hooks",
+    "verl.dataset_class",
 )
 _OTHER_NAMES = {  # what TRL and verl call it, where the spelling would lead elsewhere
     "optim.lr": ["learning_rate"],
@@ -104,6 +105,7 @@ _HINTS = {
     "algorithm.importance_limit": "Give a cap such as 2, or a range such as [0.5, 2].",
     "algorithm.rejection": f"Map any of {', '.join(get_args(Rejection))} to a limit above 0.",
     "sync.engine_kwargs": "Give options by back end, as in {nccl: {rebuild_group: true}}.",
+    "algorithm.teacher": "Name a model, or map values of a column to models: {math: a, code: b}.",
     "algorithm.kl_estimator": "verl's kl, mse and low_var_kl are k1, k2 and k3.",
     "model.lora_rank": "null turns LoRA off.",
     "model.lora_targets": "List the names of linear layers, as in [q_proj,v_proj].",
@@ -142,6 +144,7 @@ def load_config(
     # A training config is meant to be given to a command that reads no training data, so only what
     # is added to it is remarked on.
     is_for_training = why_unused(command, "data.train") and values.get("data.train") is not None
+    leave_adapter_behind(values, dict(typed), command)
     for key, value in typed:
         if key in _OPEN_KEYS:  # a whole mapping replaces what was there
             values = {k: v for k, v in values.items() if not k.startswith(f"{key}.")}
@@ -183,6 +186,8 @@ def _read(path: Path) -> Any:
     try:
         return yaml_io.parse(path.read_bytes(), str(path))
     except OSError as error:
+        if isinstance(error, IsADirectoryError) and (inside := path / "config.yaml").is_file():
+            raise ConfigError(f"{path} is a folder. Name its config file, {inside}.") from None
         raise ConfigError(
             f"Cannot read the config file {path}: {error.strerror}. Name a YAML file or a recipe "
             f"({', '.join(RECIPES)}), or give settings as key=value."
@@ -196,7 +201,8 @@ def _split_override(argument: str) -> tuple[str, Any]:
             f"The argument {argument!r} is not key=value. Only the first may be a config file."
         )
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    if key in _TEXT_KEYS and text != "null":
+    is_text = key in _TEXT_KEYS or (key == "algorithm.teacher" and text[:1] != "{")
+    if is_text and text != "null":
         return key, text[1:-1] if is_quoted else text
     if key == "rollout.stop" and re.fullmatch(r"\[/?\w+\]", text):
         raise ConfigError(
@@ -268,6 +274,8 @@ def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
     for key in (*_PATH_KEYS, *_CALLABLE_KEYS):
         if key in values:
             values[key] = anchor(values[key], is_callable=key in _CALLABLE_KEYS)
+    if isinstance(teachers := values.get("algorithm.teacher"), Mapping):
+        values["algorithm.teacher"] = {value: anchor(path) for value, path in teachers.items()}
     kind, colon, name = str(values.get("rollout.env")).partition(":")
     if colon:
         values["rollout.env"] = f"{kind}:{anchor(name, is_callable=True)}"

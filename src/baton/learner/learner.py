@@ -131,19 +131,27 @@ class Learner(BaseLearner):
     def __init__(
         self, policy: Policy, optimizer: Optimizer, objective: Objective, config: TrainConfig
     ) -> None:
+        keys = [f"{name}_coef" for name in objective.router_coefs]
+        keys += filter(
+            vars(config).get, ("replay_routing", "replay_own_routing", "router_bias_rate")
+        )
         # On the batched path it costs the sharing of prompts, which metrics alone are not worth.
-        watches = policy.routers and (policy.fast or config.replay_routing or objective.router_coef)
+        watches = policy.routers and (policy.fast or keys)
         self._replay = RoutingReplay(policy, config.replay_routing) if watches else None
         super().__init__(policy, optimizer, config, self._replay)
         self._objective = objective
-        if (objective.router_coef or config.replay_routing) and not self._replay:
-            key = "router_loss_coef" if objective.router_coef else "replay_routing"
+        if keys and not self._replay:
             cause = f": {policy.reason}" if policy.reason else ""
             raise ConfigError(
-                f"train.{key} is set, but the model is not a mixture of experts that takes the "
+                f"train.{keys[0]} is set, but the model is not a mixture of experts that takes the "
                 f"fast path{cause}. Remove it."
             )
         self._pending: _Accumulation | None = None  # since the first `forward_backward`
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether `forward_backward` has made one, so that `step` needs no pass."""
+        return self._pending is not None
 
     def step(
         self,
@@ -163,8 +171,11 @@ class Learner(BaseLearner):
             return _NO_GAP | self.optim_step(step)
         objective, ranks = replace(self._objective, step=step), self._ranks
         state = self._new_accumulation(objective)
+        has_later_updates = len(batches) * self._config.epochs_per_step > 1
+        if self._replay and self._config.replay_own_routing and has_later_updates:
+            batches = self._replay.with_own_choices(batches)
         examples = [example for batch in batches for example in batch]
-        updates = [MiniBatch(objective, b, self._weigh(b, objective.weights)) for b in batches]
+        updates = [self._mini_batch(objective, batch) for batch in batches]
         scale = objective.importance_scale(examples, self.logprobs, ranks)
         trained = sum(ranks.gather(sum(update.tokens for update in updates)))
         # The first update's own forward pass gives its old log-probabilities.
@@ -212,7 +223,7 @@ class Learner(BaseLearner):
         `any_order` the sum is kept in float64, and has the same bits in any order of the calls.
         """
         objective = objective or self._objective
-        assert not objective.pick
+        assert not (objective.pick or objective.term_weights)  # both need the whole update
         try:
             if objective.normalizes:
                 raise ConfigError(
@@ -274,6 +285,16 @@ class Learner(BaseLearner):
         """Each example's log-probabilities, [its tokens with mask 1]."""
         return self.reader.read(examples, LogProbs(temperature or self._objective.temperature))
 
+    def _mini_batch(self, objective: Objective, batch: Sequence[Example]) -> MiniBatch:
+        of_terms = self._weigh(batch, objective.term_weights) if objective.term_weights else None
+        return MiniBatch(objective, batch, self._weigh(batch, objective.weights), of_terms)
+
+    def _apply(self, step: int) -> float:
+        norm = super()._apply(step)
+        if self._replay and (rate := self._config.router_bias_rate):
+            self._replay.move_biases(self._ranks, rate * math.isfinite(norm))
+        return norm
+
     def _new_accumulation(self, objective: Objective) -> _Accumulation:
         ranks = self._ranks
         return _Accumulation(MetricAccumulator(ranks), MetricAccumulator(ranks), objective.weights)
@@ -300,11 +321,11 @@ class Learner(BaseLearner):
         found: dict[int, Tensor] = {}
         failure = None
         if self._replay:
-            self._replay.balances = bool(update.objective.router_coef)
+            self._replay.losses = list(update.objective.router_coefs)
         for micro in self.reader.passes(update.examples, update.objective.output_head):
-            balance = self._replay.count_load(micro) if self._replay else None
+            routers = self._replay.count_load(micro) if self._replay else {}
             try:
-                losses, numbers = update.losses(micro, kl_coef, scale, balance)
+                losses, numbers = update.losses(micro, kl_coef, scale, routers)
             except BatonError as error:
                 if self._ranks.size == 1:
                     raise

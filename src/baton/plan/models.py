@@ -1,9 +1,8 @@
 """The models beside the policy (critic, reference, teacher), and the layouts that fit all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import Literal
 
 from transformers import PreTrainedModel
 
@@ -14,20 +13,21 @@ from baton.model.architectures import why_not_fast
 from baton.model.configs import context_tokens
 from baton.model.loading import CriticSource
 from baton.model.lora import adapter_parameters
-from baton.model.routing import expert_count, routes_in_batches
+from baton.model.routing import expert_biases, expert_count, routes_in_batches
 from baton.parallel.footprint import Footprint
 from baton.parallel.mesh import DP_ONLY, ParallelSizes
 from baton.parallel.plan import ShardingPlan
+from baton.plan.teachers import teacher_of, teacher_paths
+from baton.records import Prompt
 
-Role = Literal["critic", "reference", "teacher"]
+Role = str  # critic, reference, or a teacher's
 Skeletons = Mapping[str, PreTrainedModel]  # by the key that names each; the policy's comes first
 
 _MOST_LISTED = 12
-_KEYS = {
-    "critic": "critic.path",
-    "reference": "algorithm.reference",
-    "teacher": "algorithm.teacher",
-}
+_OF_ROUTERS = (
+    *("train.replay_routing", "train.replay_own_routing", "train.router_bias_rate"),
+    *("train.router_loss_coef", "train.router_z_loss_coef"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +46,13 @@ def open_aux_model(
     role: Role, settings: ModelConfig, commits: Mapping[str, str] | None = None
 ) -> ModelSource:
     if role == "critic":
-        return CriticSource.open(settings, key=_KEYS[role], commits=commits)
-    return ModelSource.open(settings, key=_KEYS[role], is_frozen=True, commits=commits)
+        return CriticSource.open(settings, key="critic.path", commits=commits)
+    return ModelSource.open(settings, key=f"algorithm.{role}", is_frozen=True, commits=commits)
 
 
 def reference_path(config: Config, policy: ModelSource) -> str | None:
-    """None where the reference is the policy without its new adapter, and needs no copy."""
-    is_base = config.model.lora_rank and not policy.adapter
+    """None where the reference is the policy without its adapter, and needs no copy."""
+    is_base = config.model.lora_rank and (config.model.adapter or not policy.adapter)
     return config.algorithm.reference or (None if is_base else config.model.path)
 
 
@@ -72,14 +72,21 @@ def find_aux_models(
         paths["critic"] = config.critic.path or policy.files.path
     if (algorithm.kl_coef or has_reference) and (path := reference_path(config, policy)):
         paths["reference"] = path
-    if algorithm.teacher:
-        paths["teacher"] = algorithm.teacher
+    paths |= teacher_paths(algorithm)
+    vocab_size = policy.config.get_text_config(decoder=True).vocab_size
+    if algorithm.teacher_estimator == "top_k" and algorithm.teacher_top_k > vocab_size:
+        raise ConfigError(
+            f"algorithm.teacher_top_k is {algorithm.teacher_top_k}, but the policy has only "
+            f"{vocab_size} tokens. Lower it."
+        )
     models, parameters, skeletons = {}, {}, {"model.path": skeleton}
     files = [policy.files]
     footprints = {"policy": Footprint.of(policy, skeleton)}
     for role, path in paths.items():
+        is_same = path in (model.path, policy.files.path)
         models[role] = ModelConfig(
             path=path,
+            config=policy.changes.wanted if is_same else {},
             dtype=model.dtype,
             kernels=model.kernels,
             trust_remote_code=model.trust_remote_code,
@@ -96,6 +103,22 @@ def find_aux_models(
     adapter = adapter_parameters(skeleton, policy.adapted_layers(skeleton), policy.lora_rank)
     commits = {each.path: each.commit for each in files if each.commit}
     return AuxModels(models, parameters, adapter, skeletons, footprints, commits)
+
+
+def check_teachers(config: Config, prompts: Iterable[Prompt], seeing: set[Role]) -> None:
+    """Each training row needs a teacher, and one with an image a teacher that can see it.
+
+    `seeing` has those that are known to, and gets those that are found to.
+    """
+    algorithm = config.algorithm
+    for prompt in prompts if algorithm.teacher else ():
+        role = teacher_of(algorithm, prompt)
+        if prompt.images and role not in seeing:
+            trust = config.model.trust_remote_code
+            settings = ModelConfig(path=teacher_paths(algorithm)[role], trust_remote_code=trust)
+            if refusal := open_aux_model(role, settings).processor.refusal:
+                raise ConfigError(f"The row at {prompt.origin} has an image, but {refusal}.")
+            seeing.add(role)
 
 
 def _check_fit(source: ModelSource, policy: ModelSource, tokens: int) -> None:
@@ -155,20 +178,43 @@ def spelt(parallel: ParallelSizes) -> str:
     return " ".join(keys) or "none of the three"
 
 
-def check_layout(config: Config, skeletons: Skeletons) -> None:
-    policy, cluster, parallel = next(iter(skeletons.values())), config.cluster, parallel_of(config)
-    is_watched = not why_not_fast(policy.config) or routes_in_batches(policy)
-    for key in ("train.replay_routing", "train.router_loss_coef"):
-        if config.get(key) and not (expert_count(policy) and is_watched):
+def _check_routers(config: Config, policy: PreTrainedModel) -> None:
+    train = config.train
+    for key in filter(config.get, _OF_ROUTERS):
+        if not expert_count(policy) or (
+            why_not_fast(policy.config) and not routes_in_batches(policy)
+        ):
             raise ConfigError(
                 f"{key} is {str(config.get(key)).lower()}, but the model is not a mixture of "
                 "experts whose routers baton knows, as docs/models.md lists them. Remove it."
             )
-    if config.train.replay_routing and config.rollout.engine not in ("native", "vllm"):
+    if train.replay_routing and config.rollout.engine not in ("native", "vllm"):
         raise ConfigError(
             "train.replay_routing is true, but only the native sampler and vLLM tell their "
             "routing. Remove it, or set rollout.engine to native or vllm."
         )
+    if train.replay_own_routing and train.replay_routing:
+        raise ConfigError(
+            "train.replay_routing takes the sampler's choice of experts, and "
+            "train.replay_own_routing the learner's. Remove one."
+        )
+    if train.replay_own_routing and config.algorithm.bypass:
+        raise ConfigError(
+            "train.replay_own_routing keeps the experts of the pass that gives the old "
+            "log-probabilities, which algorithm.bypass skips. Remove one, or use "
+            "train.replay_routing."
+        )
+    if train.router_bias_rate and (config.model.lora_rank or not expert_biases(policy)):
+        cause = "an adapter cannot hold" if config.model.lora_rank else "this model has no"
+        raise ConfigError(
+            f"train.router_bias_rate is {train.router_bias_rate}, but {cause} biases by which "
+            "routers choose experts. Remove it."
+        )
+
+
+def check_layout(config: Config, skeletons: Skeletons) -> None:
+    policy, cluster, parallel = next(iter(skeletons.values())), config.cluster, parallel_of(config)
+    _check_routers(config, policy)
     key = "cluster.shard_size" if cluster.shard_size else "cluster.trainers"
     ranks = cluster.shard_size or cluster.trainers
     reason = _why_not(skeletons, parallel)

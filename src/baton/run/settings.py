@@ -47,6 +47,7 @@ OF_KEY = {
     "reward.kwargs": "fingerprint.reward_kwargs",
     "rollout.agent": "fingerprint.agent",
     "data.agent_key": "fingerprint.row_agents",
+    "verl.dataset_class": "fingerprint.dataset_class",
     "tools.use": "fingerprint.tools",
     "algorithm.advantage": "fingerprint.advantage",
     "algorithm.loss": "fingerprint.loss",
@@ -62,18 +63,24 @@ UPGRADE_ADVICE = (
     "CHANGELOG.md lists what has changed. Set checkpoint.allow_changes=true to continue all the "
     f"same, or set another output_dir for a new run. {_FROM_THESE_WEIGHTS}"
 )
-_LORA = ("model.lora_rank", "model.lora_alpha", "model.lora_targets")
+_LORA = ("model.lora_rank", "model.lora_alpha", "model.lora_targets", "model.lora_exclude")
 # What a run had whose baton did not store these.
 _WHERE_ABSENT: Settings = {
     **dict.fromkeys(_LORA),
-    "train.router_loss_coef": 0.0,
+    **dict.fromkeys(("train.router_loss_coef", "train.router_z_loss_coef"), 0.0),
+    "train.router_bias_rate": 0.0,
+    "train.replay_own_routing": False,
+    "model.adapter": None,
+    "model.config": {},
+    "model.freeze_routers": False,
     "rollout.stop": [],
     "model.train_tower": False,
     "model.processor_kwargs": {},
     "data.weights": None,
     "data.curriculum": False,
     "rollout.env": None,
-    "data.max_train_rows": None,
+    **dict.fromkeys(("data.max_train_rows", "data.subset", "data.subset_seed")),
+    "verl.reward_fn_key": None,
 }
 _DECIDE_PROMPTS = (
     "data.train",
@@ -84,12 +91,15 @@ _DECIDE_PROMPTS = (
     "data.image_folder",
     "data.max_prompt_tokens",
     "data.max_row_tokens",
-    "data.max_train_rows",
+    *("data.max_train_rows", "data.subset", "data.subset_seed"),
     "data.system_prompt",
     "rollout.max_response_tokens",
 )
 # A checkpoint does not fit other values of these.
-_FIXED = ("optim.name", *_LORA, "model.train_tower", "model.path", "critic.path")
+_FIXED = (
+    *("optim.name", *_LORA, "model.train_tower", "model.freeze_routers"),
+    *("model.path", "critic.path"),
+)
 # With other values of these, the steps before and after would be of two experiments.
 _MEANING = (
     *(key for key in OF_KEY if key not in _FIXED),
@@ -99,12 +109,13 @@ _MEANING = (
         "algorithm.overlong_share",
         "algorithm.overlong_penalty",
         "verl.reward_manager",
+        "verl.reward_fn_key",
     ),
     *("verl.overlong_after", "verl.overlong_per_token", "data.weights", "data.curriculum"),
-    "rollout.stop",
+    *("rollout.stop", "algorithm.teacher_key"),
     *("reward_model.label", "reward_model.text", "reward_model.weight"),
     *("judge.model", "judge.weight", "judge.kwargs", "dpo.loss", "model.processor_kwargs"),
-    *("rollout.env", "rollout.env_kwargs"),
+    *("rollout.env", "rollout.env_kwargs", "model.config", "model.adapter"),
 )
 # These say where, how fast and how long a run goes, and what is measured, but not what it learns.
 _NOT_SHAPING = re.compile(
@@ -225,7 +236,7 @@ def differences(before: Mapping[str, Any], now: Settings) -> dict[str, str]:
         "data.prompt_key",
         "data.prompt_template",
         "data.answer_key",
-        "data.max_train_rows",
+        *("data.max_train_rows", "data.subset", "data.subset_seed", "verl.dataset_config"),
     ):
         lines.pop(key, None)  # the rows show what they do
     return lines | dict(_of_rows(before, now, shown))
@@ -301,12 +312,12 @@ def fingerprints(loop: Loop[Any]) -> dict[str, Any]:
         "model.path": config.model.path,
         "critic.path": critic["critic"].path if "critic" in critic else None,
         "algorithm.reference": algorithm.reference,
-        "algorithm.teacher": algorithm.teacher,
         "reward_model.path": config.reward_model.path,
     }
     agents = (p.columns.get(config.data.agent_key or "") for p in prompts)
     schemas = sorted({*map(_json, {id(p.tools): p.tools for p in prompts}.values())})
     by_key = {key: path and fingerprint(path) for key, path in models.items()} | {
+        "algorithm.teacher": _of_teachers(algorithm.teacher),
         "data.train": _digest([rows, streams]) if streams else rows,
         "data.chat_template": _digest([tokenizer.chat_template]),
         "judge.prompt": _digest([_text(config.judge.prompt)]),
@@ -317,6 +328,7 @@ def fingerprints(loop: Loop[Any]) -> dict[str, Any]:
         "tools.use": code.of_functions(config.tools.use) | {"a schema": _digest(schemas)},
         "algorithm.advantage": code.of_functions(algorithm.advantage),
         "algorithm.loss": code.of_functions(algorithm.loss),
+        "verl.dataset_class": UserCode().of_functions(config.verl.dataset_class),
     }
     # A function can also take a column from **kwargs, and one of verl's takes extra_info.
     unread = {*loop.unread} - code.words - {"extra_info"}
@@ -326,6 +338,12 @@ def fingerprints(loop: Loop[Any]) -> dict[str, Any]:
         COLUMNS: {str(name): _of_column(prompts, name) for name in sorted(names, key=str)},
         TOKENIZER: _digest([sorted(tokenizer.get_vocab().items()), sorted(plan.source.stop_ids)]),
     }
+
+
+def _of_teachers(teacher: str | dict[str, str] | None) -> str | None:
+    if isinstance(teacher, dict):
+        return _digest([value, fingerprint(teacher[value])] for value in sorted(teacher))
+    return teacher and fingerprint(teacher)
 
 
 def _of_streams(loop: RlLoop, code: UserCode) -> list[object]:
