@@ -131,13 +131,15 @@ class Learner(BaseLearner):
     def __init__(
         self, policy: Policy, optimizer: Optimizer, objective: Objective, config: TrainConfig
     ) -> None:
-        self._replay = RoutingReplay(policy, config.replay_routing) if policy.routers else None
-        super().__init__(policy, optimizer, config, self._replay)
-        self._objective = objective
         keys = [f"{name}_coef" for name in objective.router_coefs]
         keys += filter(
             vars(config).get, ("replay_routing", "replay_own_routing", "router_bias_rate")
         )
+        # On the batched path it costs the sharing of prompts, which metrics alone are not worth.
+        watches = policy.routers and (policy.fast or keys)
+        self._replay = RoutingReplay(policy, config.replay_routing) if watches else None
+        super().__init__(policy, optimizer, config, self._replay)
+        self._objective = objective
         if keys and not self._replay:
             cause = f": {policy.reason}" if policy.reason else ""
             raise ConfigError(

@@ -13,7 +13,7 @@ from baton.model.architectures import why_not_fast
 from baton.model.configs import context_tokens
 from baton.model.loading import CriticSource
 from baton.model.lora import adapter_parameters
-from baton.model.routing import expert_biases, expert_count
+from baton.model.routing import expert_biases, expert_count, routes_in_batches
 from baton.parallel.footprint import Footprint
 from baton.parallel.mesh import DP_ONLY, ParallelSizes
 from baton.parallel.plan import ShardingPlan
@@ -181,10 +181,12 @@ def spelt(parallel: ParallelSizes) -> str:
 def _check_routers(config: Config, policy: PreTrainedModel) -> None:
     train = config.train
     for key in filter(config.get, _OF_ROUTERS):
-        if not expert_count(policy) or why_not_fast(policy.config):
+        if not expert_count(policy) or (
+            why_not_fast(policy.config) and not routes_in_batches(policy)
+        ):
             raise ConfigError(
                 f"{key} is {str(config.get(key)).lower()}, but the model is not a mixture of "
-                "experts that takes the fast path. Remove it."
+                "experts whose routers baton knows, as docs/models.md lists them. Remove it."
             )
     if train.replay_routing and config.rollout.engine not in ("native", "vllm"):
         raise ConfigError(
