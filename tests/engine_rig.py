@@ -22,8 +22,15 @@ DTYPE, TOLERANCE = (torch.float32, 2e-4) if ON_CPU else (torch.bfloat16, 0.1)
 MAX_TOKENS = 2048
 ENGINES = [
     pytest.param("vllm", marks=pytest.mark.vllm),
-    pytest.param("sglang", marks=pytest.mark.gpu),
+    pytest.param("sglang", marks=pytest.mark.sglang),
     pytest.param("trtllm", marks=pytest.mark.gpu),
+]
+# For tests that `make test-sglang` has no time for.
+SLOW_ON_SGLANG = [
+    pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.slow])
+    if each.values == ("sglang",)
+    else each
+    for each in ENGINES
 ]
 # Kernels need wider heads than those of other tests.
 SIZES = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 128, "initializer_range": 0.06}
@@ -137,7 +144,7 @@ def skip_unless_installed(name):
     try:
         check_engine(name)
     except ConfigError:
-        if name != "vllm":  # `make test-vllm` must not pass by skipping
+        if name == "trtllm":  # the others' make targets must not pass by skipping
             pytest.skip(f"needs {name}")
         raise
 

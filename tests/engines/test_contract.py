@@ -26,7 +26,7 @@ def name(request):
     ids="{0[0]}-tp{0[1]}".format,
 )
 def started(name, request, tmp_path_factory):
-    if name != "vllm" and ON_CPU:
+    if name == "trtllm" and ON_CPU:
         pytest.skip("needs an accelerator")
     rig = Rig(name, tmp_path_factory.mktemp("model"), *request.param)
     try:
@@ -146,6 +146,17 @@ async def test_cancelled_request_stops_costing_time(rig):
         before = stepping_seconds(rig.host)
         time.sleep(2)
         assert stepping_seconds(rig.host) - before < 0.02 * 2
+
+
+def test_idle_sglang_spins_on_no_core_and_listens_on_loopback_only(started):
+    if started.name != "sglang":
+        pytest.skip("baton sets this for no other engine")
+    processes = running(started.processes)
+    before = sum(map(stepping_seconds, processes))
+    time.sleep(1)
+    assert sum(map(stepping_seconds, processes)) - before < 0.1
+    sockets = [each for process in processes for each in process.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
 @on_loop

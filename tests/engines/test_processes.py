@@ -8,7 +8,16 @@ import time
 
 import psutil
 import pytest
-from engine_rig import ENGINES, MAX_TOKENS, Rig, request, running, settings, skip_unless_installed
+from engine_rig import (
+    ENGINES,
+    MAX_TOKENS,
+    SLOW_ON_SGLANG,
+    Rig,
+    request,
+    running,
+    settings,
+    skip_unless_installed,
+)
 
 from baton.engines import open_engine
 from baton.errors import ConfigError, TrainingError
@@ -37,7 +46,7 @@ os._exit(0)  # the fork would otherwise wait at its exit for threads that it lac
 """
 
 
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("name", SLOW_ON_SGLANG)
 @pytest.mark.parametrize("with_host", [False, True])
 def test_engine_beside_a_trainer_ends_when_that_is_killed(name, with_host, tmp_path):
     skip_unless_installed(name)
@@ -73,7 +82,7 @@ def test_engine_beside_a_trainer_ends_when_that_is_killed(name, with_host, tmp_p
         assert not running(engine)
 
 
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("name", SLOW_ON_SGLANG)
 @pytest.mark.parametrize("victim", ["host", "rank"])
 def test_death_in_an_engine_fails_its_requests_and_later_calls(name, victim, tmp_path):
     rig = Rig(name, tmp_path, ranks=2 if victim == "rank" else 1)

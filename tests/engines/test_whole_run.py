@@ -7,11 +7,12 @@ import injection
 import pytest
 import tiny
 import torch
-from engine_rig import ENGINES, ON_CPU, TOLERANCE, model, skip_unless_installed
+from engine_rig import ENGINES, ON_CPU, SLOW_ON_SGLANG, TOLERANCE, model, skip_unless_installed
 from transformers import AutoTokenizer
 
 import baton
 from baton.engines.hosted import HostedEngine
+from baton.workers import sampler
 
 SETTINGS = {
     "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -33,9 +34,11 @@ def lines(path):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", ENGINES)
-def test_grpo_trains_with_the_gap_at_rounding_level_after_each_update(name, tmp_path):
+def test_grpo_trains_with_the_gap_at_rounding_level_after_each_update(name, tmp_path, caplog):
     skip_unless_installed(name)
+    sampler._warn_once.cache_clear()
     baton.train(SETTINGS | {"rollout.engine": name, "output_dir": str(tmp_path)})
+    assert caplog.text.count(f"rollout.engine={name} is experimental") == (name != "vllm")
     metrics = lines(tmp_path / "metrics.jsonl")
     assert [line["step"] for line in metrics] == [1, 2, 3, 4, 5]
     for line in metrics:
@@ -66,7 +69,7 @@ def test_a_response_ends_with_the_token_that_completes_a_stop_string(name, tmp_p
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("name", SLOW_ON_SGLANG)
 def test_separate_tensor_parallel_engine_samples_while_the_learner_trains(name, tmp_path):
     skip_unless_installed(name)
     if not ON_CPU and torch.accelerator.device_count() < 3:
@@ -92,7 +95,7 @@ def test_separate_tensor_parallel_engine_samples_while_the_learner_trains(name, 
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("name", SLOW_ON_SGLANG)
 def test_separate_engine_is_given_whole_weights_when_only_changes_travel(
     name, tmp_path, monkeypatch
 ):
@@ -117,7 +120,7 @@ def test_separate_engine_is_given_whole_weights_when_only_changes_travel(
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("name", SLOW_ON_SGLANG)
 def test_engine_runs_the_adapter(name, tmp_path, monkeypatch):
     skip_unless_installed(name)
     names, load = [], HostedEngine.load

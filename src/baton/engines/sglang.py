@@ -1,14 +1,19 @@
 """SGLang's `Engine`, through its tokenizer manager, whose calls can be awaited."""
 
+import os
+from base64 import b64decode
 from collections.abc import Iterable
 
+import numpy as np
 from sglang.srt.constants import GPU_MEMORY_ALL_TYPES, GPU_MEMORY_TYPE_WEIGHTS
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers import io_struct
 from sglang.srt.utils import MultiprocessingSerializer
+from sglang.srt.utils.device import cpu_has_amx_support, is_cpu
 from torch import Tensor
 
 from baton.engines.backend import Abilities, EngineLaunch, Sampled
+from baton.engines.routes import routes_of
 from baton.engines.sharing import SharedTensors
 from baton.engines.weights import LatentPairs
 from baton.errors import ConfigError, SyncError
@@ -20,6 +25,7 @@ _IDLE_TIMEOUT_S = 60.0
 
 def start(launch: EngineLaunch) -> "Sglang":
     settings = launch.settings
+    sleeps = settings.colocated and not is_cpu()
     fixed = {
         "model_path": settings.model.path,
         "trust_remote_code": settings.model.trust_remote_code,
@@ -30,15 +36,24 @@ def start(launch: EngineLaunch) -> "Sglang":
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "sampling_defaults": "openai",
-        "enable_memory_saver": settings.colocated,
-        "enable_weights_cpu_backup": settings.colocated,
+        "enable_memory_saver": sleeps,
+        "enable_weights_cpu_backup": sleeps,
+        "speculative_algorithm": None,  # it would ignore the seeds
     }
-    defaults = {
+    if launch.routed_layers:
+        fixed["enable_return_routed_experts"] = True
+    defaults: dict[str, int | str] = {
         "context_length": settings.max_tokens + _RESERVED_TOKENS,
         "max_total_tokens": launch.cache_tokens,
-        "enable_deterministic_inference": True,  # it ignores a request's seed otherwise
+        "disable_multimodal": True,  # it would load a processor, and set memory aside for images
+        "sleep_on_idle": True,  # it would spin on a core while the trainer works
     }
-    return Sglang(Engine(**launch.arguments(fixed, defaults)), launch.ranks)
+    if is_cpu() and not cpu_has_amx_support():
+        defaults["attention_backend"] = "torch_native"
+    # Its ranks would meet at a port that is open on every interface, and has no password.
+    store = f"file:///proc/{os.getpid()}/fd/{os.memfd_create('baton-store')}"
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = store
+    return Sglang(Engine(**launch.arguments(fixed, defaults)), launch)
 
 
 class Sglang:
@@ -46,8 +61,9 @@ class Sglang:
 
     abilities = Abilities()
 
-    def __init__(self, engine: Engine, ranks: int) -> None:
-        self._engine, self._manager, self._ranks = engine, engine.tokenizer_manager, ranks
+    def __init__(self, engine: Engine, launch: EngineLaunch) -> None:
+        self._engine, self._manager = engine, engine.tokenizer_manager
+        self._ranks, self._routed_layers = launch.ranks, launch.routed_layers
         self._running: set[str] = set()
         self._released: list[str] = []
         self._updating = False
@@ -67,18 +83,31 @@ class Sglang:
             "stop_token_ids": list(request.stop_ids),
             "sampling_seed": request.seed % 2**63,  # SGLang mixes in each token's position
         }
+        wants_routes = request.wants_routes and bool(self._routed_layers)
         self._running.add(key)
         try:
             output = await self._engine.async_generate(
                 input_ids=list(request.prompt_ids),
                 sampling_params=params,
                 return_logprob=True,
+                return_routed_experts=wants_routes,
                 rid=_id(key),
             )
         finally:
             self._running.remove(key)
-        rows = output["meta_info"].get("output_token_logprobs", [])[: len(output["output_ids"])]
-        return Sampled([row[1] for row in rows], [row[0] for row in rows])
+        told, routes = output["meta_info"], b""
+        rows = told.get("output_token_logprobs", [])[: len(output["output_ids"])]
+        if rows and wants_routes:
+            passed = len(request.prompt_ids) + len(rows) - 1
+            routes = routes_of(
+                self._choices(told.get("routed_experts")), passed, self._routed_layers
+            )
+        return Sampled([row[1] for row in rows], [row[0] for row in rows], routes)
+
+    def _choices(self, encoded: str | None) -> np.ndarray:
+        text = self._manager.model_config.hf_text_config
+        flat = np.frombuffer(b64decode(encoded or ""), np.int32)
+        return flat.reshape(-1, text.num_hidden_layers, text.num_experts_per_tok)
 
     async def abort(self, keys: list[str]) -> None:
         if self._running <= set(keys):

@@ -14,10 +14,10 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import FinishReason
 
 from baton.engines.backend import Abilities, EngineLaunch, Sampled
+from baton.engines.routes import routes_of
 from baton.engines.sharing import DeviceTensors, SharedTensors
 from baton.engines.vllm_images import ARGUMENTS, item_of, prompt_of
 from baton.engines.vllm_lora import VllmAdapter, lora_arguments, why_not
-from baton.engines.vllm_routes import routes_of
 from baton.engines.vllm_sampling import processor_for
 from baton.engines.weights import refuse_missing
 from baton.errors import ConfigError, SyncError, TrainingError

@@ -1,21 +1,30 @@
-"""vLLM's choices of experts, which only its V2 runner tells. See `test_vllm_v2.py`."""
+"""An engine's choices of experts. Of vLLM only the V2 runner tells them: see `test_vllm_v2.py`."""
 
 import asyncio
 import zlib
 
 import engine_families as published
 import injection
+import numpy as np
 import pytest
 import routed
 import torch
-from engine_rig import ON_CPU, Rig, as_on_a_gpu, request
+from engine_rig import ENGINES, ON_CPU, Rig, as_on_a_gpu, request
 from transformers import AutoModelForCausalLM
 
 import baton
-from baton.errors import ConfigError
+from baton.engines.routes import routes_of
+from baton.errors import ConfigError, TrainingError
 from baton.records import StopReason
 
-pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not ON_CPU, reason="bfloat16 has near ties")]
+pytestmark = pytest.mark.skipif(not ON_CPU, reason="bfloat16 has near ties")
+
+
+@pytest.fixture(params=[each for each in ENGINES if each.values != ("trtllm",)])
+def name(request, tmp_path, monkeypatch):
+    if request.param == "vllm":
+        as_on_a_gpu(monkeypatch, tmp_path)
+    return request.param
 
 
 def assert_routes(stored, net, tokens):
@@ -24,10 +33,9 @@ def assert_routes(stored, net, tokens):
     assert found.sort().values.tolist() == expected.sort().values.tolist()
 
 
-def test_routes_are_the_models_own_for_each_token_and_routed_layer(tmp_path, monkeypatch):
-    as_on_a_gpu(monkeypatch, tmp_path)
+def test_routes_are_the_models_own_for_each_token_and_routed_layer(name, tmp_path):
     settings = published.save(tmp_path / "model", "glm4_moe")  # its first layer has no router
-    rig = Rig("vllm", tmp_path / "unused", model=settings, wants_routes=True)
+    rig = Rig(name, tmp_path / "unused", model=settings, wants_routes=True)
 
     async def checked(asked):
         completion = await rig.checked(asked)
@@ -55,6 +63,16 @@ def test_routes_are_the_models_own_for_each_token_and_routed_layer(tmp_path, mon
         rig.engine.close()
 
 
+@pytest.mark.parametrize(
+    ("told", "fault"),
+    [([[[0, 1]]], "for 1 of 2 tokens"), ([[[0, 1]], [[0, 0]]], "one expert twice")],
+)
+def test_routes_that_the_engine_did_not_record_are_refused(told, fault):
+    with pytest.raises(TrainingError, match=fault):
+        routes_of(np.array(told), passed=2, layers=[0])
+
+
+@pytest.mark.vllm
 def test_runner_that_tells_no_routes_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"train\.replay_routing is true, but vLLM tells"):
         Rig("vllm", tmp_path, "experts", wants_routes=True)
@@ -67,8 +85,7 @@ async def agent(chat):
 
 
 @pytest.mark.timeout(600)
-def test_learner_replays_the_routes_of_each_turn(tmp_path, monkeypatch):
-    as_on_a_gpu(monkeypatch, tmp_path)
+def test_learner_replays_the_routes_of_each_turn(name, tmp_path, monkeypatch):
     seen = injection.record_trained_examples(monkeypatch)
     model = published.save(tmp_path / "model", "glm4_moe")
     settings = {
@@ -76,7 +93,7 @@ def test_learner_replays_the_routes_of_each_turn(tmp_path, monkeypatch):
         "data.train": [{"prompt": "Go."}],
         "reward.function": lambda response: zlib.crc32(response.encode()) / 2**32,
         "reward.workers": 0,
-        "rollout": {"engine": "vllm", "agent": agent, "group_size": 2, "max_response_tokens": 40},
+        "rollout": {"engine": name, "agent": agent, "group_size": 2, "max_response_tokens": 40},
         "train": {"replay_routing": True, "prompts_per_step": 1, "steps": 2},
         "optim.lr": 1e-3,
         "output_dir": str(tmp_path / "run"),
