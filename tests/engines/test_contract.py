@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -148,7 +149,7 @@ async def test_cancelled_request_stops_costing_time(rig):
         assert stepping_seconds(rig.host) - before < 0.02 * 2
 
 
-def test_idle_sglang_spins_on_no_core_and_listens_on_loopback_only(started):
+def test_idle_sglang_spins_on_no_core_opens_no_public_port_and_can_leave_no_file(started):
     if started.name != "sglang":
         pytest.skip("baton sets this for no other engine")
     processes = running(started.processes)
@@ -157,6 +158,8 @@ def test_idle_sglang_spins_on_no_core_and_listens_on_loopback_only(started):
     assert sum(map(stepping_seconds, processes)) - before < 0.1
     sockets = [each for process in processes for each in process.net_connections()]
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+    shared = {m.path for p in processes for m in p.memory_maps() if "/dev/shm/sgl" in m.path}
+    assert shared and not any(Path(path).exists() for path in shared)
 
 
 @on_loop

@@ -128,6 +128,16 @@ def test_engine_builds_a_quantized_checkpoint_unquantized(kind, tmp_path):
     assert not [name for name in names if "quant" in name or "safetensors" in name]
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_engine_ties_the_head_if_only_the_outer_config_says_so(tied, tmp_path):
+    engine_families.save(tmp_path, "mistral3")
+    config = published.config_of(tmp_path) | {"tie_word_embeddings": tied}
+    assert not config["text_config"]["tie_word_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with engine_folder(ModelSource.open(ModelConfig(path=str(tmp_path)))) as folder:
+        assert published.config_of(Path(folder))["text_config"]["tie_word_embeddings"] == tied
+
+
 def test_latent_projections_of_a_layer_stay_in_one_call():
     pairs, names = (
         LatentPairs(),

@@ -30,6 +30,8 @@ def engine_folder(source: ModelSource) -> Iterator[str]:
         config["model_type"] = kind
         config.pop("auto_map", None)
     config = _IMPLIED.get(config.get("model_type"), {}) | config
+    if "text_config" in config and _is_tied_from_outside(source):
+        config["text_config"]["tie_word_embeddings"] = True
     names = files.sizes().keys()
     unwanted = names & _RIVALS
     # vLLM's Gemma 4 would rule those tokens out, whatever a request says.
@@ -46,6 +48,14 @@ def engine_folder(source: ModelSource) -> Iterator[str]:
                 Path(folder, name).symlink_to(files.get(name).resolve())
         Path(folder, _CONFIG).write_text(json.dumps(config))
         yield folder
+
+
+def _is_tied_from_outside(source: ModelSource) -> bool:
+    """transformers ties a composite model's head by the outer config, and SGLang by the text's."""
+    if getattr(source.config.get_text_config(), "tie_word_embeddings", False):
+        return False
+    model = source.skeleton()
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
 def _is_own(source: ModelSource) -> bool:

@@ -3,8 +3,10 @@
 import os
 from base64 import b64decode
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
+import psutil
 from sglang.srt.constants import GPU_MEMORY_ALL_TYPES, GPU_MEMORY_TYPE_WEIGHTS
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers import io_struct
@@ -53,7 +55,17 @@ def start(launch: EngineLaunch) -> "Sglang":
     # Its ranks would meet at a port that is open on every interface, and has no password.
     store = f"file:///proc/{os.getpid()}/fd/{os.memfd_create('baton-store')}"
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = store
-    return Sglang(Engine(**launch.arguments(fixed, defaults)), launch)
+    engine = Engine(**launch.arguments(fixed, defaults))
+    _unlink_shared_memory()
+    return Sglang(engine, launch)
+
+
+def _unlink_shared_memory() -> None:
+    """SGLang kills its ranks, which would leave these files. By now all have mapped them."""
+    for process in psutil.Process().children(recursive=True):
+        for mapped in process.memory_maps():
+            if mapped.path.startswith(("/dev/shm/sgl_shm_", "/dev/shm/sglang_loads_")):
+                Path(mapped.path).unlink(missing_ok=True)
 
 
 class Sglang:
