@@ -9,7 +9,9 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
+from engine_rig import settings
 
+from baton.engines.backend import EngineLaunch
 from baton.errors import ConfigError
 
 MODULES = [
@@ -38,7 +40,7 @@ def adapter(monkeypatch):
     return adapter
 
 
-def test_it_sleeps_and_wakes_through_calls_that_the_oldest_stated_version_has(adapter):
+def test_it_sleeps_and_wakes_through_calls_that_the_stated_version_has(adapter):
     calls = []
     llm = SimpleNamespace(_collective_rpc=lambda method, args=(): calls.append((method, *args)))
     engine = adapter.Trtllm(llm, ExitStack())
@@ -46,6 +48,22 @@ def test_it_sleeps_and_wakes_through_calls_that_the_oldest_stated_version_has(ad
         asyncio.run(call())
     tags = ["kv_cache", "model_weights"]
     assert calls == [("sleep", tags), ("wakeup", tags), ("reset_prefix_cache",)]
+
+
+@pytest.mark.parametrize(
+    ("given", "sized"),
+    [
+        ({}, {"max_tokens": 8192}),
+        ({"tokens_per_block": 64}, {"max_tokens": 8192}),
+        ({"free_gpu_memory_fraction": 0.5}, {}),
+    ],
+)
+def test_cache_keeps_its_size_unless_the_user_gives_another(adapter, given, sized, tmp_path):
+    adapter.open_runtime, adapter.KvCacheConfig = MagicMock(), dict
+    own = settings(tmp_path, kwargs={"kv_cache_config": given})
+    adapter.start(EngineLaunch("trtllm", own, token_bytes=1024))
+    cache = adapter.LLM.call_args.kwargs["kv_cache_config"]
+    assert cache == {"enable_block_reuse": True, **given, **sized}
 
 
 def test_model_that_it_loads_only_whole_is_refused(adapter):

@@ -12,7 +12,12 @@ from baton.support.plugins import extra_command, install_command
 
 _KEY = "rollout.engine"
 _PACKAGES = {"vllm": "vllm", "sglang": "sglang", "trtllm": "tensorrt_llm"}
-_TRTLLM = ("--pre", "tensorrt-llm>=1.3.0rc26", "ray")  # it has no extra
+# It has no extra, since it pins an older transformers than baton can use.
+_TRTLLM = (("tensorrt-llm==1.3.0rc29", "ray"), ("transformers>=5.17,<6",))
+_UNTRIED = {
+    "sglang": "baton has run it on a CPU only, without its compiled kernels",
+    "trtllm": "baton has never run it",
+}
 _METHODS = ("generate", "abort", "sleep", "begin", "load", "wake", "close")
 
 
@@ -27,11 +32,18 @@ def check_engine(name: str, *, runs_here: bool = True) -> None:
             f"{', '.join(known)}, or your own as file.py:name."
         )
     elif runs_here and find_spec(_PACKAGES[name]) is None:
-        command = install_command(*_TRTLLM) if name == "trtllm" else extra_command(name)
+        steps = (install_command(*packages) for packages in _TRTLLM)
+        command = " && ".join(steps) if name == "trtllm" else extra_command(name)
         raise ConfigError(
             f"{_KEY} is {name}, but {_PACKAGES[name]} is not installed. Set {_KEY}=native, or "
             f"run: {command}"
         )
+
+
+def experimental_notice(name: str) -> str | None:
+    if name not in _UNTRIED:
+        return None
+    return f"{_KEY}={name} is experimental: {_UNTRIED[name]}. Watch logprob_gap/mean."
 
 
 async def open_engine(

@@ -34,13 +34,20 @@ def start(launch: EngineLaunch) -> "Trtllm":
         "orchestrator_type": "ray",
         "ray_worker_extension_cls": f"{__name__}.Updates",
         "sleep_config": SleepConfig() if settings.colocated else None,
+        "generation_config": "trtllm",  # and not the penalties in the model's files
+        "speculative_config": None,  # no update would bring a drafter's weights
     }
     defaults = {
         "max_seq_len": settings.max_tokens,
         "enable_chunked_prefill": True,
-        "kv_cache_config": KvCacheConfig(max_tokens=launch.cache_tokens, enable_block_reuse=True),
+        "allreduce_strategy": "NCCL",  # NVIDIA has seen its own spoil runs with several replicas
     }
     arguments = launch.arguments(fixed, defaults)
+    # Without a size, the cache would take most of the free memory, also beside a trainer.
+    cache = dict(arguments.get("kv_cache_config") or {})
+    if "free_gpu_memory_fraction" not in cache:
+        cache.setdefault("max_tokens", launch.cache_tokens)
+    arguments["kv_cache_config"] = KvCacheConfig(**{"enable_block_reuse": True} | cache)
     with ExitStack() as cleanup:
         # TensorRT-LLM would join any cluster that it finds, and take other devices there.
         cleanup.enter_context(open_runtime("ray", address="local"))
