@@ -7,7 +7,7 @@ OPENENV := $(VENV)/openenv/.installed
 RCLONE := $(VENV)/rclone/bin/rclone
 
 .PHONY: install browser bubblewrap demo demo-images test test-slow test-cluster test-vllm lint format docs
-.PHONY: test-verifiers test-programs
+.PHONY: test-sglang test-verifiers test-programs
 .PHONY: bench bench-cluster bench-checkpoints bench-sync bench-lag bench-agent bench-parallel
 .PHONY: bench-overlap bench-report bench-shapes bench-limits bench-gpu bench-dpo
 .PHONY: bench-families bench-head bench-scale bench-code bench-curriculum bench-stops
@@ -32,13 +32,18 @@ test: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 test-slow: $(VENV)/.installed-dev $(VENV)/.installed-bench $(RCLONE) bubblewrap $(OPENENV)
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(BIN)/python -m pytest -m 'slow and not sglang' $(ARGS)
 
 test-cluster: $(VENV)/.installed-dev $(OPENENV)
 	$(BIN)/python -m pytest -m cluster $(ARGS)
 
 test-vllm: .venv-vllm/.installed
 	.venv-vllm/bin/python -m pytest -m vllm tests/engines $(ARGS)
+
+# It runs on the CPU, and writes the bytecode of what it imports. ARGS='-m sglang' adds the slow tests.
+test-sglang: .venv-sglang/.installed
+	CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= .venv-sglang/bin/python -m pytest \
+		-m 'sglang and not slow' tests/engines $(ARGS)
 
 test-verifiers: $(VENV)/.installed-dev $(VENV)/verifiers/.installed
 	$(BIN)/python -m pytest -m verifiers tests/environments $(ARGS)
@@ -122,6 +127,18 @@ bubblewrap:
 	$(@D)/bin/python tests/engines/vllm_needs.py > $(@D)/needs.txt
 	grep -E '^(torch|ray|pytest|pytest-timeout|hypothesis)==' constraints.txt >> $(@D)/needs.txt
 	$(@D)/bin/pip install --quiet --no-warn-conflicts --requirement $(@D)/needs.txt --editable '.[ray]'
+	touch $@
+
+# SGLang's wheel without its packages for CUDA. Only the engine's processes have SGLANG_HOST_IP.
+.venv-sglang/.installed: pyproject.toml constraints.txt tests/engines/sglang_needs.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	grep -E '^(torch|triton|ray|pytest|pytest-timeout|hypothesis)==' constraints.txt > $(@D)/needs.txt
+	$(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts --requirement $(@D)/needs.txt \
+		--requirement tests/engines/sglang_needs.txt --editable '.[ray]'
+	$(@D)/bin/pip install --quiet --no-compile --no-deps sglang==1.0.1
+	site=$$(echo $(@D)/lib/python*/site-packages) && ln -sf $(abspath tests/sglang_on_cpu.py) $$site \
+		&& echo 'import os; "SGLANG_HOST_IP" in os.environ and __import__("sglang_on_cpu")' > $$site/on_cpu.pth
 	touch $@
 
 # OpenEnv needs an older mcp. Its servers need only these of its packages, and so not gradio.
