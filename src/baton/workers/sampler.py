@@ -18,7 +18,7 @@ from baton.controller import Dispatch, WorkerGroup, register
 from baton.device import get_device_id, get_device_name, get_visible_devices_keyword
 from baton.device.hardware import get_device
 from baton.device.memory import reusing_memory
-from baton.engines import open_engine
+from baton.engines import experimental_notice, open_engine
 from baton.engines.adapters import AdapterLayout, AdapterSplitter
 from baton.engines.buffers import BufferRouter
 from baton.engines.hosted import HostedEngine
@@ -72,6 +72,8 @@ class Replica(NamedTuple):
 
 async def start_engines(group: WorkerGroup, spec: SamplerSpec) -> None:
     """They start asleep, and wake at their first weights."""
+    if untried := experimental_notice(spec.engine):
+        _warn_once(untried)
     devices = await group.call("visible_device")
     spec = replace(spec, settings=replace(spec.settings, devices=devices))
     for notices in await group.call("start_sampler", spec):

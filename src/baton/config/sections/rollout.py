@@ -38,7 +38,8 @@ class RolloutConfig(Section):
     cache_mb: Positive | None = None
     """The KV cache's budget in MiB; free memory bounds it too. Default: what a full batch needs."""
     engine: Text = "native"
-    """What samples: baton's own code, or an [inference engine](samplers.md#inference-engines)."""
+    """What samples: baton's own code, or an [inference engine](samplers.md#inference-engines).
+    `sglang` and `trtllm` are experimental."""
     engine_kwargs: dict[str, Any] = {}
     """Such an engine's own arguments."""
     tensor_parallel: Count = 1
