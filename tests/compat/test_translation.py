@@ -301,7 +301,7 @@ def test_translation(command):
         ("critic.model.lora_rank=8", "trains all its weights"),
         (GRPO + "trainer.critic_warmup=5", "without a critic"),
         ("A.megatron.router_replay.mode=R2", "baton has disabled, R3"),
-        ("A.veomni.router_replay.mode=R3 R.name=sglang", "own sampler and vLLM"),
+        ("A.veomni.router_replay.mode=R3 R.name=trtllm", "own sampler, vLLM and SGLang"),
         (f"{MOE}z_loss_coeff=0.001", "no other loss"),
         (f"{MOE}router_load_balancing_type=sinkhorn", "baton has none, aux_loss"),
         (f"{MOE}router_load_balancing_type=seq_aux_loss", "moe_aux_loss_coeff too"),

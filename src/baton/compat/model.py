@@ -83,9 +83,9 @@ def routing(given: VerlArgs) -> Keys:
     if not given.choice(key, {"disabled": False, "R3": True, None: False}):
         return {}
     given.flag(f"{ROLLOUT}.enable_rollout_routing_replay")  # the sampler's half of R3
-    if sampler_name(given) not in ("native", "vllm"):
-        reason = f"only baton's own sampler and vLLM tell their routing. Set {ROLLOUT}.name"
-        given.refuse(key, f"{reason} to hf or vllm, or this to disabled")
+    if sampler_name(given) not in ("native", "vllm", "sglang"):
+        reason = f"only baton's own sampler, vLLM and SGLang tell their routing. Set {ROLLOUT}.name"
+        given.refuse(key, f"{reason} to hf, vllm or sglang, or this to disabled")
     return {"train.replay_routing": True}
 
 

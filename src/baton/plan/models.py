@@ -163,10 +163,10 @@ def check_layout(config: Config, skeletons: Skeletons) -> None:
                 f"{key} is {str(config.get(key)).lower()}, but the model is not a mixture of "
                 "experts that takes the fast path. Remove it."
             )
-    if config.train.replay_routing and config.rollout.engine not in ("native", "vllm"):
+    if config.train.replay_routing and config.rollout.engine not in ("native", "vllm", "sglang"):
         raise ConfigError(
-            "train.replay_routing is true, but only the native sampler and vLLM tell their "
-            "routing. Remove it, or set rollout.engine to native or vllm."
+            "train.replay_routing is true, but only the native sampler, vLLM and SGLang tell "
+            "their routing. Remove it, or set rollout.engine to native, vllm or sglang."
         )
     key = "cluster.shard_size" if cluster.shard_size else "cluster.trainers"
     ranks = cluster.shard_size or cluster.trainers
