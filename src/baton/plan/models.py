@@ -188,10 +188,10 @@ def _check_routers(config: Config, policy: PreTrainedModel) -> None:
                 f"{key} is {str(config.get(key)).lower()}, but the model is not a mixture of "
                 "experts whose routers baton knows, as docs/models.md lists them. Remove it."
             )
-    if train.replay_routing and config.rollout.engine not in ("native", "vllm"):
+    if train.replay_routing and config.rollout.engine not in ("native", "vllm", "sglang"):
         raise ConfigError(
-            "train.replay_routing is true, but only the native sampler and vLLM tell their "
-            "routing. Remove it, or set rollout.engine to native or vllm."
+            "train.replay_routing is true, but only the native sampler, vLLM and SGLang tell "
+            "their routing. Remove it, or set rollout.engine to native, vllm or sglang."
         )
     if train.replay_own_routing and train.replay_routing:
         raise ConfigError(
