@@ -98,11 +98,29 @@ def test_megatrons_fields_are_held_against_the_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rate", "warns"), [("", True), ("+T.moe_router_bias_update_rate=0", False)]
+    ("kind", "command", "rate"),
+    [
+        ("deepseek_v3", "", 0),
+        ("deepseek_v3", "model_engine=megatron", 0.001),
+        ("deepseek_v3", "model_engine=megatron +T.moe_router_bias_update_rate=0", 0),
+        ("deepseek_v3", "model_engine=megatron baton.train.router_bias_rate=0", 0),
+        ("deepseek_v3", "model_engine=megatron M.lora.rank=2", 0),
+        ("nemotron_h", "A.megatron.tensor_model_parallel_size=1", 0.001),
+        ("glm4_moe", "model_engine=megatron", 0),
+        ("glm4_moe", "A.megatron.vanilla_mbridge=true", 0.001),
+        ("qwen3_moe", "model_engine=megatron", 0),
+    ],
 )
-def test_megatrons_default_for_the_bias_is_told(tmp_path, caplog, rate, warns):
-    on_model(tmp_path, "glm4_moe", f"A.megatron.tensor_model_parallel_size=1 {rate}")
-    assert ("moe_router_bias_update_rate" in caplog.text) == warns
+def test_biases_move_where_megatron_moves_them(tmp_path, caplog, kind, command, rate):
+    assert on_model(tmp_path, kind, command).train.router_bias_rate == rate
+    assert ("stay as they are" in caplog.text) == ("lora" in command)
+
+
+@pytest.mark.parametrize(("engine", "bridge"), [("fsdp", None), ("megatron", "Megatron-Bridge")])
+def test_sft_has_megatrons_default_only_with_megatron(engine, bridge):
+    size = "ulysses_sequence" if engine == "fsdp" else "tensor_model"
+    command = f"--config-name=sft_trainer_engine engine={engine} optim={engine} "
+    assert translated(f"{command} engine.{size}_parallel_size=1").megatron.bias_bridge == bridge
 
 
 MLP = {"gate_proj", "up_proj", "down_proj"}

@@ -32,7 +32,7 @@ class Megatron:
 
     fields: dict[str, Any]  # of its transformer's config, by the key as it was typed
     adapted: list[str]  # the layers of its LoRA
-    has_default_bias_rate: bool
+    bias_bridge: str | None  # which library decides how the experts' biases move, if no key does
 
     @classmethod
     def of(cls, given: VerlArgs) -> Self:
@@ -46,14 +46,25 @@ class Megatron:
         fields = {
             given.name(k): given[k] for k in keys if k in given and not k.endswith(of_training)
         }
-        has_rate = any(key.endswith("_update_rate") and key in given for key in keys)
-        is_used = any(given.inside(f"{ACTOR}.{engine}") for engine in ENGINES)
         is_lora = given.count(f"{MODEL}.lora.rank", least=0) and not given[f"{MODEL}.lora_rank"]
         is_settled = given[f"{MODEL}.lora.adapter_path"] or any(
             key.startswith("baton.model.lora_targets") for key in given.inside("baton")
         )
         adapted = _adapted(given) if is_lora and not is_settled else []
-        return cls(fields, adapted, is_used and not has_rate)
+        return cls(fields, adapted, _bias_bridge(given))
+
+
+def _bias_bridge(given: VerlArgs) -> str | None:
+    sections = [f"{ACTOR}.{engine}" for engine in ENGINES]
+    rates = [f"{each}.override_transformer_config.moe_router_bias_update_rate" for each in sections]
+    if any(key in given for key in (*rates, "baton.train.router_bias_rate")):
+        return None
+    if given.is_sft:  # whose section `engine` is that of any back end
+        is_used = given["optim"] in ENGINES
+    else:
+        is_used = given["model_engine"] in ENGINES or any(map(given.inside, sections))
+    is_vanilla = any(given.flag(f"{each}.vanilla_mbridge") for each in sections)
+    return ("mbridge" if is_vanilla else "Megatron-Bridge") if is_used else None
 
 
 def lora_targets(given: VerlArgs) -> list[str] | None:

@@ -10,13 +10,14 @@ from baton.compat.megatron import LAYERS, Megatron
 from baton.config import Config
 from baton.errors import ConfigError
 from baton.model import ModelSource, lora
-from baton.model.architectures import architecture_of
+from baton.model.architectures import architecture_of, why_not_fast
 from baton.model.architectures.base import sigmoid_weights
 from baton.model.routing import EXPERT_BIAS, expert_biases
 from baton.model.towers import is_within, towers
 
 logger = logging.getLogger(__name__)
 
+_BIAS_RATE = 0.001
 # Megatron's fields, with the names that transformers' configs have for each.
 _SIZES = {
     "num_layers": ("num_hidden_layers",),
@@ -40,19 +41,15 @@ _FUSED = {"linear_qkv": ("qkv_proj",), "linear_fc1": ("gate_up_proj",)}  # in tr
 
 
 def as_megatron(said: Megatron, config: Config) -> Config:
-    """Refuses a description of another model, and gives LoRA the layers that Megatron's has."""
-    if not (said.fields or said.adapted or said.has_default_bias_rate):
+    """Refuses a description of another model, and takes Megatron's biases and LoRA layers."""
+    if not (said.fields or said.adapted or said.bias_bridge):
         return config
     skeleton = ModelSource.open(config.model).skeleton()
     _check_fields(said.fields, skeleton)
     if not config.trains:
         return config
-    if said.has_default_bias_rate and expert_biases(skeleton) and not config.train.router_bias_rate:
-        logger.warning(
-            "The biases by which this model's routers choose experts stay as they are. Megatron "
-            "may move them by 0.001 in each update, depending on its bridge for the family. Set "
-            "override_transformer_config.moe_router_bias_update_rate to that, or to 0."
-        )
+    if said.bias_bridge and expert_biases(skeleton):
+        config = _with_bias_rate(said.bias_bridge, config, skeleton)
     if not said.adapted:
         return config
     targets = _lora_targets(said.adapted, skeleton)
@@ -61,6 +58,24 @@ def as_megatron(said: Megatron, config: Config) -> Config:
         if lora.targets(skeleton, own) == lora.targets(skeleton, config.model):
             return config
     return config.changed({"model.lora_targets": targets})
+
+
+def _with_bias_rate(bridge: str, config: Config, model: PreTrainedModel) -> Config:
+    """Megatron moves the biases by default. Megatron-Bridge turns that off for GLM."""
+    if bridge == "Megatron-Bridge" and model.config.model_type in ("glm4_moe", "glm4_moe_lite"):
+        return config
+    key = "override_transformer_config.moe_router_bias_update_rate"
+    if config.model.lora_rank or why_not_fast(model.config):
+        logger.warning(
+            "The biases by which this model's routers choose experts stay as they are, as baton "
+            "moves them only on the fast path and without LoRA. Megatron may move them by %g in "
+            "each update. Set %s=0 to agree.",
+            *(_BIAS_RATE, key),
+        )
+        return config
+    text = "As in Megatron, each update moves the experts' biases by %g. %s=0 keeps them."
+    logger.info(text, _BIAS_RATE, key)
+    return config.changed({"train.router_bias_rate": _BIAS_RATE})
 
 
 def _check_fields(fields: dict[str, Any], model: PreTrainedModel) -> None:

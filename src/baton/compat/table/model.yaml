@@ -24,6 +24,7 @@ translated:
   "{actor_rollout_ref,critic}.model": {override_config.*: null}
   actor_rollout_ref.actor.{megatron,mindspeed}:
     override_mcore_model_config.moe_config.freeze_moe_router: false
+    vanilla_mbridge: false
   actor_rollout_ref.actor.{megatron,mindspeed}.override_transformer_config:
     moe_{aux,z}_loss_coeff: 0
     moe_router_{load_balancing_type,bias_update_rate}: null
