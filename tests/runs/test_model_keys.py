@@ -104,6 +104,17 @@ def test_starting_adapter_has_its_base_as_the_reference(run, base, tmp_path):
         run(settings | LORA)
 
 
+def test_starting_adapter_may_move_but_not_change(run, tmp_path):
+    peft_adapter(tmp_path / "first", tiny.model())
+    settings = {"train.steps": 1, "output_dir": tmp_path / "run"}
+    run(settings | {"model.adapter": str(tmp_path / "first")})
+    settings["model.adapter"] = str((tmp_path / "first").rename(tmp_path / "moved"))
+    assert len(run(settings).metrics) == 1
+    peft_adapter(tmp_path / "moved", tiny.model(seed=1))
+    with pytest.raises(ConfigError, match=r"finished run.*model\.adapter"):
+        run(settings)
+
+
 @pytest.mark.parametrize(
     "exclude", [r".*\.mlp\..*", r".*layers\.0\..*|.*k_proj", ["o_proj", "1.mlp.up_proj", "lm_head"]]
 )

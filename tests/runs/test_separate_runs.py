@@ -95,6 +95,12 @@ def test_comments_and_moves_are_no_change(project, tmp_path, monkeypatch):
     assert again.output_dir == moved / "runs/tiny-rows"
 
 
+def test_more_steps_extend_a_run_whose_critic_warms_up_for_a_share_of_them(project):
+    warm = {"algorithm.advantage": "gae", "critic.optim": {"warmup_ratio": 1.0, "betas": [0, 0.9]}}
+    first, longer = (project(warm | {"train.steps": steps}).output_dir for steps in (1, 2))
+    assert first == longer
+
+
 def test_runs_of_a_sweep_get_their_own_folders_and_find_them_again(project, capsys):
     def names(*changes):
         return [project(change).output_dir.name for change in changes]

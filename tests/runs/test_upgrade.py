@@ -112,6 +112,17 @@ def test_outages_and_answers_that_nothing_reads_change_nothing(upgraded):
     assert (len(metrics), sum(line["reward/failed"] for line in metrics[:2]) > 0) == (3, True)
 
 
+def test_key_that_an_earlier_run_lacked_is_a_change(run):
+    path = run().path
+    info = json.loads((path / "run.json").read_text())
+    for key in ("optim.eps", "algorithm.teacher_clip", "critic.optim", "fingerprint.adapter"):
+        del info["settings"][key]
+    (path / "run.json").write_text(json.dumps(info))
+    assert len(run({"output_dir": path}).metrics) == 2
+    with pytest.raises(ConfigError, match=r"settings: optim\.eps was 1e-08 and is now 0\.1\. "):
+        run({"output_dir": path, "optim.eps": 0.1})
+
+
 def test_earlier_run_keeps_its_length(run):
     settings = {"train.prompts_per_step": 4, "train.steps": 1}
     path = run(settings).path

@@ -15,8 +15,10 @@ from baton.checkpoint.paths import StoragePath
 from baton.checkpoint.storage import storage_path
 from baton.config import Config, DataSource
 from baton.errors import ConfigError, RunFolderError
+from baton.plan import with_steps
 from baton.run.settings import WHOLE_EPOCHS, Settings, differences, is_typed
 from baton.tracking import RunFolder
+from baton.tracking.files import plain
 from baton.tracking.folders import read_info
 
 logger = logging.getLogger(__name__)
@@ -117,6 +119,9 @@ def _typed_differences(config: Config, before: Mapping[str, Any], now: Settings)
     ratio = config.optim.warmup_ratio
     if ratio and before["optim.warmup_steps"] == int(ratio * before["train.steps"]):
         lines.pop("optim.warmup_steps", None)
+    critics = with_steps(config, before["train.steps"]).critic.optim
+    if before.get("critic.optim") == plain(critics):
+        lines.pop("critic.optim", None)
     return [line for key, line in lines.items() if is_typed(key, before, now)]
 
 

@@ -13,13 +13,15 @@ from typing import Any
 
 from xxhash import xxh3_64
 
+from baton.config import Config
 from baton.config.data_values import FromPython, entries_of
+from baton.config.models import ADAPTER_WEIGHTS
 from baton.data.columns import ANSWER_KEYS, LAYOUT_ANSWER_KEYS
 from baton.errors import ConfigError
 from baton.images import ImageRef
 from baton.loops.loop import Loop
 from baton.loops.rl import RlLoop
-from baton.model.files import fingerprint
+from baton.model.files import fingerprint, sample_hash
 from baton.records import Prompt
 from baton.support.callables import callable_name
 from baton.support.progress import phase
@@ -31,11 +33,13 @@ Settings = dict[str, Any]  # by dotted key, as JSON gives them back, without sec
 
 PREFIX = "fingerprint."
 MODEL, CRITIC, PROMPTS = "fingerprint.model", "fingerprint.critic", "fingerprint.prompts"
+ADAPTER = "fingerprint.adapter"
 ROWS = "fingerprint.rows"  # what `PROMPTS`, whose form is stored, leaves out
 COLUMNS, TOKENIZER = "fingerprint.columns", "fingerprint.tokenizer"
 # The hash that stands for each key's value.
 OF_KEY = {
     "model.path": MODEL,
+    "model.adapter": ADAPTER,
     "critic.path": CRITIC,
     "data.train": PROMPTS,
     "algorithm.reference": "fingerprint.reference",
@@ -66,6 +70,11 @@ UPGRADE_ADVICE = (
 _LORA = ("model.lora_rank", "model.lora_alpha", "model.lora_targets", "model.lora_exclude")
 # What a run had whose baton did not store these.
 _WHERE_ABSENT: Settings = {
+    **{
+        f"{name}.{key}": value
+        for name in ("algorithm", "critic", "optim")
+        for key, value in plain(Config.model_fields[name].default.model_dump()).items()
+    },
     **dict.fromkeys(_LORA),
     **dict.fromkeys(("train.router_loss_coef", "train.router_z_loss_coef"), 0.0),
     "train.router_bias_rate": 0.0,
@@ -115,7 +124,7 @@ _MEANING = (
     *("rollout.stop", "algorithm.teacher_key"),
     *("reward_model.label", "reward_model.text", "reward_model.weight"),
     *("judge.model", "judge.weight", "judge.kwargs", "dpo.loss", "model.processor_kwargs"),
-    *("rollout.env", "rollout.env_kwargs", "model.config", "model.adapter"),
+    *("rollout.env", "rollout.env_kwargs", "model.config"),
 )
 # These say where, how fast and how long a run goes, and what is measured, but not what it learns.
 _NOT_SHAPING = re.compile(
@@ -205,7 +214,7 @@ def differences(before: Mapping[str, Any], now: Settings) -> dict[str, str]:
     """A line for each key that shapes the model and differs. Files are told by their contents."""
     shown = _shown(before, now)
     lines = {key: line for key, line in shown.items() if not _NOT_SHAPING.fullmatch(key)}
-    before = {CRITIC: None, **before}  # absent, it had none
+    before = {CRITIC: None, ADAPTER: None, **before}  # absent, it had none
     for key, hashed in OF_KEY.items():
         if hashed not in before:  # it was stored without, so only its name can be compared
             if key in lines and _last_names(before[key]) == _last_names(now[key]):
@@ -307,7 +316,7 @@ def fingerprints(loop: Loop[Any]) -> dict[str, Any]:
         fixed, streams = loop.sources.fixed, _of_streams(loop, code)
     prompts = [row for row in fixed if isinstance(row, Prompt)]
     rows = of_prompts(fixed, config.data.answer_key)
-    kwargs = config.reward.kwargs
+    kwargs, adapter = config.reward.kwargs, config.model.adapter
     models = {
         "model.path": config.model.path,
         "critic.path": critic["critic"].path if "critic" in critic else None,
@@ -317,6 +326,7 @@ def fingerprints(loop: Loop[Any]) -> dict[str, Any]:
     agents = (p.columns.get(config.data.agent_key or "") for p in prompts)
     schemas = sorted({*map(_json, {id(p.tools): p.tools for p in prompts}.values())})
     by_key = {key: path and fingerprint(path) for key, path in models.items()} | {
+        "model.adapter": adapter and sample_hash([Path(adapter, ADAPTER_WEIGHTS)]),
         "algorithm.teacher": _of_teachers(algorithm.teacher),
         "data.train": _digest([rows, streams]) if streams else rows,
         "data.chat_template": _digest([tokenizer.chat_template]),
