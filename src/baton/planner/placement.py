@@ -165,7 +165,7 @@ def why_no_overlap(plan: Plan, estimate: MemoryEstimate, shard_size: int, free: 
     reasons = {
         "train.overlap is false": not config.train.overlap,
         "a step has several updates": updates > 1,
-        "the advantage or the loss is your own": not is_known,
+        "the advantage or the loss is your own, or for groups of one": not is_known,
         "the advantage looks at the whole step": algorithm.sees_whole_step,
         "the loss picks among the whole step's tokens": algorithm.objective.pick,
         "importance weights are normalized over the step": config.algorithm.importance_normalize,
