@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import engine_families
+import families
 import published
 import pytest
+import tiny
 import torch
 from engine_rig import model, request, settings
 from safetensors.torch import load_file
@@ -128,14 +130,19 @@ def test_engine_builds_a_quantized_checkpoint_unquantized(kind, tmp_path):
     assert not [name for name in names if "quant" in name or "safetensors" in name]
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_engine_ties_the_head_if_only_the_outer_config_says_so(tied, tmp_path):
-    engine_families.save(tmp_path, "mistral3")
-    config = published.config_of(tmp_path) | {"tie_word_embeddings": tied}
+@pytest.mark.parametrize(("says", "tied"), [(False, False), (True, True), (True, False)])
+def test_engine_ties_the_head_as_the_trainer_does(says, tied, tmp_path):
+    kind, settings = engine_families.CASES["mistral3"]
+    tiny.save(tmp_path, families.build(kind, settings | {"tie_word_embeddings": tied}))
+    config = published.config_of(tmp_path) | {"tie_word_embeddings": says}
     assert not config["text_config"]["tie_word_embeddings"]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with engine_folder(ModelSource.open(ModelConfig(path=str(tmp_path)))) as folder:
-        assert published.config_of(Path(folder))["text_config"]["tie_word_embeddings"] == tied
+    source = ModelSource.open(ModelConfig(path=str(tmp_path)))
+    for net in (source.skeleton(), source.load(torch.float32, torch.device("cpu"))):
+        assert (net.lm_head.weight is net.get_input_embeddings().weight) == tied
+    with engine_folder(source) as folder:
+        config = published.config_of(Path(folder))
+    assert config["tie_word_embeddings"] == config["text_config"]["tie_word_embeddings"] == tied
 
 
 def test_latent_projections_of_a_layer_stay_in_one_call():

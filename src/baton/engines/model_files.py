@@ -33,6 +33,8 @@ def engine_folder(source: ModelSource) -> Iterator[str]:
     config = _IMPLIED.get(config.get("model_type"), {}) | config
     if "text_config" in config and _is_tied_from_outside(source):
         config["text_config"]["tie_word_embeddings"] = True
+    if config.get("tie_word_embeddings"):  # where the files have a head all the same, it is untied
+        config["tie_word_embeddings"] = getattr(source.config, "tie_word_embeddings", True)
     names = files.sizes().keys()
     unwanted = names & _RIVALS
     # vLLM's Gemma 4 would rule those tokens out, whatever a request says.

@@ -69,6 +69,16 @@ class ModelFiles:
         """The files of weights, if they are in that format."""
         return [self.get(n) for n in self.weight_files(self.sizes()) if n.endswith(".safetensors")]
 
+    def tensor_names(self) -> Collection[str]:
+        """As stored, where no weights have to be downloaded for that."""
+        names = self.sizes()
+        if (index := "model.safetensors.index.json") in names:
+            return list(json.loads(self.get(index).read_bytes())["weight_map"])
+        if self.commit or "model.safetensors" not in names:
+            return []
+        with safe_open(self.get("model.safetensors"), "pt") as file:
+            return list(file.keys())
+
     def _on_hub(self) -> dict[str, int]:
         if not self.commit or is_offline_mode():
             return {}

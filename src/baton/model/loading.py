@@ -45,6 +45,7 @@ from baton.model.pretrained import (
     has_towers,
     read_config,
     read_tokenizer,
+    tied_as_stored,
 )
 from baton.model.processor import Processor
 from baton.model.quantized import Quantization
@@ -91,7 +92,9 @@ class ModelSource:
             stored, packing = read_config(files, settings.trust_remote_code, key)
         wanted = merged(adapter.config_changes if adapter else {}, settings.config)
         changes = ConfigChanges.of(wanted, files, stored)
-        config = changes.applied(stored)
+        with _reading("weights", key, path):
+            stored = tied_as_stored(stored, files)
+            config = tied_as_stored(changes.applied(stored), files)
         with _reading("tokenizer", key, path):
             has_own = adapter and (adapter.folder / "tokenizer_config.json").exists()
             place = str(adapter.folder) if adapter and has_own else path
@@ -254,7 +257,7 @@ class ModelSource:
     def _new_config(self) -> PreTrainedConfig:
         """Building a model changes its config."""
         stored, _ = read_config(self.files, self.settings.trust_remote_code, self.key)
-        return self.changes.applied(stored)
+        return tied_as_stored(self.changes.applied(stored), self.files)
 
     def is_rounded_by(self, dtype: torch.dtype) -> bool:
         """Whether the weights as a whole lose digits. FP8 values times their scales do."""

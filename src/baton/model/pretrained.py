@@ -68,6 +68,18 @@ def read_config(
     return config, quantization
 
 
+def tied_as_stored(config: PreTrainedConfig, files: ModelFiles) -> PreTrainedConfig:
+    """Mistral Small 3.1 has a head of its own, which its outer config ties by default.
+
+    Loading sees that and unties it, but a model without weights would not.
+    """
+    inner = getattr(config.get_text_config(), "tie_word_embeddings", True)
+    is_in_doubt = getattr(config, "tie_word_embeddings", False) and not inner
+    if is_in_doubt and any(name.endswith("lm_head.weight") for name in files.tensor_names()):
+        config.tie_word_embeddings = False
+    return config
+
+
 @cache  # for it to be said once
 def _note_unused_code(path: str, name: str) -> None:
     text = "transformers' %s runs in place of that of %s. To run yours, give it another name."
