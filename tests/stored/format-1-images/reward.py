@@ -1,0 +1,5 @@
+import zlib
+
+
+def score(response):
+    return zlib.crc32(response.encode()) / 2**32

@@ -1,0 +1,227 @@
+model:
+  path: /example/start
+  config: {}
+  adapter: null
+  dtype: float32
+  kernels: auto
+  trust_remote_code: false
+  lora_rank: null
+  lora_alpha: null
+  lora_targets: null
+  lora_exclude: null
+  freeze_routers: false
+  train_tower: false
+  processor_kwargs: {}
+data:
+  train:
+  - /example/pictures.jsonl
+  - /example/words.jsonl
+  val: /example/val.jsonl
+  weights:
+  - 2.0
+  - 1.0
+  curriculum: true
+  max_train_rows: null
+  max_val_rows: null
+  subset: null
+  subset_seed: null
+  prompt_key: null
+  prompt_template: null
+  answer_key: null
+  image_key: null
+  image_folder: null
+  fetch_images: false
+  agent_key: null
+  system_prompt: null
+  max_prompt_tokens: null
+  shuffle: true
+  raw_text: false
+  chat_template: null
+  template_kwargs: {}
+reward:
+  function: /example/reward.py:score
+  weights: null
+  kwargs: {}
+  timeout_s: 30.0
+  workers: 0
+  max_failure_rate: 0.5
+reward_model:
+  path: null
+  label: null
+  text: auto
+  weight: 1.0
+  workers: 0
+judge:
+  url: null
+  model: null
+  prompt: null
+  weight: 1.0
+  key_env: null
+  kwargs: {}
+  concurrency: 16
+  retries: 6
+  timeout_s: 120.0
+rollout:
+  group_size: 2
+  max_response_tokens: 4
+  temperature: 1.0
+  top_p: 1.0
+  top_k: null
+  cache_mb: null
+  engine: native
+  engine_kwargs: {}
+  tensor_parallel: 1
+  max_lag: 0
+  agent: null
+  max_turns: 16
+  agent_timeout_s: 600.0
+  stop: []
+  env: null
+  env_kwargs: {}
+  max_episodes: null
+tools:
+  use: null
+  format: auto
+  timeout_s: 60.0
+  max_calls: 8
+  max_result_chars: 4000
+  truncate: middle
+  retries: 3
+eval:
+  samples: 1
+  temperature: null
+  top_p: 1.0
+  top_k: null
+  pass_reward: null
+algorithm:
+  advantage: grpo
+  advantage_kwargs: {}
+  divide_by_std: true
+  gamma: 1.0
+  lam: 1.0
+  loss: ppo
+  loss_kwargs: {}
+  aggregation: token-mean
+  term_aggregation: null
+  clip_low: 0.2
+  clip_high: 0.2
+  dual_clip: 3.0
+  entropy_coef: 0.0
+  kl_coef: 0.0
+  kl_in: loss
+  kl_estimator: k3
+  kl_target: null
+  kl_horizon: 10000
+  reference: null
+  kl_loss_coef: 0.0
+  kl_loss_estimator: k3
+  teacher: null
+  teacher_key: data_source
+  teacher_coef: 1.0
+  teacher_in: advantage
+  teacher_estimator: k1
+  teacher_top_k: 32
+  teacher_min_logprob: null
+  teacher_clamp: null
+  teacher_clip:
+  - 0.2
+  - 0.2
+  teacher_temperature: null
+  max_refills: 0
+  refill_metric: null
+  overlong_share: 0.0
+  overlong_penalty: 1.0
+  importance: auto
+  importance_limit: 2.0
+  importance_normalize: false
+  rejection: {}
+  bypass: null
+critic:
+  path: null
+  lr: 1.0e-05
+  warmup_steps: 0
+  clip: 0.5
+  optim: {}
+optim:
+  name: sgd
+  lr: 0.1
+  schedule: constant
+  warmup_steps: 0
+  warmup_ratio: 0.0
+  min_lr_ratio: 0.0
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+train:
+  steps: 2
+  epochs: null
+  prompts_per_step: 3
+  updates_per_step: 1
+  epochs_per_step: 1
+  micro_batch_tokens: null
+  recompute: null
+  offload: false
+  overlap: true
+  replay_routing: false
+  replay_own_routing: false
+  router_loss_coef: 0.0
+  router_z_loss_coef: 0.0
+  router_bias_rate: 0.0
+  max_expert_metrics: 256
+  seed: 0
+  eval_every: 2
+  eval_at_start: true
+  max_logprob_gap: null
+  hooks: []
+  hook_timeout_s: 600.0
+  patience: null
+checkpoint:
+  every: null
+  minutes: 15.0
+  keep: null
+  best: auto
+  resume: auto
+  dir: null
+  allow_changes: false
+cluster:
+  runtime: ray
+  address: null
+  timeout_s: 1800.0
+  max_restarts: 3
+  trainers: 2
+  shard_size: null
+  tensor_parallel: 1
+  sequence_parallel: 1
+  expert_parallel: 1
+  device_gb: null
+  devices_per_node: null
+  samplers: 1
+  colocate: true
+  rollout_workers: null
+sync:
+  backend: auto
+  bucket_mb: null
+  engine_kwargs: {}
+  delta_mb: null
+tracking:
+  rollouts: 0.3
+  backends: []
+  project: null
+  name: null
+  samples: 8
+  timeout_s: 60.0
+verl:
+  metrics: false
+  drop_last: false
+  groups_of_one: false
+  dataset_class: null
+  dataset_config: {}
+  reward_fn_key: null
+  reward_manager: null
+  overlong_after: 0
+  overlong_per_token: 0.0
+recipe: null
+output_dir: /example/run
