@@ -139,7 +139,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainer", choices=["baton", "trl"])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=14)
     parser.add_argument("--every", type=int, default=2)
     parser.add_argument("--micro-batch", type=int, default=16, help="TRL's")
     parser.add_argument("--model", default=MODEL)
