@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import head_peaks
 import injection
 import pytest
@@ -32,6 +35,43 @@ def test_chunks_give_the_plain_formula(tune, softcap, rows_a_chunk, shares):
         return dict(enumerate(torch.autograd.grad(sum(terms), [hidden, weight, bias])))
 
     reference.assert_same(gradients(found), gradients(expected))
+
+
+@pytest.mark.parametrize("is_body_trained", [True, False])
+@pytest.mark.parametrize("shape", [(12,), (12, 3)])
+def test_own_head_gives_the_plain_formula(tune, is_body_trained, shape):
+    tune(head_chunk=8 * 5 * 100)
+    hidden, weight, bias, _ = inputs(12, 100)
+    hidden.requires_grad_(is_body_trained)
+    head, targets = OwnHead(lambda x: x.tanh() @ weight.T + bias, 100), torch.randint(100, shape)
+    plain = (head.forward(hidden) / 0.7).log_softmax(-1)
+    expected = plain.gather(1, targets.view(12, -1)).view(shape), -(plain.exp() * plain).sum(-1)
+    found = head.logprobs(hidden, targets, 0.7)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(head.collisions(hidden, 0.7), (2 * plain).exp().sum(-1))
+    leaves, shares = [weight, bias, *[hidden] * is_body_trained], list(map(torch.randn_like, found))
+    gradients = torch.autograd.grad(expected, leaves, shares)
+    torch.autograd.backward(found, shares)
+    torch.testing.assert_close([leaf.grad for leaf in leaves], gradients, atol=1e-4, rtol=0)
+
+
+GROWTH = """
+import psutil, torch
+from baton.device.memory import reusing_memory
+from baton.model.head import OwnHead
+
+weight = torch.randn(250_000, 8, requires_grad=True)
+head = OwnHead(lambda states: states.tanh() @ weight.T, len(weight))
+with reusing_memory(weight.device):  # so the process never shrinks
+    before = psutil.Process().memory_info().rss
+    sum(head.logprobs(torch.randn(2000, 8), torch.arange(2000), 1.0)).sum().backward()
+    print(psutil.Process().memory_info().rss - before)
+"""
+
+
+@pytest.mark.slow
+def test_own_head_leaves_no_gaps_in_the_heap_that_add_up():
+    assert int(subprocess.check_output([sys.executable, "-c", GROWTH])) < 2000 * 250_000 * 4 / 2
 
 
 @pytest.mark.parametrize("offset", [0, 1000])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.model import Policy
-from baton.model.head import LMHead
+from baton.model.head import LMHead, joined, slices
 from baton.model.loading import value_head
 
 Outputs = tuple[Tensor, ...]  # each [tokens], or [tokens, k]
@@ -49,15 +49,16 @@ class Likeliest:
     def fast(self, policy: Policy, hidden: Tensor, targets: Tensor) -> Outputs:
         head = policy.chunked_head
         group, first = (head.group, head.first) if isinstance(head, LMHead) else (None, 0)
-        rows, parts = max(1, policy.tuning.head_chunk // 2 // policy.vocab_size), []
-        for chunk in hidden.split(rows):
-            logits = head.logits(chunk, self.temperature)
+
+        def likeliest(rows: slice) -> Outputs:
+            logits = head.logits(hidden[rows], self.temperature)
             shared = logits[:, : max(self.vocab_size - first, 0)]
             if shared.shape[1] < self.count:  # this rank's part of the vocabulary is that small
                 shared = F.pad(shared, (0, self.count - shared.shape[1]), value=-math.inf)
-            parts.append((*shared.topk(self.count), logits.logsumexp(-1, keepdim=True)))
-            del logits, shared  # before the next are made
-        best, ids, log_sum = map(torch.cat, zip(*parts, strict=True))
+            return *shared.topk(self.count), logits.logsumexp(-1, keepdim=True)
+
+        chunks = slices(len(hidden), policy.vocab_size, policy.tuning.head_chunk // 2)
+        best, ids, log_sum = joined(likeliest, chunks or [slice(0, 0)])
         if group:
             log_sum = group.all_gather(log_sum).logsumexp(0)
             best, ids = (torch.cat([*group.all_gather(each)], 1) for each in (best, ids + first))

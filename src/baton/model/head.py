@@ -1,12 +1,11 @@
 """The LM head. It works in chunks, so that no tokens-by-vocabulary tensor ever exists."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from baton.device.hardware import tuning
 from baton.model import elementwise
@@ -53,11 +52,8 @@ class LMHead:
 
     def collisions(self, hidden: Tensor, temperature: float) -> Tensor:
         """Each token's sum of squared probabilities, from [tokens, hidden]. Not differentiable."""
-        sums = []
-        for chunk in _slices(len(hidden), len(self.weight), tuning(hidden.device).head_chunk // 2):
-            logits = self.logits(hidden[chunk], temperature)
-            sums.append(torch.stack([logits.logsumexp(-1), logits.mul_(2).logsumexp(-1)]))
-        both = torch.cat(sums, dim=1)
+        chunks = slices(len(hidden), len(self.weight), tuning(hidden.device).head_chunk // 2)
+        both = torch.stack(_log_sums(self, hidden, temperature, chunks))
         once, twice = self.group.all_gather(both).logsumexp(0) if self.group else both
         return (twice - 2 * once).exp()
 
@@ -75,23 +71,23 @@ class OwnHead:
     def logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
-        parts = [
-            checkpoint(self._chunk, hidden[rows], targets[rows], temperature, use_reentrant=False)
-            for rows in self._chunks(hidden)
-        ]
-        if not parts:
+        if not len(hidden):
             return (nothing := hidden.float().sum(-1)).view_as(targets), nothing
-        chosen, entropy = map(torch.cat, zip(*parts, strict=True))
-        return chosen, entropy
+        if not hidden.requires_grad:  # the head's weights may need one all the same
+            hidden = hidden.detach().requires_grad_()
+        return _Recomputed.apply(
+            hidden,
+            lambda states, rows: self._chunk(states, targets[rows], temperature),
+            self._chunks(hidden),
+        )
 
     def collisions(self, hidden: Tensor, temperature: float) -> Tensor:
-        chunks = (self.logits(hidden[rows], temperature) for rows in self._chunks(hidden))
-        sums = [(2 * logits).logsumexp(-1) - 2 * logits.logsumexp(-1) for logits in chunks]
-        return torch.cat(sums).exp()
+        once, twice = _log_sums(self, hidden, temperature, self._chunks(hidden))
+        return (twice - 2 * once).exp()
 
     def _chunks(self, hidden: Tensor) -> list[slice]:
         """Autograd holds several tensors of a chunk's size, where `LMHead` has one."""
-        return _slices(len(hidden), self.width, tuning(hidden.device).head_chunk // 8)
+        return slices(len(hidden), self.width, tuning(hidden.device).head_chunk // 8)
 
     def _chunk(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         logits = self.logits(hidden, temperature)
@@ -107,16 +103,70 @@ def _columns(values: Tensor) -> Tensor:
     return values[:, None] if values.ndim == 1 else values
 
 
-def _slices(rows: int, width: int, elements: int) -> list[slice]:
+def slices(rows: int, width: int, elements: int) -> list[slice]:
     size = max(1, elements // width)
-    return [slice(start, start + size) for start in range(0, rows, size)]
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+def joined(work: Callable[[slice], Sequence[Tensor]], chunks: list[slice]) -> tuple[Tensor, ...]:
+    """The results of `work` on each chunk of rows, concatenated.
+
+    No chunk leaves a tensor behind. In glibc's heap, each small one would keep a freed block of
+    logits from being used again, and the process would grow as tokens times vocabulary.
+    """
+    wholes: list[Tensor] = []
+    for rows in chunks:
+        parts = work(rows)
+        wholes = wholes or [part.new_empty(chunks[-1].stop, *part.shape[1:]) for part in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[rows] = part
+    return tuple(wholes)
+
+
+def _log_sums(
+    head: LMHead | OwnHead, hidden: Tensor, temperature: float, chunks: list[slice]
+) -> tuple[Tensor, ...]:
+    """Each row's log sum exp of its logits, and of twice its logits."""
+
+    def work(rows: slice) -> tuple[Tensor, Tensor]:
+        logits = head.logits(hidden[rows], temperature)
+        return logits.logsumexp(-1), logits.mul_(2).logsumexp(-1)
+
+    return joined(work, chunks)
+
+
+class _Recomputed(torch.autograd.Function):
+    """One node for all chunks, for the reason in `joined`. Backward makes each chunk's graph."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        work: Callable[[Tensor, slice], tuple[Tensor, ...]],
+        chunks: list[slice],
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(hidden)
+        ctx.work, ctx.chunks = work, chunks
+        return joined(lambda rows: work(hidden[rows], rows), chunks)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden,) = ctx.saved_tensors
+
+        @torch.enable_grad()
+        def gradient(rows: slice) -> list[Any]:
+            states = hidden[rows].detach().requires_grad_()
+            torch.autograd.backward(ctx.work(states, rows), [grad[rows] for grad in grads])
+            return [states.grad]
+
+        return *joined(gradient, ctx.chunks), None, None
 
 
 def _blocks(logits: Tensor, head: LMHead) -> list[slice]:
     """Rows whose temporaries are small. The compiled softmax has none, but for a soft cap."""
     is_whole = head.is_compiled and not head.softcap
     elements = logits.numel() if is_whole else tuning(logits.device).softmax_block
-    return _slices(len(logits), logits.shape[1], elements)
+    return slices(len(logits), logits.shape[1], elements)
 
 
 def _summary(logits: Tensor, targets: Tensor, head: LMHead) -> tuple[Tensor, ...]:
@@ -152,7 +202,7 @@ class _LogProbs(torch.autograd.Function):
         rows = (targets - head.first).clamp(0, width - 1)
         is_own = rows == targets - head.first
         others = torch.zeros_like(rows[:, 1:], dtype=torch.float32)
-        ctx.chunks = _slices(len(hidden), width, sizes.head_chunk)
+        ctx.chunks = slices(len(hidden), width, sizes.head_chunk)
         for chunk in ctx.chunks:
             ctx.kept = None  # free one chunk before the next is made
             ctx.kept = head.logits(hidden[chunk], temperature)
