@@ -130,4 +130,6 @@ def use_fast_layers(model: nn.Module, *, sparse: bool = True) -> None:
         if type(module) is nn.Linear:
             module.__class__ = Linear
         elif isinstance(module, nn.Embedding):
-            module.sparse = sparse  # or each micro-batch fills a vocabulary-sized matrix with zeros
+            # A dense gradient fills a vocabulary-sized matrix with zeros for each micro-batch.
+            # A sparse one waits for an accelerator, to count the ids that are not padding.
+            module.sparse = sparse and (module.weight.is_cpu or module.padding_idx is None)
