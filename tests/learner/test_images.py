@@ -146,9 +146,12 @@ def count_images(monkeypatch):
     return encoded
 
 
+ON_GPU = [pytest.param(n, marks=pytest.mark.gpu, id=f"{n}-gpu") for n in ("qwen3_vl", "gemma3")]
+
+
 @pytest.mark.parametrize("train_tower", [False, True])
 @pytest.mark.parametrize(
-    "name", cases((*vision.FAST, *OTHER_FAST, *BATCHED), *vision.FAST, "glm4v")
+    "name", [*cases((*vision.FAST, *OTHER_FAST, *BATCHED), *vision.FAST, "glm4v"), *ON_GPU]
 )
 def test_a_step_equals_transformers(case_of, name, train_tower):
     case = case_of(name)
@@ -230,9 +233,6 @@ def test_responses_go_on_from_their_prompts_cache_on_the_batched_path(case_of, n
         expected = vision.logprobs(case.net, case.inputs[3], response).detach()
         torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=0)
     assert passes == [len(case.prompts[3].ids), 8 * 2]
-
-
-ON_GPU = [pytest.param(n, marks=pytest.mark.gpu, id=f"{n}-gpu") for n in ("qwen3_vl", "gemma3")]
 
 
 @pytest.mark.parametrize("name", [*cases((*vision.FAST, "llava"), "qwen2_5_vl"), *ON_GPU])

@@ -253,6 +253,15 @@ def _with_includes(source: Path) -> str:
     return re.sub(r'#include "(.+)"', lambda name: _with_includes(source.parent / name[1]), text)
 
 
+def use_exact_convolutions(device: torch.device, dtype: torch.dtype) -> None:
+    """By default cuDNN keeps 10 of float32's 23 bits, as in a vision tower's first layer.
+
+    The setting is the whole process's, since a backward pass reads it too.
+    """
+    if device.type == "cuda" and dtype == torch.float32:
+        torch.backends.cudnn.allow_tf32 = False
+
+
 def has_fused_norm(device: torch.device) -> bool:
     """Whether torch's `rms_norm` is one kernel there."""
     return device.type == "cuda"

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from baton.attention import Kernels, LayerShape
 from baton.device.hardware import Tuning, tuning
-from baton.device.kernels import attention_kernels
+from baton.device.kernels import attention_kernels, use_exact_convolutions
 from baton.device.memory import upload
 from baton.errors import ConfigError
 from baton.model.architectures import NOT_CAUSAL, logit_transform, why_not_fast
@@ -65,6 +65,7 @@ class Policy:
         self.is_critic = model.get_output_embeddings() is None and any(
             hasattr(model, name) for name in ("score", "classifier")
         )
+        use_exact_convolutions(self.device, self.dtype)
         self._check_causal(key)
         self.kernels = Kernels(kernels, self.device, ())
         layers: dict[LayerShape, None] = {}
