@@ -27,6 +27,8 @@ ROOT = Path(__file__).resolve().parents[1]
 SECONDS, KERNELS_SECONDS, TESTS_SECONDS = 570, 120, 180
 # Vocabulary, width, inner width, layers, heads. The first are those of Llama 3.2 1B.
 SHAPES, TINY = (128256, 2048, 8192, 16, 32), (4096, 32, 64, 1, 4)
+# On a GPU, transformers would fetch kernels for TRL's model.
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_HUB_KERNELS": "0"}
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
 
 
@@ -81,7 +83,7 @@ def run(arguments: list[str], seconds: float, log: TextIO) -> bool:
         stderr=subprocess.STDOUT,
         text=True,
         cwd=ROOT,
-        env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
+        env=os.environ | OFFLINE,
         start_new_session=True,
     )
     timer = threading.Timer(seconds, os.killpg, [child.pid, signal.SIGKILL])

@@ -126,7 +126,8 @@ def from_pretrained(
     **options: Any,
 ) -> tuple[PreTrainedModel, set[str]]:
     """The model of the class or auto class `kind`, and the weights that its files lack."""
-    options |= {"output_loading_info": True}
+    # Where torch's default device is a GPU, transformers would fetch kernels from the Hub.
+    options |= {"output_loading_info": True, "use_kernels": False}
     if not quantization:
         model, report = kind.from_pretrained(
             files.path, revision=files.commit, config=config, **options
