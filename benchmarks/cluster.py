@@ -32,7 +32,7 @@ def steps(rounds: int) -> None:
     seconds = {"local": [], "ray": []}
     for turn in range(rounds):
         for runtime in ("local", "ray") if turn % 2 else ("ray", "local"):
-            result = run("baton_run.py", "reasoning", 3, f"--runtime {runtime}")
+            result = run("baton_run.py", "reasoning", f"--runtime={runtime}")
             seconds[runtime] += result["step_seconds"]
             print(f"  {runtime:<6}{result['response_tokens']} tokens in {result['step_seconds']} s")
     local, on_ray = (statistics.fmean(seconds[runtime]) for runtime in ("local", "ray"))
