@@ -210,7 +210,7 @@ def test_triton_decoding_reads_each_key_once_within_fixed_shapes(groups, own):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
-@pytest.mark.parametrize("heads", [(6, 2, 64), (8, 2, 128), (2, 1, 256), (2, 2, 80), (32, 1, 576)])
+@pytest.mark.parametrize("heads", [(6, 2, 64), (8, 2, 128), (2, 1, 256), (2, 2, 80), (4, 1, 512)])
 @pytest.mark.parametrize("scoring", [Scoring(0.1), Scoring(0.1, 40), Scoring(0.1, 40, 1.5)])
 def test_accelerator_kernels_equal_plain_attention(dtype, tolerance, heads, scoring):
     case = heads, scoring, dtype, get_device()
@@ -219,3 +219,18 @@ def test_accelerator_kernels_equal_plain_attention(dtype, tolerance, heads, scor
         assert max(tree_errors(kind, LONG, *case)) < tolerance, kind
     for kind in (triton_plans.TritonDecode, GatheredDecode):
         assert decode_error(kind, CROWD, *case) < tolerance, kind
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
+def test_accelerator_kernels_read_a_latent_cache(dtype, tolerance):
+    """Only the sampler has heads this wide. Their float32 gradient would not fit shared memory."""
+    heads, scoring, device = (32, 1, 576), Scoring(0.1), get_device()
+    keys = 1 + max(path.max() for path, _ in LONG)
+    *inputs, _ = states(sum(count for _, count in LONG), keys, heads, dtype, device)
+    expected = plain(LONG, *inputs, scoring)
+    for kind in (triton_plans.TritonTree, TiledTree):
+        found = kind(LONG, device)(*inputs, scoring)
+        assert (found - expected).norm() < tolerance * expected.norm(), kind
+    for kind in (triton_plans.TritonDecode, GatheredDecode):
+        assert decode_error(kind, CROWD, heads, scoring, dtype, device) < tolerance, kind

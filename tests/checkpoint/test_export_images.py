@@ -41,7 +41,8 @@ def base(folder, family):
         }
         save_file(old, file, {"format": "pt"})
     options = OPTIONS.get(family, {"max_pixels": 1024})
-    return {"model.path": path, "model.processor_kwargs": options, "optim.lr": 0.01}
+    model = {"model.path": path, "model.dtype": "float32", "model.processor_kwargs": options}
+    return model | {"optim.lr": 0.01}
 
 
 def rollout(session):

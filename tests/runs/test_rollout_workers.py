@@ -93,7 +93,7 @@ def test_driver_hears_as_much_of_a_long_response_as_of_a_short_one(run, on_threa
     assert 0 < sizes[1] < 1.1 * sizes[0]
 
 
-def test_lost_tokens_cost_the_steps_sampling_alone(run, monkeypatch, capsys):
+def test_lost_tokens_cost_the_steps_sampling_alone(run, on_cpu, monkeypatch, capsys):
     settings = SGD | {"recipe": "ppo"}
     whole = run(settings)
     # The second step fetches for the reference, the critic and the update, and loses each once.
@@ -102,7 +102,7 @@ def test_lost_tokens_cost_the_steps_sampling_alone(run, monkeypatch, capsys):
     assert capsys.readouterr().err.count("Step 2 is sampled again") == 3
 
 
-def test_tokens_lost_under_overlap_leave_no_gradient(run, monkeypatch):
+def test_tokens_lost_under_overlap_leave_no_gradient(run, on_cpu, monkeypatch):
     injection.overlap_in_process(monkeypatch)
     injection.set_cpu_tile_sizes(monkeypatch, chunk_tokens=1)
     whole = run(SGD)

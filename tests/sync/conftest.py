@@ -7,6 +7,13 @@ from baton.sync import CheckpointEngineManager
 from sync.workers import Side, config
 
 
+@pytest.fixture(autouse=True)
+def on_cpu(request, monkeypatch):
+    """NCCL takes no two members on one device."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("baton.sync.plan.get_device_name", lambda: "cpu")
+
+
 @pytest.fixture
 def manage():
     with ExitStack() as stack:

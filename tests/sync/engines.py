@@ -22,7 +22,7 @@ class Queues(CheckpointEngine):
 
     def send(self, bucket):
         for outbox in self.outboxes:
-            outbox.put(bucket.clone())
+            outbox.put(bucket.to("cpu", copy=True))  # a clone may be unfinished on another stream
 
     def receive(self, bucket):
         data = self.inbox.get(timeout=self.timeout_s)
