@@ -188,3 +188,17 @@ def test_a_worker_can_wait_until_a_slow_driver_has_reacted(group):
         return await asyncio.gather(react(), group.call_rank(0, "evaluate", announce))
 
     assert asyncio.run(main())[1] == ["reaction"]
+
+
+def test_an_interruption_that_lands_between_two_tasks_prints_nothing(caplog):
+    def fail(error):
+        raise error
+
+    async def schedule(error):
+        asyncio.get_running_loop().call_soon(fail, error)
+
+    thread = BackgroundLoop()
+    for error in (asyncio.CancelledError, ValueError):
+        thread.run_sync(schedule(error))
+    thread.close()
+    assert [record.exc_info[0] for record in caplog.records] == [ValueError]

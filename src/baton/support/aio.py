@@ -104,6 +104,7 @@ class BackgroundLoop:
     def __init__(self, name: str = "baton-loop") -> None:
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(_NoPool())
+        self._loop.set_exception_handler(_unless_interrupted)
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
@@ -169,7 +170,7 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
 
 
 def _unless_interrupted(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """The task that a signal happened to hit would print its traceback."""
+    """What a signal or `raise_in_thread` happened to hit would print its traceback."""
     if isinstance(context.get("exception"), Exception | None):
         loop.default_exception_handler(context)
 
