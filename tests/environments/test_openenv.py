@@ -148,10 +148,12 @@ def test_a_hang_is_an_outage_and_a_move_that_breaks_the_step_a_failure(play):
 def test_a_server_that_dies_gives_outages(play, openenv_python):
     class Dying(Script):
         async def generate(self, request):
-            await asyncio.sleep(0.5 * bool(self._places))  # the first ends before
+            self.first = self.first or asyncio.current_task()
+            if self.first is not asyncio.current_task():
+                await asyncio.wait([self.first])  # its episode ends before
             return await super().generate(request)
 
-        is_one = True
+        is_one, first = True, None
 
     settings = {"rollout.env": f"openenv:{SERVERS}:app", "reward.max_failure_rate": 1}
     rollouts = play("", Dying("fine</s>", "die</s>"), 8, settings, python=openenv_python)
