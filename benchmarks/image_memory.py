@@ -63,17 +63,17 @@ def write(folder, files, form):
 
 def run(model, data):
     import baton
-    from baton.loops import loop
+    from baton.loops import prompt_data
 
-    load, seconds = loop.load_prompts, []
+    load, seconds = prompt_data.load_prompts, []
 
-    def timed(*arguments):
+    def timed(*arguments, **keywords):
         start = time.perf_counter()
-        prompts = load(*arguments)
+        prompts = load(*arguments, **keywords)
         seconds.append(time.perf_counter() - start)
         return prompts
 
-    loop.load_prompts = timed
+    prompt_data.load_prompts = timed
     baton.train(
         {
             "model.path": model,
